@@ -1,0 +1,1 @@
+sh tests/sdk/install.sh

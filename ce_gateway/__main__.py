@@ -1,0 +1,3 @@
+from ce_gateway.cli import main
+
+main()

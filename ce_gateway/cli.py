@@ -1,0 +1,148 @@
+"""The `ce-gateway` command."""
+
+import json
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ce_gateway.commands import config_option, run_async, serve
+from ce_gateway.config import load_config
+from ce_gateway.errors import ConfigError
+from ce_gateway.loader import Plugins
+from ce_gateway.logs import without_secrets
+from ce_gateway.runners.static import static_runners
+
+plugin_option = click.option(
+    "--plugin",
+    "plugins",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="A plugin file or folder. May be repeated.",
+)
+
+
+class Commands(click.Group):
+    """Ours, then those of installed plugins. A `ConfigError` is one line and exit status 2."""
+
+    @cached_property
+    def _from_plugins(self) -> dict[str, click.Command]:
+        return {c.name: c for commands in Plugins().call("declare_commands") for c in commands}
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted({*self.commands, *self._from_plugins})
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return self.commands.get(cmd_name) or self._from_plugins.get(cmd_name)
+
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().main(*args, **kwargs)
+        except ConfigError as error:
+            for line in str(error).splitlines():
+                click.echo(f"error: {line}", err=True)
+            raise SystemExit(2) from None
+
+
+@click.group("ce-gateway", cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="ce-gateway", prog_name="ce-gateway")
+def main() -> None:
+    """Put an HTTP, SSE, WebSocket or video app on the network, and be paid for it."""
+
+
+@main.command()
+@config_option
+@plugin_option
+@click.option("--app", metavar="URL", help="Run as a sidecar in front of this app.")
+@click.option("--listen", metavar="ADDR", help="HOST:PORT.  [default: 127.0.0.1:8935]")
+@click.option("--capacity", type=int, help="Calls at once.  [default: 10000]")
+@click.option("--price", metavar="USD", help="The price of one --unit.")
+@click.option("--unit", metavar="hour|fixed", help="[default: hour]")
+@click.option("--api-port", type=click.IntRange(0, 65535), help="The port of [node].")
+def run(
+    file: Path | None,
+    plugins: tuple[Path, ...],
+    listen: str | None,
+    api_port: int | None,
+    **app: Any,
+) -> None:
+    """Run a sidecar, or every role that has a section in the configuration."""
+    overrides: dict[str, Any] = {}
+    if sidecar := {name: value for name, value in app.items() if value is not None}:
+        if file is None and "app" not in sidecar:
+            raise click.UsageError(f"--{next(iter(sidecar))} needs --app URL")
+        overrides["sidecar"] = sidecar
+    if listen is not None:
+        overrides["orchestrator"] = {"listen": listen}
+    if api_port is not None:
+        overrides["node"] = {"api_port": api_port}
+    serve(load_config(file, overrides, plugins))
+
+
+@main.command()
+@config_option
+@plugin_option
+def check(file: Path | None, plugins: tuple[Path, ...]) -> None:
+    """Validate the configuration, and print the settings in effect, without secrets."""
+    if file is None:
+        raise click.UsageError("give --config FILE")
+    config = load_config(file, plugins=plugins)
+    for line in _toml(config.core.model_dump(mode="json", exclude_none=True)):
+        click.echo(line)
+    for runner in static_runners(config.core):
+        spec = runner.spec
+        click.echo(
+            f'# runner "{runner.id}": {spec.app}, {spec.mode}, capacity {spec.capacity}, '
+            f"{spec.price_info.price} USD ({spec.price_info.unit}), "
+            f"at {without_secrets(spec.runner_url)}"
+        )
+
+
+def _toml(table: dict[str, Any], path: str = "") -> Iterator[str]:
+    for key, value in table.items():
+        if not isinstance(value, dict):
+            text = json.dumps(value, ensure_ascii=False)
+            yield f"{key} = {without_secrets(text) if path == 'sidecar.' else text}"
+    for key, value in table.items():
+        if isinstance(value, dict) and value:
+            yield f"\n[{path}{key}]"
+            yield from _toml(value, f"{path}{key}.")
+
+
+@main.command("plugins")
+@config_option
+@plugin_option
+def list_plugins(file: Path | None, plugins: tuple[Path, ...]) -> None:
+    """List the loaded plugins and their hooks, in calling order."""
+    loaded = load_config(file, plugins=plugins).plugins
+    for name, origin in loaded.origins.items():
+        click.echo(f"{name} ({origin}): {', '.join(loaded.hooks_of(name))}")
+
+
+@main.command()
+@config_option
+@click.option(
+    "--url", metavar="URL", help="The admin listener.  [default: from --config, or :8936]"
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
+def status(file: Path | None, url: str | None, as_json: bool) -> None:
+    """Show a running gateway's runners, sessions and earnings."""
+    from ce_gateway.status import fetch, show
+
+    report = run_async(fetch(load_config(file).core, url))
+    if as_json:
+        click.echo(json.dumps(report, indent=2))
+    else:
+        show(report)
+
+
+@main.command()
+@click.option("--serve", "stay", is_flag=True, help="Stay up afterwards, to be tried with curl.")
+def demo(stay: bool) -> None:
+    """Take a self-contained tour that checks what it shows."""
+    from ce_gateway.demo.tour import take_tour
+
+    raise SystemExit(0 if run_async(take_tour(stay)) else 1)

@@ -1,0 +1,111 @@
+"""SQLite off the event loop: WAL, fully synced, group commit, numbered migrations."""
+
+import asyncio
+import sqlite3
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ce_gateway.errors import ConfigError
+
+T = TypeVar("T")
+MAX_WAITING = 50_000
+_Job = tuple[Callable[[sqlite3.Connection], Any], asyncio.Future[Any]]
+
+
+class Database:
+    def __init__(self, connection: sqlite3.Connection, thread: ThreadPoolExecutor) -> None:
+        self._connection = connection
+        self._thread = thread
+        self._waiting: list[_Job] = []
+        self._writer: asyncio.Task[None] | None = None
+
+    @classmethod
+    async def open(cls, path: Path, migrations: Sequence[Sequence[str]]) -> "Database":
+        """Open or create an owner-only file. `migrations[n]` takes format n to n + 1."""
+        thread = ThreadPoolExecutor(1, thread_name_prefix=path.stem)
+        try:
+            connection = await asyncio.wrap_future(thread.submit(_connect, path, migrations))
+        except (OSError, sqlite3.Error) as error:
+            raise ConfigError(f"cannot open {path}: {error}") from error
+        return cls(connection, thread)
+
+    async def run(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        """Run `work` atomically in the database's thread, and return once it is on disk.
+
+        Cancelling the caller does not stop it. A disk fault raises `sqlite3.Error`.
+        """
+        if len(self._waiting) >= MAX_WAITING:
+            raise sqlite3.OperationalError("too many writes are waiting for the disk")
+        done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._waiting.append((work, done))
+        if self._writer is None:
+            self._writer = asyncio.create_task(self._write())
+        return await done
+
+    async def close(self) -> None:
+        if self._writer:
+            await self._writer
+        await asyncio.wrap_future(self._thread.submit(self._connection.close))
+        self._thread.shutdown()
+
+    async def _write(self) -> None:
+        try:
+            while self._waiting:
+                jobs, self._waiting = self._waiting, []
+                outcomes = await asyncio.wrap_future(self._thread.submit(self._commit, jobs))
+                for (_, done), (result, error) in zip(jobs, outcomes, strict=True):
+                    if done.cancelled():
+                        continue
+                    if error is None:
+                        done.set_result(result)
+                    else:
+                        done.set_exception(error)
+        finally:
+            self._writer = None
+
+    def _commit(self, jobs: list[_Job]) -> list[tuple[Any, Exception | None]]:
+        db = self._connection
+        outcomes: list[tuple[Any, Exception | None]] = []
+        try:
+            with db:
+                db.execute("BEGIN IMMEDIATE")
+                for work, _ in jobs:
+                    db.execute("SAVEPOINT job")
+                    try:
+                        outcomes.append((work(db), None))
+                    except Exception as error:
+                        if not db.in_transaction:
+                            raise  # A full disk has rolled the whole group back.
+                        db.execute("ROLLBACK TO job")
+                        outcomes.append((None, error))
+                    db.execute("RELEASE job")
+        except Exception as error:
+            return [(None, error)] * len(jobs)
+        return outcomes
+
+
+def _connect(path: Path, migrations: Sequence[Sequence[str]]) -> sqlite3.Connection:
+    if not path.exists():
+        path.touch(mode=0o600)
+    db = sqlite3.connect(path, isolation_level=None, timeout=5)
+    try:
+        db.execute("PRAGMA journal_mode = WAL")
+        db.execute("PRAGMA synchronous = FULL")
+        with db:
+            db.execute("BEGIN IMMEDIATE")
+            (version,) = db.execute("PRAGMA user_version").fetchone()
+            if version > len(migrations):
+                raise ConfigError(
+                    f"{path} has format {version}, and this release reads up to "
+                    f"{len(migrations)}; upgrade ce-gateway"
+                )
+            for number, statements in enumerate(migrations[version:], version + 1):
+                for statement in statements:
+                    db.execute(statement)
+                db.execute(f"PRAGMA user_version = {number}")
+    except BaseException:
+        db.close()
+        raise
+    return db

@@ -1,0 +1,135 @@
+"""The edge: one listener in front of other services, by host and path prefix."""
+
+import re
+from functools import partial
+from typing import TYPE_CHECKING
+
+from aiohttp import web
+from yarl import URL
+
+from ce_gateway.errors import ConfigError, Refusal
+from ce_gateway.flow import Kind
+from ce_gateway.proxy.exchange import Exchange
+from ce_gateway.proxy.guard import Purpose, reaches, resolve
+from ce_gateway.proxy.headers import SESSION_TOKEN
+from ce_gateway.proxy.paths import split_target, strip_prefix
+from ce_gateway.proxy.pool import Target
+from ce_gateway.sections import EdgeRoute, EdgeSettings
+from ce_gateway.settings import Address
+
+if TYPE_CHECKING:
+    from ce_gateway.gateway import Gateway
+
+_CALLBACK = re.compile(r".*/runner/[^/]+/session/[^/]+/(?:channels|proxy|stop)")
+_PORT = re.compile(r"\.?(?::\d*)?$")
+
+
+class _Route:
+    def __init__(self, settings: EdgeRoute) -> None:
+        self.host = settings.host
+        self.prefix = settings.prefix
+        self.kind: Kind = "edge"
+        self.own = False
+        target = partial(Target, settings.upstream, Purpose("edge"), (), settings.preserve_host)
+        self.target = target()
+        self.trickle_target = target(patient=True)
+        self._origin = URL(settings.upstream).origin()
+
+    def serves(self, host: str) -> bool:
+        name = _PORT.sub("", host.lower())
+        return name.endswith(self.host[1:]) if self.host[0] == "*" else name == self.host
+
+    def outside(self, location: str, prefix: str, host: str) -> str:
+        """Move a redirect to the upstream's own paths under the prefix that the client used."""
+        found = re.fullmatch(r"((?i:https?:)?//[^/?#]*)?(/[^?#]*)?([?#].*)?", location)
+        if found is None or not (found[1] or found[2]):
+            return location
+        origin, path, tail = found[1] or "", found[2] or "/", found[3] or ""
+        if origin:
+            try:
+                to_upstream = self._origin.join(URL(origin)).origin() == self._origin
+            except ValueError:
+                return location
+            to_us = self.target.preserve_host and origin.partition("//")[2].lower() == host.lower()
+            if not to_upstream and not to_us:
+                return location
+        inner = strip_prefix(path, self.target.path)
+        if inner is None and prefix and strip_prefix(path, prefix) is not None:
+            inner = path[len(prefix) :]
+        elif inner is not None and not self.target.path and prefix:
+            # An app that reads X-Forwarded-Prefix has added it already.
+            inner = inner if (bare := strip_prefix(inner, prefix)) is None else bare
+        moved = prefix + (path if inner is None else inner)
+        return "/" + moved.lstrip("/\\") + tail
+
+
+class Edge:
+    def __init__(self, gateway: "Gateway", settings: EdgeSettings) -> None:
+        self._gateway = gateway
+        self._router = gateway.router("edge")
+        self._operation = self._router.operation("edge")
+        self._front = gateway.front(self._router, ignored=["Signer-Auth-Id"])
+        # A route for the request's host beats any without one; then the longest prefix wins.
+        self._routes = sorted(
+            map(_Route, settings.routes),
+            key=lambda route: (
+                not route.host,
+                "*" in route.host,
+                -len(route.host),
+                -len(route.prefix),
+            ),
+        )
+        gateway.listen("edge", settings, self._handle, self._router)
+
+    async def start(self) -> None:
+        """Find the routes that lead back into this process."""
+        for route in self._routes:
+            for name, address in self._gateway.addresses.items():
+                if not await _leads_to(route.target, address):
+                    continue
+                if name == "edge":
+                    raise ConfigError(f'edge.routes: "{route.prefix}/" leads to the edge itself')
+                route.own = True
+                route.kind = "relay" if name == "orchestrator" else "edge"
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        try:
+            whole, query = split_target(request.raw_path)
+            route, path = self._match(request.headers.get("Host", ""), whole)
+        except Refusal as refusal:
+            self._operation.record(request.method, refusal.status, 0)
+            return self._router.refuse(refusal)
+        exchange = self._front.open(request, route.kind, route.prefix, (path or "/") + query)
+        if SESSION_TOKEN in request.headers and _CALLBACK.fullmatch(path):
+            # Here it is a runner's credential, which the orchestrator behind us checks.
+            exchange.flow.request.headers[SESSION_TOKEN] = request.headers[SESSION_TOKEN]
+        long_poll = "/ai/trickle/" in path
+        action = partial(self._forward, route, route.trickle_target if long_poll else route.target)
+        # Payments and callbacks pass through here to sessions that a drain is waiting for.
+        awaited = not route.own and not long_poll
+        return await self._front.serve(exchange, self._operation, action, awaited=awaited)
+
+    def _match(self, host: str, path: str) -> tuple[_Route, str]:
+        for route in self._routes:
+            rest = strip_prefix(path, route.prefix)
+            if rest is not None and (not route.host or route.serves(host)):
+                return route, rest
+        raise Refusal(404, "no such route", reason="no_route")
+
+    async def _forward(self, route: _Route, target: Target, exchange: Exchange) -> None:
+        response = await exchange.ask(target)
+        if (location := response.headers.get("Location")) is not None:
+            prefix, host = exchange.flow.prefix, exchange.origin.host
+            response.headers["Location"] = route.outside(location, prefix, host)
+        await exchange.relay(response)
+
+
+async def _leads_to(target: Target, listener: Address) -> bool:
+    if target.port != listener.port:
+        return False
+    try:
+        bound = {(ip, listener.port) for ip in await resolve(*listener)}
+        dialled = await resolve(target.host, target.port)
+    except OSError:
+        return False
+    return any(reaches(ip, target.port, bound) for ip in dialled)

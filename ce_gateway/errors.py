@@ -1,0 +1,31 @@
+"""The two errors that cross every layer."""
+
+from collections.abc import Mapping
+
+
+class ConfigError(Exception):
+    """Stops start-up. The message is shown alone, so it says what to change."""
+
+
+class Refusal(Exception):
+    """Answers a request with an error.
+
+    The client sees `message`. `reason` becomes a metric label, so it must be a constant.
+    `fields`, when given, is the whole JSON body.
+    """
+
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        reason: str = "",
+        headers: Mapping[str, str] | None = None,
+        fields: Mapping[str, object] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.message = message
+        self.reason = reason or f"http_{status}"
+        self.headers = headers
+        self.fields = fields

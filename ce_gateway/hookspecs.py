@@ -1,0 +1,157 @@
+"""Every hook of the core. An implementation may be `def` or `async def`, and may take fewer
+arguments. The `declare_*` hooks and `check_settings` run before the event loop, so they are `def`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+if TYPE_CHECKING:
+    import click
+
+    from ce_gateway.config import Config
+    from ce_gateway.demo import Scene
+    from ce_gateway.destination import Destination
+    from ce_gateway.flow import Flow, SseEvent, WebSocketMessage
+    from ce_gateway.gateway import Gateway
+    from ce_gateway.money import Price
+    from ce_gateway.payments import Payment, Quote
+    from ce_gateway.runners.runner import Runner
+    from ce_gateway.sessions.session import Session
+    from ce_gateway.settings import Section
+    from ce_gateway.store import Store
+
+hookspec = pluggy.HookspecMarker("ce_gateway")
+hookimpl = pluggy.HookimplMarker("ce_gateway")
+
+
+@hookspec
+def requestheaders(flow: Flow) -> None:
+    """A request's headers are in, its body is unread, and no slot or payment is taken.
+
+    Setting `flow.response` answers it, and later plugins are not asked.
+    """
+
+
+@hookspec
+def request(flow: Flow) -> None:
+    """The request body has ended. If it was buffered, nothing has gone to the app yet."""
+
+
+@hookspec
+def responseheaders(flow: Flow) -> None:
+    """The app's headers are in; nothing has gone to the client."""
+
+
+@hookspec
+def response(flow: Flow) -> None:
+    """The response body has ended. If it was buffered, nothing has gone to the client yet."""
+
+
+@hookspec
+def error(flow: Flow) -> None:
+    """The flow was refused or broke; `flow.error` says why. Never fires beside `response`."""
+
+
+@hookspec
+def websocket_message(flow: Flow, message: WebSocketMessage) -> None:
+    """A whole message has arrived from either side, and has not been passed on."""
+
+
+@hookspec
+def sse_event(flow: Flow, event: SseEvent) -> None:
+    """A whole server-sent event has arrived, and has not been passed on."""
+
+
+@hookspec
+def destination_policy(destination: Destination) -> bool | None:
+    """An address from a peer's URL is about to be dialled.
+
+    The first True or False decides. If every plugin returns None, it is refused.
+    """
+
+
+@hookspec
+def discover(runners: list[dict[str, Any]], address: str, role: str) -> list[dict[str, Any]] | None:
+    """One orchestrator's runner records are about to be published by `role`.
+
+    Edit the list in place or return another.
+    """
+
+
+@hookspec
+def session_started(session: Session) -> None:
+    """A session has its slot and, if priced, its first payment."""
+
+
+@hookspec
+def session_ended(session: Session, reason: str, charged: int) -> None:
+    """A session was released. `charged` is in the smallest unit of `session.rail`."""
+
+
+@hookspec
+def quote_price(flow: Flow, runner: Runner) -> Price | None:
+    """Price a reservation, a call or a discovery listing. The first answer wins."""
+
+
+@hookspec
+def check_price(runner_id: str, price: Price) -> None:
+    """A runner registers with a price. Raise `Refusal` if this rail cannot carry it."""
+
+
+@hookspec
+def advertise_price(price: Price) -> Mapping[str, object] | None:
+    """Return this rail's fields for a discovery record. Raise `Refusal` if it cannot convert."""
+
+
+@hookspec
+def payment_challenge(flow: Flow, quote: Quote) -> Mapping[str, object] | None:
+    """A priced request carries no proof. Return this rail's fields for the one 402."""
+
+
+@hookspec
+def accept_payment(flow: Flow, quote: Quote) -> Payment | None:
+    """Verify this rail's proof and change nothing. Return None if the request carries none."""
+
+
+@hookspec
+def settle() -> None:
+    """Turn earned value into money. Called every `settle_interval`, one call at a time."""
+
+
+@hookspec
+def declare_hooks() -> object:
+    """Return a module or class of further `@hookspec` functions."""
+
+
+@hookspec
+def declare_settings() -> Mapping[str, type[Section]] | None:
+    """Return this plugin's configuration sections, by name."""
+
+
+@hookspec
+def declare_commands() -> Sequence[click.Command] | None:
+    """Return subcommands for `ce-gateway`."""
+
+
+@hookspec
+def declare_demo() -> Sequence[Scene] | None:
+    """Return scenes for `ce-gateway demo`."""
+
+
+@hookspec
+def check_settings(config: Config) -> None:
+    """Every section is valid by itself. Raise `ConfigError` if they do not fit together."""
+
+
+@hookspec
+def open_store(gateway: Gateway) -> Store | None:
+    """Return a store to use instead of the one in `data_dir`."""
+
+
+@hookspec
+def startup(gateway: Gateway) -> None:
+    """The store is open and nothing listens yet. Add listeners, routes, tasks and metrics."""

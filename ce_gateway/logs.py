@@ -1,0 +1,53 @@
+"""Log lines for a terminal, or as JSON."""
+
+import json
+import logging
+import re
+import sys
+from contextvars import ContextVar
+from datetime import UTC, datetime
+
+current_request: ContextVar[str] = ContextVar("current_request", default="")
+
+# Paths, queries and user names of URLs hold API keys and session ids, also in libraries' errors.
+_URL = re.compile(r"""\b([a-z][a-z0-9+]{1,15}://)(?:[^\s/'"]*@)?([^\s/?#'"]+)([/?#][^\s'"]+)?""")
+_CONTROL = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160))}
+
+
+def without_secrets(text: str) -> str:
+    """Cut every URL down to its origin."""
+    return _URL.sub(lambda url: url[1] + url[2] + ("/..." if url[3] else ""), text)
+
+
+class Formatter(logging.Formatter):
+    def __init__(self, as_json: bool) -> None:
+        super().__init__()
+        self._as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        message = without_secrets(record.getMessage())
+        request = current_request.get()
+        trace = without_secrets(self.formatException(record.exc_info)) if record.exc_info else ""
+        if self._as_json:
+            fields = {
+                "time": time,
+                "level": record.levelname.lower(),
+                "logger": record.name,
+                "message": message,
+                "request_id": request,
+                "exception": trace,
+            }
+            return json.dumps({name: value for name, value in fields.items() if value})
+        line = f"{time[:23]}Z {record.levelname:<7} {message}{f' [{request}]' if request else ''}"
+        # Users' text can neither start a line of its own nor drive the terminal.
+        return "\n    ".join(part.translate(_CONTROL) for part in (line, *trace.splitlines()))
+
+
+def configure(level: str, as_json: bool) -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(Formatter(as_json))
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    # Libraries stay at WARNING: their debug lines hold request bodies.
+    for name in ("ce_gateway", *(name for name in sys.modules if name.startswith("ce_gateway_"))):
+        logging.getLogger(name.partition(".")[0]).setLevel(level.upper())

@@ -1,0 +1,59 @@
+"""Exact amounts and USD prices."""
+
+from dataclasses import dataclass
+from decimal import Decimal, InvalidOperation
+from fractions import Fraction
+from typing import Literal
+
+Unit = Literal["seconds", "fixed"]
+MAX_DIGITS = 100
+
+
+def exact(value: object) -> Fraction:
+    """Read a non-negative integer, decimal or numeric string. Raises ValueError."""
+    if isinstance(value, bool) or not isinstance(value, int | str | Decimal):
+        raise ValueError('must be an exact number, such as "0.25"')
+    try:
+        number = Decimal(value)
+    except InvalidOperation:
+        raise ValueError('must be a decimal number, such as "0.25"') from None
+    _, digits, exponent = number.as_tuple()
+    # Checked before conversion: 1e999999 would take seconds to expand.
+    if not isinstance(exponent, int) or len(digits) > MAX_DIGITS or abs(exponent) > MAX_DIGITS:
+        raise ValueError(f"must be finite, with at most {MAX_DIGITS} digits either side of 1")
+    if number < 0:
+        raise ValueError("must not be negative")
+    return Fraction(number)
+
+
+def decimal_text(amount: Fraction | int, places: int) -> str:
+    """Round a non-negative amount half up, and drop trailing zeros."""
+    whole, part = divmod((amount * 10**places * 2 + 1) // 2, 10**places)
+    return f"{whole}.{part:0{places}d}".rstrip("0").rstrip(".")
+
+
+@dataclass(frozen=True, slots=True)
+class Price:
+    """USD for each second of a session, or for one session or call. Zero is free."""
+
+    usd: Fraction
+    unit: Unit
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.usd, Fraction | int) or self.usd < 0:
+            raise ValueError("a price is an exact, non-negative amount; use Price.of")
+
+    @classmethod
+    def of(cls, usd: str | int | Decimal, unit: str = "hour") -> "Price":
+        """Make a price from an amount for one `hour`, or a `fixed` one."""
+        match unit.strip().lower():
+            case "hour" | "":
+                return cls(exact(usd) / 3600, "seconds")
+            case "fixed":
+                return cls(exact(usd), "fixed")
+        raise ValueError('unit must be "hour" or "fixed"')
+
+    def convert(self, units_per_usd: Fraction | int) -> int:
+        """This price in a rail's smallest unit, rounded up."""
+        usd, rate = self.usd, units_per_usd
+        return -(-usd.numerator * rate.numerator // (usd.denominator * rate.denominator))

@@ -1,0 +1,1 @@
+"""The orchestrator's listener: Livepeer's routes over runners, sessions and trickle."""

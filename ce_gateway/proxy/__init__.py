@@ -1,0 +1,1 @@
+"""The one data path: HTTP, SSE and WebSocket between a client and an upstream."""

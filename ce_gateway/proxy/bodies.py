@@ -1,0 +1,43 @@
+"""Bodies as streams of chunks, for the paths on which a plugin sees them."""
+
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from ce_gateway.errors import Refusal
+from ce_gateway.proxy.upstream import UpstreamFailed
+
+log = logging.getLogger(__name__)
+
+
+async def chunks(read: Callable[[], Awaitable[bytes]]) -> AsyncIterator[bytes]:
+    while chunk := await read():
+        yield chunk
+
+
+async def mapped(
+    body: AsyncIterator[bytes], function: Callable[[bytes], bytes]
+) -> AsyncIterator[bytes]:
+    """As in mitmproxy, the function is called once more at the end, with no bytes."""
+    async for chunk in body:
+        if chunk:
+            yield apply(function, chunk)
+    yield apply(function, b"")
+
+
+def apply(function: Callable[[bytes], bytes], chunk: bytes) -> bytes:
+    try:
+        return b"" + function(chunk)
+    except Refusal:
+        raise
+    except Exception as error:
+        log.exception("a plugin's stream function failed")
+        raise Refusal(500, "a gateway plugin failed", reason="plugin_error") from error
+
+
+async def collected(body: AsyncIterator[bytes], limit: int) -> bytes:
+    whole = bytearray()
+    async for chunk in body:
+        whole += chunk
+        if len(whole) > limit:
+            raise UpstreamFailed("too_large", "the app's answer exceeds proxy.max_buffered_body")
+    return bytes(whole)

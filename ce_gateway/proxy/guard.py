@@ -1,0 +1,131 @@
+"""Decides which addresses may be dialled. The addresses checked are the addresses returned."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+import aiohttp
+from aiohttp.abc import ResolveResult
+
+from ce_gateway.destination import IP, Destination, Grant, join_address, parse_ip
+from ce_gateway.errors import Refusal
+from ce_gateway.hooks import Hooks
+from ce_gateway.proxy.upstream import UpstreamFailed
+
+log = logging.getLogger(__name__)
+
+_NEVER_OURSELVES = ("runner", "session_proxy", "health")
+
+
+@dataclass(frozen=True, slots=True)
+class Purpose:
+    """Why a URL is dialled. `setting` names the list that `grants` came from.
+
+    Without a setting, the operator wrote the URL, and it is its own grant.
+    """
+
+    name: str
+    setting: str = ""
+    grants: tuple[Grant, ...] = ()
+
+
+class Guard:
+    def __init__(self, hooks: Hooks) -> None:
+        self._hooks = hooks
+        self._protected: set[tuple[IP, int]] = set()
+        self._warned: dict[str, float] = {}
+
+    async def protect(self, host: str, port: int) -> None:
+        """Put one of our listeners or stores out of reach of runner, proxy and health URLs."""
+        self._protected.update((ip, port) for ip in await resolve(host, port))
+
+    async def permitted(self, purpose: Purpose, host: str, port: int) -> list[IP]:
+        """Resolve `host`. Raises `UpstreamFailed` unless every one of its addresses is allowed."""
+        try:
+            ips = await resolve(host, port)
+        except (OSError, ValueError):
+            raise UpstreamFailed("unreachable", "the app's host name does not resolve") from None
+        for ip in ips:
+            address = join_address(ip, port)
+            if purpose.name in _NEVER_OURSELVES and reaches(ip, port, self._protected):
+                raise self._denied(f"{address} is this gateway's own listener or store")
+            if purpose.setting and not await self._allows(purpose, host, ip, port):
+                raise self._denied(
+                    f"{purpose.setting}: {purpose.name} address {address} is private or refused "
+                    f'by a plugin; add "{address}" to allow a private one'
+                )
+        return ips
+
+    async def _allows(self, purpose: Purpose, host: str, ip: IP, port: int) -> bool:
+        destination = Destination(purpose.name, host, ip, port, purpose.grants)
+        try:
+            return await self._hooks.destination_policy.first(destination=destination) is True
+        except Refusal:
+            return False
+
+    def _denied(self, advice: str) -> UpstreamFailed:
+        if len(self._warned) > 1000:
+            self._warned.clear()
+        if self._warned.get(advice, 0) <= monotonic():
+            self._warned[advice] = monotonic() + 60
+            log.warning("%s", advice)
+        return UpstreamFailed("denied", "the destination policy refuses the app's address")
+
+
+class GuardedConnector(aiohttp.TCPConnector):
+    """For control-plane clients. It checks each connection, so each redirect too."""
+
+    def __init__(self, guard: Guard, purpose: Purpose, **options: Any) -> None:
+        super().__init__(**options)
+        self._guard = guard
+        self._purpose = purpose
+
+    # A resolver would not do: aiohttp does not ask it about IP literals.
+    async def _resolve_host(
+        self, host: str, port: int, traces: Sequence[object] | None = None
+    ) -> list[ResolveResult]:
+        try:
+            ips = await self._guard.permitted(self._purpose, host, port)
+        except UpstreamFailed as error:
+            raise OSError(0, error.message) from None
+        flags = socket.AI_NUMERICHOST | socket.AI_NUMERICSERV
+        return [
+            ResolveResult(
+                hostname=host, host=str(ip), port=port, family=_family(ip), proto=0, flags=flags
+            )
+            for ip in ips
+        ]
+
+
+async def resolve(host: str, port: int) -> list[IP]:
+    try:
+        return [parse_ip(host)]
+    except ValueError:
+        found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        return list(dict.fromkeys(parse_ip(str(info[4][0])) for info in found))
+
+
+def reaches(ip: IP, port: int, listeners: set[tuple[IP, int]]) -> bool:
+    """Whether dialling `ip` gets to one of `listeners`, some of which bind every address."""
+    return any(
+        ip == bound or ip.is_unspecified or (bound.is_unspecified and _is_local(ip))
+        for bound, bound_port in listeners
+        if bound_port == port
+    )
+
+
+def _is_local(ip: IP) -> bool:
+    with socket.socket(_family(ip), socket.SOCK_DGRAM) as probe:
+        try:
+            probe.bind((str(ip), 0))
+        except OSError:
+            return False
+    return True
+
+
+def _family(ip: IP) -> socket.AddressFamily:
+    return socket.AF_INET if ip.version == 4 else socket.AF_INET6

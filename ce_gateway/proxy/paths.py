@@ -1,0 +1,57 @@
+"""Raw paths: split by whole segments, and never allowed to climb."""
+
+import re
+import unicodedata
+from urllib.parse import unquote_to_bytes
+
+from ce_gateway.errors import Refusal
+
+_PARENT = re.compile(r"(?:^|[/\\])\.\.(?:[/\\;?#\x00 ]|$)")
+_IIS_ESCAPE = re.compile(r"%u([0-9a-f]{4})", re.IGNORECASE)
+_OVERLONG = ((b"\xc0\xae", b"."), (b"\xc0\xaf", b"/"), (b"\xc1\x9c", b"\\"))
+_IGNORED_BY_URL_PARSERS = dict.fromkeys(b"\t\r\n")
+MAX_DECODINGS = 5
+
+
+def climbs(path: str) -> bool:
+    """Whether any server behind us might read a `..` segment in `path`."""
+    if ".." not in path and "%" not in path and path.isascii():
+        return False
+    for _ in range(MAX_DECODINGS):
+        if _PARENT.search(path):
+            return True
+        decoded = _decoded(path)
+        if decoded == path:
+            return False
+        path = decoded
+    return True
+
+
+def _decoded(path: str) -> str:
+    path = _IIS_ESCAPE.sub(lambda escape: chr(int(escape[1], 16)), path)
+    raw = unquote_to_bytes(path.encode(errors="replace"))
+    for overlong, plain in _OVERLONG:
+        raw = raw.replace(overlong, plain)
+    text = unicodedata.normalize("NFKC", raw.decode(errors="replace"))
+    return text.translate(_IGNORED_BY_URL_PARSERS)
+
+
+def split_target(target: str) -> tuple[str, str]:
+    """A request target's path, and its query with the `?`."""
+    if target[:1] != "/":
+        absolute = re.fullmatch(r"(?i:https?)://[^/?]*/?(.*)", target)
+        if absolute is None:
+            raise Refusal(400, "the request target must be a path", reason="bad_path")
+        target = "/" + absolute[1]
+    path, mark, query = target.partition("?")
+    if climbs(path):
+        raise Refusal(400, 'the path has a ".." segment', reason="bad_path")
+    return path, mark + query
+
+
+def strip_prefix(path: str, prefix: str) -> str | None:
+    """What follows `prefix`, or None unless the prefix ends at a segment's end."""
+    if not path.startswith(prefix):
+        return None
+    rest = path[len(prefix) :]
+    return rest if not rest or rest[0] == "/" else None

@@ -1,0 +1,125 @@
+"""Service time, and which processes on the store are alive.
+
+Service time runs only while some gateway is up and can write to the store. Meters, heartbeat
+TTLs and idle timeouts all read it, so an outage is neither billed nor counted against anyone.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
+
+import msgspec
+
+from ce_gateway.ids import random_id
+from ce_gateway.store import Store, StoreUnavailable, Transaction
+
+COAST_MS = 3000
+DEAD_AFTER_MS = 4000
+
+
+class Clock:
+    """Milliseconds of service. It coasts for three seconds after each `confirm`, then stops."""
+
+    def __init__(self, source: Callable[[], float] = monotonic) -> None:
+        self._source = source
+        self._reading = 0
+        self._read_at = source()
+
+    def now(self) -> int:
+        return self._reading + min(int((self._source() - self._read_at) * 1000), COAST_MS)
+
+    @property
+    def unconfirmed_for(self) -> float:
+        return self._source() - self._read_at
+
+    def confirm(self, stored: int) -> None:
+        now = self.now()
+        if stored > now or self.unconfirmed_for * 1000 >= COAST_MS:
+            self._reading, self._read_at = max(stored, now), self._source()
+        else:
+            # Keep the fraction of a millisecond, or the clock would run slow.
+            self._read_at += (now - self._reading) / 1000
+            self._reading = now
+
+    def advance(self, seconds: float) -> None:
+        """Skip ahead, for tests."""
+        self._reading += round(seconds * 1000)
+
+
+class _Beat(msgspec.Struct):
+    url: str
+    at: int
+
+
+class Replicas:
+    def __init__(self, store: Store, clock: Clock) -> None:
+        self.id = random_id(12)
+        self.url = ""
+        self._store = store
+        self._clock = clock
+        self._beats: dict[str, _Beat] = {}
+
+    async def start(self) -> None:
+        self._clock.confirm(int(await self._store.get("clock/now") or 0))
+        if self._store.shared:
+            await self._store.watch("replica", self._changed)
+            await self.beat()
+
+    async def beat(self) -> None:
+        """Store the time and, among replicas, that this one is alive."""
+
+        def write(tx: Transaction) -> int:
+            now = max(int(tx.get("clock/now") or 0), self._clock.now())
+            tx.put("clock/now", b"%d" % now)
+            if self._store.shared:
+                tx.put(f"replica/{self.id}", msgspec.json.encode(_Beat(self.url, now)))
+                for other, beat in self._beats.items():
+                    # An earlier process at our own address cannot be running any more.
+                    replaced = bool(self.url) and beat.url == self.url
+                    if other != self.id and (replaced or now - beat.at > 15 * DEAD_AFTER_MS):
+                        tx.delete(f"replica/{other}")
+            return now
+
+        self._clock.confirm(await self._store.transact(write))
+
+    async def wake(self) -> None:
+        """Restart the clock if it has stopped, as it does while there is nothing to time."""
+        if self._clock.unconfirmed_for * 1000 > COAST_MS / 2:
+            await self.beat()
+
+    async def leave(self) -> None:
+        if self._store.shared:
+            with suppress(StoreUnavailable):
+                await self._store.transact(lambda tx: tx.delete(f"replica/{self.id}"))
+
+    def alive(self, replica: str) -> bool:
+        return replica == self.id or self._fresh(self._beats.get(replica))
+
+    def url_of(self, replica: str) -> str | None:
+        return self._beats[replica].url if self._fresh(self._beats.get(replica)) else None
+
+    async def leads(self, duty: str) -> bool:
+        """Whether this process holds `duty`. It takes one that is free, or whose holder is dead."""
+        if not self._store.shared:
+            return True
+
+        def take(tx: Transaction) -> bool:
+            holder = (tx.get(f"duty/{duty}") or b"").decode()
+            if holder == self.id:
+                return True
+            beat = tx.get(f"replica/{holder}")
+            if beat and self._fresh(msgspec.json.decode(beat, type=_Beat)):
+                return False
+            tx.put(f"duty/{duty}", self.id.encode())
+            return True
+
+        return await self._store.transact(take)
+
+    def _fresh(self, beat: _Beat | None) -> bool:
+        return beat is not None and self._clock.now() - beat.at <= DEAD_AFTER_MS
+
+    def _changed(self, replica: str, value: bytes | None) -> None:
+        if value is None:
+            self._beats.pop(replica, None)
+        else:
+            self._beats[replica] = msgspec.json.decode(value, type=_Beat)

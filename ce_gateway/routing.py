@@ -1,0 +1,215 @@
+"""Control routes: a small router, JSON in and out, and one place where errors become answers."""
+
+import asyncio
+import logging
+import re
+from collections.abc import Awaitable, Callable, Mapping
+from decimal import Decimal
+from time import perf_counter
+from typing import Any, TypeVar
+
+import msgspec
+from aiohttp import web
+
+from ce_gateway.errors import Refusal
+from ce_gateway.flow import request_id
+from ce_gateway.logs import current_request
+from ce_gateway.metrics import Metrics, Series
+from ce_gateway.proxy.server import read_whole
+
+log = logging.getLogger(__name__)
+access_log = logging.getLogger("ce_gateway.access")
+
+T = TypeVar("T")
+Handler = Callable[..., Awaitable[web.StreamResponse]]
+
+MAX_BODY = 1 << 20
+BODY_TIMEOUT = 5.0
+CLIENT_LEFT = 499
+_METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"})
+
+encode_json = msgspec.json.Encoder(decimal_format="number").encode
+_decode_json = msgspec.json.Decoder(float_hook=Decimal).decode
+
+
+def json_response(
+    value: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> web.Response:
+    """`Decimal` is written as an exact JSON number."""
+    return web.Response(
+        body=encode_json(value), status=status, headers=headers, content_type="application/json"
+    )
+
+
+async def read_body(request: web.BaseRequest, limit: int = MAX_BODY, too_large: int = 400) -> bytes:
+    """Read a control body within five seconds, or raise `Refusal`."""
+    return await read_whole(request, limit, BODY_TIMEOUT, too_large)
+
+
+def parse_json(body: bytes, shape: type[T] | None = None) -> T | Any:
+    """Decode JSON, with fractions as `Decimal`, or raise a 400 `Refusal` that names the fault."""
+    try:
+        return _decode_json(body) if shape is None else msgspec.json.decode(body, type=shape)
+    except RecursionError:
+        raise Refusal(400, "the JSON is nested too deeply", reason="bad_json") from None
+    except (ValueError, ArithmeticError, msgspec.MsgspecError) as error:
+        raise Refusal(400, f"invalid JSON body: {error}", reason="bad_json") from None
+
+
+async def read_json(request: web.BaseRequest, shape: type[T]) -> T:
+    value: T = parse_json(await read_body(request), shape)
+    return value
+
+
+class Operation:
+    """The HTTP metrics of one route, bound once."""
+
+    def __init__(self, name: str, metrics: Metrics, logged: bool) -> None:
+        self._name = name
+        self._logged = logged
+        self._requests = metrics.counter(
+            "http_requests_total", "Requests answered.", ("operation", "method", "status")
+        )
+        self._counts: dict[tuple[str, int], Series] = {}
+        self._duration = metrics.histogram(
+            "http_request_duration_seconds", "Time to the end of the answer.", ("operation",)
+        ).labels(name)
+        self.in_flight = metrics.gauge(
+            "http_requests_in_flight", "Requests being served.", ("operation",)
+        ).labels(name)
+
+    def record(self, method: str, status: int, seconds: float) -> None:
+        key = (method if method in _METHODS else "OTHER", status)
+        count = self._counts.get(key)
+        if count is None:
+            count = self._counts[key] = self._requests.labels(self._name, key[0], str(status))
+        count.value += 1
+        self._duration.observe(seconds)
+        if self._logged:
+            # No path: session, proxy and channel URLs are credentials.
+            access_log.info("%s %s %d %.1f ms", key[0], self._name, status, seconds * 1000)
+
+
+class Router:
+    """One API. `errors` gives the status of each of its named errors, and `body` their shape."""
+
+    def __init__(
+        self,
+        role: str,
+        metrics: Metrics,
+        access_logged: bool = False,
+        *,
+        errors: Mapping[type[Exception], int] | None = None,
+        body: Callable[[str], object] = lambda message: {"error": message},
+        limit: int = 4096,
+    ) -> None:
+        self._role = role
+        self._metrics = metrics
+        self._access_logged = access_logged
+        self._errors = errors or {}
+        self._body = body
+        self._limit = limit
+        self._open = 0
+        self._routes: list[tuple[re.Pattern[str], str, Handler, Operation]] = []
+        self._unmatched = self.operation("unmatched")
+        self._refusals = metrics.counter(
+            "refusals_total", "Requests refused by the gateway.", ("role", "reason")
+        )
+        self.rejections = metrics.counter(
+            "http_admission_rejections_total", "Requests past a concurrency limit.", ("pool",)
+        )
+
+    def add(self, method: str, pattern: str, handler: Handler) -> None:
+        """Route `method` to `handler(request, **segments)`. `{name}` matches one raw segment."""
+        regex = re.sub(r"\\\{(\w+)\\\}", r"(?P<\1>[^/]+)", re.escape(pattern))
+        self._routes.append((re.compile(regex), method, handler, self.operation(handler.__name__)))
+
+    def operation(self, name: str) -> Operation:
+        return Operation(name, self._metrics, self._access_logged)
+
+    async def __call__(
+        self, request: web.BaseRequest, path: str | None = None
+    ) -> web.StreamResponse:
+        current_request.set(request_id())
+        began, status, operation = perf_counter(), CLIENT_LEFT, self._unmatched
+        try:
+            try:
+                handler, segments, operation = self._match(
+                    request.method, request.rel_url.raw_path if path is None else path
+                )
+                response = await self._run(operation, handler, request, segments)
+            except Exception as error:
+                if request.writer.output_size:
+                    raise ConnectionResetError("the answer broke off") from error
+                response = self.refuse(error)
+            status = response.status
+            return response
+        finally:
+            operation.record(request.method, status, perf_counter() - began)
+
+    def translate(self, error: BaseException) -> Refusal:
+        if isinstance(error, Refusal):
+            return error
+        for kind in type(error).__mro__:
+            if kind in self._errors:
+                reason = re.sub(r"(?<!^)(?=[A-Z])", "_", type(error).__name__).lower()
+                return Refusal(self._errors[kind], str(error), reason=reason)
+        log.error("%s: unexpected failure", self._role, exc_info=error)
+        return Refusal(500, "internal error", reason="internal_error")
+
+    def refuse(self, error: BaseException) -> web.Response:
+        refusal = self.translate(error)
+        self.count_refusal(refusal.reason)
+        # A message may quote bytes of the request that are not UTF-8.
+        message = refusal.message.encode(errors="replace").decode()
+        headers = {"X-Request-Id": current_request.get() or request_id(), **(refusal.headers or {})}
+        response = json_response(refusal.fields or self._body(message), refusal.status, headers)
+        if refusal.reason in ("body_timeout", "body_too_large", "bad_framing", "draining"):
+            response.force_close()
+        return response
+
+    def count_refusal(self, reason: str) -> None:
+        self._refusals.labels(self._role, reason).value += 1
+
+    def _match(self, method: str, path: str) -> tuple[Handler, dict[str, str], Operation]:
+        allowed = []
+        for regex, accepts, handler, operation in self._routes:
+            if found := regex.fullmatch(path):
+                if accepts == method or (method, accepts) == ("HEAD", "GET"):
+                    return handler, found.groupdict(), operation
+                allowed.append(accepts)
+        if allowed:
+            allow = ", ".join(sorted(set(allowed)))
+            raise Refusal(405, f"use {allow}", reason="wrong_method", headers={"Allow": allow})
+        raise Refusal(404, "no such route", reason="no_route")
+
+    async def _run(
+        self, operation: Operation, handler: Handler, request: web.BaseRequest, segments: Any
+    ) -> web.StreamResponse:
+        if self._open >= self._limit:
+            self.rejections.labels(self._role).value += 1
+            raise Refusal(503, "too many requests at once; try again", reason="busy")
+        self._open += 1
+        operation.in_flight.value += 1
+        try:
+            return await handler(request, **segments)
+        finally:
+            self._open -= 1
+            operation.in_flight.value -= 1
+
+
+async def shielded(work: Awaitable[T]) -> T:
+    """Finish `work` even if the client leaves, which cancels its handler."""
+    task = asyncio.ensure_future(work)
+    _shielded.add(task)
+    task.add_done_callback(_finished)
+    return await asyncio.shield(task)
+
+
+_shielded: set[asyncio.Future[Any]] = set()
+
+
+def _finished(task: asyncio.Future[Any]) -> None:
+    _shielded.discard(task)
+    if not task.cancelled():
+        task.exception()

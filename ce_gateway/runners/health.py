@@ -1,0 +1,70 @@
+"""Health checks of static runners."""
+
+import asyncio
+import logging
+
+import aiohttp
+from yarl import URL
+
+from ce_gateway.runners.runner import Runner
+from ce_gateway.settings import http_url
+
+log = logging.getLogger(__name__)
+
+TIMEOUT = 5
+AT_ONCE = 8
+FAILURES_TO_HIDE = 3
+MAX_REDIRECTS = 10
+
+
+class Health:
+    def __init__(self, client: aiohttp.ClientSession) -> None:
+        self._client = client
+        self._turns = asyncio.Semaphore(AT_ONCE)
+        self._running: dict[Runner, asyncio.Task[None]] = {}
+
+    def check(self, runners: list[Runner]) -> list[asyncio.Task[None]]:
+        """Start a check for each runner that has none running, so a slow one delays no other."""
+        for runner in runners:
+            if runner.static and runner.static.health_url and runner not in self._running:
+                self._running[runner] = asyncio.create_task(self._check(runner))
+        return list(self._running.values())
+
+    async def close(self) -> None:
+        for task in self._running.values():
+            task.cancel()
+        await asyncio.gather(*self._running.values(), return_exceptions=True)
+
+    async def _check(self, runner: Runner) -> None:
+        static = runner.static
+        assert static is not None
+        try:
+            async with self._turns, asyncio.timeout(TIMEOUT):
+                status = await self._status(http_url(static.health_url), static.health_code)
+            fault = "" if status == static.health_code else f"it answered {status}"
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            fault = str(error) or f"no answer in {TIMEOUT} s"
+        finally:
+            del self._running[runner]
+        if runner.static is static:
+            _record(runner, fault)
+
+    async def _status(self, url: URL, wanted: int) -> int:
+        for _ in range(MAX_REDIRECTS + 1):
+            async with self._client.get(url, allow_redirects=False) as response:
+                redirect = response.status in (301, 302, 303, 307, 308)
+                if response.status == wanted or not redirect or "Location" not in response.headers:
+                    return response.status
+                url = url.join(URL(response.headers["Location"])).with_user(None)
+        raise ValueError(f"more than {MAX_REDIRECTS} redirects")
+
+
+def _record(runner: Runner, fault: str) -> None:
+    runner.stats["runner_health_checks_total", "failure" if fault else "success"].value += 1
+    runner.failed_checks = runner.failed_checks + 1 if fault else 0
+    if not fault and not runner.healthy:
+        runner.healthy = True
+        log.info('runner "%s" is healthy', runner.id)
+    elif runner.failed_checks == FAILURES_TO_HIDE:
+        runner.healthy = False
+        log.warning('runner "%s" is unhealthy: %s', runner.id, fault)

@@ -1,0 +1,78 @@
+"""A runner as the gateway knows it now."""
+
+import msgspec
+
+from ce_gateway.metrics import Metrics
+from ce_gateway.proxy.guard import Purpose
+from ce_gateway.proxy.paths import strip_prefix
+from ce_gateway.proxy.pool import Target
+from ce_gateway.runners.rules import slot_limits
+from ce_gateway.runners.spec import RunnerSpec
+from ce_gateway.runners.static import StaticRunner
+from ce_gateway.runners.stats import RunnerStats
+from ce_gateway.sections import OrchestratorSettings
+
+
+class MethodNotAllowed(Exception):
+    pass
+
+
+class PathNotAllowed(Exception):
+    pass
+
+
+class Registration(msgspec.Struct):
+    """A dynamic runner, as stored. `seen_at` is service time; `epoch` numbers its O2R events."""
+
+    spec: RunnerSpec
+    secret_digest: str
+    o2r: str
+    epoch: int
+    seen_at: int
+
+
+class Runner:
+    """Plugins may read `id`, `app`, `mode`, `price` and `metadata`."""
+
+    stats: RunnerStats
+
+    def __init__(self, runner_id: str, settings: OrchestratorSettings, metrics: Metrics) -> None:
+        self.id = runner_id
+        self._settings = settings
+        self._metrics = metrics
+        self.registration: Registration | None = None
+        self.static: StaticRunner | None = None
+        self.healthy = True
+        self.failed_checks = 0
+        #: It left the runners file. Its sessions go on, but it takes no new ones.
+        self.retired = False
+        #: Why its sessions must end, once it has gone.
+        self.departure = ""
+
+    def describe(self, spec: RunnerSpec) -> None:
+        self.spec = spec
+        self.app, self.mode, self.metadata = spec.app, spec.mode, spec.metadata
+        self.price = spec.price
+        self.limits = slot_limits(self.id, spec, self._settings)
+        purpose = Purpose("runner", "orchestrator.runner_grants", self._settings.runner_grants)
+        if self.static and self.static.granted:
+            purpose = Purpose("runner")
+        self.target = Target(spec.runner_url, purpose, self.static.headers if self.static else ())
+        labels = (spec.app, self.id, spec.mode)
+        old: RunnerStats | None = getattr(self, "stats", None)
+        if old is None or old.labels != labels:
+            if old is not None:
+                old.drop()
+            self.stats = RunnerStats(self._metrics, *labels)
+
+    def check_request(self, method: str, target: str) -> None:
+        """Apply a static runner's limits. Paths match as sent, so an odd spelling is refused."""
+        if self.static is None:
+            return
+        methods, paths = self.static.methods, self.static.paths
+        if methods is not None and method not in methods:
+            raise MethodNotAllowed(f"this runner takes only {', '.join(methods)}")
+        if paths is not None:
+            path = target.partition("?")[0]
+            if all(strip_prefix(path, allowed) is None for allowed in paths):
+                raise PathNotAllowed("this runner does not serve that path")

@@ -1,0 +1,92 @@
+"""A runner's description of itself, from a heartbeat or a file."""
+
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from ce_gateway.money import Price
+from ce_gateway.settings import http_url
+
+PERSISTENT, SINGLE_SHOT = "persistent", "single-shot"
+Text = Annotated[str, Meta(max_length=256)]
+
+
+class InvalidRunner(Exception):
+    pass
+
+
+class Gpu(msgspec.Struct, frozen=True, omit_defaults=True):
+    id: Text = ""
+    name: Text = ""
+    vram_mb: Annotated[int, Meta(ge=0, le=1 << 40)] = 0
+
+
+class PriceInfo(msgspec.Struct, frozen=True):
+    price: Decimal = Decimal(0)
+    currency: Text = "usd"
+    unit: Text = "hour"
+
+
+class RunnerSpec(msgspec.Struct, frozen=True):
+    runner_url: str
+    app: Text
+    mode: Text = PERSISTENT
+    capacity: Annotated[int, Meta(ge=0, le=10_000)] = 1
+    status: Text = "ready"
+    proxy: bool = False
+    version: Text = ""
+    metadata: Annotated[str, Meta(max_length=16_384)] = ""
+    gpu: Gpu = Gpu()
+    price_info: PriceInfo = PriceInfo()
+    pool: Text = ""
+
+    @property
+    def price(self) -> Price:
+        return Price.of(self.price_info.price, self.price_info.unit)
+
+
+def parse_spec(given: Mapping[str, Any]) -> RunnerSpec:
+    """Apply the defaults and rules. Null counts as absent, and unknown fields are ignored."""
+    fields = _present(given)
+    if type(fields.get("gpu")) is int:
+        if fields["gpu"] < 0:
+            raise InvalidRunner("gpu must not be negative")
+        fields["gpu"] = {"id": str(fields["gpu"])}
+    try:
+        spec = msgspec.convert(fields, RunnerSpec)
+    except msgspec.ValidationError as error:
+        raise InvalidRunner(str(error).replace("`$.", "`")) from None
+    try:
+        http_url(spec.runner_url)
+    except ValueError as error:
+        raise InvalidRunner(f"runner_url {error}") from None
+    try:
+        _ = spec.price
+    except ValueError as error:
+        raise InvalidRunner(f"price_info: {error}") from None
+    if spec.price_info.currency.strip().lower() not in ("", "usd"):
+        raise InvalidRunner('price_info: currency must be "usd"')
+    if not spec.app.strip() or re.search(r"[\x00-\x1f\x7f]", spec.app):
+        raise InvalidRunner("app must be a name, without control characters")
+    mode = spec.mode.strip().lower().replace("_", "-") or PERSISTENT
+    if mode not in (PERSISTENT, SINGLE_SHOT):
+        raise InvalidRunner('mode must be "persistent" or "single-shot"')
+    return msgspec.structs.replace(
+        spec,
+        app=spec.app.strip(),
+        mode=mode,
+        capacity=spec.capacity or 1,
+        status=spec.status.strip().lower() or "ready",
+    )
+
+
+def _present(given: Mapping[str, Any]) -> dict[str, Any]:
+    fields = {name: value for name, value in given.items() if value is not None}
+    for name in ("gpu", "price_info"):
+        if isinstance(fields.get(name), dict):
+            fields[name] = {key: value for key, value in fields[name].items() if value is not None}
+    return fields

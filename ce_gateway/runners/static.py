@@ -1,0 +1,199 @@
+"""Static runners: the runners file in either of its formats, and the sidecar's app."""
+
+import hashlib
+import json
+import re
+import tomllib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from ce_gateway.errors import ConfigError
+from ce_gateway.ids import base32
+from ce_gateway.money import MAX_DIGITS, decimal_text
+from ce_gateway.proxy.headers import TOKEN
+from ce_gateway.runners.rules import check_fit, generated_id
+from ce_gateway.runners.spec import (
+    SINGLE_SHOT,
+    Gpu,
+    InvalidRunner,
+    PriceInfo,
+    RunnerSpec,
+    parse_spec,
+)
+from ce_gateway.sections import CoreSettings, OrchestratorSettings, SidecarSettings
+from ce_gateway.settings import http_url, read_text, suggestion
+
+SIDECAR_ID = "app"
+_ID = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9_.-]{0,127}")
+_GUARDS = ("headers_file", "methods", "paths", "price_info", "pool")
+_KEYS = (
+    *RunnerSpec.__struct_fields__,
+    *_GUARDS,
+    *("id", "label", "routing", "health_url", "health_code", "healthy_status_code"),
+)
+
+
+@dataclass(frozen=True)
+class StaticRunner:
+    id: str
+    spec: RunnerSpec
+    health_url: str = ""
+    health_code: int = 200
+    headers: tuple[tuple[str, str], ...] = ()
+    methods: tuple[str, ...] | None = None
+    paths: tuple[str, ...] | None = None
+    #: It has a price in go-livepeer's old pixel units, which no rail can charge.
+    unreadable_price: bool = False
+    #: The operator typed the URL on the command line, so it needs no grant.
+    granted: bool = False
+
+
+def static_runners(settings: CoreSettings) -> list[StaticRunner]:
+    """Read them all, or raise `ConfigError`."""
+    orchestrator = settings.orchestrator
+    if orchestrator is None:
+        return []
+    runners = [_sidecar(settings.sidecar)] if settings.sidecar else []
+    if (file := orchestrator.runners_file) is None:
+        return runners
+    place = ""
+    try:
+        entries, strict = _entries(file)
+        for number, entry in enumerate(entries, 1):
+            place = f"{file}, runner {number}: "
+            runner = _runner(entry, strict, file.parent, orchestrator)
+            if any(runner.id == other.id for other in runners):
+                raise InvalidRunner("another runner has the same id or label")
+            runners.append(runner)
+    except (InvalidRunner, ValueError) as error:
+        raise ConfigError(f"orchestrator.runners_file: {place}{error}") from None
+    return runners
+
+
+def _sidecar(settings: SidecarSettings) -> StaticRunner:
+    price = PriceInfo(Decimal(decimal_text(settings.price, MAX_DIGITS)), unit=settings.unit)
+    spec = RunnerSpec(settings.app, settings.name, SINGLE_SHOT, settings.capacity, price_info=price)
+    return StaticRunner(SIDECAR_ID, spec, granted=True)
+
+
+def _entries(file: Path) -> tuple[list[Any], bool]:
+    """The file's runners, and whether it is TOML, which allows no unknown key."""
+    text, is_toml = read_text(file), file.suffix.lower() == ".toml"
+    try:
+        document = (tomllib.loads if is_toml else json.loads)(text, parse_float=Decimal)
+    except (ValueError, RecursionError) as error:
+        kind = "TOML" if is_toml else "JSON (a TOML file's name must end in .toml)"
+        raise ValueError(f"{file} is not valid {kind}: {error}") from None
+    top = _named(document, ["runners"], is_toml, str(file))
+    entries = top.get("runners", [] if is_toml else None)
+    if not isinstance(entries, list):
+        raise ValueError(f'{file} must have a list named "runners"')
+    return entries, is_toml
+
+
+def _named(table: object, known: Iterable[str], strict: bool, what: str) -> dict[str, Any]:
+    """The table under our names: `RunnerURL`, `runnerUrl` and `runner_url` are one key."""
+    if not isinstance(table, dict):
+        raise InvalidRunner(f"{what} must be an object")
+    names = {name.replace("_", ""): name for name in known}
+    found: dict[str, Any] = {}
+    for key, value in table.items():
+        name = names.get(re.sub(r"[_-]", "", key.strip().lower()))
+        if name in found:
+            raise InvalidRunner(f'"{key}" is there twice')
+        if name is not None:
+            found[name] = value
+        elif strict or _nearly(key, [guard for guard in _GUARDS if guard in names.values()]):
+            raise InvalidRunner(f'unknown key "{key}"{suggestion(key, names.values())}')
+    return found
+
+
+def _nearly(key: str, names: list[str]) -> bool:
+    """JSON may have unknown fields, but a misspelt limit or price must not go unnoticed."""
+    stem = re.sub(r"[_-]", "", key.lower()).removesuffix("s")
+    return len(stem) > 3 and any(name.replace("_", "").startswith(stem) for name in names)
+
+
+def _runner(
+    entry: object, strict: bool, folder: Path, settings: OrchestratorSettings
+) -> StaticRunner:
+    fields = _named(entry, _KEYS, strict, "the entry")
+    if isinstance(fields.get("gpu"), dict):
+        fields["gpu"] = _named(fields["gpu"], Gpu.__struct_fields__, strict, "gpu")
+    unreadable_price = False
+    if fields.get("price_info") is not None:
+        price = _named(fields["price_info"], PriceInfo.__struct_fields__, strict, "price_info")
+        unreadable_price = "price" not in price and "price_per_unit" in fields["price_info"]
+        fields["price_info"] = None if unreadable_price else price
+    spec = parse_spec(fields)
+    runner_id = _runner_id(fields, spec, settings)
+    check_fit(runner_id, spec, settings)
+
+    health_url = str(fields.get("health_url") or "")
+    if health_url.startswith("/"):
+        health_url = spec.runner_url.partition("?")[0].rstrip("/") + health_url
+    try:
+        health_url = health_url and str(http_url(health_url))
+    except ValueError as error:
+        raise InvalidRunner(f"health_url {error}") from None
+    code = fields.get("health_code") or fields.get("healthy_status_code") or 200
+    if type(code) is not int or not 200 <= code <= 599:
+        raise InvalidRunner("the healthy status code must be a number from 200 to 599")
+
+    methods, paths = _texts(fields, "methods", TOKEN.pattern), _texts(fields, "paths", r"/[^?*\s]*")
+    return StaticRunner(
+        runner_id,
+        spec,
+        health_url,
+        code,
+        _headers(folder / str(fields["headers_file"])) if fields.get("headers_file") else (),
+        None if methods is None else tuple(method.upper() for method in methods),
+        None if paths is None else tuple(path.rstrip("/") for path in paths),
+        unreadable_price,
+    )
+
+
+def _runner_id(fields: dict[str, Any], spec: RunnerSpec, settings: OrchestratorSettings) -> str:
+    name = fields.get("id", fields.get("label"))
+    if not isinstance(name, str) or not name.strip():
+        raise InvalidRunner("needs an ID (TOML) or a label (JSON)")
+    routing = str(fields.get("routing") or "runner-id").strip().lower()
+    if routing not in ("label", "runner-id"):
+        raise InvalidRunner('routing must be "label" or "runner-id"')
+    if "id" not in fields and routing == "runner-id":
+        # From the label, so that URLs outlast reloads and restarts, and agree among replicas.
+        suffix = base32(hashlib.sha256(name.strip().encode()).digest()[:8])
+        return generated_id(suffix, spec, settings)
+    if not _ID.fullmatch(name.strip()):
+        raise InvalidRunner(f'"{name}" goes into URLs: use up to 128 letters, digits and "_-."')
+    return name.strip()
+
+
+def _texts(fields: dict[str, Any], name: str, pattern: str) -> list[str] | None:
+    given = fields.get(name)
+    if given is None:
+        return None
+    if (
+        not isinstance(given, list)
+        or not given
+        or not all(isinstance(text, str) and re.fullmatch(pattern, text.strip()) for text in given)
+    ):
+        example = '["GET", "POST"]' if name == "methods" else '["/v1/chat"], with no wildcard'
+        raise InvalidRunner(f"{name} must be a list such as {example}")
+    return [text.strip() for text in given]
+
+
+def _headers(file: Path) -> tuple[tuple[str, str], ...]:
+    headers = []
+    for number, line in enumerate(map(str.strip, read_text(file).split("\n")), 1):
+        if line and not line.startswith("#"):
+            name, colon, value = (part.strip() for part in line.partition(":"))
+            if not colon or not TOKEN.fullmatch(name) or not value.isprintable():
+                raise InvalidRunner(f'{file}, line {number}: write "Name: value"')
+            headers.append((name, value))
+    if not headers:
+        raise InvalidRunner(f"{file} has no headers")
+    return tuple(headers)

@@ -1,0 +1,68 @@
+"""One runner's metric series. They are bound once, and dropped when the runner leaves."""
+
+from typing import Any
+
+from ce_gateway.metrics import Family, Histogram, Metrics, S, Series
+
+_LABELS = ("app", "runner_id", "mode")
+_COUNTERS = {
+    "app_calls_total": ("Calls to apps.", "protocol", "outcome"),
+    "upstream_requests_total": ("Requests sent to apps.", "destination", "outcome"),
+    "runner_events_total": ("Registrations and heartbeats.", "event"),
+    "runner_health_checks_total": ("Health checks of static runners.", "outcome"),
+    "session_reservations_total": ("Attempts to open a session.", "outcome"),
+    "session_ends_total": ("Sessions released.", "reason"),
+    "stream_transfer_bytes_total": ("Body bytes to and from apps.", "protocol", "direction"),
+    "stream_errors_total": ("Answers that broke off after their headers.", "protocol", "outcome"),
+}
+_GAUGES = {
+    "app_calls_in_flight": ("Calls under way.",),
+    "runner_registered": ("1 while the runner is known.",),
+    "runner_ready": ("1 while the runner takes sessions.",),
+    "runner_capacity": ("Sessions that the runner can hold.",),
+    "runner_capacity_available": ("Free slots, pools considered.",),
+    "runner_sessions": ("Open sessions.", "state"),
+    "runner_last_heartbeat_timestamp_seconds": ("Unix time of the last heartbeat.",),
+}
+_HISTOGRAMS = {
+    "app_call_duration_seconds": "Time to the end of a call.",
+    "app_response_header_duration_seconds": "Time from a call's arrival to the app's headers.",
+    "upstream_response_header_duration_seconds": "Time from dialling the app to its headers.",
+    "session_duration_seconds": "Length of sessions.",
+}
+
+
+class RunnerStats(dict[tuple[str, ...], Series]):
+    """`stats["session_ends_total", reason]` is that series of this runner."""
+
+    def __init__(self, metrics: Metrics, app: str, runner_id: str, mode: str) -> None:
+        self._metrics = metrics
+        self.labels = (app, runner_id, mode)
+        self._bound: list[tuple[Family[Any], tuple[str, ...]]] | None = []
+        self.in_flight = self["app_calls_in_flight",]
+        self.call_duration = self._histogram("app_call_duration_seconds")
+        self.header_duration = self._histogram("app_response_header_duration_seconds")
+        self.upstream_duration = self._histogram("upstream_response_header_duration_seconds")
+        self.session_duration = self._histogram("session_duration_seconds")
+
+    def __missing__(self, key: tuple[str, ...]) -> Series:
+        name, *values = key
+        counts = name in _COUNTERS
+        text, *labels = _COUNTERS[name] if counts else _GAUGES[name]
+        declare = self._metrics.counter if counts else self._metrics.gauge
+        series = self[key] = self._bind(declare(name, text, (*_LABELS, *labels)), *values)
+        return series
+
+    def drop(self) -> None:
+        for family, values in self._bound or ():
+            family.remove(*values)
+        self._bound = None
+
+    def _histogram(self, name: str) -> Histogram:
+        return self._bind(self._metrics.histogram(name, _HISTOGRAMS[name], _LABELS))
+
+    def _bind(self, family: Family[S], *values: str) -> S:
+        if self._bound is None:
+            return family.make()  # A call that outlasts its runner must not bring the labels back.
+        self._bound.append((family, (*self.labels, *values)))
+        return family.labels(*self.labels, *values)

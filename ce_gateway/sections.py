@@ -1,0 +1,167 @@
+"""The core's configuration sections."""
+
+import re
+import ssl
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, SecretStr, model_validator
+
+from ce_gateway.orchestrator.template import ProxyTemplate
+from ce_gateway.proxy.paths import climbs
+from ce_gateway.settings import (
+    Amount,
+    AnyCase,
+    BaseUrl,
+    Duration,
+    Grants,
+    Interval,
+    ListenAddress,
+    Listener,
+    LocalPath,
+    Section,
+    Size,
+    http_url,
+    written,
+)
+
+
+class PluginSettings(Section):
+    paths: tuple[LocalPath, ...] = ()
+    disable: tuple[str, ...] = ()
+
+
+class LogSettings(Section):
+    level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = "info"
+    format: Annotated[Literal["text", "json"], AnyCase] = "text"
+    access: bool = False
+
+
+class AdminSettings(Listener):
+    listen: ListenAddress = written("127.0.0.1:8936")
+
+
+class ProxySettings(Section):
+    trusted_proxies: Grants = ()
+    ca_file: LocalPath | None = None
+    max_streams: int = Field(50_000, ge=1)
+    max_buffered_body: Size = written("16MiB")
+    request_header_timeout: Interval = written("5s")
+    buffered_body_timeout: Interval = written("60s")
+    response_header_timeout: Interval = written("60s")
+
+    @model_validator(mode="after")
+    def _is_usable(self) -> Self:
+        if any(grant.port for grant in self.trusted_proxies):
+            raise ValueError("trusted_proxies takes IPs and CIDRs, without ports")
+        if self.ca_file:
+            self.client_tls()
+        return self
+
+    def client_tls(self) -> ssl.SSLContext:
+        context = ssl.create_default_context()
+        if self.ca_file:
+            try:
+                context.load_verify_locations(self.ca_file)
+            except OSError as error:
+                raise ValueError(f"ca_file must hold PEM certificates: {error.strerror}") from None
+        return context
+
+
+class TrickleSettings(Section):
+    segments: int = Field(5, ge=2, le=10_000)
+    max_segment: Size = written(10_000_000)
+    max_memory: Size = written("1GiB")
+    max_channels: int = Field(30_000, ge=1)
+    drain: Duration = written("10s")
+
+
+class PoolSettings(Section):
+    capacity: int = Field(ge=1, le=10_000)
+    runners: tuple[str, ...] = ()
+    apps: tuple[str, ...] = ()
+
+
+def _template(text: str) -> str:
+    return ProxyTemplate(text).text
+
+
+class OrchestratorSettings(Listener):
+    listen: ListenAddress = written("127.0.0.1:8935")
+    service_url: BaseUrl | None = None
+    runner_service_url: BaseUrl | None = None
+    proxy_url_template: Annotated[str, AfterValidator(_template)] | None = None
+    bootstrap_secret: SecretStr | None = None
+    runners_file: LocalPath | None = None
+    runner_grants: Grants = ()
+    session_proxy_grants: Grants = ()
+    health_grants: Grants = ()
+    heartbeat_interval: Interval = written("5s")
+    heartbeat_ttl: Interval = written("30s")
+    session_idle_timeout: Duration = written("10m")
+    store_grace: Interval = written("60s")
+    max_runners: int = Field(1024, ge=1)
+    max_sessions: int = Field(100_000, ge=1)
+    pools: dict[str, PoolSettings] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _ttl_outlasts_interval(self) -> Self:
+        if self.heartbeat_ttl <= self.heartbeat_interval:
+            raise ValueError("heartbeat_ttl must be longer than heartbeat_interval")
+        return self
+
+
+def _app_url(text: str) -> str:
+    return str(http_url(text))
+
+
+class SidecarSettings(Section):
+    """What `run --app` sets."""
+
+    app: Annotated[str, AfterValidator(_app_url)]
+    name: str = Field("app", min_length=1, max_length=256)
+    capacity: int = Field(10_000, ge=1, le=10_000)
+    price: Amount = written("0")
+    unit: Annotated[Literal["hour", "fixed"], AnyCase] = "hour"
+
+
+def _prefix(text: str) -> str:
+    if not re.fullmatch(r"/[!-~]*", text) or re.search(r"[?#]|//", text) or climbs(text):
+        raise ValueError('must be a plain path that starts with "/", such as "/find"')
+    return text.rstrip("/")
+
+
+class EdgeRoute(Section):
+    prefix: Annotated[str, AfterValidator(_prefix)] = "/"
+    host: Annotated[str, AnyCase] = ""
+    upstream: BaseUrl
+    preserve_host: bool = False
+
+
+class EdgeSettings(Listener):
+    listen: ListenAddress = written("127.0.0.1:8080")
+    routes: tuple[EdgeRoute, ...] = Field(min_length=1, max_length=1000)
+
+    @model_validator(mode="after")
+    def _routes_differ(self) -> Self:
+        seen = set()
+        for route in self.routes:
+            if not re.fullmatch(r"((\*\.)?[a-z0-9_.-]+|\[[0-9a-f:.]+\])?", route.host):
+                raise ValueError(f'routes: host "{route.host}" must be a name or *.name, no port')
+            if (route.host, route.prefix) in seen:
+                raise ValueError(f'routes: "{route.host}{route.prefix or "/"}" is there twice')
+            seen.add((route.host, route.prefix))
+        return self
+
+
+class CoreSettings(Section):
+    data_dir: LocalPath = written("data")
+    shutdown_timeout: Duration = written("15s")
+    settle_interval: Interval = written("2s")
+    plugins: PluginSettings = written({})
+    log: LogSettings = written({})
+    proxy: ProxySettings = written({})
+    trickle: TrickleSettings = written({})
+    admin: AdminSettings | None = None
+    orchestrator: OrchestratorSettings | None = None
+    sidecar: SidecarSettings | None = None
+    edge: EdgeSettings | None = None

@@ -1,0 +1,1 @@
+"""Sessions: slots, lifetimes and the meter."""

@@ -1,0 +1,120 @@
+"""Asks plugins for prices, challenges and verdicts on proofs. It knows no rail."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+
+from ce_gateway.errors import Refusal
+from ce_gateway.flow import Flow
+from ce_gateway.hooks import Hook, Hooks
+from ce_gateway.money import Price
+from ce_gateway.payments import Payment, Quote, Terms
+from ce_gateway.replicas import Clock
+from ce_gateway.runners.registry import Registry
+from ce_gateway.runners.runner import Runner
+from ce_gateway.sessions import ledger, meter
+from ce_gateway.sessions.manifests import Manifests
+from ce_gateway.sessions.session import Session
+from ce_gateway.sessions.table import Table
+from ce_gateway.store import Store
+
+
+class Billing:
+    _manifests: Manifests
+
+    def __init__(
+        self,
+        service_url: str,
+        store: Store,
+        clock: Clock,
+        hooks: Hooks,
+        registry: Registry,
+        table: Table,
+    ) -> None:
+        self._service_url = service_url
+        self._store = store
+        self._clock = clock
+        self._hooks = hooks
+        self._registry = registry
+        self._table = table
+        self.enabled = False
+
+    async def start(self) -> None:
+        self.enabled = bool(self._hooks.accept_payment.implementations)
+        if self.enabled:
+            self._manifests = Manifests(await self._store.secret("manifests"))
+
+    async def verify(self, flow: Flow, runner: Runner) -> Payment | None:
+        """The first payment for new work, or None if it is free. Raises the 402."""
+        price = await self._price(flow, runner)
+        if not price.usd:
+            return None
+        quote = Quote(runner, price, self._service_url, self._manifests)
+        payment = await self._accept(flow, quote)
+        if payment is None:
+            fields = await _merged(self._hooks.payment_challenge, flow=flow, quote=quote)
+            raise Refusal(402, "payment required", reason="payment_required", fields=fields)
+        return payment
+
+    async def verify_top_up(self, flow: Flow, session: Session) -> Payment:
+        if session.terms is None:
+            raise Refusal(409, "this session is free", reason="not_metered")
+        if session.terms.unit == "fixed":
+            raise Refusal(409, "a fixed price is paid only once", reason="not_metered")
+        runner = session.runner
+        quote = Quote(runner, runner.price, self._service_url, self._manifests, session)
+        payment = await self._accept(flow, quote)
+        if payment is None:
+            raise Refusal(402, "the request carries no payment", reason="payment_missing")
+        return payment
+
+    async def advertised(self, flow: Flow, runner: Runner) -> Mapping[str, object]:
+        """Each rail's price fields. Raises `Refusal` if no rail can price it now."""
+        price = await self._price(flow, runner)
+        return await _merged(self._hooks.advertise_price, price=price) if price.usd else {}
+
+    async def terms(self, rail: str, manifest_id: str, holder: str) -> Terms | None:
+        """The terms of an open session, or of a manifest that can still open one."""
+        if manifest_id not in self._table.open:
+            await self._store.sync()
+        if (session := self._table.open.get(manifest_id)) is not None:
+            terms = session.terms
+            return terms if terms and (terms.rail, terms.holder) == (rail, holder) else None
+        terms = self._manifests.read(rail, manifest_id, holder, self._registry.runners)
+        if terms is None or time.time() > terms.expires_at:
+            return None
+        spent = await self._store.transact(lambda tx: ledger.is_spent(tx, manifest_id))
+        return None if spent else terms
+
+    async def paid_up(self, session: Session) -> bool:
+        """Hold a single-shot call's body while it is overdrawn. True once it may no longer be."""
+        while (session.record.runs_out_at or 0) <= self._clock.now():
+            session.funded = asyncio.Event()
+            await session.funded.wait()
+        return self._clock.now() >= (session.headers_at or 0) + meter.FUNDING_DELAY_MS
+
+    async def _price(self, flow: Flow, runner: Runner) -> Price:
+        quoted = await self._hooks.quote_price.first(flow=flow, runner=runner)
+        if quoted is not None and not isinstance(quoted, Price):
+            raise TypeError("quote_price must return a Price or None")
+        return runner.price if quoted is None else quoted
+
+    async def _accept(self, flow: Flow, quote: Quote) -> Payment | None:
+        payment = await self._hooks.accept_payment.first(flow=flow, quote=quote)
+        if payment is not None and not isinstance(payment, Payment):
+            raise TypeError("accept_payment must return a Payment or None")
+        return payment
+
+
+async def _merged(hook: Hook, **arguments: object) -> dict[str, object]:
+    """Every rail's fields. One rail's fault is the answer only if no other offers anything."""
+    fields: dict[str, object] = {}
+    fault = None
+    for implementation in hook.implementations:
+        try:
+            fields.update(await implementation.call(arguments) or {})
+        except Refusal as refusal:
+            fault = fault or refusal
+    if fault is not None and not fields.keys() - {"error"}:
+        raise fault
+    return fields

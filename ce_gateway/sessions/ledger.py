@@ -1,0 +1,77 @@
+"""What a payment changes in the store. Each function runs inside one transaction."""
+
+import hashlib
+from fractions import Fraction
+
+import msgspec
+
+from ce_gateway.errors import Refusal
+from ce_gateway.payments import Payment, Terms
+from ce_gateway.store import Transaction
+
+#: Replay guards outlast what they guard, in case the wall clock steps back.
+CLOCK_MARGIN = 600
+
+
+def proof_digest(payment: Payment) -> str:
+    text = f"{payment.terms.rail}\0{payment.payer}\0{payment.proof}"
+    return hashlib.blake2b(text.encode(errors="surrogateescape"), digest_size=20).hexdigest()
+
+
+def credit(tx: Transaction, payment: Payment, app: str) -> Fraction:
+    """Spend the proof, keep the rail's records, and return what it is worth."""
+    for key, keep_until in payment.replay_keys.items():
+        if tx.get(key) is not None:
+            raise Refusal(403, "this payment has already been used", reason="replay")
+        tx.put(key, b"", None if keep_until is None else keep_until + CLOCK_MARGIN)
+    updated = payment.update(tx) if payment.update else None
+    amount = payment.amount if updated is None else updated
+    if not isinstance(amount, Fraction | int) or amount < 0:
+        raise TypeError("a payment's amount must be an int or a Fraction, and not negative")
+    for key, value in payment.records.items():
+        tx.put(key, value)
+    earned = f"earned/{payment.terms.rail}/{app}"
+    tx.put(earned, dump(load(tx.get(earned) or b"0") + amount))
+    return Fraction(amount)
+
+
+def admit(tx: Transaction, payment: Payment, app: str) -> Fraction | None:
+    """Take a session's first payment. None means that it was credited before, and not served."""
+    terms, unserved = payment.terms, f"unserved/{proof_digest(payment)}"
+    owed = tx.get(unserved)
+    if owed is None:
+        amount = credit(tx, payment, app)
+        _spend_manifest(tx, terms)
+        if amount < terms.price if terms.unit == "fixed" else not amount:
+            raise Refusal(402, "the payment does not cover the price", reason="underpaid")
+        return amount
+    paid = msgspec.json.decode(owed, type=Terms)
+    if (paid.runner_id, paid.unit) != (terms.runner_id, terms.unit) or paid.price < terms.price:
+        raise Refusal(403, "this payment was made for other work", reason="wrong_price")
+    if paid.manifest_id != terms.manifest_id:
+        _spend_manifest(tx, terms)
+    tx.delete(unserved)
+    return None
+
+
+def leave_unserved(tx: Transaction, terms: Terms, proof: str) -> None:
+    """Let the same paid request in once more."""
+    tx.put(f"unserved/{proof}", msgspec.json.encode(terms), terms.expires_at + CLOCK_MARGIN)
+
+
+def is_spent(tx: Transaction, manifest_id: str) -> bool:
+    return tx.get(f"manifest/{manifest_id}") is not None
+
+
+def _spend_manifest(tx: Transaction, terms: Terms) -> None:
+    if is_spent(tx, terms.manifest_id):
+        raise Refusal(402, "this manifest has already been used", reason="manifest_spent")
+    tx.put(f"manifest/{terms.manifest_id}", b"", terms.expires_at + CLOCK_MARGIN)
+
+
+def dump(amount: Fraction) -> bytes:
+    return b"%d/%d" % (amount.numerator, amount.denominator)
+
+
+def load(stored: bytes) -> Fraction:
+    return Fraction(*map(int, stored.split(b"/")))

@@ -1,0 +1,96 @@
+"""Manifest ids that carry their own terms, so that a challenge stores nothing.
+
+Layout: version, nonce (8), expiry (5), unit, runner tag (6), quote tag (8), price, MAC (12).
+"""
+
+import base64
+import hashlib
+import hmac
+import os
+import re
+import time
+from collections.abc import Iterable
+
+from ce_gateway.errors import Refusal
+from ce_gateway.money import Price, Unit
+from ce_gateway.payments import Terms
+from ce_gateway.runners.runner import Runner
+
+LIFETIME = 3600
+MAX_PRICE = (1 << 127) - 1
+_VERSION = b"\x01"
+_LIST_PRICE = bytes(8)
+_FORM = re.compile(r"session_([A-Za-z0-9_-]{56,76})")
+
+
+class Manifests:
+    def __init__(self, key: bytes) -> None:
+        self._key = key
+
+    def issue(self, rail: str, runner: Runner, quoted: Price, price: int, holder: str) -> Terms:
+        if not 0 < price <= MAX_PRICE:
+            raise Refusal(503, "the price is out of this rail's range", reason="unpayable_price")
+        expires_at = int(time.time()) + LIFETIME
+        body = b"".join(
+            (
+                _VERSION,
+                os.urandom(8),
+                expires_at.to_bytes(5),
+                bytes([quoted.unit == "fixed"]),
+                self._tag(6, "runner", runner.id),
+                self._quote_tag(runner, quoted),
+                price.to_bytes((price.bit_length() + 7) // 8),
+            )
+        )
+        manifest_id = self._sealed(body, rail, runner.id, holder)
+        return Terms(rail, manifest_id, runner.id, holder, price, quoted.unit, expires_at)
+
+    def verify(
+        self, rail: str, manifest_id: str, runner: Runner, quoted: Price, holder: str
+    ) -> Terms:
+        terms = self.read(rail, manifest_id, holder, [runner.id])
+        if terms is None:
+            text = "the manifest was not issued for this runner and payer"
+            raise Refusal(403, text, reason="wrong_manifest")
+        if time.time() > terms.expires_at:
+            raise Refusal(403, "the manifest has expired", reason="manifest_expired")
+        if terms.unit != quoted.unit or _body(manifest_id)[21:29] != self._quote_tag(
+            runner, quoted
+        ):
+            raise Refusal(403, "the manifest was quoted at another price", reason="wrong_price")
+        return terms
+
+    def read(
+        self, rail: str, manifest_id: str, holder: str, runners: Iterable[str]
+    ) -> Terms | None:
+        """The terms, if we issued this id to `holder` for one of `runners`."""
+        body = _body(manifest_id)
+        for runner_id in runners:
+            if body[15:21] == self._tag(6, "runner", runner_id) and hmac.compare_digest(
+                # Whole ids are compared: Base64 has several spellings of the same bytes.
+                manifest_id,
+                self._sealed(body, rail, runner_id, holder),
+            ):
+                price, expires_at = int.from_bytes(body[29:]), int.from_bytes(body[9:14])
+                unit: Unit = "fixed" if body[14] else "seconds"
+                return Terms(rail, manifest_id, runner_id, holder, price, unit, expires_at)
+        return None
+
+    def _sealed(self, body: bytes, rail: str, runner_id: str, holder: str) -> str:
+        mac = self._tag(12, "manifest", rail, runner_id, body.hex(), holder)
+        return "session_" + base64.urlsafe_b64encode(body + mac).decode().rstrip("=")
+
+    def _quote_tag(self, runner: Runner, quoted: Price) -> bytes:
+        # A list price may change under a challenge. A plugin's price holds for like requests only.
+        return _LIST_PRICE if quoted == runner.price else self._tag(8, "quote", str(quoted.usd))
+
+    def _tag(self, size: int, *parts: str) -> bytes:
+        message = "\0".join(parts).encode(errors="replace")
+        return hashlib.blake2b(message, key=self._key, digest_size=size).digest()
+
+
+def _body(manifest_id: str) -> bytes:
+    found = _FORM.fullmatch(manifest_id)
+    if found is None or len(found[1]) % 4 == 1:
+        return b""
+    return base64.urlsafe_b64decode(found[1] + "==")[:-12]

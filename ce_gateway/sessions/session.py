@@ -1,0 +1,142 @@
+"""A session: its stored record, and what one process keeps beside it."""
+
+import asyncio
+from fractions import Fraction
+from time import perf_counter
+from typing import Protocol
+
+import msgspec
+
+from ce_gateway.errors import Refusal
+from ce_gateway.payments import Terms
+from ce_gateway.runners.runner import Runner
+from ce_gateway.sessions import ledger, meter
+
+
+class UnknownSession(Exception):
+    pass
+
+
+class SessionEnded(Refusal):
+    def __init__(self, reason: str) -> None:
+        text = f"the session has ended: {reason}"
+        fields = {"error": text, "reason": reason}
+        super().__init__(404, text, reason="session_ended", fields=fields)
+
+
+class Stream(Protocol):
+    def interrupt(self, cause: Exception) -> None: ...
+
+
+class Account(msgspec.Struct):
+    terms: Terms
+    payer: str
+    proof: str
+    credited: str = "0"
+
+
+class ChannelRecord(msgspec.Struct):
+    """`home` is the process that holds its segments, and `head` where that one began."""
+
+    channel_name: str
+    mime_type: str
+    home: str
+    head: int = 0
+
+
+class SessionRecord(msgspec.Struct, omit_defaults=True):
+    """Times are service time. Once `reason` is set, it only remembers that the session ended."""
+
+    id: str
+    runner_id: str
+    app: str
+    mode: str
+    token: str
+    slots: tuple[str, ...]
+    owner: str
+    started_at: int = 0
+    active_at: int = 0
+    account: Account | None = None
+    #: The generated proxy that is the session's `app_url`.
+    app_proxy: str = ""
+    #: The runner's own proxies: id to target URL, empty for the runner's URL.
+    proxies: dict[str, str] = {}
+    channels: dict[str, ChannelRecord] = {}
+    reason: str = ""
+    charged: int = 0
+
+    @property
+    def credited(self) -> Fraction:
+        return ledger.load(self.account.credited.encode()) if self.account else Fraction(0)
+
+    @property
+    def runs_out_at(self) -> int | None:
+        """None unless it is metered."""
+        if self.account is None or self.account.terms.unit == "fixed":
+            return None
+        return meter.runs_out_at(self.started_at, self.credited, self.account.terms.price)
+
+    def charge(self, now: int, served: bool) -> int:
+        if self.account is None:
+            return 0
+        terms = self.account.terms
+        if terms.unit == "fixed":
+            return terms.price if served else 0
+        return meter.charged(self.started_at, now, self.credited, terms.price)
+
+
+encode_record = msgspec.json.Encoder().encode
+decode_record = msgspec.json.Decoder(SessionRecord).decode
+
+
+class Session:
+    """Plugins may read `id`, `runner`, `mode`, `rail`, `payer` and `terms`."""
+
+    __slots__ = (
+        "active_at",
+        "began",
+        "due",
+        "funded",
+        "headers",
+        "headers_at",
+        "id",
+        "record",
+        "runner",
+        "stored",
+        "streams",
+    )
+
+    def __init__(self, record: SessionRecord, runner: Runner, stored: bool) -> None:
+        self.id = record.id
+        self.record = record
+        self.runner = runner
+        self.stored = stored
+        self.streams: set[Stream] = set()
+        self.began = perf_counter()
+        self.active_at = 0
+        #: When the sweep must next look at it.
+        self.due = 0
+        #: The lines that tell the app about the session, built at the first request.
+        self.headers = ""
+        self.headers_at: int | None = None
+        self.funded: asyncio.Event | None = None
+
+    @property
+    def mode(self) -> str:
+        return self.record.mode
+
+    @property
+    def terms(self) -> Terms | None:
+        return self.record.account.terms if self.record.account else None
+
+    @property
+    def rail(self) -> str | None:
+        return self.record.account.terms.rail if self.record.account else None
+
+    @property
+    def payer(self) -> str | None:
+        return self.record.account.payer if self.record.account else None
+
+    def cut(self, cause: Exception) -> None:
+        for stream in list(self.streams):
+            stream.interrupt(cause)

@@ -1,0 +1,138 @@
+"""Ends the sessions that nobody stops: idle, unpaid, or left by their runner or replica."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from ce_gateway.errors import Refusal
+from ce_gateway.replicas import Clock, Replicas
+from ce_gateway.runners.health import FAILURES_TO_HIDE
+from ce_gateway.runners.registry import Registry
+from ce_gateway.runners.runner import Runner
+from ce_gateway.runners.spec import PERSISTENT
+from ce_gateway.sections import OrchestratorSettings
+from ce_gateway.sessions import meter
+from ce_gateway.sessions.lifecycle import Sessions
+from ce_gateway.sessions.session import Session, SessionRecord
+from ce_gateway.sessions.table import Table
+from ce_gateway.store import Store, StoreUnavailable, Transaction
+
+NEVER = 1 << 62
+_Work = Coroutine[Any, Any, None]
+
+
+class Sweeper:
+    def __init__(
+        self,
+        settings: OrchestratorSettings,
+        store: Store,
+        clock: Clock,
+        replicas: Replicas,
+        registry: Registry,
+        table: Table,
+        sessions: Sessions,
+    ) -> None:
+        self._store = store
+        self._clock = clock
+        self._replicas = replicas
+        self._registry = registry
+        self._table = table
+        self._sessions = sessions
+        self._grace = settings.store_grace
+        self._idle = round(settings.session_idle_timeout * 1000) or NEVER
+        # Replicas tell each other of traffic this often, and wait that much longer to be sure.
+        self._report_every = self._idle // 4 if store.shared else NEVER
+        self._idle_margin = self._report_every + 1000 if store.shared else 0
+        self._known: set[Runner] = set()
+
+    def cut_off(self, session: Session) -> bool:
+        """Whether the store has been away too long for this session to go on unmetered."""
+        return (
+            self._store.fault is not None
+            and self._clock.unconfirmed_for > self._grace
+            and (self._store.shared or session.record.runs_out_at is not None)
+        )
+
+    def guard(self) -> None:
+        """Apart from `sweep`, which waits for the very store whose absence this looks for."""
+        if self._store.fault is not None:
+            for session in filter(self.cut_off, self._table.stored.values()):
+                session.cut(StoreUnavailable())
+
+    async def sweep(self) -> None:
+        table, now = self._table, self._clock.now()
+        for session in list(table.unclaimed):
+            table.unclaimed.discard(session)
+            self._sessions.finish(session, "reservation_failed", served=False)
+        work = [
+            self._sessions.release(session, reason) for session, reason in self._without_runner()
+        ]
+        for session in [each for each in table.stored.values() if each.due <= now]:
+            if (step := self._review(session, now)) is not None:
+                work.append(step)
+        for outcome in await asyncio.gather(*work, return_exceptions=True):
+            if isinstance(outcome, BaseException) and not isinstance(outcome, Refusal):
+                raise outcome
+
+    def _without_runner(self) -> list[tuple[Session, str]]:
+        self._known.update(self._registry.runners.values())
+        lost = {
+            runner
+            for runner in self._known
+            if runner.departure or (not runner.healthy and runner.failed_checks >= FAILURES_TO_HIDE)
+        }
+        found = [each for each in self._table.open.values() if each.runner in lost] if lost else []
+        self._known -= lost.difference(session.runner for session in found)
+        return [(session, session.runner.departure or "runner_unhealthy") for session in found]
+
+    def _review(self, session: Session, now: int) -> _Work | None:
+        """What to do about a stored session. If nothing, set when to look again."""
+        record, runner = session.record, session.runner
+        ours = record.owner == self._replicas.id
+        if runner.departure:
+            return self._sessions.release(session, runner.departure)
+        if not ours and (record.mode != PERSISTENT or (runner.retired and not runner.static)):
+            # Only its owner drives a call, or knows a runner that our file lacks.
+            if self._replicas.alive(record.owner):
+                return None
+            gone = "runner_unregistered" if record.mode == PERSISTENT else "gateway_lost"
+            return self._sessions.release(session, gone)
+
+        def unpaid_at(record: SessionRecord) -> int:
+            runs_out = record.runs_out_at
+            if runs_out is None or record.mode == PERSISTENT:
+                return NEVER if runs_out is None else runs_out
+            return meter.cut_off_at(runs_out, session.headers_at)
+
+        def idle_at(record: SessionRecord) -> int:
+            if record.mode != PERSISTENT:
+                return NEVER
+            last = now if session.streams else max(session.active_at, record.active_at)
+            return last + self._idle + self._idle_margin
+
+        if unpaid_at(record) <= now:
+            return self._release_if(session, "insufficient_funds", lambda r: unpaid_at(r) <= now)
+        if idle_at(record) <= now:
+            return self._release_if(session, "idle", lambda r: idle_at(r) <= now)
+        session.due = min(unpaid_at(record), idle_at(record), now + self._report_every)
+        if self._store.shared and record.mode == PERSISTENT:
+            return self._report_traffic(session, now)
+        return None
+
+    def _release_if(
+        self, session: Session, reason: str, still: Callable[[SessionRecord], bool]
+    ) -> _Work:
+        return self._sessions.release(session, reason, still=still)
+
+    def _report_traffic(self, session: Session, now: int) -> _Work | None:
+        active_at = now if session.streams else session.active_at
+        stored = session.record.active_at
+        if active_at <= stored or now - stored < self._report_every:
+            if active_at > stored:
+                session.due = min(session.due, stored + self._report_every)
+            return None
+
+        def note(tx: Transaction, record: SessionRecord) -> None:
+            record.active_at = max(record.active_at, active_at)
+
+        return self._sessions.change(session, note)

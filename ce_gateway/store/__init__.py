@@ -1,0 +1,105 @@
+"""The store: runners, sessions, balances, replay guards and rails' records.
+
+It holds bytes under keys of the form `space/name`, and changes them only in transactions. The
+rules are Python functions over a `Transaction`, so they are written once for every store.
+"""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+from ce_gateway.errors import Refusal
+
+T = TypeVar("T")
+Watcher = Callable[[str, bytes | None], None]
+
+
+class StoreUnavailable(Refusal):
+    """A passing fault. With a shared store, the transaction may have been applied all the same."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            503,
+            "the gateway's store is unavailable; try again",
+            reason="store_unavailable",
+            headers={"Retry-After": "1"},
+        )
+
+
+class Entry(NamedTuple):
+    value: bytes
+    keep_until: int | None
+
+
+class Transaction:
+    """Reads see the transaction's own writes. Nothing is written if its function raises."""
+
+    __slots__ = ("_read", "writes")
+
+    def __init__(self, read: Callable[[str], bytes | None]) -> None:
+        self._read = read
+        self.writes: dict[str, Entry | None] = {}
+
+    def get(self, key: str) -> bytes | None:
+        if key in self.writes:
+            entry = self.writes[key]
+            return None if entry is None else entry.value
+        return self._read(key)
+
+    def put(self, key: str, value: bytes, keep_until: int | None = None) -> None:
+        """`keep_until` is Unix time. The store forgets the entry at some moment after it."""
+        self.writes[key] = Entry(value, keep_until)
+
+    def delete(self, key: str) -> None:
+        self.writes[key] = None
+
+
+class Store(ABC):
+    #: Whether other processes change it too.
+    shared = False
+    #: Where other replicas reach this one's orchestrator listener, if not at its own address.
+    replica_url: str | None = None
+    #: Why the last write failed, until one succeeds.
+    fault: str | None = None
+
+    @abstractmethod
+    async def transact(self, change: Callable[[Transaction], T]) -> T:
+        """Run `change` atomically; return its result once it is durable and watchers have run.
+
+        `change` may run several times, on stale values too, so it must have no other effect.
+        Cancelling the caller does not undo it. Raises what `change` raises, or `StoreUnavailable`.
+        """
+
+    @abstractmethod
+    async def scan(self, space: str) -> dict[str, bytes]:
+        """Every entry of a space, by name."""
+
+    @abstractmethod
+    async def watch(self, space: str, watcher: Watcher) -> None:
+        """Call `watcher(name, value)` for each entry now, then for each change, in commit order.
+
+        A deletion has the value None. Forgetting an entry past `keep_until` is not reported.
+        """
+
+    @abstractmethod
+    async def sync(self) -> None:
+        """Return once watchers have seen everything that any process has committed."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    async def get(self, key: str) -> bytes | None:
+        return await self.transact(lambda tx: tx.get(key))
+
+    async def secret(self, name: str) -> bytes:
+        """32 random bytes that stay the same across restarts and replicas."""
+        key, fresh = f"secret/{name}", os.urandom(32)
+
+        def get_or_make(tx: Transaction) -> bytes:
+            if (known := tx.get(key)) is not None:
+                return known
+            tx.put(key, fresh)
+            return fresh
+
+        return await self.transact(get_or_make)

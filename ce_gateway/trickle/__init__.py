@@ -1,0 +1,1 @@
+"""Trickle: channels of numbered segments that are read while they are written."""

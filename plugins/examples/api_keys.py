@@ -1,0 +1,43 @@
+"""Let in only callers whose X-Api-Key is a line of the file in `[api_keys] keys_file`."""
+
+import hashlib
+
+from pydantic import SecretStr
+
+from ce_gateway import ConfigError, Flow, Response, hookimpl
+from ce_gateway.gateway import Gateway
+from ce_gateway.settings import Section
+
+
+class Settings(Section):
+    keys: SecretStr
+
+
+def digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="surrogateescape")).digest()
+
+
+known: set[bytes] = set()
+
+
+@hookimpl
+def declare_settings() -> dict[str, type[Section]]:
+    return {"api_keys": Settings}
+
+
+@hookimpl
+def startup(gateway: Gateway) -> None:
+    settings = gateway.config.section(Settings)
+    if settings is None:
+        raise ConfigError("api_keys: add an [api_keys] section with keys_file")
+    known.update(map(digest, settings.keys.get_secret_value().split()))
+
+
+@hookimpl
+def requestheaders(flow: Flow) -> None:
+    # Runners use trickle too and have no key; a channel's URL is its own credential.
+    # A relay goes from our edge to our orchestrator, where this hook sees it again.
+    if flow.kind in ("trickle", "relay"):
+        return
+    if digest(flow.request.headers.pop("X-Api-Key", "")) not in known:
+        flow.response = Response.make(401, "send a valid X-Api-Key\n")
