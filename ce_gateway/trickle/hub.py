@@ -62,6 +62,8 @@ class Hub:
         if segment.size + len(chunk) > self.settings.max_segment:
             raise SegmentTooLarge(f"a segment holds at most {self.settings.max_segment} bytes")
         cost = len(chunk) + CHUNK_OVERHEAD
+        if segment.size + cost > self.settings.max_memory:
+            raise TrickleMemoryFull("the segment is larger than trickle.max_memory")
         while self._used.value + cost > self.settings.max_memory:
             self._drop_oldest()
         self._used.value += cost
