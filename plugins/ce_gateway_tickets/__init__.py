@@ -1,9 +1,62 @@
-"""The tickets plugin. It declares no section yet."""
+"""Livepeer tickets: the chain, the rail that takes them, and the redemption of winners."""
 
-from ce_gateway import hookimpl
-from ce_gateway.settings import Section
+import logging
+
+from ce_gateway import ConfigError, hookimpl
+from ce_gateway.gateway import Config, Gateway
+from ce_gateway.settings import Listener, Section
+from ce_gateway_tickets import hookspecs
+from ce_gateway_tickets.settings import ChainSettings, TicketSettings, require_chain
+
+log = logging.getLogger(__name__)
+
+_DEV_IS_ALONE = 'chain.network: "dev" is for one process; replicas need "arbitrum" or "custom"'
+
+
+@hookimpl
+def declare_hooks() -> object:
+    return hookspecs
 
 
 @hookimpl
 def declare_settings() -> dict[str, type[Section]]:
-    return {}
+    return {"chain": ChainSettings, "tickets": TicketSettings}
+
+
+@hookimpl
+def check_settings(config: Config) -> None:
+    sections = dict(config.core)
+    if tickets := config.section(TicketSettings):
+        tickets.check_key(require_chain(config, "tickets"), "tickets")
+    chain = config.section(ChainSettings)
+    if chain is None or not chain.is_dev:
+        return
+    if sections.get("cluster"):
+        raise ConfigError(_DEV_IS_ALONE)
+    for role in ("orchestrator", "signer") if tickets else ("signer",):
+        listener = sections.get(role)
+        public = isinstance(listener, Listener) and config.is_public(listener)
+        if public and not chain.allow_public_dev:
+            raise ConfigError(
+                f'chain.network: "dev" is play money, and other machines can reach the {role}; '
+                "choose a real network, or set chain.allow_public_dev = true"
+            )
+
+
+# First, so that other plugins find the network in their own start-up.
+@hookimpl(tryfirst=True)
+async def startup(gateway: Gateway) -> None:
+    settings = gateway.config.section(ChainSettings)
+    if settings is None:
+        return
+    from ce_gateway_tickets.network import Follower, open_network
+
+    if settings.is_dev:
+        if gateway.store.shared:
+            raise ConfigError(_DEV_IS_ALONE)
+        log.warning('chain.network is "dev": tickets are play money, worth nothing')
+    network = await open_network(settings, gateway.data_dir)
+    follower = Follower(gateway, network)
+    gateway.register(follower)
+    await follower.poll()
+    gateway.every(settings.poll_interval, follower.poll, delay=True)

@@ -1,0 +1,70 @@
+"""Ethereum keys, addresses and personal signatures (EIP-191). An address is 20 bytes."""
+
+import os
+import re
+from functools import lru_cache
+
+from coincurve import PrivateKey, PublicKey
+from Crypto.Hash.keccak import Keccak_Hash
+
+#: The contract refuses the upper half, where each signature has a twin with another draw.
+MAX_S = 0x7FFFFFFFFFFFFFFFFFFFFFFFFFFFFFFF5D576E7357A4501DDFE92F46681B20A0
+_ADDRESS = re.compile(r"0[xX]([0-9a-fA-F]{40})")
+
+
+def keccak(data: bytes) -> bytes:
+    return Keccak_Hash(data, 32, False).digest()
+
+
+def parse_address(text: str) -> bytes:
+    if not (found := _ADDRESS.fullmatch(text.strip())):
+        raise ValueError("must be an address: 0x and 40 hex digits")
+    return bytes.fromhex(found[1])
+
+
+@lru_cache(4096)
+def checksummed(address: bytes) -> str:
+    """The EIP-55 spelling."""
+    digits = address.hex()
+    marks = zip(digits, keccak(digits.encode()).hex(), strict=False)
+    return "0x" + "".join(digit.upper() if mark >= "8" else digit for digit, mark in marks)
+
+
+def _digest(message: bytes) -> bytes:
+    return keccak(b"\x19Ethereum Signed Message:\n%d%b" % (len(message), message))
+
+
+@lru_cache(4096)
+def _address(public_key: bytes) -> bytes:
+    return keccak(public_key[1:])[12:]
+
+
+def recover(message: bytes, signature: bytes) -> bytes | None:
+    """Who signed `message`, or None if the contract would refuse the signature's form."""
+    if len(signature) != 65 or signature[64] not in (27, 28):
+        return None
+    if int.from_bytes(signature[32:64]) > MAX_S:
+        return None
+    compact = signature[:64] + bytes([signature[64] - 27])
+    try:
+        public_key = PublicKey.from_signature_and_message(compact, _digest(message), hasher=None)
+    except ValueError:
+        return None
+    return _address(public_key.format(compressed=False))
+
+
+class Key:
+    def __init__(self, secret: bytes) -> None:
+        if len(secret) != 32:
+            raise ValueError("a private key is 32 bytes")
+        self._key = PrivateKey(secret)
+        self.secret = secret
+        self.address = _address(self._key.public_key.format(compressed=False))
+
+    @classmethod
+    def generate(cls) -> "Key":
+        return cls(os.urandom(32))
+
+    def sign(self, message: bytes) -> bytes:
+        signature = self._key.sign_recoverable(_digest(message), hasher=None)
+        return signature[:64] + bytes([signature[64] + 27])
