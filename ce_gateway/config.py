@@ -1,8 +1,10 @@
 """Loads the configuration: a TOML file, then the environment, then flags."""
 
+import json
 import os
 import tomllib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
@@ -54,8 +56,8 @@ def load_config(
     written = _read(file) if file else {}
     overrides = overrides or {}
 
-    early = _merged(written, _environment(CoreSettings), overrides).get("plugins", {})
-    wanted = _validated(PluginSettings, early, base, "plugins")
+    early = _merged(written, _environment(CoreSettings, strict=False), overrides)
+    wanted = _validated(PluginSettings, early.get("plugins", {}), base, "plugins")
     extra = list(plugins)
     loaded = Plugins(
         [*(Path(each) for each in extra if isinstance(each, str | Path)), *wanted.paths],
@@ -65,8 +67,7 @@ def load_config(
 
     model = _with_sections(loaded)
     _refuse_inline_secrets(model, written)
-    _refuse_unknown_variables(model)
-    values = _merged(written, _environment(model), overrides)
+    values = _merged(written, _environment(model, strict=True), overrides)
     if "sidecar" in values:
         values.setdefault("orchestrator", {})
     config = Config(_validated(model, values, base), loaded)
@@ -95,34 +96,40 @@ def _with_sections(plugins: Plugins) -> type[CoreSettings]:
     return model
 
 
-def _environment(model: type[Section]) -> dict[str, Any]:
-    if not any(name.upper().startswith(ENV_PREFIX) for name in os.environ):
-        return {}
-    from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
+def _environment(model: type[Section], strict: bool) -> dict[str, Any]:
+    """Values stay text, so that amounts stay exact. A list or a table is written as JSON."""
+    values: dict[str, Any] = {}
+    for variable, text in sorted(os.environ.items()):
+        if not variable.upper().startswith(ENV_PREFIX):
+            continue
+        name, *keys = variable[len(ENV_PREFIX) :].lower().split("__")
+        if name not in model.model_fields:
+            # Names without "__" are left alone: Kubernetes sets CE_GATEWAY_PORT for a service.
+            if keys and strict:
+                hint = suggestion(name, model.model_fields)
+                raise ConfigError(f'{variable}: there is no section "{name}"{hint}')
+            continue
+        value: Any = text
+        if text.lstrip().startswith(("[", "{")) and not set(keys) & _secrets(model, name):
+            with suppress(ValueError, RecursionError):  # "[::1]:8935" is no list.
+                value = json.loads(text, parse_float=Decimal)
+        for key in reversed(keys):
+            value = {key: value}
+        values = _merged(values, {name: value})
+    return values
 
-    fields: dict[str, Any] = {name: (f.annotation, None) for name, f in model.model_fields.items()}
-    twin = create_model("Environment", __base__=BaseSettings, **fields)
-    try:
-        return EnvSettingsSource(twin, env_prefix=ENV_PREFIX, env_nested_delimiter="__")()
-    except SettingsError as error:
-        raise ConfigError(f'{error}: write a list in a variable as JSON, like ["a"]') from None
 
-
-def _refuse_unknown_variables(model: type[Section]) -> None:
-    for variable in os.environ:
-        # Names without "__" are left alone: Kubernetes sets CE_GATEWAY_PORT for a service.
-        section, nested, _ = variable.upper().removeprefix(ENV_PREFIX).lower().partition("__")
-        if variable.upper().startswith(ENV_PREFIX) and nested and section not in model.model_fields:
-            hint = suggestion(section, model.model_fields)
-            raise ConfigError(f'{variable}: there is no section "{section}"{hint}')
+def _secrets(model: type[Section], name: str) -> set[str]:
+    annotation = model.model_fields[name].annotation
+    section = next(iter(get_args(annotation)), annotation)
+    is_section = isinstance(section, type) and issubclass(section, Section)
+    return set(section.secret_names()) if section and is_section else set()
 
 
 def _refuse_inline_secrets(model: type[Section], written: Mapping[str, Any]) -> None:
-    for name, field in model.model_fields.items():
-        section = next(iter(get_args(field.annotation)), field.annotation)
-        table = written.get(name)
-        if isinstance(table, dict) and isinstance(section, type) and issubclass(section, Section):
-            for secret in table.keys() & section.secret_names():
+    for name, table in written.items():
+        if name in model.model_fields and isinstance(table, dict):
+            for secret in table.keys() & _secrets(model, name):
                 raise ConfigError(
                     f"{name}.{secret}: keep secrets out of this file; "
                     f"use {secret}_file or {ENV_PREFIX}{name.upper()}__{secret.upper()}"

@@ -136,18 +136,24 @@ class Plugins:
     def _check(self, name: str, plugin: object) -> None:
         where = f'plugin "{self._owners[name]}"'
         known = self._hook_names()
+        spellings = {hook.replace("_", ""): hook for hook in known}
         marked = False
-        for attribute, function in inspect.getmembers_static(plugin, inspect.isroutine):
-            options = getattr(function, f"{GROUP}_impl", None)
+        for attribute, member in inspect.getmembers_static(plugin, inspect.isroutine):
+            function = getattr(member, "__func__", member)
+            options = self._manager.parse_hookimpl_opts(plugin, attribute)
             if options is None:
                 own = not isinstance(plugin, ModuleType) or function.__module__ == plugin.__name__
-                if own and attribute in known and not hasattr(function, f"{GROUP}_spec"):
-                    raise ConfigError(f"{where}: {attribute} is never called; put @hookimpl on it")
+                # Without its underscores, request_headers is caught too.
+                meant = spellings.get(attribute[0] + attribute[1:].replace("_", ""))
+                if own and meant and not hasattr(function, f"{GROUP}_spec"):
+                    raise ConfigError(
+                        f"{where}: {attribute} is never called; "
+                        f"put @hookimpl on a function named {meant}"
+                    )
                 continue
             marked = True
-            found = self._manager.parse_hookimpl_opts(plugin, attribute)
-            hook = (found and found.get("specname")) or attribute
-            if hook not in known and not (found and found.get("optionalhook")):
+            hook = options.get("specname") or attribute
+            if hook not in known and not options.get("optionalhook"):
                 raise ConfigError(f'{where}: there is no hook "{hook}"{suggestion(hook, known)}')
             if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
                 raise ConfigError(f"{where}: {hook} is a wrapper; write it without yield")

@@ -16,14 +16,23 @@ UNCOUNTED = Series()
 class Reply:
     """`status` is 0 until the head has gone."""
 
-    __slots__ = ("_chunked", "_request", "client", "counted", "ended", "keep_alive", "status")
+    __slots__ = (
+        "_chunked",
+        "_ends_by_close",
+        "_request",
+        "client",
+        "counted",
+        "ended",
+        "keep_alive",
+        "status",
+    )
 
     def __init__(self, request: web.BaseRequest, client: Client) -> None:
         self._request = request
         self.client = client
         self.keep_alive = request.keep_alive
         self.status = 0
-        self.ended = self._chunked = False
+        self.ended = self._chunked = self._ends_by_close = False
         self.counted = UNCOUNTED
 
     def whole(self, response: Response, body: bytes, length: int | None) -> None:
@@ -43,7 +52,7 @@ class Reply:
         elif self._request.version >= HttpVersion11:
             framing, self._chunked = "Transfer-Encoding: chunked\r\n", True
         else:
-            framing, self.keep_alive = "", False
+            framing, self.keep_alive, self._ends_by_close = "", False, True
         self._send([self._head(response, framing)])
 
     def switch(self, response: Response) -> None:
@@ -66,7 +75,7 @@ class Reply:
 
     def break_off(self) -> None:
         self.keep_alive = False
-        self.client.break_off(reset=self._request.version < HttpVersion11)
+        self.client.break_off(reset=self._ends_by_close)
 
     def _head(self, response: Response, framing: str) -> bytes:
         if not self.keep_alive:

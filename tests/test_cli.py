@@ -1,0 +1,110 @@
+import asyncio
+import signal
+import subprocess
+import sys
+import tomllib
+
+import aiohttp
+import pytest
+from aiohttp import web
+
+from tests.support.process import run_command
+from tests.support.programs import EXAMPLES
+from tests.support.waiting import eventually
+
+FREE = ("--listen", "127.0.0.1:0")
+
+
+async def test_the_demo_checks_what_it_shows_and_leaves_nothing(tmp_path):
+    status, out, err = await run_command("demo", cwd=tmp_path)
+    assert (status, err, list(tmp_path.iterdir())) == (0, "", []), out
+    for step in ("JSON call", "SSE", "WebSocket", "Trickle", "refusal", "Everything worked"):
+        assert step in out
+
+
+async def test_a_sidecar_keeps_three_paths_and_gives_the_app_the_rest(spawn, app, http):
+    plugin = EXAMPLES / "redact_sse.py"
+    process = await spawn({}, "--app", app.url, *FREE, "--capacity", 1, "--plugin", plugin)
+    url = process.urls["orchestrator"]
+    for path in ("/", "/apps/app/app", "/metrics", "/discovery/more", "/_cell"):
+        assert (await (await http.get(url + path)).json())["path"] == path
+    (entry,) = await (await http.get(f"{url}/discovery")).json()
+    assert entry["address"] == f"{url}/_ce"
+    assert (await (await http.get(entry["runners"][0]["url"] + "/x")).json())["path"] == "/x"
+    assert (await http.post(f"{url}/refresh-payment")).status == 404
+    assert await (await http.get(f"{url}/events?data=a@b.example")).text() == "data: [email]\n\n"
+    async with http.get(f"{url}/events"):
+        assert (await http.get(url)).status == 503
+    assert not (process.folder / "data").exists()
+
+
+async def test_start_up_faults_are_one_line_with_no_traceback(tmp_path, app):
+    (tmp_path / "bad.py").write_text("1 / 0")
+    for arguments, message in (
+        (["--app", app.url, "--listen", app.address], "orchestrator.listen: cannot listen on"),
+        (["--app", "localhost:9000"], "sidecar.app: must be an absolute http(s) URL"),
+        (["--app", app.url, "--price", "cheap"], "sidecar.price: must be a decimal"),
+        (["--app", app.url, "--plugin", "bad.py"], "ZeroDivisionError"),
+        (["--config", "none.toml"], "cannot read none.toml"),
+        ([], "nothing to run"),
+    ):
+        status, _, err = await run_command("run", *arguments, cwd=tmp_path)
+        assert (status, err.count("\n"), message in err) == (2, 1, True), err
+
+
+async def test_check_prints_the_settings_without_secrets(tmp_path):
+    file = tmp_path / "gateway.toml"
+    file.write_text(
+        '[sidecar]\napp = "http://user:hunter2@127.0.0.1:9/v1?key=hunter2"\nprice = 0.1'
+    )
+    env = {"CE_GATEWAY_ORCHESTRATOR__BOOTSTRAP_SECRET": "hunter2"}
+    status, out, _ = await run_command("check", "--config", file, env=env)
+    shown = tomllib.loads(out)
+    assert (status, "hunter2" in out, shown["sidecar"]["price"]) == (0, False, "0.1")
+    assert shown["orchestrator"]["session_idle_timeout"] == "600s"
+    file.write_text("[sidecar]")
+    assert (await run_command("check", "--config", file))[0] == 2
+
+
+async def test_plugins_are_listed_with_their_hooks():
+    _, out, _ = await run_command("plugins", "--plugin", EXAMPLES / "rate_limit.py")
+    assert out.startswith("rate_limit (") and "(ce_gateway_destinations): destination_policy" in out
+
+
+def test_absent_sections_import_nothing_heavy():
+    script = (
+        "import sys; from ce_gateway.cli import load_config;"
+        "load_config(None, {'sidecar': {'app': 'http://127.0.0.1:9'}}); print(*sys.modules)"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    heavy = {"web3", "eth_account", "eth_keys", "aiokafka", "aiodocker", "valkey", "nacl", "rich"}
+    assert "ce_gateway_tickets" in loaded and not heavy.intersection(loaded)
+
+
+async def test_sigterm_finishes_open_calls_and_refuses_new_ones(spawn, app, http):
+    finish = asyncio.Event()
+
+    async def slow(request):
+        await finish.wait()
+        return web.Response(text="done")
+
+    app.handlers["/slow"] = slow
+    process = await spawn({"shutdown_timeout": "10m"}, "--app", app.url, *FREE)
+    url = process.urls["orchestrator"]
+    call = asyncio.ensure_future(http.get(f"{url}/slow"))
+    await eventually(lambda: app.open_requests)
+    exited = asyncio.create_task(process.kill(signal.SIGTERM))
+    await eventually(lambda: "draining" in process.log)
+    assert (await http.get(url)).status == 503
+    assert (await http.get(f"{process.urls['admin']}/readyz")).status == 503
+    finish.set()
+    assert (await (await call).text(), await exited) == ("done", 0)
+
+
+async def test_sigterm_cuts_a_stream_at_the_deadline(spawn, app, http):
+    process = await spawn({"shutdown_timeout": "200ms"}, "--app", app.url, *FREE)
+    stream = await http.get(f"{process.urls['orchestrator']}/events")
+    assert await process.kill(signal.SIGTERM) == 0
+    with pytest.raises(aiohttp.ClientPayloadError):
+        await stream.read()
+    assert "ended: shutdown" in process.log and "Traceback" not in process.log
