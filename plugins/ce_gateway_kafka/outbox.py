@@ -1,0 +1,176 @@
+"""Events that Kafka has not yet acknowledged, on disk and in order."""
+
+import logging
+import sqlite3
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any, NamedTuple, Self, TypeVar
+
+from ce_gateway import ConfigError, Refusal, hookimpl
+from ce_gateway.database import Database
+from ce_gateway.gateway import Gateway
+from ce_gateway.routing import encode_json
+from ce_gateway_kafka.settings import KafkaSettings
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+FILE = "events.sqlite"
+BATCH_EVENTS = 100
+BATCH_BYTES = 1 << 20
+MAX_EVENT_BYTES = BATCH_BYTES - 1024
+MIGRATIONS = [
+    [
+        "CREATE TABLE events (position INTEGER PRIMARY KEY AUTOINCREMENT,"
+        " id TEXT NOT NULL, stored_at REAL NOT NULL, payload BLOB NOT NULL)",
+        # One row: whose events these are, where they go, and how much is waiting.
+        "CREATE TABLE outbox (signer TEXT, broker TEXT, topic TEXT,"
+        " events INTEGER NOT NULL, bytes INTEGER NOT NULL, checked_at REAL)",
+        "INSERT INTO outbox (events, bytes) VALUES (0, 0)",
+        "CREATE TRIGGER stored AFTER INSERT ON events BEGIN"
+        " UPDATE outbox SET events = events + 1, bytes = bytes + length(new.payload); END",
+        "CREATE TRIGGER removed AFTER DELETE ON events BEGIN"
+        " UPDATE outbox SET events = events - 1, bytes = bytes - length(old.payload); END",
+    ]
+]
+_DEPTH = "SELECT events, bytes, (SELECT stored_at FROM events ORDER BY position) FROM outbox"
+
+
+class Event(NamedTuple):
+    position: int
+    id: str
+    payload: bytes
+
+
+class Depth(NamedTuple):
+    events: int = 0
+    size: int = 0
+    oldest: float | None = None
+
+
+class Outbox:
+    def __init__(self, database: Database, path: Path, settings: KafkaSettings) -> None:
+        self._database = database
+        self._path = path
+        self._quota = settings.outbox_max_bytes
+        self._destination = (str(settings.connection.address), settings.topic)
+        self._depth = Depth()
+        self._refused_size = 0
+        self._disk_fault: str | None = None
+
+    @classmethod
+    async def open(cls, gateway: Gateway, settings: KafkaSettings) -> Self:
+        path = settings.outbox_file or gateway.data_dir / FILE
+        database = await Database.open(path, MIGRATIONS)
+        gateway.on_close(database.close)
+        outbox = cls(database, path, settings)
+        gateway.readiness("outbox", outbox.fault)
+        outbox._measure(gateway)
+        return outbox
+
+    @hookimpl(optionalhook=True)
+    async def signer_started(self, address: str) -> None:
+        wanted = (address, *self._destination)
+
+        def claim(db: sqlite3.Connection) -> None:
+            *found, waiting = db.execute(
+                "SELECT signer, broker, topic, events FROM outbox"
+            ).fetchone()
+            if waiting and tuple(found) != wanted:
+                raise ConfigError(
+                    f"kafka: {self._path} holds {waiting} unsent events of signer {found[0]} for "
+                    f'broker {found[1]}, topic "{found[2]}"; run with those until they are sent, '
+                    "or choose another outbox_file"
+                )
+            db.execute("UPDATE outbox SET signer = ?, broker = ?, topic = ?", wanted)
+
+        try:
+            await self._run(claim)
+        except sqlite3.Error as error:
+            raise ConfigError(f"kafka: cannot write {self._path}: {error}") from None
+
+    # Last, so that Kafka hears of no payment that another recorder refused.
+    @hookimpl(optionalhook=True, trylast=True)
+    async def record_payment(self, event: Mapping[str, Any]) -> None:
+        payload = encode_json(event)
+        if len(payload) > min(self._quota, MAX_EVENT_BYTES):
+            raise Refusal(413, "the accounting event is too large", reason="event_too_large")
+        row = (event["id"], time.time(), payload, self._quota - len(payload))
+        insert = (
+            "INSERT INTO events (id, stored_at, payload)"
+            " SELECT ?, ?, ? FROM outbox WHERE bytes <= ?"
+        )
+        try:
+            stored = await self._run(lambda db: db.execute(insert, row).rowcount)
+        except sqlite3.Error:
+            raise Refusal(503, "the outbox cannot be written", reason="outbox_failed") from None
+        self._refused_size = 0 if stored else len(payload)
+        if not stored:
+            raise Refusal(503, "the outbox is full", reason="outbox_full")
+
+    async def oldest(self) -> list[Event]:
+        """The next batch to send."""
+        if self._disk_fault:
+            # A signer that is not ready gets no requests, so nothing else would try the disk.
+            await self._run(
+                lambda db: db.execute("UPDATE outbox SET checked_at = ?", [time.time()]).rowcount
+            )
+        return await self._run(_first_batch)
+
+    async def remove(self, batch: Sequence[Event]) -> None:
+        delete = "DELETE FROM events WHERE position <= ?"
+        await self._run(lambda db: db.execute(delete, [batch[-1].position]).rowcount)
+
+    def fault(self) -> str | None:
+        if self._depth.size + max(self._refused_size, 1) > self._quota:
+            return "it is full; restore Kafka, or raise kafka.outbox_max_bytes"
+        return self._disk_fault
+
+    async def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        def measured(db: sqlite3.Connection) -> tuple[T, Depth, bool]:
+            before = db.total_changes
+            return work(db), Depth(*db.execute(_DEPTH).fetchone()), db.total_changes > before
+
+        try:
+            result, self._depth, wrote = await self._database.run(measured)
+        except sqlite3.Error as error:
+            if self._disk_fault is None:
+                log.error("cannot write %s: %s; payments are refused", self._path, error)
+            self._disk_fault = f"it cannot be written: {error}"
+            raise
+        if wrote:
+            self._disk_fault = None
+        return result
+
+    def _measure(self, gateway: Gateway) -> None:
+        events, size, quota, age = (
+            gateway.metrics.gauge(f"kafka_outbox_{name}", text).labels()
+            for name, text in (
+                ("events", "Events that Kafka has not acknowledged."),
+                ("bytes", "Size of those events."),
+                ("max_bytes", "Size at which payments are refused."),
+                ("oldest_age_seconds", "How long the first of those events has waited."),
+            )
+        )
+        quota.value = self._quota
+
+        def refresh() -> None:
+            events.value, size.value, oldest = self._depth
+            age.value = 0 if oldest is None else max(0, time.time() - oldest)
+
+        gateway.metrics.on_scrape(refresh)
+
+
+def _first_batch(db: sqlite3.Connection) -> list[Event]:
+    batch: list[Event] = []
+    room = BATCH_BYTES
+    select = "SELECT position, id, payload FROM events ORDER BY position LIMIT ?"
+    with closing(db.execute(select, [BATCH_EVENTS])) as rows:
+        for event in map(Event._make, rows):
+            room -= len(event.payload)
+            if room < 0:
+                break
+            batch.append(event)
+    return batch

@@ -1,0 +1,108 @@
+"""Moves events from the outbox to Kafka, at least once."""
+
+import asyncio
+import logging
+import sqlite3
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+from aiokafka import AIOKafkaProducer
+
+from ce_gateway.gateway import Gateway
+from ce_gateway_kafka.outbox import Event, Outbox
+from ce_gateway_kafka.settings import KafkaSettings
+
+log = logging.getLogger(__name__)
+
+POLL_INTERVAL = 1.0
+WRITE_TIMEOUT = 5.0
+MAX_RETRY_DELAY = 30.0
+
+
+def _partition(key: bytes, partitions: Sequence[int], available: Sequence[int]) -> int:
+    return sorted(partitions)[zlib.crc32(key) % len(partitions)]
+
+
+class Relay:
+    def __init__(self, gateway: Gateway, outbox: Outbox, settings: KafkaSettings) -> None:
+        self._protect = partial(gateway.protect, *settings.connection.address)
+        self._outbox = outbox
+        self._broker = settings.connection
+        self._topic = settings.topic
+        self._producer: AIOKafkaProducer | None = None
+        self._failing = False
+        self._published = gateway.metrics.counter(
+            "kafka_events_published_total", "Events that Kafka acknowledged."
+        ).labels()
+        self._failures = gateway.metrics.counter(
+            "kafka_publish_failures_total", "Batches that will be sent again."
+        ).labels()
+
+    async def run(self) -> None:
+        # A name that does not resolve yet is an outage like any other; connecting tries again.
+        with suppress(OSError):
+            await self._protect()
+        delay = POLL_INTERVAL
+        while True:
+            # The outbox reports its own faults, and is tried again at the usual pace.
+            with suppress(sqlite3.Error):
+                await self._drain()
+            await asyncio.sleep(delay if self._failing else POLL_INTERVAL)
+            delay = min(delay * 2, MAX_RETRY_DELAY) if self._failing else POLL_INTERVAL
+
+    async def close(self) -> None:
+        """Send what is left if Kafka is well: a container's disk may not outlive it."""
+        if not self._failing:
+            with suppress(TimeoutError, sqlite3.Error):
+                async with asyncio.timeout(WRITE_TIMEOUT):
+                    await self._drain()
+        await self._disconnect()
+
+    async def _drain(self) -> None:
+        while batch := await self._outbox.oldest():
+            try:
+                async with asyncio.timeout(WRITE_TIMEOUT):
+                    await self._publish(batch)
+            # aiokafka lets socket, TLS and SASL errors through beside its own.
+            except Exception as error:
+                self._failing = True
+                self._failures.value += 1
+                log.warning(
+                    'Kafka at %s took no events for topic "%s" (%s); they stay in the outbox',
+                    self._broker.address,
+                    self._topic,
+                    str(error) or "no answer in time; check that the topic exists",
+                )
+                await self._disconnect()
+                return
+            if self._failing:
+                log.info("Kafka takes events again")
+                self._failing = False
+            self._published.value += len(batch)
+            await self._outbox.remove(batch)
+
+    async def _publish(self, batch: Sequence[Event]) -> None:
+        if self._producer is None:
+            await self._protect()
+            self._producer = AIOKafkaProducer(
+                **self._broker.client_options(),
+                acks="all",
+                partitioner=_partition,
+                max_batch_size=128 << 10,
+                request_timeout_ms=int(WRITE_TIMEOUT * 1000),
+                retry_backoff_ms=1000,
+            )
+            await self._producer.start()
+        sent = [
+            await self._producer.send(self._topic, event.payload, event.id.encode())
+            for event in batch
+        ]
+        await asyncio.gather(*sent)
+
+    async def _disconnect(self) -> None:
+        # The next attempt starts from the configured address, in case the cluster has moved.
+        if self._producer is not None:
+            await self._producer.stop()
+            self._producer = None
