@@ -24,11 +24,13 @@ def check_settings(config: "Config") -> None:
 @hookimpl
 async def startup(gateway: "Gateway") -> None:
     if settings := gateway.config.section(KafkaSettings):
+        from ce_gateway_kafka.metrics import KafkaMetrics
         from ce_gateway_kafka.outbox import Outbox
         from ce_gateway_kafka.relay import Relay
 
-        outbox = await Outbox.open(gateway, settings)
+        metrics = KafkaMetrics(gateway.metrics)
+        outbox = await Outbox.open(gateway, settings, metrics)
         gateway.register(outbox)
-        relay = Relay(gateway, outbox, settings)
+        relay = Relay(gateway, outbox, settings, metrics)
         gateway.spawn(relay.run)
         gateway.on_close(relay.close)

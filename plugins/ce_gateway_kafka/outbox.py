@@ -12,6 +12,7 @@ from ce_gateway import ConfigError, Refusal, hookimpl
 from ce_gateway.database import Database
 from ce_gateway.gateway import Gateway
 from ce_gateway.routing import encode_json
+from ce_gateway_kafka.metrics import KafkaMetrics
 from ce_gateway_kafka.settings import KafkaSettings
 
 log = logging.getLogger(__name__)
@@ -51,7 +52,10 @@ class Depth(NamedTuple):
 
 
 class Outbox:
-    def __init__(self, database: Database, path: Path, settings: KafkaSettings) -> None:
+    def __init__(
+        self, database: Database, path: Path, settings: KafkaSettings, metrics: KafkaMetrics
+    ) -> None:
+        self._metrics = metrics
         self._database = database
         self._path = path
         self._quota = settings.outbox_max_bytes
@@ -61,13 +65,13 @@ class Outbox:
         self._disk_fault: str | None = None
 
     @classmethod
-    async def open(cls, gateway: Gateway, settings: KafkaSettings) -> Self:
+    async def open(cls, gateway: Gateway, settings: KafkaSettings, metrics: KafkaMetrics) -> Self:
         path = settings.outbox_file or gateway.data_dir / FILE
         database = await Database.open(path, MIGRATIONS)
         gateway.on_close(database.close)
-        outbox = cls(database, path, settings)
+        outbox = cls(database, path, settings, metrics)
         gateway.readiness("outbox", outbox.fault)
-        outbox._measure(gateway)
+        gateway.metrics.on_scrape(outbox._report)
         return outbox
 
     @hookimpl(optionalhook=True)
@@ -94,21 +98,11 @@ class Outbox:
     # Last, so that Kafka hears of no payment that another recorder refused.
     @hookimpl(optionalhook=True, trylast=True)
     async def record_payment(self, event: Mapping[str, Any]) -> None:
-        payload = encode_json(event)
-        if len(payload) > min(self._quota, MAX_EVENT_BYTES):
-            raise Refusal(413, "the accounting event is too large", reason="event_too_large")
-        row = (event["id"], time.time(), payload, self._quota - len(payload))
-        insert = (
-            "INSERT INTO events (id, stored_at, payload)"
-            " SELECT ?, ?, ? FROM outbox WHERE bytes <= ?"
-        )
         try:
-            stored = await self._run(lambda db: db.execute(insert, row).rowcount)
-        except sqlite3.Error:
-            raise Refusal(503, "the outbox cannot be written", reason="outbox_failed") from None
-        self._refused_size = 0 if stored else len(payload)
-        if not stored:
-            raise Refusal(503, "the outbox is full", reason="outbox_full")
+            await self._store(event["id"], encode_json(event))
+        except Refusal:
+            self._metrics.enqueue_errors.value += 1
+            raise
 
     async def oldest(self) -> list[Event]:
         """The next batch to send."""
@@ -128,6 +122,22 @@ class Outbox:
             return "it is full; restore Kafka, or raise kafka.outbox_max_bytes"
         return self._disk_fault
 
+    async def _store(self, event_id: str, payload: bytes) -> None:
+        if len(payload) > min(self._quota, MAX_EVENT_BYTES):
+            raise Refusal(413, "the accounting event is too large", reason="event_too_large")
+        row = (event_id, time.time(), payload, self._quota - len(payload))
+        insert = (
+            "INSERT INTO events (id, stored_at, payload)"
+            " SELECT ?, ?, ? FROM outbox WHERE bytes <= ?"
+        )
+        try:
+            stored = await self._run(lambda db: db.execute(insert, row).rowcount)
+        except sqlite3.Error:
+            raise Refusal(503, "the outbox cannot be written", reason="outbox_failed") from None
+        self._refused_size = 0 if stored else len(payload)
+        if not stored:
+            raise Refusal(503, "the outbox is full", reason="outbox_full")
+
     async def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
         def measured(db: sqlite3.Connection) -> tuple[T, Depth, bool]:
             before = db.total_changes
@@ -136,6 +146,7 @@ class Outbox:
         try:
             result, self._depth, wrote = await self._database.run(measured)
         except sqlite3.Error as error:
+            self._metrics.storage_errors.value += 1
             if self._disk_fault is None:
                 log.error("cannot write %s: %s; payments are refused", self._path, error)
             self._disk_fault = f"it cannot be written: {error}"
@@ -144,23 +155,13 @@ class Outbox:
             self._disk_fault = None
         return result
 
-    def _measure(self, gateway: Gateway) -> None:
-        events, size, quota, age = (
-            gateway.metrics.gauge(f"kafka_outbox_{name}", text).labels()
-            for name, text in (
-                ("events", "Events that Kafka has not acknowledged."),
-                ("bytes", "Size of those events."),
-                ("max_bytes", "Size at which payments are refused."),
-                ("oldest_age_seconds", "How long the first of those events has waited."),
-            )
-        )
-        quota.value = self._quota
-
-        def refresh() -> None:
-            events.value, size.value, oldest = self._depth
-            age.value = 0 if oldest is None else max(0, time.time() - oldest)
-
-        gateway.metrics.on_scrape(refresh)
+    def _report(self) -> None:
+        gauges, oldest = self._metrics, self._depth.oldest
+        gauges.pending_events.value = self._depth.events
+        gauges.pending_bytes.value = self._depth.size
+        gauges.max_bytes.value = self._quota
+        gauges.oldest_age.value = 0 if oldest is None else max(0, time.time() - oldest)
+        gauges.healthy.value = int(self.fault() is None)
 
 
 def _first_batch(db: sqlite3.Connection) -> list[Event]:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import sqlite3
+import time
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,6 +12,7 @@ from functools import partial
 from aiokafka import AIOKafkaProducer
 
 from ce_gateway.gateway import Gateway
+from ce_gateway_kafka.metrics import KafkaMetrics
 from ce_gateway_kafka.outbox import Event, Outbox
 from ce_gateway_kafka.settings import KafkaSettings
 
@@ -26,19 +28,16 @@ def _partition(key: bytes, partitions: Sequence[int], available: Sequence[int]) 
 
 
 class Relay:
-    def __init__(self, gateway: Gateway, outbox: Outbox, settings: KafkaSettings) -> None:
+    def __init__(
+        self, gateway: Gateway, outbox: Outbox, settings: KafkaSettings, metrics: KafkaMetrics
+    ) -> None:
         self._protect = partial(gateway.protect, *settings.connection.address)
         self._outbox = outbox
         self._broker = settings.connection
         self._topic = settings.topic
         self._producer: AIOKafkaProducer | None = None
         self._failing = False
-        self._published = gateway.metrics.counter(
-            "kafka_events_published_total", "Events that Kafka acknowledged."
-        ).labels()
-        self._failures = gateway.metrics.counter(
-            "kafka_publish_failures_total", "Batches that will be sent again."
-        ).labels()
+        self._metrics = metrics
 
     async def run(self) -> None:
         # A name that does not resolve yet is an outage like any other; connecting tries again.
@@ -68,7 +67,7 @@ class Relay:
             # aiokafka lets socket, TLS and SASL errors through beside its own.
             except Exception as error:
                 self._failing = True
-                self._failures.value += 1
+                self._metrics.publish_errors.value += 1
                 log.warning(
                     'Kafka at %s took no events for topic "%s" (%s); they stay in the outbox',
                     self._broker.address,
@@ -80,8 +79,9 @@ class Relay:
             if self._failing:
                 log.info("Kafka takes events again")
                 self._failing = False
-            self._published.value += len(batch)
             await self._outbox.remove(batch)
+            self._metrics.delivered.value += len(batch)
+            self._metrics.last_delivery.value = time.time()
 
     async def _publish(self, batch: Sequence[Event]) -> None:
         if self._producer is None:

@@ -1,9 +1,52 @@
-"""The signer plugin. It declares no section yet."""
+"""The remote signer: pays orchestrators in tickets for clients that hold no key."""
 
-from ce_gateway import hookimpl
+from typing import TYPE_CHECKING
+
+from ce_gateway import ConfigError, hookimpl
 from ce_gateway.settings import Section
+from ce_gateway_signer import hookspecs
+from ce_gateway_signer.approval import AUTH_ID, Approval
+from ce_gateway_signer.settings import SignerSettings
+from ce_gateway_tickets.settings import require_chain
+
+if TYPE_CHECKING:
+    from ce_gateway.gateway import Config, Gateway
+
+__all__ = ["AUTH_ID", "Approval", "SignerSettings"]
+
+
+@hookimpl
+def declare_hooks() -> object:
+    return hookspecs
 
 
 @hookimpl
 def declare_settings() -> dict[str, type[Section]]:
-    return {}
+    return {"signer": SignerSettings}
+
+
+@hookimpl
+def check_settings(config: "Config") -> None:
+    if (settings := config.section(SignerSettings)) is None:
+        return
+    chain = require_chain(config, "signer")
+    hooks = {hook for name in config.plugins.origins for hook in config.plugins.hooks_of(name)}
+    if settings.keystore_file or "sign_ticket" not in hooks:
+        settings.check_key(chain, "signer")
+    for ceiling in ("max_hourly_price", "max_fixed_price"):
+        if getattr(settings, ceiling) is None and not chain.is_dev:
+            raise ConfigError(f'signer.{ceiling}: is required; give it in USD, such as "1"')
+    guarded = settings.auth_webhook or "authorize_signing" in hooks
+    if config.is_public(settings) and not (guarded or settings.allow_unauthorized):
+        raise ConfigError(
+            "signer: other machines can reach it, and any caller could spend its deposit; set "
+            "auth_webhook_file, load an authorize_signing plugin, or set allow_unauthorized = true"
+        )
+
+
+@hookimpl
+async def startup(gateway: "Gateway") -> None:
+    if settings := gateway.config.section(SignerSettings):
+        from ce_gateway_signer.api import serve
+
+        await serve(gateway, settings)

@@ -1,0 +1,113 @@
+"""The signer's listener."""
+
+import asyncio
+import logging
+import string
+from time import perf_counter
+from urllib.parse import quote
+
+from aiohttp import web
+
+from ce_gateway import Refusal
+from ce_gateway.gateway import Gateway
+from ce_gateway.routing import json_response, read_body
+from ce_gateway_signer.funds import Backing
+from ce_gateway_signer.order import Order, read_order
+from ce_gateway_signer.settings import SignerSettings
+from ce_gateway_signer.signatures import Signatures
+from ce_gateway_signer.signer import Signed, Signer
+from ce_gateway_signer.webhook import Webhook
+from ce_gateway_tickets.keys import checksummed
+from ce_gateway_tickets.network import network_of
+from ce_gateway_tickets.ticket import identity_message
+
+log = logging.getLogger(__name__)
+
+MAX_CONCURRENT = 64
+DEADLINE = 30.0
+#: What went wrong inside is in the log and the metrics, and is not the client's to see.
+_GENERIC = {500: "the payment could not be made", 503: "the signer is unavailable; try again"}
+_OUTCOMES = {200: "success", 480: "refresh", 482: "skipped"}
+
+
+async def serve(gateway: Gateway, settings: SignerSettings) -> None:
+    network = await network_of(gateway)
+    signatures = await Signatures.open(gateway, settings)
+    address = checksummed(signatures.address)
+    backing = Backing(gateway, network.chain, signatures.address, settings.deposit_multiplier)
+    await backing.poll()
+    if settings.auth_webhook:
+        gateway.register(Webhook(gateway, settings.auth_webhook, settings.auth_webhook_headers))
+    await gateway.hooks.signer_started.each(address=address)
+    (identity,) = await signatures.sign([identity_message(signatures.address)])
+    api = Api(
+        gateway,
+        Signer(gateway, settings, network, signatures, backing),
+        {"address": address, "signature": f"0x{identity.hex()}"},
+    )
+    router = gateway.router(
+        "signer", body=lambda message: {"error": {"message": message}}, limit=MAX_CONCURRENT
+    )
+    router.add("POST", "/sign-orchestrator-info", api.sign_orchestrator_info)
+    router.add("POST", "/generate-live-payment", api.generate_live_payment)
+    gateway.listen("signer", settings, router)
+    log.info("the signer pays from %s", address)
+
+
+class Api:
+    def __init__(self, gateway: Gateway, signer: Signer, identity: dict[str, str]) -> None:
+        self._signer = signer
+        self._identity = identity
+        metrics = gateway.metrics
+        self._payments = metrics.counter(
+            "signer_payments_total", "Requests for a payment.", ("type", "outcome")
+        )
+        self._duration = metrics.histogram(
+            "signer_payment_duration_seconds", "Time to make or refuse a payment.", ("type",)
+        )
+        self._tickets, self._fees, self._value = (
+            metrics.counter(f"signer_{name}_total", text, ("type",))
+            for name, text in (
+                ("tickets", "Tickets signed and recorded."),
+                ("fees_wei", "Fees that they paid."),
+                ("ticket_value_wei", "Their expected value."),
+            )
+        )
+
+    async def sign_orchestrator_info(self, request: web.BaseRequest) -> web.Response:
+        return json_response(self._identity)
+
+    async def generate_live_payment(self, request: web.BaseRequest) -> web.Response:
+        deadline = asyncio.get_running_loop().time() + DEADLINE
+        order = read_order(await read_body(request))
+        began = perf_counter()
+        try:
+            async with asyncio.timeout_at(deadline):
+                signed = await self._signer.pay(order, request.headers)
+        except TimeoutError:
+            self._count(order, 503, began)
+            raise Refusal(503, _GENERIC[503], reason="deadline") from None
+        except Refusal as refusal:
+            self._count(order, refusal.status, began)
+            raise _for_client(refusal, order) from None
+        self._count(order, 200, began, signed)
+        return json_response(signed.reply)
+
+    def _count(self, order: Order, status: int, began: float, signed: Signed | None = None) -> None:
+        outcome = _OUTCOMES.get(status, "rejected" if status < 500 else "error")
+        self._payments.labels(order.kind, outcome).value += 1
+        self._duration.labels(order.kind).observe(perf_counter() - began)
+        if signed:
+            self._tickets.labels(order.kind).value += signed.tickets
+            self._fees.labels(order.kind).value += float(signed.fee)
+            self._value.labels(order.kind).value += signed.tickets * float(order.params.ev)
+
+
+def _for_client(refusal: Refusal, order: Order) -> Refusal:
+    status, headers = refusal.status, dict(refusal.headers or {})
+    if status in _GENERIC:
+        log.debug("no payment was made: %s", refusal.message)
+    if status == 480:
+        headers["Livepeer-Orchestrator-URL"] = quote(order.info.transcoder, string.punctuation)
+    message = _GENERIC.get(status, refusal.message)
+    return Refusal(status, message, reason=refusal.reason, headers=headers)

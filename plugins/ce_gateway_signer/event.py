@@ -1,0 +1,66 @@
+"""The accounting event of one payment, in the form that Livepeer's clearinghouses read."""
+
+import os
+import uuid
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any
+
+from ce_gateway_signer.fees import OPENING_SECONDS
+from ce_gateway_signer.order import Order
+from ce_gateway_signer.state import State
+from ce_gateway_tickets.keys import checksummed
+
+EPOCH = datetime.fromtimestamp(0, UTC)
+MILLISECOND = timedelta(milliseconds=1)
+
+
+def rounded(amount: Fraction, scale: int = 1) -> int:
+    """`amount * scale`, with halves rounded up."""
+    return (amount.numerator * scale * 2 + amount.denominator) // (amount.denominator * 2)
+
+
+def payment_event(
+    order: Order, state: State, payer: bytes, previous: datetime, tickets: int, balance: Fraction
+) -> dict[str, Any]:
+    now = state.last_update
+    seconds: Decimal | int = Decimal((now - previous) // timedelta.resolution).scaleb(-6)
+    if state.sequence_number == 0:
+        seconds = OPENING_SECONDS if order.kind == "live" else 0
+    now_ms = (now - EPOCH) // MILLISECOND
+    return {
+        "id": str(uuid.uuid4()),
+        "type": "create_signed_ticket",
+        "timestamp": str(now_ms),
+        "gateway": "",
+        "data": {
+            "session_id": state.state_id,
+            "session_status": "continuing" if state.sequence_number else "new",
+            "app": state.app,
+            "manifest_id": state.manifest_id,
+            "pm_session_id": state.pm_session_id,
+            "auth_id": state.auth_id,
+            "pipeline": state.type,
+            "request_id": os.urandom(16).hex(),
+            "payer_address": checksummed(payer),
+            "orch_address": checksummed(order.params.recipient),
+            "orch_url": order.info.transcoder,
+            "current_time": _rfc3339(now),
+            "current_time_unix": now_ms,
+            "previous_time": _rfc3339(previous),
+            "previous_time_unix": (previous - EPOCH) // MILLISECOND,
+            "billable_secs": seconds,
+            "pixels": 0,
+            "session_balance": str(rounded(balance)),
+            "computed_fee": state.fee_wei,
+            "computed_fee_usd": state.fee_usd,
+            "cost": "{}.{:010d}".format(*divmod(rounded(order.price, 10**10), 10**10)),
+            "sequence_number": state.sequence_number,
+            "num_tickets": tickets,
+        },
+    }
+
+
+def _rfc3339(moment: datetime) -> str:
+    return moment.astimezone(UTC).isoformat().replace("+00:00", "Z")

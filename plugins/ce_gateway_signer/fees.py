@@ -1,0 +1,38 @@
+"""What is owed, and the tickets that pay it. No I/O."""
+
+from datetime import timedelta
+from fractions import Fraction
+from math import ceil
+
+from ce_gateway_signer.errors import invalid, nothing_owed
+from ce_gateway_tickets.ticket import MAX_BATCH
+
+OPENING_SECONDS = 10
+MAX_GAP = timedelta(hours=1)
+MICROS = 1_000_000
+
+
+def live_seconds(elapsed: timedelta, prepaid_micros: int) -> tuple[int, int]:
+    """The whole seconds to bill, and how far they reach past now.
+
+    That remainder comes off the next fee. Without it, a client that pays every 3.01 s would be
+    billed four seconds each time.
+    """
+    if elapsed > MAX_GAP:
+        raise invalid("the last payment was over an hour ago; start a new session", "stale_state")
+    owed = elapsed // timedelta.resolution - prepaid_micros
+    seconds = max(1, -(-owed // MICROS))
+    return seconds, seconds * MICROS - owed
+
+
+def batch_size(fee: Fraction, ev: Fraction, balance: Fraction) -> int:
+    shortfall = max(fee, ev) - balance
+    if shortfall <= 0:
+        raise nothing_owed()
+    count = ceil(shortfall / ev)
+    if count > MAX_BATCH:
+        raise invalid(
+            f"the fee needs more than {MAX_BATCH} tickets; the orchestrator's are worth too little",
+            "batch_too_large",
+        )
+    return count

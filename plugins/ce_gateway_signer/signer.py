@@ -1,0 +1,204 @@
+"""Makes one payment: limits, then authorization, signatures and the record."""
+
+import os
+from datetime import UTC, datetime
+from fractions import Fraction
+from typing import NamedTuple
+
+import msgspec
+from multidict import CIMultiDictProxy
+
+from ce_gateway import Refusal
+from ce_gateway.gateway import Gateway
+from ce_gateway.money import decimal_text
+from ce_gateway_signer import fees
+from ce_gateway_signer.approval import AUTH_ID, Approval
+from ce_gateway_signer.errors import invalid, refresh_required, too_dear
+from ce_gateway_signer.event import payment_event, rounded
+from ce_gateway_signer.funds import Backing
+from ce_gateway_signer.order import Order, read_ceiling
+from ce_gateway_signer.settings import SignerSettings
+from ce_gateway_signer.signatures import Signatures
+from ce_gateway_signer.state import State, open_state
+from ce_gateway_tickets import wire
+from ce_gateway_tickets.chain import ChainUnavailable
+from ce_gateway_tickets.network import Network
+from ce_gateway_tickets.ticket import MAX_NONCE, Params, segment_message
+
+REFRESH_NONCE = 500
+AUTH_MARGIN_SECONDS = 180
+
+
+class Signed(NamedTuple):
+    """A payment that is on record. `reply` is for the client."""
+
+    reply: dict[str, object]
+    tickets: int
+    fee: Fraction
+
+
+def utc_now() -> datetime:
+    return datetime.now(UTC)
+
+
+class Signer:
+    def __init__(
+        self,
+        gateway: Gateway,
+        settings: SignerSettings,
+        network: Network,
+        signatures: Signatures,
+        backing: Backing,
+    ) -> None:
+        self._hooks = gateway.hooks
+        self._settings = settings
+        self._chain, self._rate = network
+        self._signatures = signatures
+        self._backing = backing
+        hourly = settings.max_hourly_price
+        self._usd_ceilings = {"live": hourly and hourly / 3600, "fixed": settings.max_fixed_price}
+
+    async def pay(self, order: Order, headers: CIMultiDictProxy[str]) -> Signed:
+        now, params, ev = utc_now(), order.params, order.params.ev
+        wei_per_usd = self._check_offer(order, now)
+        state = self._continued(order) if order.state or order.state_signature else None
+        previous = state.last_update if state else now
+        state, units = _advanced(state, order, now)
+        fee = units * order.price
+        await self._precheck(params, ev)
+
+        balance = Fraction(state.balance)
+        count = fees.batch_size(fee, ev, balance)
+        if (value := count * ev) > self._settings.max_batch_ev:
+            raise invalid("the tickets are worth more than the signer's max_batch_ev", "exposure")
+        nonces = range(state.sender_nonce + 1, state.sender_nonce + count + 1)
+        if nonces[-1] > MAX_NONCE:
+            raise refresh_required("the ticket nonces are used up")
+        balance += value - fee
+        state.sender_nonce, state.balance = nonces[-1], str(balance)
+        state.fee_wei, state.fee_usd = str(rounded(fee)), decimal_text(fee / wei_per_usd, 18)
+
+        await self._authorize(order, state, headers)
+        reply = await self._sign(order, state, nonces)
+        if self._hooks.record_payment.implementations:
+            event = payment_event(order, state, self._signatures.address, previous, count, balance)
+            await self._hooks.record_payment.each(event=event)
+        return Signed(reply, count, fee)
+
+    def _check_offer(self, order: Order, now: datetime) -> Fraction:
+        """Returns the rate that the price was held to."""
+        token = order.info.auth_token
+        if token.expiration - now.timestamp() <= AUTH_MARGIN_SECONDS:
+            raise refresh_required("the auth token is about to expire")
+        if order.manifest_id != token.session_id:
+            raise invalid("ManifestID is not the challenge's manifest")
+        if order.max_price is not None:
+            try:
+                ceiling = read_ceiling(order.max_price, order.kind)
+            except ValueError as error:
+                raise invalid(str(error)) from None
+            if order.price > ceiling:
+                raise too_dear("the request's maxPrice")
+        wei_per_usd = self._rate.wei_per_usd()
+        usd = self._usd_ceilings[order.kind]
+        if usd is not None and order.price > usd * wei_per_usd:
+            raise too_dear("the signer's ceiling in USD")
+        return wei_per_usd
+
+    def _continued(self, order: Order) -> State:
+        state = open_state(order.state, order.state_signature, self._signatures.address)
+        for name, signed, given in (
+            ("orchestrator", state.orchestrator_address, f"0x{order.params.recipient.hex()}"),
+            ("app", state.app, order.app),
+            ("type", state.type, order.kind),
+            ("manifest", state.manifest_id, order.manifest_id),
+        ):
+            if signed != given:
+                raise invalid(f"the state is for another {name}", "bad_state")
+        if order.price * state.initial_pixels_per_unit > state.initial_price_per_unit:
+            raise too_dear("the session's first price")
+        return state
+
+    async def _precheck(self, params: Params, ev: Fraction) -> None:
+        try:
+            if params.expiration_block - self._chain.head().block <= 1:
+                raise refresh_required("the ticket parameters are about to expire")
+            if fault := await self._backing.shortcoming(params):
+                raise invalid(fault, "insufficient_funds")
+        except ChainUnavailable:
+            raise invalid("the signer cannot read its chain", "chain_unavailable") from None
+        if ev > self._settings.max_ticket_ev:
+            raise invalid("a ticket is worth more than the signer's max_ticket_ev", "exposure")
+
+    async def _authorize(self, order: Order, state: State, headers: CIMultiDictProxy[str]) -> None:
+        established, granted = state.auth_id, ""
+        authorizers = self._hooks.authorize_signing.implementations
+        for plugin in authorizers:
+            answer = await plugin.call({"headers": headers, "state": state})
+            if answer is False:
+                raise Refusal(403, "the payment was not authorized", reason="not_authorized")
+            if isinstance(answer, Approval):
+                if answer.max_price is not None and order.price > answer.max_price:
+                    raise too_dear("the authorized ceiling")
+                granted = granted or answer.auth_id
+            elif answer is not None and answer is not True:
+                raise plugin.failure(TypeError("return an Approval, True, False or None"))
+        claim = headers.get(AUTH_ID, "")
+        if not granted and not claim.isprintable():
+            raise invalid(f"{AUTH_ID} must be printable UTF-8")
+        state.auth_id = granted or claim or established
+        if established not in ("", state.auth_id):
+            raise Refusal(403, "the session has another auth ID", reason="auth_id_changed")
+        if authorizers:
+            await self._recheck(order.params)
+
+    async def _recheck(self, params: Params) -> None:
+        """Authorization can take seconds, in which the funds may have gone."""
+        try:
+            fault = await self._backing.shortcoming(params)
+        except ChainUnavailable as error:
+            fault = error.cause
+        if fault:
+            raise Refusal(500, fault, reason="funds_changed")
+
+    async def _sign(self, order: Order, state: State, nonces: range) -> dict[str, object]:
+        payer, encoded = self._signatures.address, msgspec.json.encode(state)
+        hashes = order.params.ticket_hashes(payer, nonces)
+        *tickets, segment, seal = await self._signatures.sign(
+            [*hashes, segment_message(order.manifest_id), encoded]
+        )
+        return {
+            "payment": wire.payment_header(order.info, payer, zip(nonces, tickets, strict=True)),
+            "segCreds": wire.segment_header(order.info, segment),
+            "state": {"state": encoded, "sig": seal},
+        }
+
+
+def _advanced(state: State | None, order: Order, now: datetime) -> tuple[State, int]:
+    """The session's state as of now, and the units to bill."""
+    randomness = f"0x{order.params.rand_hash.hex()}"
+    if state is None:
+        state = State(
+            state_id=os.urandom(16).hex(),
+            pm_session_id=randomness,
+            last_update=now,
+            orchestrator_address=f"0x{order.params.recipient.hex()}",
+            app=order.app,
+            type=order.kind,
+            manifest_id=order.manifest_id,
+            initial_price_per_unit=order.info.price_info.pricePerUnit,
+            initial_pixels_per_unit=order.info.price_info.pixelsPerUnit,
+        )
+        return state, fees.OPENING_SECONDS if order.kind == "live" else 1
+    # This replica's clock may be behind that of the last one.
+    now, units = max(now, state.last_update), 1
+    if order.kind == "live":
+        elapsed = now - state.last_update
+        units, state.prepaid_micros = fees.live_seconds(elapsed, state.prepaid_micros)
+    state.last_update = now
+    state.sequence_number += 1
+    if state.pm_session_id != randomness:
+        state.pm_session_id, state.sender_nonce = randomness, 0
+    if state.sender_nonce >= REFRESH_NONCE:
+        raise refresh_required("the ticket nonces are nearly used up")
+    return state, units

@@ -1,0 +1,1 @@
+from tests.support.signer import signer, signer_clock  # noqa: F401
