@@ -1,10 +1,11 @@
 """Events that Kafka has not yet acknowledged, on disk and in order."""
 
+import fcntl
 import logging
 import sqlite3
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -67,11 +68,15 @@ class Outbox:
     @classmethod
     async def open(cls, gateway: Gateway, settings: KafkaSettings, metrics: KafkaMetrics) -> Self:
         path = settings.outbox_file or gateway.data_dir / FILE
+        held = AsyncExitStack()
+        gateway.on_close(held.aclose)
+        held.enter_context(_exclusive(path))
         database = await Database.open(path, MIGRATIONS)
-        gateway.on_close(database.close)
+        held.push_async_callback(database.close)
         outbox = cls(database, path, settings, metrics)
         gateway.readiness("outbox", outbox.fault)
         gateway.metrics.on_scrape(outbox._report)
+        gateway.every(1, outbox._retry_disk)
         return outbox
 
     @hookimpl(optionalhook=True)
@@ -106,11 +111,6 @@ class Outbox:
 
     async def oldest(self) -> list[Event]:
         """The next batch to send."""
-        if self._disk_fault:
-            # A signer that is not ready gets no requests, so nothing else would try the disk.
-            await self._run(
-                lambda db: db.execute("UPDATE outbox SET checked_at = ?", [time.time()]).rowcount
-            )
         return await self._run(_first_batch)
 
     async def remove(self, batch: Sequence[Event]) -> None:
@@ -121,6 +121,13 @@ class Outbox:
         if self._depth.size + max(self._refused_size, 1) > self._quota:
             return "it is full; restore Kafka, or raise kafka.outbox_max_bytes"
         return self._disk_fault
+
+    async def _retry_disk(self) -> None:
+        """A signer that is not ready gets no requests, so nothing else would try."""
+        if self._disk_fault:
+            with suppress(sqlite3.Error):
+                update = "UPDATE outbox SET checked_at = ?"
+                await self._run(lambda db: db.execute(update, [time.time()]).rowcount)
 
     async def _store(self, event_id: str, payload: bytes) -> None:
         if len(payload) > min(self._quota, MAX_EVENT_BYTES):
@@ -162,6 +169,22 @@ class Outbox:
         gauges.max_bytes.value = self._quota
         gauges.oldest_age.value = 0 if oldest is None else max(0, time.time() - oldest)
         gauges.healthy.value = int(self.fault() is None)
+
+
+@contextmanager
+def _exclusive(path: Path) -> Iterator[None]:
+    with ExitStack() as stack:
+        try:
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            lock = stack.enter_context(path.with_name(f"{path.name}.lock").open("a"))
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ConfigError(
+                f"kafka.outbox_file: another signer is using {path}; give this one its own"
+            ) from None
+        except OSError as error:
+            raise ConfigError(f"kafka.outbox_file: cannot use {path}: {error.strerror}") from None
+        yield
 
 
 def _first_batch(db: sqlite3.Connection) -> list[Event]:

@@ -52,7 +52,9 @@ async def test_its_bytes_are_those_of_the_vectors(signer, keystore, vector, monk
     monkeypatch.setattr(f"{module}.utc_now", lambda: datetime.fromtimestamp(0, UTC))
     monkeypatch.setattr(f"{module}.Signer._precheck", passes)
     monkeypatch.setattr(f"{module}.fees.batch_size", lambda *_: max(nonces))
-    answer = await service.pay(encoded["orchestrator_info_extra_fields"])
+    answer = await service.pay(
+        encoded.get("orchestrator_info_extra_fields", encoded["orchestrator_info"])
+    )
     assert answer.body["segCreds"] == encoded["seg_data"]
     payment = answer.payment
     kept = [each for each in payment.ticket_sender_params if each.sender_nonce in nonces]
