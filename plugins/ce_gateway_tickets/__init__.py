@@ -55,8 +55,12 @@ async def startup(gateway: Gateway) -> None:
         if gateway.store.shared:
             raise ConfigError(_DEV_IS_ALONE)
         log.warning('chain.network is "dev": tickets are play money, worth nothing')
-    network = await open_network(settings, gateway.data_dir)
+    network = await open_network(settings, gateway.data_dir, gateway.client)
     follower = Follower(gateway, network)
     gateway.register(follower)
-    await follower.poll()
+    if tickets := gateway.config.section(TicketSettings):
+        from ce_gateway_tickets.recipient import take_tickets
+
+        await take_tickets(gateway, tickets, network)
+    await follower.poll(starting=True)
     gateway.every(settings.poll_interval, follower.poll, delay=True)

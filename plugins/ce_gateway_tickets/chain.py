@@ -28,6 +28,10 @@ class ChainUnavailable(Refusal):
         self.cause = cause
 
 
+class WrongChain(ChainUnavailable):
+    """The node does not serve the chain that the settings describe."""
+
+
 class Reverted(Exception):
     """The contract would refuse a call, for this reason."""
 
@@ -144,7 +148,7 @@ class Chain(ABC):
 
     @abstractmethod
     async def nonce(self, address: bytes, at: str = "latest") -> int:
-        """Its count of transactions that are `pending`, in the `latest` block or `finalized`."""
+        """Its count of transactions as of the `latest` block, or with those `pending`."""
 
     @abstractmethod
     async def prepare(self, key: Key, call: Call, nonce: int) -> Signed:

@@ -1,14 +1,17 @@
 """The one chain and rate that every role in a process shares."""
 
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import aiohttp
+
 from ce_gateway import ConfigError, hookimpl
 from ce_gateway.gateway import Gateway
-from ce_gateway_tickets.chain import Chain, ChainUnavailable
+from ce_gateway_tickets.chain import Chain, ChainUnavailable, WrongChain
 from ce_gateway_tickets.dev import DevChain
-from ce_gateway_tickets.rate import Rate
+from ce_gateway_tickets.rate import FeedRate, Rate
 from ce_gateway_tickets.settings import ChainSettings
 
 log = logging.getLogger(__name__)
@@ -27,12 +30,20 @@ async def network_of(gateway: Gateway) -> Network:
     return network
 
 
-async def open_network(settings: ChainSettings, data_dir: Path) -> Network:
+async def open_network(
+    settings: ChainSettings, data_dir: Path, client: Callable[[], aiohttp.ClientSession]
+) -> Network:
     """Nothing is dialled until the chain is refreshed."""
-    assert settings.wei_per_usd is not None
-    return Network(
-        await DevChain.open(data_dir, settings.poll_interval), Rate(settings.wei_per_usd)
-    )
+    if settings.is_dev:
+        assert settings.wei_per_usd is not None
+        dev = await DevChain.open(data_dir, settings.poll_interval)
+        return Network(dev, Rate(settings.wei_per_usd))
+    from ce_gateway_tickets.ethereum import EthereumChain
+
+    chain = EthereumChain(settings, client())
+    if settings.wei_per_usd is not None:
+        return Network(chain, Rate(settings.wei_per_usd))
+    return Network(chain, FeedRate(chain.observe_rate, settings.eth_usd_max_age))
 
 
 class Follower:
@@ -52,10 +63,13 @@ class Follower:
     def ticket_network(self) -> Network:
         return self._network
 
-    async def poll(self) -> None:
+    async def poll(self, starting: bool = False) -> None:
+        """A node that is down does not stop start-up, but one on another chain does."""
         try:
             await self._network.chain.refresh()
         except ChainUnavailable as error:
+            if starting and isinstance(error, WrongChain):
+                raise ConfigError(error.cause) from None
             self._failures.value += 1
             if not self._failing:
                 log.warning("chain: %s", error.cause)

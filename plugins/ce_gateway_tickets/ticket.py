@@ -5,12 +5,14 @@ from fractions import Fraction
 
 import msgspec
 
+from ce_gateway.money import Unit
 from ce_gateway_tickets.keys import checksummed, keccak
 
 #: A ticket wins with probability `win_prob / M`.
 M = 2**256 - 1
 MAX_BATCH = 100
 MAX_NONCE = 599
+SECONDS_PER_TICKET = 2
 EMPTY_HASH = keccak(b"")
 
 
@@ -65,12 +67,16 @@ class Ticket(msgspec.Struct, frozen=True):
         return self.params.ticket_hash(self.sender, self.nonce)
 
 
-def win_prob_for(face_value: int, ev_ceiling: int, worth: int) -> int:
-    """The odds at which one ticket pays `worth` wei, or is worth the ceiling if that is less.
-
-    `worth` is met from above, by far less than a wei: from below, paying it would take two tickets.
-    """
-    return min(-(-worth * M // face_value), ev_ceiling * M // face_value, M - 1)
+def win_prob_for(face_value: int, ev_ceiling: int, price: int, unit: Unit) -> int:
+    """The odds that size a ticket to a price, and never above `ev_ceiling`."""
+    most = min(ev_ceiling * M // face_value, M - 1)
+    if unit == "seconds":
+        # With larger tickets, payments are so far apart that losing one ends the session.
+        return min(most, SECONDS_PER_TICKET * price * M // face_value)
+    # Whole tickets add up to the fee and a sliver of a wei. A sliver short would cost another.
+    needed = -(-price * M // face_value)
+    count = -(-needed // most)
+    return -(-needed // count)
 
 
 def segment_message(manifest_id: str, segment_hash: bytes = EMPTY_HASH) -> bytes:

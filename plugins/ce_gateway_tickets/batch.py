@@ -1,0 +1,91 @@
+"""A payment's two headers, and every check on them that needs no chain and no store."""
+
+import asyncio
+from typing import NamedTuple
+
+from ce_gateway import Refusal
+from ce_gateway.payments import Quote, Terms
+from ce_gateway_tickets import wire
+from ce_gateway_tickets import wire_pb2 as pb
+from ce_gateway_tickets.issuer import Issuer
+from ce_gateway_tickets.keys import checksummed, recover
+from ce_gateway_tickets.ticket import MAX_BATCH, MAX_NONCE, Params, Ticket, segment_message
+
+RAIL = "tickets"
+#: About a millisecond of signatures, after which other requests get their turn.
+TICKETS_PER_TURN = 10
+
+
+class Batch(NamedTuple):
+    """Tickets on parameters that we issued, from the payer that we issued them to."""
+
+    terms: Terms
+    params: Params
+    rand: bytes
+    token: pb.AuthToken
+    payment: pb.Payment
+
+    async def draw(self) -> tuple[int, list[Ticket]]:
+        """Verify each ticket. Returns a bit for each nonce, and the winners."""
+        params, sender, nonces, winners = self.params, self.payment.sender, 0, []
+        signed = [(each.sender_nonce, each.sig) for each in self.payment.ticket_sender_params]
+        for nonce, _ in signed:
+            _require(1 <= nonce <= MAX_NONCE, "bad_nonce", f"nonces run from 1 to {MAX_NONCE}")
+            _require(not nonces >> nonce & 1, "replay", "a nonce is in the payment twice")
+            nonces |= 1 << nonce
+        for start in range(0, len(signed), TICKETS_PER_TURN):
+            if start:
+                await asyncio.sleep(0)
+            some = signed[start : start + TICKETS_PER_TURN]
+            hashes = params.ticket_hashes(sender, [nonce for nonce, _ in some])
+            for (nonce, signature), ticket_hash in zip(some, hashes, strict=True):
+                signer = recover(ticket_hash, signature)
+                _require(signer == sender, "bad_signature", "a ticket is not signed by the payer")
+                if params.wins(signature, self.rand):
+                    winners.append(Ticket(params, sender, nonce, signature, self.rand))
+        return nonces, winners
+
+
+def read_batch(
+    payment_header: str, segment_header: str, quote: Quote, issuer: Issuer, now: float
+) -> Batch:
+    try:
+        segment = wire.decode(pb.SegData, segment_header)
+        token = segment.auth_token
+        if not segment.manifestId or segment.manifestId != token.session_id.encode():
+            raise wire.Malformed("its manifest id is not its auth token's")
+    except wire.Malformed as error:
+        status = 403 if quote.session is None else 402
+        raise Refusal(status, f"{wire.SEGMENT}: {error}", reason="malformed_payment") from None
+    try:
+        payment = wire.decode(pb.Payment, payment_header)
+        copy = payment.expiration_params if payment.HasField("expiration_params") else None
+        params = wire.read_params(payment.ticket_params, copy)
+        if len(payment.sender) != 20:
+            raise wire.Malformed("the sender must be 20 bytes")
+        if not 1 <= len(payment.ticket_sender_params) <= MAX_BATCH:
+            raise wire.Malformed(f"it must hold 1 to {MAX_BATCH} tickets")
+    except wire.Malformed as error:
+        raise Refusal(403, f"{wire.PAYMENT}: {error}", reason="malformed_payment") from None
+
+    terms = quote.terms(RAIL, token.session_id, checksummed(payment.sender))
+    ours = params.recipient == issuer.recipient
+    _require(ours, "wrong_recipient", "the tickets are for another recipient")
+    _require(issuer.issued(token), "bad_token", "the auth token is not ours")
+    _require(now <= token.expiration, "token_expired", "the auth token has expired")
+    rand = issuer.rand(params, token)
+    if rand is None:
+        text = "the ticket parameters were not issued for this manifest"
+        raise Refusal(403, text, reason="wrong_params")
+    price = payment.expected_price
+    quoted = (price.pricePerUnit, price.pixelsPerUnit) == (terms.price, 1)
+    _require(quoted, "wrong_price", "expected_price is not the quoted price")
+    message = segment_message(terms.manifest_id, segment.hash)
+    signed = len(segment.hash) == 32 and recover(message, segment.sig) == payment.sender
+    _require(signed, "bad_signature", "the segment is not signed by the payer")
+    return Batch(terms, params, rand, token, payment)
+
+
+def _require(holds: bool, reason: str, message: str) -> None:
+    if not holds:
+        raise Refusal(403, message, reason=reason)
