@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/ce-gateway demo
 
 test: .venv/installed-dev
-	sh tests/sdk/install.sh
+	sh .ci/python312.sh sdk tests/sdk/requirements.txt
 	$(BIN)/pytest -n 4 --dist loadgroup $(ARGS)
 
 lint: .venv/installed-dev
@@ -17,6 +17,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 bench: .venv/installed-dev
+	sh .ci/python312.sh mitmproxy benchmarks/requirements.txt
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: .venv/installed-dev

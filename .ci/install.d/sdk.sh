@@ -1,1 +1,1 @@
-sh tests/sdk/install.sh
+sh .ci/python312.sh sdk tests/sdk/requirements.txt
