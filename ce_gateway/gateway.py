@@ -29,7 +29,7 @@ from ce_gateway.proxy.front import Front, Proxy
 from ce_gateway.proxy.guard import GuardedConnector, Purpose
 from ce_gateway.proxy.server import Server
 from ce_gateway.replicas import Clock, Replicas
-from ce_gateway.routing import Router
+from ce_gateway.routing import Router, limit_recursion
 from ce_gateway.settings import Address, Listener
 from ce_gateway.store import Store, StoreUnavailable
 from ce_gateway.store.local import FILE, LocalStore
@@ -255,6 +255,7 @@ class Gateway:
         for rail in self.hooks.settle.implementations:
             self.every(core.settle_interval, partial(rail.call, {}, None))
 
+        limit_recursion()
         loop = asyncio.get_running_loop()
         for server, sock, tls in self._listeners:
             self._accepting.append(

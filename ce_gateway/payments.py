@@ -74,7 +74,7 @@ class Payment:
     sent again. Each of `replay_keys` (store key: Unix time to keep it) must be new. `records` are
     written as they are. `update` is for rules that read the store: it runs inside the commit, may
     raise `Refusal`, and may return the amount to credit in place of `amount`. `reply` is the
-    body of the answer to a top-up.
+    body of the answer to a top-up. `on_credit` is called once, after the commit, for metrics.
     """
 
     terms: Terms
@@ -85,3 +85,4 @@ class Payment:
     records: Mapping[str, bytes] = field(default_factory=dict)
     update: Callable[[Transaction], Fraction | int | None] | None = None
     reply: Mapping[str, object] = field(default_factory=dict)
+    on_credit: Callable[[], None] | None = None

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+import sys
 from collections.abc import Awaitable, Callable, Mapping
 from decimal import Decimal
 from time import perf_counter
@@ -24,6 +25,7 @@ T = TypeVar("T")
 Handler = Callable[..., Awaitable[web.StreamResponse]]
 
 MAX_BODY = 1 << 20
+MAX_DEPTH = 1000
 BODY_TIMEOUT = 5.0
 CLIENT_LEFT = 499
 _METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"})
@@ -46,8 +48,18 @@ async def read_body(request: web.BaseRequest, limit: int = MAX_BODY, too_large: 
     return await read_whole(request, limit, BODY_TIMEOUT, too_large)
 
 
+def limit_recursion() -> None:
+    """The recursion limit is all that bounds nesting in the C decoders.
+
+    Importing eth-account raises it so far that deep JSON would overflow the real stack.
+    """
+    if sys.getrecursionlimit() > MAX_DEPTH:
+        sys.setrecursionlimit(MAX_DEPTH)
+
+
 def parse_json(body: bytes, shape: type[T] | None = None) -> T | Any:
     """Decode JSON, with fractions as `Decimal`, or raise a 400 `Refusal` that names the fault."""
+    limit_recursion()
     try:
         return _decode_json(body) if shape is None else msgspec.json.decode(body, type=shape)
     except RecursionError:

@@ -257,6 +257,8 @@ class Sessions:
 
     def _earned(self, session: Session, payment: Payment, amount: Fraction) -> None:
         self._revenue.labels(session.record.app, payment.terms.rail).value += float(amount)
+        if payment.on_credit is not None:
+            payment.on_credit()
 
     def _in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)

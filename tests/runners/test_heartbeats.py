@@ -1,5 +1,6 @@
 import asyncio
 import re
+import sys
 
 import pytest
 
@@ -166,3 +167,10 @@ async def test_discovery_describes_runners_and_lists_the_freest_first(orchestrat
         "gpu": {"id": "3"},
     }
     assert (b["url"], b["gpu"]) == (f"{orch.url}/apps/b/app", {"name": "L4"})
+
+
+async def test_deep_json_is_refused_after_a_library_raises_the_recursion_limit(orchestrator, http):
+    orch = await orchestrator()
+    sys.setrecursionlimit(1_000_000)
+    url, headers = f"{orch.url}/runners/heartbeat", {"Authorization": BOOTSTRAP}
+    assert (await http.post(url, data=b"[" * 500_000, headers=headers)).status == 400
