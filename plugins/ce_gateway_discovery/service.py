@@ -1,0 +1,58 @@
+"""The standalone service: `GET /discovery`, answered with bytes that are already made."""
+
+import logging
+
+from aiohttp import web
+
+from ce_gateway.forwarding import Purpose
+from ce_gateway.gateway import Gateway
+from ce_gateway_discovery.collector import Collector
+from ce_gateway_discovery.records import Inventory, Record, encode, entry_json
+from ce_gateway_discovery.settings import DiscoverySettings
+from ce_gateway_discovery.source import MAX_BODY, Rules
+
+log = logging.getLogger(__name__)
+
+ROUTE = "/discovery"
+
+
+class Service:
+    def __init__(self, gateway: Gateway, settings: DiscoverySettings) -> None:
+        self._settings = settings
+        self._body = b"[]"
+        rules = Rules(
+            role="discovery",
+            metric_prefix="discovery_",
+            timeout=3,
+            redirects=0,
+            verbatim=True,
+            interval=settings.refresh_interval,
+            max_failures=settings.max_failed_refreshes,
+            max_age=settings.max_age,
+            accept_undated=settings.accept_undated,
+        )
+        wanted = settings.advertise_nodes or settings.advertise_runners
+        urls = [node + ROUTE for node in settings.nodes if wanted]
+        purpose = Purpose("discovery", "discovery.grants", settings.grants)
+        Collector(gateway, rules, purpose, urls, self._publish)
+        router = gateway.router("discovery")
+        router.add("GET", ROUTE, self.collected_discovery)
+        gateway.listen("discovery", settings, router)
+
+    async def collected_discovery(self, request: web.BaseRequest) -> web.Response:
+        return web.Response(body=self._body, content_type="application/json")
+
+    def _publish(self, inventories: dict[str, Inventory], runners: dict[str, list[Record]]) -> None:
+        entries = []
+        if self._settings.advertise_nodes and inventories:
+            nodes = [
+                {"url": url.removesuffix(ROUTE), "queried_at": inventory.queried_at}
+                for url, inventory in inventories.items()
+            ]
+            entries.append(encode({"nodes": nodes}))
+        if self._settings.advertise_runners:
+            entries += [entry_json(address, records) for address, records in runners.items()]
+        body = b"[%b]" % b",".join(entries)
+        if len(body) > MAX_BODY >= len(self._body):
+            log.warning("discovery: the listing is now over 1 MiB, so other collectors refuse it")
+        self._body = body
