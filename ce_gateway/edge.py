@@ -1,6 +1,7 @@
 """The edge: one listener in front of other services, by host and path prefix."""
 
 import re
+from collections.abc import Awaitable
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ from ce_gateway.proxy.guard import Purpose, reaches, resolve
 from ce_gateway.proxy.headers import SESSION_TOKEN
 from ce_gateway.proxy.paths import split_target, strip_prefix
 from ce_gateway.proxy.pool import Target
+from ce_gateway.proxy.server import Client
 from ce_gateway.sections import EdgeRoute, EdgeSettings
 from ce_gateway.settings import Address
 
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from ce_gateway.gateway import Gateway
 
 _CALLBACK = re.compile(r".*/runner/[^/]+/session/[^/]+/(?:channels|proxy|stop)")
+_TRICKLE = "/ai/trickle/"
 _PORT = re.compile(r"\.?(?::\d*)?$")
 
 
@@ -39,7 +42,15 @@ class _Route:
         name = _PORT.sub("", host.lower())
         return name.endswith(self.host[1:]) if self.host[0] == "*" else name == self.host
 
-    def outside(self, location: str, prefix: str, host: str) -> str:
+    async def forward(self, exchange: Exchange) -> None:
+        long_poll = _TRICKLE in exchange.flow.request.path
+        response = await exchange.ask(self.trickle_target if long_poll else self.target)
+        if (location := response.headers.get("Location")) is not None:
+            prefix, host = exchange.flow.prefix, exchange.origin.host
+            response.headers["Location"] = self._outside(location, prefix, host)
+        await exchange.relay(response)
+
+    def _outside(self, location: str, prefix: str, host: str) -> str:
         """Move a redirect to the upstream's own paths under the prefix that the client used."""
         found = re.fullmatch(r"((?i:https?:)?//[^/?#]*)?(/[^?#]*)?([?#].*)?", location)
         if found is None or not (found[1] or found[2]):
@@ -79,7 +90,7 @@ class Edge:
                 -len(route.prefix),
             ),
         )
-        gateway.listen("edge", settings, self._handle, self._router)
+        gateway.listen_directly("edge", settings, self._route, self._router)
 
     async def start(self) -> None:
         """Find the routes that lead back into this process."""
@@ -92,22 +103,17 @@ class Edge:
                 route.own = True
                 route.kind = "relay" if name == "orchestrator" else "edge"
 
-    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        try:
-            whole, query = split_target(request.raw_path)
-            route, path = self._match(request.headers.get("Host", ""), whole)
-        except Refusal as refusal:
-            self._operation.record(request.method, refusal.status, 0)
-            return self._router.refuse(refusal)
-        exchange = self._front.open(request, route.kind, route.prefix, (path or "/") + query)
-        if SESSION_TOKEN in request.headers and _CALLBACK.fullmatch(path):
+    def _route(self, client: Client) -> Awaitable[web.StreamResponse]:
+        whole, query = split_target(client.message.path)
+        headers = client.message.headers
+        route, path = self._match(headers.get("Host", ""), whole)
+        exchange = Exchange(self._front, client, route.kind, route.prefix, (path or "/") + query)
+        if exchange.unusual and SESSION_TOKEN in headers and _CALLBACK.fullmatch(path):
             # Here it is a runner's credential, which the orchestrator behind us checks.
-            exchange.flow.request.headers[SESSION_TOKEN] = request.headers[SESSION_TOKEN]
-        long_poll = "/ai/trickle/" in path
-        action = partial(self._forward, route, route.trickle_target if long_poll else route.target)
+            exchange.flow.request.headers[SESSION_TOKEN] = headers[SESSION_TOKEN]
         # Payments and callbacks pass through here to sessions that a drain is waiting for.
-        awaited = not route.own and not long_poll
-        return await self._front.serve(exchange, self._operation, action, awaited=awaited)
+        awaited = not route.own and _TRICKLE not in path
+        return self._front.serve(exchange, self._operation, route.forward, awaited=awaited)
 
     def _match(self, host: str, path: str) -> tuple[_Route, str]:
         for route in self._routes:
@@ -115,13 +121,6 @@ class Edge:
             if rest is not None and (not route.host or route.serves(host)):
                 return route, rest
         raise Refusal(404, "no such route", reason="no_route")
-
-    async def _forward(self, route: _Route, target: Target, exchange: Exchange) -> None:
-        response = await exchange.ask(target)
-        if (location := response.headers.get("Location")) is not None:
-            prefix, host = exchange.flow.prefix, exchange.origin.host
-            response.headers["Location"] = route.outside(location, prefix, host)
-        await exchange.relay(response)
 
 
 async def _leads_to(target: Target, listener: Address) -> bool:

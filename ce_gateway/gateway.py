@@ -27,7 +27,7 @@ from ce_gateway.metrics import Metrics
 from ce_gateway.orchestrator.listener import Orchestrator
 from ce_gateway.proxy.front import Front, Proxy
 from ce_gateway.proxy.guard import GuardedConnector, Purpose
-from ce_gateway.proxy.server import Server
+from ce_gateway.proxy.server import Route, Server
 from ce_gateway.replicas import Clock, Replicas
 from ce_gateway.routing import Router, limit_recursion
 from ce_gateway.settings import Address, Listener
@@ -110,6 +110,12 @@ class Gateway:
         """
         if router is None:
             router = handler if isinstance(handler, Router) else self.router(role)
+        return self.listen_directly(
+            role, settings, lambda client: handler(client.request()), router
+        )
+
+    def listen_directly(self, role: str, settings: Listener, route: Route, router: Router) -> str:
+        """For the core's own proxies, which save the cost of aiohttp's request object."""
         family = socket.AF_INET6 if ":" in settings.listen.host else socket.AF_INET
         try:
             sock = socket.create_server(settings.listen, family=family, backlog=BACKLOG)
@@ -120,7 +126,7 @@ class Gateway:
                 "stop what is using it, or choose another address"
             ) from None
         self._locks.callback(sock.close)
-        server = Server(handler, router.refuse, self.config.core.proxy.request_header_timeout)
+        server = Server(route, router.reject, self.config.core.proxy.request_header_timeout)
         self._listeners.append((server, sock, settings.tls()))
         self.addresses[role] = Address(settings.listen.host, sock.getsockname()[1])
         self.urls[role] = f"{settings.scheme}://{self.addresses[role]}"
@@ -252,6 +258,7 @@ class Gateway:
         if self.orchestrator:
             await self.orchestrator.state.start()
         self.every(0.25, self._sweep_pool)
+        self.every(1, self._fold_metrics)
         for rail in self.hooks.settle.implementations:
             self.every(core.settle_interval, partial(rail.call, {}, None))
 
@@ -297,6 +304,9 @@ class Gateway:
 
     async def _sweep_pool(self) -> None:
         self.proxy.pool.sweep()
+
+    async def _fold_metrics(self) -> None:
+        self.metrics.fold()
 
     def _run(self, duty: Callable[[], Coroutine[Any, Any, None]]) -> None:
         # A context of its own, or its log lines would carry some request's id.

@@ -59,6 +59,20 @@ class Implementation:
         finally:
             self._seconds.value += perf_counter() - began
 
+    def on_flow(self, flow: Flow) -> Awaitable[Any] | None:
+        """`start` for the hooks that every request meets. Returns what `finish` needs, if any."""
+        self._calls.value += 1
+        began = perf_counter()
+        try:
+            result = self.function(flow) if self.argnames else self.function()
+        except (Refusal, ConfigError):
+            raise
+        except (Exception, SystemExit) as error:
+            raise self.failure(error) from error
+        finally:
+            self._seconds.value += perf_counter() - began
+        return None if result is None or not isawaitable(result) else result
+
     async def finish(self, pending: Awaitable[Any], limit: float | None = TIMEOUT) -> Any:
         began = perf_counter()
         try:
@@ -100,14 +114,6 @@ class Hook:
     async def each(self, **arguments: object) -> list[Any]:
         """Every result, in order."""
         return [await implementation.call(arguments) for implementation in self.implementations]
-
-    async def until_answered(self, flow: Flow) -> None:
-        """Stop at the plugin that sets `flow.response`, so that no other undoes its refusal."""
-        arguments = {"flow": flow}
-        for implementation in self.implementations:
-            await implementation.call(arguments)
-            if flow.response is not None:
-                return
 
     def notify(self, **arguments: object) -> None:
         """Tell observers. They cannot refuse, and nothing waits for an async one."""

@@ -4,9 +4,8 @@ A series is a bare number that the event loop alone changes. prometheus-client t
 each update, which a proxied request would pay a dozen times, so it only renders.
 """
 
-from bisect import bisect_left
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 if TYPE_CHECKING:
@@ -27,15 +26,25 @@ class Series:
 
 
 class Histogram:
-    __slots__ = ("counts", "total")
+    """Call `observe(seconds)`. It only notes the value: sorting many at once costs far less."""
+
+    __slots__ = ("_noted", "count", "observe", "total", "within")
 
     def __init__(self) -> None:
-        self.counts = [0] * (len(BUCKETS) + 1)
+        self._noted: list[float] = []
+        self.observe: Callable[[float], None] = self._noted.append
+        self.within = [0] * len(BUCKETS)
+        self.count = 0
         self.total = 0.0
 
-    def observe(self, seconds: float) -> None:
-        self.counts[bisect_left(BUCKETS, seconds)] += 1
-        self.total += seconds
+    def fold(self) -> None:
+        if noted := self._noted:
+            noted.sort()
+            for bucket, bound in enumerate(BUCKETS):
+                self.within[bucket] += bisect_right(noted, bound)
+            self.count += len(noted)
+            self.total += sum(noted)
+            noted.clear()
 
 
 S = TypeVar("S", Series, Histogram)
@@ -88,6 +97,13 @@ class Metrics:
         """Run `refresh` before each scrape, to set gauges from live state."""
         self._refreshers.append(refresh)
 
+    def fold(self) -> None:
+        """Count what histograms have noted. The gateway does so each second."""
+        for family in self._families.values():
+            if family.make is Histogram:
+                for histogram in family.series.values():
+                    histogram.fold()
+
     def render(self) -> bytes:
         from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
@@ -101,6 +117,7 @@ class Metrics:
 
         for refresh in self._refreshers:
             refresh()
+        self.fold()
         bounds = [*(str(float(bound)) for bound in BUCKETS), "+Inf"]
         for short, family in self._families.items():
             name = PREFIX + short
@@ -110,8 +127,8 @@ class Metrics:
                 if isinstance(series, Series):
                     metric.add_sample(name, labels, series.value)
                     continue
-                for bound, count in zip(bounds, accumulate(series.counts), strict=True):
+                for bound, count in zip(bounds, [*series.within, series.count], strict=True):
                     metric.add_sample(f"{name}_bucket", {**labels, "le": bound}, count)
-                metric.add_sample(f"{name}_count", labels, sum(series.counts))
+                metric.add_sample(f"{name}_count", labels, series.count)
                 metric.add_sample(f"{name}_sum", labels, series.total)
             yield metric

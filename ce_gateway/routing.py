@@ -16,7 +16,7 @@ from ce_gateway.errors import Refusal
 from ce_gateway.flow import request_id
 from ce_gateway.logs import current_request
 from ce_gateway.metrics import Metrics, Series
-from ce_gateway.proxy.server import read_whole
+from ce_gateway.proxy.incoming import read_whole
 
 log = logging.getLogger(__name__)
 access_log = logging.getLogger("ce_gateway.access")
@@ -178,6 +178,13 @@ class Router:
         response = json_response(refusal.fields or self._body(message), refusal.status, headers)
         if refusal.reason in ("body_timeout", "body_too_large", "bad_framing", "draining"):
             response.force_close()
+        return response
+
+    def reject(self, error: Exception) -> web.Response:
+        """Refuse a request that got no further than routing."""
+        current_request.set(request_id())
+        response = self.refuse(error)
+        self._unmatched.record("OTHER", response.status, 0)
         return response
 
     def count_refusal(self, reason: str) -> None:

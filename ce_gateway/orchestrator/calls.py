@@ -1,6 +1,7 @@
 """Routes that take a slot or reach an app: reservations, calls and generated proxies."""
 
 import asyncio
+from collections.abc import Awaitable
 from functools import lru_cache, partial
 from time import perf_counter
 
@@ -9,10 +10,12 @@ from aiohttp import web
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Response
 from ce_gateway.orchestrator.state import State
-from ce_gateway.proxy.exchange import Exchange, Gate
+from ce_gateway.proxy.exchange import Exchange
 from ce_gateway.proxy.front import Front
 from ce_gateway.proxy.guard import Purpose
 from ce_gateway.proxy.pool import Target
+from ce_gateway.proxy.relays import Gate
+from ce_gateway.proxy.server import Client
 from ce_gateway.proxy.upstream import UpstreamFailed
 from ce_gateway.routing import Router, encode_json
 from ce_gateway.runners.registry import UnknownRunner
@@ -37,32 +40,46 @@ class Calls:
         purpose = Purpose("session_proxy", "orchestrator.session_proxy_grants", grants)
         self._proxy_target = lru_cache(1024)(lambda url, headers: Target(url, purpose, headers))
 
-    async def reserve(self, request: web.BaseRequest, runner_id: str) -> web.StreamResponse:
-        exchange = self._front.open(request, "reservation", "", "/")
+    async def reserve(self, client: Client, runner_id: str) -> web.StreamResponse:
+        exchange = Exchange(self._front, client, "reservation", "", "/")
         exchange.flow.runner = await self._runner(runner_id, PERSISTENT)
         return await self._front.serve(exchange, self._reserve, self._reserve_session)
 
-    async def session_call(
-        self, request: web.BaseRequest, runner_id: str, session_id: str, prefix: str, path: str
-    ) -> web.StreamResponse:
+    def session_call(
+        self, client: Client, runner_id: str, session_id: str, prefix: str, path: str
+    ) -> Awaitable[web.StreamResponse]:
+        """Not a coroutine, since each one that a request passes through costs it twice."""
         session = self._state.table.open.get(session_id)
         if session is None or session.runner.id != runner_id:
-            session = await self._state.table.find(runner_id, session_id)
+            return self._find_and_call(client, runner_id, session_id, prefix, path)
         if session.record.mode != PERSISTENT:
             raise UnknownSession("a single-shot session takes no further requests")
-        exchange = self._front.open(request, "call", prefix, path)
+        exchange = Exchange(self._front, client, "call", prefix, path)
         exchange.flow.session, exchange.flow.runner = session, session.runner
-        return await self._front.serve(exchange, self._session_call, self._call_on_session)
+        return self._front.serve(exchange, self._session_call, self._call_on_session)
 
-    async def single_shot(
-        self, request: web.BaseRequest, runner_id: str, prefix: str, path: str
+    def single_shot(
+        self, client: Client, runner_id: str, prefix: str, path: str
+    ) -> Awaitable[web.StreamResponse]:
+        exchange = Exchange(self._front, client, "call", prefix, path)
+        registry = self._state.registry
+        exchange.flow.runner = runner = registry.runners.get(runner_id)
+        if runner and runner.mode == SINGLE_SHOT and not runner.retired and registry.usable(runner):
+            return self._front.serve(exchange, self._single_shot, self._call_once)
+        return self._find_and_call_once(exchange, runner_id)
+
+    async def _find_and_call(
+        self, client: Client, runner_id: str, session_id: str, prefix: str, path: str
     ) -> web.StreamResponse:
-        exchange = self._front.open(request, "call", prefix, path)
+        await self._state.table.find(runner_id, session_id)
+        return await self.session_call(client, runner_id, session_id, prefix, path)
+
+    async def _find_and_call_once(self, exchange: Exchange, runner_id: str) -> web.StreamResponse:
         exchange.flow.runner = await self._runner(runner_id, SINGLE_SHOT)
         return await self._front.serve(exchange, self._single_shot, self._call_once)
 
     async def generated_proxy(
-        self, request: web.BaseRequest, proxy_id: str, prefix: str, path: str
+        self, client: Client, proxy_id: str, prefix: str, path: str
     ) -> web.StreamResponse:
         state = self._state
         if proxy_id not in state.table.by_proxy and proxy_id not in state.registry.runners:
@@ -71,7 +88,7 @@ class Calls:
         if session is None:
             runner = state.registry.runners.get(proxy_id)
             if runner is not None and runner.spec.proxy and runner.mode == SINGLE_SHOT:
-                return await self.single_shot(request, proxy_id, prefix, path)
+                return await self.single_shot(client, proxy_id, prefix, path)
             if reason := await state.table.ended_proxy(proxy_id):
                 raise SessionEnded(reason)
             raise Refusal(404, "the proxy is unknown", reason="unknown_proxy")
@@ -80,7 +97,7 @@ class Calls:
             # The operator's upstream secrets go to the runner's own URL alone.
             headers = runner.static.headers if runner.static and not url else ()
             target = self._proxy_target(url or runner.spec.runner_url, headers)
-        exchange = self._front.open(request, "call", prefix, path)
+        exchange = Exchange(self._front, client, "call", prefix, path)
         exchange.flow.session, exchange.flow.runner = session, runner
         call = partial(self._call_on_session, target=target)
         return await self._front.serve(exchange, self._session_call, call)
@@ -120,7 +137,7 @@ class Calls:
         body = encode_json(self._state.urls.reservation(await self._open(exchange)))
         exchange.answer(Response.make(200, body, {"Content-Type": "application/json"}))
 
-    async def _call_on_session(self, exchange: Exchange, target: Target | None = None) -> None:
+    def _call_on_session(self, exchange: Exchange, target: Target | None = None) -> Awaitable[None]:
         state, flow = self._state, exchange.flow
         session = flow.session
         assert session is not None
@@ -131,10 +148,7 @@ class Calls:
             raise StoreUnavailable
         if runner.static is not None and (target is None or target.headers):
             runner.check_request(flow.request.method, flow.request.path)
-        try:
-            await self._forward(exchange, session, target or runner.target)
-        finally:
-            session.active_at = state.clock.now()
+        return self._forward(exchange, session, target or runner.target)
 
     async def _call_once(self, exchange: Exchange) -> None:
         flow = exchange.flow
@@ -171,6 +185,8 @@ class Calls:
             raise
         finally:
             session.streams.discard(exchange)
+            if session.stored:
+                session.active_at = self._state.clock.now()
             stats.in_flight.value -= 1
             reply = exchange.reply
             if reply.ended:

@@ -1,6 +1,7 @@
 """Sends each request on the orchestrator's listener to its route."""
 
 import logging
+import re
 from collections.abc import Awaitable
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,7 @@ from ce_gateway.orchestrator.statuses import STATUSES
 from ce_gateway.orchestrator.urls import Urls
 from ce_gateway.payments import Terms
 from ce_gateway.proxy.paths import split_target, strip_prefix
+from ce_gateway.proxy.server import Client
 from ce_gateway.runners.static import SIDECAR_ID
 from ce_gateway.sections import OrchestratorSettings
 
@@ -32,7 +34,7 @@ class Orchestrator:
 
     def __init__(self, gateway: "Gateway", settings: OrchestratorSettings) -> None:
         self.routes = gateway.router("orchestrator", errors=STATUSES)
-        self.url = gateway.listen("orchestrator", settings, self._handle, self.routes)
+        self.url = gateway.listen_directly("orchestrator", settings, self._route, self.routes)
         self._sidecar = gateway.config.core.sidecar is not None
         self._urls = Urls(settings, self.url, self._sidecar)
         self.service_url = self._urls.public
@@ -42,7 +44,11 @@ class Orchestrator:
         self._front = gateway.front(self.routes)
         self._calls = Calls(self.state, self._front, self.routes)
         self._channels = Channels(self.state, self._front, self.routes)
-        self._refused = self.routes.operation("refused")
+        # The base is matched atomically, so that the longer one is removed even if it then fails.
+        bases = "|".join(f"{re.escape(base)}(?=/)" for base in self._urls.bases)
+        self._call_route = re.compile(
+            rf"((?>{bases})/(?:apps/([^/]+)(?:/session/([^/]+))?/app|(?:run|proxy)/([^/]+)))(/.*)?"
+        ).fullmatch
         Control(self.state, self._front, self.routes)
         Callbacks(self.state, self.routes)
         # The SDK drops the base path from the first, and a sidecar's clients do not know it.
@@ -56,57 +62,45 @@ class Orchestrator:
         """The terms of an open session, or of a manifest that can still open one."""
         return await self.state.billing.terms(rail, manifest_id, holder)
 
-    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        try:
-            return await self._route(request)
-        except ConnectionError:
-            raise
-        except Exception as error:
-            response = self.routes.refuse(error)
-            self._refused.record(request.method, response.status, 0)
-            return response
+    def _route(self, client: Client) -> Awaitable[web.StreamResponse]:
+        whole, query = split_target(client.message.path)
+        calls = self._calls
+        if (template := self._urls.template) is not None:
+            found = template.match(client.message.headers.get("Host", ""), whole)
+            if found and (template.in_host or not self._is_route(whole)):
+                prefix = whole[: len(whole) - len(found[1])]
+                return calls.generated_proxy(client, found[0], prefix, (found[1] or "/") + query)
 
-    def _route(self, request: web.BaseRequest) -> Awaitable[web.StreamResponse]:
-        whole, query = split_target(request.raw_path)
-        calls, template = self._calls, self._urls.template
-        found = template.match(request.headers.get("Host", ""), whole) if template else None
-        if found and template and (template.in_host or not self._is_route(whole)):
-            return calls.generated_proxy(request, found[0], *_split(whole, found[1], query))
+        call = self._call_route(whole)
+        if call is not None:
+            prefix, runner, session, proxy, rest = call.groups()
+            path = (rest or "/") + query
+            if session is not None:
+                return calls.session_call(client, runner, session, prefix, path)
+            if proxy is not None:
+                return calls.generated_proxy(client, proxy, prefix, path)
+            return calls.single_shot(client, runner, prefix, path)
 
         for base in self._urls.bases:
-            if (path := strip_prefix(whole, base)) is not None:
-                break
-        else:
-            if whole in self._at_root:
-                return self.routes(request, whole)
-            if self._sidecar:
-                return calls.single_shot(request, SIDECAR_ID, "", whole + query)
-            raise Refusal(404, "no such route", reason="no_route")
+            if (inner := strip_prefix(whole, base)) is not None:
+                return self._other_route(client, inner)
+        if whole in self._at_root:
+            return self.routes(client.request(), whole)
+        if self._sidecar:
+            return calls.single_shot(client, SIDECAR_ID, "", whole + query)
+        raise Refusal(404, "no such route", reason="no_route")
 
-        match path.split("/", 6)[1:]:
-            case ["apps", runner, "session", session, "app", *_]:
-                rest = path[19 + len(runner) + len(session) :]
-                return calls.session_call(request, runner, session, *_split(whole, rest, query))
-            case ["apps", runner, "app", *_]:
-                rest = path[10 + len(runner) :]
-                return calls.single_shot(request, runner, *_split(whole, rest, query))
+    def _other_route(self, client: Client, path: str) -> Awaitable[web.StreamResponse]:
+        match path.split("/", 4)[1:]:
             case ["apps", runner, "session"]:
-                if request.method != "POST":
+                if client.message.method != "POST":
                     raise Refusal(405, "use POST", reason="wrong_method", headers={"Allow": "POST"})
-                return calls.reserve(request, runner)
+                return self._calls.reserve(client, runner)
             case ["ai", "trickle", _, *_]:
-                return self._channels.serve(request, path.removeprefix("/ai/trickle"))
-            case ["run" | "proxy" as word, proxy, *_]:
-                rest = path[2 + len(word) + len(proxy) :]
-                return calls.generated_proxy(request, proxy, *_split(whole, rest, query))
-        return self.routes(request, path)
+                return self._channels.serve(client.request(), path.removeprefix("/ai/trickle"))
+        return self.routes(client.request(), path)
 
     def _is_route(self, whole: str) -> bool:
         """A template such as `/{proxy}` on our own host must not hide the API."""
         paths = (strip_prefix(whole, base) for base in self._urls.bases)
         return any(path and path.split("/")[1] in _ROUTE_WORDS for path in paths)
-
-
-def _split(whole: str, rest: str, query: str) -> tuple[str, str]:
-    """The stripped prefix, and the app's path and query."""
-    return whole[: len(whole) - len(rest)], (rest or "/") + query

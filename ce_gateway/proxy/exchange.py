@@ -1,83 +1,96 @@
 """One request on its way to an upstream, and the answer on its way back."""
 
-import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from functools import partial
+from collections.abc import AsyncIterator
 from time import perf_counter
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
-from aiohttp import web
+from aiohttp import EMPTY_PAYLOAD, web
 
-from ce_gateway.errors import Refusal
-from ce_gateway.flow import Flow, Response
-from ce_gateway.proxy import bodies, sse, tunnel
-from ce_gateway.proxy.headers import HOP_BY_HOP, Names, Origin, end_to_end, serialize
+from ce_gateway.flow import Flow, Kind, Request, Response
+from ce_gateway.proxy import bodies, relays
+from ce_gateway.proxy.headers import HOP_BY_HOP, Names, Origin, keep_end_to_end, serialize
+from ce_gateway.proxy.paths import strip_prefix
 from ce_gateway.proxy.pool import Target
+from ce_gateway.proxy.relays import Gate
 from ce_gateway.proxy.reply import UNCOUNTED, Reply
-from ce_gateway.proxy.server import Client, close_soon, invite_body, read_some
+from ce_gateway.proxy.server import Client, close_soon
+from ce_gateway.proxy.upload import Upload
 from ce_gateway.proxy.upstream import Upstream, UpstreamFailed
 
 if TYPE_CHECKING:
     from ce_gateway.proxy.front import Front
     from ce_gateway.runners.stats import RunnerStats
 
-#: Waits until body bytes may pass, and says whether the rest may pass unasked.
-Gate = Callable[[], Awaitable[bool]]
-
 _SAFE_TO_REPEAT = frozenset({"GET", "HEAD", "OPTIONS"})
 _HOP_BY_HOP = Names(HOP_BY_HOP)
 
 
 class Exchange:
+    """A flow for `path`, which is what remains of the request's target after `prefix`."""
+
     __slots__ = (
         "_arrived",
-        "_inward",
+        "_closed",
         "_target",
-        "_task",
         "_upload",
-        "_uploaded",
         "_upstream",
+        "client",
         "delivered",
         "flow",
         "front",
         "headers_at",
         "interruption",
+        "inward",
         "origin",
         "protocol",
         "reply",
-        "request",
         "responded",
         "stats",
+        "unusual",
     )
 
-    def __init__(
-        self, front: "Front", request: web.BaseRequest, flow: Flow, origin: Origin
-    ) -> None:
+    def __init__(self, front: "Front", client: Client, kind: Kind, prefix: str, path: str) -> None:
+        message = client.message
+        headers = message.headers.copy()
+        #: Whether the request may have a header that the proxy acts on, such as Expect.
+        self.unusual = not front.ignored.harmless.issuperset(headers)
+        if self.unusual:
+            keep_end_to_end(headers, front.ignored)
+        origin = client.origin
+        if origin is None or origin.host != headers.get("Host"):
+            origin = front.proxy.origin_of(client)
+            # A proxy in front of us that passes a base path on reports the one that we stripped.
+            if origin.prefix and strip_prefix(prefix, origin.prefix) is None:
+                prefix = origin.prefix + prefix
         self.front = front
-        self.request = request
-        self.flow = flow
-        self.origin = origin
-        self.reply = Reply(request, cast(Client, request.protocol))
-        self.stats: RunnerStats | None = None
+        self.client = client
+        self.origin: Origin = origin
+        self.reply = Reply(client)
+        self.flow = Flow(kind, Request(message.method, path, headers), origin.client_ip, prefix)
         self.protocol = "http"
+        self.stats: RunnerStats | None = None
+        self.inward = UNCOUNTED
         #: Whether any byte has been written to an upstream.
         self.delivered = False
         #: Whether the `response` hook has fired.
         self.responded = False
         self.headers_at = 0.0
         self.interruption: Exception | None = None
-        self._task = asyncio.current_task()
+        self._closed = False
         self._upstream: Upstream | None = None
-        self._upload: asyncio.Task[None] | None = None
-        self._uploaded = False
+        self._upload: Upload | None = None
         self._arrived: bytes | None = None
-        self._inward = UNCOUNTED
+
+    @property
+    def request(self) -> web.BaseRequest:
+        """The request as the client sent it."""
+        return self.client.request()
 
     def interrupt(self, cause: Exception) -> None:
         """Stop from outside. The client gets `cause` if nothing has been sent yet."""
-        if self.interruption is None and self._task is not None:
+        if self.interruption is None and not self._closed:
             self.interruption = cause
-            self._task.cancel()
+            self.client.task.cancel()
 
     def answer(self, response: Response) -> None:
         """Answer without an upstream."""
@@ -95,47 +108,50 @@ class Exchange:
 
         `extra` is header lines. `body`, with its length if known, replaces the client's.
         """
-        self._release()
+        if self._upstream is not None:
+            self._release()
         self._target = target
-        request, proxy = self.flow.request, self.front.proxy
-        if "Upgrade" in self.request.headers and self._wants_websocket():
-            self.protocol = "websocket"
-        if self.stats is not None:
-            self._inward = self.stats["stream_transfer_bytes_total", self.protocol, "in"]
+        request, pool, stats = self.flow.request, self.front.pool, self.stats
+        if self.unusual:
+            extra += self._negotiate()
+        if stats is not None:
+            self.inward = stats.by_protocol[self.protocol].inward
         whole = self._whole_body() if body is None else None
-        if whole is None and body is None:
-            body = self._streamed_body()
-        head = self._head(target, extra, len(whole or b"") if body is None else body[1])
+        upload = None if whole is not None else Upload(self, body)
+        head = self._head(target, extra, len(whole or b"") if upload is None else upload.length)
 
         began = perf_counter()
-        upstream = proxy.pool.reuse(target, began)
+        upstream = pool.reuse(target, began)
         # The app may close a pooled connection just as it is reused.
-        repeat = upstream is not None and body is None and request.method in _SAFE_TO_REPEAT
+        repeat = upstream is not None and upload is None and request.method in _SAFE_TO_REPEAT
         while True:
-            self._upstream = upstream = upstream or await proxy.pool.connect(target)
+            self._upstream = upstream = upstream or await pool.connect(target)
             upstream.expect(request.method == "HEAD")
             self.delivered = True
-            if body is None:
-                self._inward.value += len(whole or b"")
-                upstream.transport.write(head + whole if whole else head)
-                self._finish_upload(upstream)
+            if whole:
+                self.inward.value += len(whole)
+            upstream.transport.write(head + whole if whole else head)
+            if upload is None:
+                upstream.deadline = began + self.front.patience + target.patience
             else:
-                upstream.transport.write(head)
-                self._upload = asyncio.create_task(self._send_body(upstream, *body))
+                self._upload = upload
+                upload.start(upstream, self.front.patience + target.patience)
             while not upstream.status and upstream.failure is None:
                 await upstream.changed()
-            if upstream.failure is None or upstream.status:
+            if upstream.status or upstream.failure is None:
                 break
             if not repeat or upstream.head_bytes or upstream.failure.reason != "upstream_closed":
                 raise upstream.failure
             upstream, repeat = None, False
 
         self.headers_at = perf_counter()
-        if self.stats is not None:
-            self.stats.upstream_duration.observe(self.headers_at - began)
+        if stats is not None:
+            stats.upstream_duration.observe(self.headers_at - began)
         if upstream.status == 101 and self.protocol != "websocket":
             raise UpstreamFailed("malformed", "the app switched protocols unasked")
-        return Response(upstream.status, end_to_end(upstream.headers, _HOP_BY_HOP))
+        if not _HOP_BY_HOP.harmless.issuperset(upstream.headers):
+            keep_end_to_end(upstream.headers, _HOP_BY_HOP)
+        return Response(upstream.status, upstream.headers)
 
     async def read(self, limit: int) -> bytes:
         """The body of the answer from `ask`, for a caller that will not relay it."""
@@ -146,203 +162,108 @@ class Exchange:
         """Pass the answer on. With a `gate`, the body waits for it, but the headers do not."""
         flow, reply, upstream, hooks = self.flow, self.reply, self._upstream, self.front.hooks
         assert upstream is not None
+        status = upstream.status
+        if status != 101:
+            is_sse = response.headers.get("Content-Type", "")[:17].lower() == "text/event-stream"
+            self.protocol = "sse" if is_sse else "http"
         flow.response = response
-        if hooks.responseheaders.implementations:
-            await hooks.responseheaders.each(flow=flow)
-            if flow.response is not response or response.content is not None:
-                self.answer(flow.response)
-                return
-        if upstream.status != 101:
-            kind = upstream.headers.get("Content-Type", "")[:17].lower()
-            self.protocol = "sse" if kind == "text/event-stream" else "http"
+        for plugin in hooks.responseheaders.implementations:
+            if (pending := plugin.on_flow(flow)) is not None:
+                await plugin.finish(pending)
+        if flow.response is not response or response.content is not None:
+            return self.answer(flow.response)
         if self.stats is not None:
-            reply.counted = self.stats["stream_transfer_bytes_total", self.protocol, "out"]
+            reply.counted = self.stats.by_protocol[self.protocol].outward
 
-        if upstream.status == 101:
-            await self._tunnel(response, upstream, gate)
-        elif flow.request.method == "HEAD" or upstream.status in (204, 304):
-            kept = self.request.method == "HEAD" or response.status_code in (204, 304)
-            reply.whole(response, b"", upstream.length if kept else 0)
-        elif self.request.method == "HEAD" or response.status_code in (204, 304):
+        head_asked = self.client.message.method == "HEAD"
+        if status == 101:
+            await relays.tunnel(self, response, upstream, gate)
+        elif head_asked or response.status_code in (204, 304):
             reply.whole(response, b"", upstream.length)
         elif response.stream is not True or (
             self.protocol == "sse" and hooks.sse_event.implementations
         ):
-            await self._relay_through_plugins(response, upstream, gate)
-        elif upstream.complete and gate is None and not upstream.trailers:
+            await relays.through_plugins(self, response, upstream, gate)
+        elif upstream.complete and (gate is None or not upstream.parts) and not upstream.trailers:
             body = b"".join(upstream.take())
             reply.whole(response, body, len(body))
         else:
-            reply.start(response, upstream.length)
-            while gate is not None and (chunk := await upstream.read()):
-                gate = None if await gate() else gate
-                reply.write([chunk])
-                await reply.client.drain()
-            parts = upstream.take()
-            reply.client.feeder = upstream.transport
-            reply.write(parts)
-            upstream.sink = reply.write
-            while not upstream.complete:
-                if upstream.failure is not None:
-                    raise upstream.failure
-                await upstream.changed()
-            reply.end(upstream.trailers)
+            await relays.stream(reply, response, upstream, gate)
 
     def close(self) -> None:
-        self._task = None
-        self._release()
+        self._closed = True
+        if self._upstream is not None:
+            self._release()
 
-    def _wants_websocket(self) -> bool:
-        # Other upgrades, such as h2c, would carry requests past the hooks.
-        headers = self.request.headers
-        return (
-            headers["Upgrade"].lower() == "websocket"
-            and "upgrade" in ",".join(headers.getall("Connection", ())).lower()
-            and not self.request.body_exists
-        )
+    def _negotiate(self) -> str:
+        """The hop-by-hop lines that go on. Other upgrades, such as h2c, would dodge the hooks."""
+        headers = self.client.message.headers
+        if (
+            headers.get("Upgrade", "").lower() == "websocket"
+            and self.client.message.upgrade
+            and self.client.body is EMPTY_PAYLOAD
+        ):
+            self.protocol = "websocket"
+            if self.front.hooks.websocket_message.implementations:
+                self.flow.request.headers.popall("Sec-WebSocket-Extensions", None)
+            return "Connection: Upgrade\r\nUpgrade: websocket\r\n"
+        if "trailers" in headers.get("TE", "").lower():
+            return "TE: trailers\r\nConnection: TE\r\n"
+        return ""
 
     def _whole_body(self) -> bytes | None:
         """The request body if all of it is here, so that it can go in one write."""
-        request, incoming = self.flow.request, self.request.content
+        request, incoming = self.flow.request, self.client.body
         if request.content is not None:
             return request.content
-        if self._arrived is None and incoming.is_eof() and request.stream is True:
-            self._arrived = incoming.read_nowait()
+        if self._arrived is None and request.stream is True:
+            if incoming is EMPTY_PAYLOAD:
+                self._arrived = b""
+            elif incoming.is_eof():
+                self._arrived = incoming.read_nowait()
+            else:
+                return None
             if self.front.hooks.request.implementations:
                 self.front.hooks.request.notify(flow=self.flow)
         return self._arrived
 
-    def _streamed_body(self) -> tuple[AsyncIterator[bytes], int | None]:
-        stream = self.flow.request.stream
-        if callable(stream):
-            return bodies.mapped(self._incoming(), stream), None
-        return self._incoming(), self.request.content_length
-
-    async def _incoming(self) -> AsyncIterator[bytes]:
-        invite_body(self.request)
-        while chunk := await read_some(self.request.content):
-            yield chunk
-        self.front.hooks.request.notify(flow=self.flow)
-
     def _head(self, target: Target, extra: str, length: int | None) -> bytes:
-        request, origin = self.flow.request, self.origin
-        headers = request.headers
-        if self.protocol == "websocket":
-            extra += "Connection: Upgrade\r\nUpgrade: websocket\r\n"
-            if self.front.hooks.websocket_message.implementations:
-                headers.popall("Sec-WebSocket-Extensions", None)
-        elif "TE" in self.request.headers and "trailers" in self.request.headers["TE"].lower():
-            extra += "TE: trailers\r\nConnection: TE\r\n"
-        if length is None:
-            extra += "Transfer-Encoding: chunked\r\n"
-        elif length or "Content-Length" in headers or self.request.body_exists:
-            extra += f"Content-Length: {length}\r\n"
-        if prefix := self.flow.prefix:
-            extra += f"X-Forwarded-Prefix: {prefix}\r\n"
+        request, origin, prefix = self.flow.request, self.origin, self.flow.prefix
+        # A copy, so that hooks still see what the client sent, and never an upstream's secrets.
+        headers = request.headers.copy()
+        headers.popall("Host", None)
+        if headers.popall("Content-Length", None) or length != 0:
+            chunked = length is None
+            extra += (
+                "Transfer-Encoding: chunked\r\n" if chunked else f"Content-Length: {length}\r\n"
+            )
+        elif self.client.body is not EMPTY_PAYLOAD:
+            extra += "Content-Length: 0\r\n"
         if target.headers:
-            # On a copy, so that hooks never see the operator's upstream secrets.
-            headers = headers.copy()
             headers.update(target.headers)
-        host = origin.host if target.preserve_host else target.authority
+        if prefix:
+            extra = f"X-Forwarded-Prefix: {prefix}\r\n{extra}"
+        path = target.with_query(request.path) if target.query else request.path
         return (
-            f"{request.method} {target.request_target(request.path)} HTTP/1.1\r\n"
-            f"Host: {host}\r\n{serialize(headers, self.front.withheld)}"
-            f"X-Forwarded-For: {origin.chain}\r\nX-Forwarded-Host: {origin.host}\r\n"
-            f"X-Forwarded-Proto: {origin.scheme}\r\n{extra}\r\n"
+            f"{request.method} {target.path}{path} HTTP/1.1\r\n"
+            f"Host: {origin.host if target.preserve_host else target.authority}\r\n"
+            f"{serialize(headers, self.front.withheld)}{origin.lines}{extra}\r\n"
         ).encode("utf-8", "surrogateescape")
-
-    async def _send_body(
-        self, upstream: Upstream, body: AsyncIterator[bytes], length: int | None
-    ) -> None:
-        transport = upstream.transport
-        try:
-            async for chunk in body:
-                if transport.is_closing():
-                    return
-                self._inward.value += len(chunk)
-                if length is not None:
-                    transport.write(chunk)
-                elif chunk:
-                    transport.writelines([b"%x\r\n" % len(chunk), chunk, b"\r\n"])
-                await upstream.drain()
-            if not transport.is_closing():
-                if length is None:
-                    transport.write(b"0\r\n\r\n")
-                self._finish_upload(upstream)
-        except Refusal as refusal:
-            upstream.fail(refusal)
-        except Exception:
-            upstream.fail(Refusal(400, "the request body broke off", reason="bad_framing"))
-
-    def _finish_upload(self, upstream: Upstream) -> None:
-        self._uploaded = True
-        if not upstream.status and not self._target.patient:
-            upstream.deadline = perf_counter() + self.front.settings.response_header_timeout
-
-    async def _relay_through_plugins(
-        self, response: Response, upstream: Upstream, gate: Gate | None
-    ) -> None:
-        flow, reply, hooks = self.flow, self.reply, self.front.hooks
-        limit = self.front.settings.max_buffered_body
-        body = bodies.chunks(upstream.read)
-        if self.protocol == "sse" and hooks.sse_event.implementations:
-            encoding = ",".join(response.headers.popall("Content-Encoding", ()))
-            body = sse.hooked(sse.decoded(body, encoding), flow, hooks.sse_event, limit)
-        if callable(response.stream):
-            body = bodies.mapped(body, response.stream)
-        if response.stream is False:
-            response.content = await bodies.collected(body, limit)
-            self.responded = True
-            await hooks.response.each(flow=flow)
-            assert flow.response is not None
-            content = flow.response.content or b""
-            reply.start(flow.response, len(content))
-            if gate is not None:
-                await gate()
-            reply.write([content])
-        else:
-            reply.start(response, None)
-            async for chunk in body:
-                if gate is not None and await gate():
-                    gate = None
-                reply.write([chunk])
-                await reply.client.drain()
-        reply.end(upstream.trailers)
-
-    async def _tunnel(self, response: Response, upstream: Upstream, gate: Gate | None) -> None:
-        reply, hook = self.reply, self.front.hooks.websocket_message
-        reply.switch(response)
-        if gate is not None:
-            await gate()
-        if reply.client.transport is None:
-            raise ConnectionResetError
-        carry = partial(tunnel.pass_bytes, reply.client, upstream)
-        if hook.implementations:
-            limit = self.front.settings.max_buffered_body
-            carry = partial(tunnel.MessageRelay(self.flow, hook, limit, reply.client, upstream).run)
-        try:
-            await carry(self._inward, reply.counted)
-        except asyncio.CancelledError:
-            # Either side may hang up a WebSocket, so the client doing so is no failure.
-            reply.ended = self.interruption is None
-            raise
-        reply.ended = True
 
     def _release(self) -> None:
         upstream, self._upstream = self._upstream, None
+        assert upstream is not None
+        uploaded = True
         if self._upload is not None:
-            self._upload.cancel()
-            self._upload = None
-        if upstream is None:
-            return
-        streamed, self.reply.client.feeder = self.reply.client.feeder, None
-        upstream.sink = upstream.feeder = None
-        if upstream.complete and upstream.reusable and self._uploaded and not upstream.parts:
-            if streamed is not None:
+            uploaded, self._upload = self._upload.stop(), None
+        streamed = self.client.feeder is not None
+        if streamed:
+            self.client.feeder = upstream.sink = upstream.feeder = None
+        if upstream.complete and upstream.reusable and uploaded and not upstream.parts:
+            if streamed:
                 upstream.transport.resume_reading()
-            self.front.proxy.pool.give_back(self._target, upstream, perf_counter())
+            self.front.pool.give_back(self._target, upstream, perf_counter())
         elif upstream.status == 101:
             close_soon(upstream.transport)
         else:
             upstream.transport.abort()
-        self._uploaded = False

@@ -9,6 +9,7 @@ from time import perf_counter
 from typing import cast
 
 from aiohttp import web
+from aiohttp.http import RawRequestMessage
 
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Flow, Kind, Request
@@ -22,13 +23,13 @@ from ce_gateway.proxy.headers import (
     TOKEN,
     Names,
     Origin,
-    end_to_end,
     forwarded_origin,
     trust_test,
 )
-from ce_gateway.proxy.paths import climbs, strip_prefix
+from ce_gateway.proxy.incoming import read_whole
+from ce_gateway.proxy.paths import climbs
 from ce_gateway.proxy.pool import Pool
-from ce_gateway.proxy.server import SENT, SENT_AND_CLOSE, Client, read_whole
+from ce_gateway.proxy.server import SENT, Client
 from ce_gateway.routing import CLIENT_LEFT, Operation, Router
 from ce_gateway.sections import ProxySettings
 
@@ -54,6 +55,15 @@ class Proxy:
         #: Streams that a drain waits for.
         self.work = 0
         self.descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - SPARE_DESCRIPTORS
+        self.surely_fits = min(settings.max_streams, self.descriptors // 4)
+
+    def origin_of(self, client: Client) -> Origin:
+        headers = client.message.headers
+        if self.trusted(client.ip):
+            return forwarded_origin(headers, client.ip, client.scheme, self.trusted)
+        # Nothing that this client says changes it, so its next request can use it again.
+        client.origin = Origin(client.ip, client.ip, headers.get("Host", ""), client.scheme, "")
+        return client.origin
 
 
 class Front:
@@ -61,25 +71,17 @@ class Front:
 
     def __init__(self, proxy: Proxy, router: Router, ignored: Iterable[str] = ()) -> None:
         self.proxy = proxy
+        self.pool = proxy.pool
         self.hooks = proxy.hooks
         self.settings = proxy.settings
+        self.patience = proxy.settings.response_header_timeout
+        self.ignored = Names([*HOP_BY_HOP, *RESERVED, *ignored])
         self.withheld = Names([*HOP_BY_HOP, *_FRAMING, *_FORWARDED])
-        self._ignored = Names([*HOP_BY_HOP, *RESERVED, *ignored])
         self._router = router
 
     def open(self, request: web.BaseRequest, kind: Kind, prefix: str, path: str) -> Exchange:
         """Begin a flow for `path`, which is what remains of the target after `prefix`."""
-        client, headers = cast(Client, request.protocol), request.headers
-        if self.settings.trusted_proxies and self.proxy.trusted(client.ip):
-            origin = forwarded_origin(headers, client.ip, client.scheme, self.proxy.trusted)
-        else:
-            origin = Origin(client.ip, client.ip, headers.get("Host", ""), client.scheme, "")
-        inbound = Request(request.method, path, end_to_end(headers, self._ignored))
-        if origin.prefix and strip_prefix(prefix, origin.prefix) is None:
-            # A front proxy that passes a base path on has reported the same one that we stripped.
-            prefix = origin.prefix + prefix
-        flow = Flow(kind, inbound, origin.client_ip, prefix)
-        return Exchange(self, request, flow, origin)
+        return Exchange(self, cast(Client, request.protocol), kind, prefix, path)
 
     async def serve(
         self,
@@ -95,25 +97,37 @@ class Front:
         A drain waits for `awaited` flows, and refuses new ones. A flow that is not `screened` has
         met the request hooks on another replica.
         """
-        proxy, flow, reply = self.proxy, exchange.flow, exchange.reply
+        proxy, hooks, flow, reply = self.proxy, self.hooks, exchange.flow, exchange.reply
+        request = flow.request
+        method, path = request.method, request.path
         current_request.set(flow.id)
         began = perf_counter()
         proxy.streams += 1
         proxy.work += awaited
         operation.in_flight.value += 1
         try:
-            self._admit(exchange, awaited)
-            if screened and self.hooks.requestheaders.implementations:
-                await self._screen(exchange)
-            if flow.response is None:
-                await action(exchange)
-            else:
+            if exchange.unusual:
+                _check_framing(exchange.client.message)
+            if proxy.streams > proxy.surely_fits or proxy.draining:
+                self._admit(flow, awaited)
+            for plugin in hooks.requestheaders.implementations if screened else ():
+                if (pending := plugin.on_flow(flow)) is not None:
+                    await plugin.finish(pending)
+                if flow.response is not None:
+                    break  # No later plugin may undo a refusal.
+            if request.stream is False and flow.response is None:
+                await self._buffer(exchange)
+            if flow.response is not None:
                 if flow.response.status_code >= 400:
                     self._router.count_refusal("plugin")
                 exchange.answer(flow.response)
+                return SENT
+            if request.method is not method or request.path is not path:
+                _check_target(request)
+            await action(exchange)
+            return SENT
         except asyncio.CancelledError:
-            task = asyncio.current_task()
-            if exchange.interruption is None or task is None or task.uncancel():
+            if exchange.interruption is None or exchange.client.task.uncancel():
                 if not reply.ended:
                     self._failed(exchange, ConnectionResetError())
                 raise
@@ -126,49 +140,30 @@ class Front:
             proxy.work -= awaited
             operation.in_flight.value -= 1
             status = reply.status or (flow.error.status if flow.error else 500)
-            operation.record(exchange.request.method, status, perf_counter() - began)
-            if not exchange.responded:
-                hook = self.hooks.response if flow.error is None else self.hooks.error
-                if hook.implementations:
-                    hook.notify(flow=flow)
-        if reply.client.writing_paused:
-            await reply.client.drain()
-        return SENT if reply.keep_alive else SENT_AND_CLOSE
+            operation.record(method, status, perf_counter() - began)
+            hook = hooks.response if flow.error is None else hooks.error
+            if hook.implementations and not exchange.responded:
+                hook.notify(flow=flow)
 
-    def _admit(self, exchange: Exchange, awaited: bool) -> None:
-        proxy, headers = self.proxy, exchange.request.headers
-        if "Transfer-Encoding" in headers and (
-            [coding.lower() for coding in headers.getall("Transfer-Encoding")] != ["chunked"]
-            or exchange.request.version < (1, 1)
-        ):
-            text = 'Transfer-Encoding must be "chunked" alone, over HTTP/1.1'
-            raise Refusal(400, text, reason="bad_framing")
-        if "Expect" in headers and headers["Expect"].lower() != "100-continue":
-            raise Refusal(417, 'only "Expect: 100-continue" is supported', reason="bad_expectation")
+    def _admit(self, flow: Flow, awaited: bool) -> None:
+        proxy = self.proxy
         if (
             proxy.streams > self.settings.max_streams
-            or proxy.streams + len(proxy.pool.connections) > proxy.descriptors
+            or proxy.streams + len(self.pool.connections) > proxy.descriptors
         ):
             self._router.rejections.labels("streams").value += 1
             raise Refusal(503, "too many open streams; try again", reason="too_many_streams")
-        if proxy.draining and awaited and exchange.flow.kind != "trickle":
+        if proxy.draining and awaited and flow.kind != "trickle":
             raise Refusal(503, "the gateway is shutting down", reason="draining")
 
-    async def _screen(self, exchange: Exchange) -> None:
+    async def _buffer(self, exchange: Exchange) -> None:
         flow = exchange.flow
-        request = flow.request
-        method, path = request.method, request.path
-        await self.hooks.requestheaders.until_answered(flow)
-        if request.stream is False and flow.response is None:
-            limit, seconds = self.settings.max_buffered_body, self.settings.buffered_body_timeout
-            request.content = await read_whole(exchange.request, limit, seconds, 413)
-            await self.hooks.request.until_answered(flow)
-        if (request.method is not method or request.path is not path) and (
-            not TOKEN.fullmatch(request.method)
-            or not _PATH.fullmatch(request.path)
-            or climbs(request.path.partition("?")[0])
-        ):
-            raise Refusal(400, "a plugin made the method or path invalid", reason="bad_path")
+        limit, seconds = self.settings.max_buffered_body, self.settings.buffered_body_timeout
+        flow.request.content = await read_whole(exchange.request, limit, seconds, 413)
+        for plugin in self.hooks.request.implementations:
+            await plugin.call({"flow": flow})
+            if flow.response is not None:
+                return
 
     def _failed(self, exchange: Exchange, error: Exception) -> web.StreamResponse:
         if isinstance(error, ConnectionError):
@@ -178,5 +173,20 @@ class Front:
         exchange.flow.error = refusal
         if exchange.reply.status or refusal.status == CLIENT_LEFT:
             exchange.reply.break_off()
-            return SENT_AND_CLOSE
+            return SENT
         return self._router.refuse(refusal)
+
+
+def _check_framing(message: RawRequestMessage) -> None:
+    codings = [coding.lower() for coding in message.headers.getall("Transfer-Encoding", ())]
+    if codings and (codings != ["chunked"] or message.version < (1, 1)):
+        text = 'Transfer-Encoding must be "chunked" alone, over HTTP/1.1'
+        raise Refusal(400, text, reason="bad_framing")
+    if message.headers.get("Expect", "100-continue").lower() != "100-continue":
+        raise Refusal(417, 'only "Expect: 100-continue" is supported', reason="bad_expectation")
+
+
+def _check_target(request: Request) -> None:
+    valid = TOKEN.fullmatch(request.method) and _PATH.fullmatch(request.path)
+    if not valid or climbs(request.path.partition("?")[0]):
+        raise Refusal(400, "a plugin made the method or path invalid", reason="bad_path")

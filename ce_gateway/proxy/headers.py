@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from http import HTTPStatus
-from typing import NamedTuple
 
 from multidict import CIMultiDict, MultiMapping
 
@@ -40,13 +39,14 @@ TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 STATUS_LINES = {code: f"HTTP/1.1 {code} {_PHRASES.get(code, '')}\r\n" for code in range(100, 1000)}
 _MAX_REMEMBERED = 2000
+_join_header = ": ".join
 
 
-class Names(dict[str, bool]):
-    """`names[header]` says whether a header is one of these, in any spelling.
+class Names:
+    """Header names to drop, in any spelling: CGI-style servers read `A_B` as `A-B`.
 
-    CGI-style servers read `A_B` as `A-B`, so that counts. Answers are remembered, because a
-    lookup costs far less than a comparison, and clients send the same names again and again.
+    Peers send the same few names again and again. So spellings found harmless are remembered,
+    and most messages need one set operation, not a look at each header.
     """
 
     def __init__(self, names: Iterable[str]) -> None:
@@ -56,44 +56,60 @@ class Names(dict[str, bool]):
     def extend(self, names: Iterable[str]) -> None:
         self._names.update(name.lower() for name in names)
         self._prefixes = tuple(name for name in self._names if name.endswith("-"))
-        self.clear()
+        self.harmless: set[str] = set()
 
-    def __missing__(self, header: str) -> bool:
-        name = header.lower().replace("_", "-")
-        found = name in self._names or name.startswith(self._prefixes)
-        if len(self) < _MAX_REMEMBERED and len(header) < 100:
-            self[header] = found
-        return found
-
-
-def end_to_end(headers: MultiMapping[str], dropped: Names) -> CIMultiDict[str]:
-    """A copy without the `dropped` names, and without those that `Connection` lists."""
-    kept = CIMultiDict(headers)
-    for name in filter(dropped.__getitem__, headers):
-        kept.popall(name, None)
-    if "Connection" in headers:
-        for name in ",".join(headers.getall("Connection")).split(","):
-            kept.popall(name.strip(), None)
-    return kept
+    def remove_from(self, headers: CIMultiDict[str]) -> None:
+        for header in set(headers).difference(self.harmless):
+            name = header.lower().replace("_", "-")
+            if name in self._names or name.startswith(self._prefixes):
+                headers.popall(header, None)
+            elif not TOKEN.fullmatch(header):
+                raise Refusal(500, "a gateway plugin made a bad header name", reason="plugin_error")
+            elif len(header) < 100:
+                if len(self.harmless) >= _MAX_REMEMBERED:
+                    self.harmless.clear()
+                self.harmless.add(header)
 
 
-def serialize(headers: MultiMapping[str], dropped: Names) -> str:
+def keep_end_to_end(headers: CIMultiDict[str], dropped: Names) -> None:
+    """Remove the `dropped` names, and those that `Connection` lists."""
+    for listed in headers.popall("Connection", ()):
+        for name in listed.split(","):
+            headers.popall(name.strip(), None)
+    if not dropped.harmless.issuperset(headers):
+        dropped.remove_from(headers)
+
+
+def serialize(headers: CIMultiDict[str], dropped: Names) -> str:
     """Header lines. A line break from a plugin would forge a header, so it is refused."""
-    lines = [f"{name}: {value}\r\n" for name, value in headers.items() if not dropped[name]]
-    text = "".join(lines)
-    if not text.count("\n") == text.count("\r") == len(lines):
+    if not dropped.harmless.issuperset(headers):
+        dropped.remove_from(headers := headers.copy())
+    if not headers:
+        return ""
+    try:
+        text = "\r\n".join(map(_join_header, headers.items()))
+    except TypeError:
+        return serialize(
+            CIMultiDict((name, str(value)) for name, value in headers.items()), dropped
+        )
+    if not text.count("\n") == text.count("\r") == len(headers) - 1:
         raise Refusal(500, "a gateway plugin put a line break in a header", reason="plugin_error")
-    return text
+    return text + "\r\n"
 
 
-class Origin(NamedTuple):
-    """The client's side of a request. `chain` ends with the peer; `prefix` was stripped earlier."""
+class Origin:
+    """The client's side of a request. `prefix` is what a proxy in front of us stripped."""
 
-    client_ip: str
-    chain: str
-    host: str
-    scheme: str
-    prefix: str
+    __slots__ = ("client_ip", "host", "lines", "prefix")
+
+    def __init__(self, client_ip: str, chain: str, host: str, scheme: str, prefix: str) -> None:
+        self.client_ip = client_ip
+        self.host = host
+        self.prefix = prefix
+        self.lines = (
+            f"X-Forwarded-For: {chain}\r\nX-Forwarded-Host: {host}\r\n"
+            f"X-Forwarded-Proto: {scheme}\r\n"
+        )
 
 
 def trust_test(grants: tuple[Grant, ...]) -> Callable[[str], bool]:

@@ -15,8 +15,6 @@ MAX_DECODINGS = 5
 
 def climbs(path: str) -> bool:
     """Whether any server behind us might read a `..` segment in `path`."""
-    if ".." not in path and "%" not in path and path.isascii():
-        return False
     for _ in range(MAX_DECODINGS):
         if _PARENT.search(path):
             return True
@@ -44,7 +42,7 @@ def split_target(target: str) -> tuple[str, str]:
             raise Refusal(400, "the request target must be a path", reason="bad_path")
         target = "/" + absolute[1]
     path, mark, query = target.partition("?")
-    if climbs(path):
+    if (".." in path or "%" in path or not path.isascii()) and climbs(path):
         raise Refusal(400, 'the path has a ".." segment', reason="bad_path")
     return path, mark + query
 

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import errno
 import logging
+import math
 import ssl
 from collections.abc import Callable
 from time import perf_counter
@@ -36,7 +37,7 @@ class Target:
         parsed = http_url(url)
         self.preserve_host = preserve_host
         #: Its answers may be long-polls, so `response_header_timeout` does not apply.
-        self.patient = patient
+        self.patience = math.inf if patient else 0.0
         self.purpose = purpose
         self.tls = parsed.scheme == "https"
         self.host = parsed.raw_host or ""
@@ -51,11 +52,10 @@ class Target:
         # A connection allowed for one purpose must not be borrowed for another.
         self.key = f"{purpose.name} {purpose.setting} {parsed.scheme} {self.authority}"
 
-    def request_target(self, app_path: str) -> str:
-        if not self.query:
-            return self.path + app_path
+    def with_query(self, app_path: str) -> str:
+        """The URL's own query goes before the client's."""
         path, _, query = app_path.partition("?")
-        return f"{self.path}{path}?{self.query}{'&' if query else ''}{query}"
+        return f"{path}?{self.query}{'&' if query else ''}{query}"
 
 
 class Pool:

@@ -1,6 +1,6 @@
 """Writes one answer to the client's transport."""
 
-from aiohttp import HttpVersion11, web
+from aiohttp import HttpVersion11
 from multidict import CIMultiDict
 
 from ce_gateway.flow import Response
@@ -16,50 +16,40 @@ UNCOUNTED = Series()
 class Reply:
     """`status` is 0 until the head has gone."""
 
-    __slots__ = (
-        "_chunked",
-        "_ends_by_close",
-        "_request",
-        "client",
-        "counted",
-        "ended",
-        "keep_alive",
-        "status",
-    )
+    __slots__ = ("_chunked", "_ends_by_close", "client", "counted", "ended", "status")
 
-    def __init__(self, request: web.BaseRequest, client: Client) -> None:
-        self._request = request
+    def __init__(self, client: Client) -> None:
         self.client = client
-        self.keep_alive = request.keep_alive
         self.status = 0
         self.ended = self._chunked = self._ends_by_close = False
         self.counted = UNCOUNTED
 
     def whole(self, response: Response, body: bytes, length: int | None) -> None:
         """Send all of it in one write. `length` may describe a body that a HEAD leaves out."""
-        status = response.status_code
-        if status in (204, 304) or self._request.method == "HEAD":
+        status, transport = response.status_code, self.client.transport
+        if status == 204 or status == 304 or self.client.message.method == "HEAD":
             body = b""
-        framing = "" if length is None or status == 204 else f"Content-Length: {length}\r\n"
-        head = self._head(response, framing)
+        head = self._head(response, None if status == 204 else length, "")
         self.counted.value += len(body)
-        self._send([head + body] if len(body) < _ONE_WRITE else [head, body])
         self.ended = True
+        if len(body) >= _ONE_WRITE:
+            self._send([head, body])
+        elif transport is not None and not transport.is_closing():
+            transport.write(head + body)
 
     def start(self, response: Response, length: int | None) -> None:
-        if length is not None:
-            framing = f"Content-Length: {length}\r\n"
-        elif self._request.version >= HttpVersion11:
-            framing, self._chunked = "Transfer-Encoding: chunked\r\n", True
-        else:
-            framing, self.keep_alive, self._ends_by_close = "", False, True
-        self._send([self._head(response, framing)])
+        if length is None:
+            self._chunked = self.client.message.version >= HttpVersion11
+            self._ends_by_close = not self._chunked
+            self.client.reusable &= self._chunked
+        framing = "Transfer-Encoding: chunked\r\n" if self._chunked else ""
+        self._send([self._head(response, length, framing)])
 
     def switch(self, response: Response) -> None:
         lines = serialize(response.headers, _OURS)
         head = f"{STATUS_LINES[101]}{lines}Connection: Upgrade\r\nUpgrade: websocket\r\n\r\n"
         self._send([head.encode("utf-8", "surrogateescape")])
-        self.status, self.keep_alive = 101, False
+        self.status, self.client.reusable = 101, False
 
     def write(self, parts: list[bytes]) -> None:
         size = sum(map(len, parts))
@@ -74,16 +64,20 @@ class Reply:
         self.ended = True
 
     def break_off(self) -> None:
-        self.keep_alive = False
         self.client.break_off(reset=self._ends_by_close)
 
-    def _head(self, response: Response, framing: str) -> bytes:
-        if not self.keep_alive:
+    def _head(self, response: Response, length: int | None, framing: str) -> bytes:
+        headers, client = response.headers, self.client
+        if not client.reusable:
             framing += "Connection: close\r\n"
-        elif self._request.version < HttpVersion11:
+        elif client.message.version is not HttpVersion11:
             framing += "Connection: keep-alive\r\n"
-        lines = serialize(response.headers, _OURS)
-        head = f"{STATUS_LINES[response.status_code]}{lines}{framing}\r\n"
+        if length is not None:
+            framing += f"Content-Length: {length}\r\n"
+        stated = headers.pop("Content-Length", None)
+        head = f"{STATUS_LINES[response.status_code]}{serialize(headers, _OURS)}{framing}\r\n"
+        if stated is not None:
+            headers["Content-Length"] = stated  # Hooks that follow may read it.
         encoded = head.encode("utf-8", "surrogateescape")
         self.status = response.status_code
         return encoded

@@ -1,27 +1,28 @@
 """The client's connection. Everything that leans on aiohttp's internals is in this file."""
 
 import asyncio
-import logging
 import re
 import socket
 import struct
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from aiohttp import HttpVersion11, StreamReader, web
-from aiohttp.http_exceptions import HttpProcessingError, LineTooLong
+from aiohttp import EMPTY_PAYLOAD, StreamReader, web
+from aiohttp.http import HttpRequestParser, RawRequestMessage, StreamWriter
+from aiohttp.http_exceptions import LineTooLong
 from aiohttp.http_parser import HttpRequestParserPy
 from aiohttp.web_protocol import MAX_MSG_QUEUE_SIZE, RequestPayloadError, _ErrInfo
 
 from ce_gateway.errors import Refusal
-
-log = logging.getLogger(__name__)
+from ce_gateway.proxy.headers import Origin
+from ce_gateway.proxy.incoming import parser_cause, read_some
 
 MAX_LINE = 64 << 10
 MAX_HEADERS = 256
 MAX_HEAD = 256 << 10
 IDLE_TIMEOUT = 90
 FLUSH_TIMEOUT = 30
+LINGER_SECONDS = 10
 READ_BUFFER = 256 << 10
 _LIMITS: dict[str, Any] = {
     "max_line_size": MAX_LINE,
@@ -33,25 +34,34 @@ _USUAL_STARTS = frozenset({b"GET ", b"POST", b"PUT ", b"HEAD"})
 _OTHER_METHOD = re.compile(rb"(?!(?:GET|POST|PUT|HEAD|DELETE|PATCH|OPTIONS|PRI) )[A-Z_-]{1,32} /")
 
 
-class Sent(web.StreamResponse):
-    """Tells aiohttp that the answer has already been written to the transport."""
-
-    def __init__(self, keep_alive: bool) -> None:
-        super().__init__()
-        self._keep_alive = keep_alive
-
-    async def prepare(self, request: web.BaseRequest) -> None:
-        return None
-
-    async def write_eof(self, data: bytes = b"") -> None:
-        return None
-
-
-SENT, SENT_AND_CLOSE = Sent(True), Sent(False)
+#: Gets each request of a listener, and returns the answer.
+Route = Callable[["Client"], Awaitable[web.StreamResponse]]
+#: What a route returns if it has written the answer to the transport itself.
+SENT = web.StreamResponse()
 
 
 class Client(web.RequestHandler):
-    __slots__ = ("_head_bytes", "_head_timer", "_server", "feeder", "ip", "scheme", "tunnel")
+    """`message`, `body` and `reusable` are those of the request being served."""
+
+    __slots__ = (
+        "_body_left",
+        "_head_bytes",
+        "_head_timer",
+        "_server",
+        "_wrapped",
+        "body",
+        "body_sink",
+        "feeder",
+        "ip",
+        "message",
+        "origin",
+        "reusable",
+        "scheme",
+        "task",
+        "tunnel",
+    )
+    message: RawRequestMessage
+    task: asyncio.Task[None]
 
     def __init__(self, server: "Server") -> None:
         super().__init__(
@@ -64,16 +74,98 @@ class Client(web.RequestHandler):
         )
         self._server = server
         self._head_timer: asyncio.TimerHandle | None = None
-        self._head_bytes = 0
+        self._head_bytes = self._body_left = 0
+        self._wrapped: web.BaseRequest | None = None
+        self.body: StreamReader = EMPTY_PAYLOAD
+        self.body_sink: Callable[[bytes], None] | None = None
+        self.origin: Origin | None = None
         #: The transport whose bytes are being written to this client. It pauses when we do.
         self.feeder: asyncio.Transport | None = None
         #: Takes every byte from the client once a WebSocket is open.
         self.tunnel: Callable[[bytes], None] | None = None
 
+    async def start(self) -> None:
+        """Serve requests in turn.
+
+        aiohttp's own loop makes a task, a request and a writer for each, which would be a fifth
+        of what proxying it costs. Here a request that is proxied needs none of them.
+        """
+        loop, route, queue = self._loop, self._server.route, self._messages
+        try:
+            while not self._force_close:
+                if not queue:
+                    self._waiter = loop.create_future()
+                    await self._waiter
+                    self._waiter = None
+                message, self.body = queue.popleft()
+                assert self._parser is not None
+                self._parser.message_consumed()
+                if self._buffer_paused and len(queue) <= self._msg_queue_resume_size:
+                    self._resume_reading_if_drained()
+                self._wrapped = None
+                if isinstance(message, _ErrInfo):
+                    self._refuse_head(_malformed(message.exc))
+                    return
+                self.message = message
+                # What follows a refused upgrade is not a request.
+                self.reusable = not message.should_close and not (self._upgraded and not queue)
+                try:
+                    response = await route(self)
+                except ConnectionError:
+                    return
+                except Exception as error:
+                    response = self._server.refuse(error)
+                if response is not SENT or not self.body.is_eof():
+                    await self._finish(response)
+                if self._paused:
+                    await self.drain()
+                if not self.reusable:
+                    return
+                self._next_keepalive_close_time = idle_at = loop.time() + IDLE_TIMEOUT
+                if self._keepalive_handle is None:
+                    self._keepalive_handle = loop.call_at(idle_at, self._process_keepalive)
+        except ConnectionError:
+            pass
+        finally:
+            self._waiter = None
+            self.force_close()
+
+    def request(self) -> web.BaseRequest:
+        """The request being served, as aiohttp's handlers know it."""
+        if self._wrapped is None:
+            writer = StreamWriter(self, self._loop)
+            self._wrapped = web.BaseRequest(
+                self.message, self.body, self, writer, self.task, self._loop
+            )
+        return self._wrapped
+
+    async def _finish(self, response: web.StreamResponse) -> None:
+        """Send an aiohttp response, and read past what is left of the request."""
+        if response is not SENT:
+            _, lost = await self.finish_response(self.request(), response, None)
+            self.reusable = bool(response.keep_alive) and not lost
+        # Closing on unread bytes would reset the connection before the client had the answer.
+        try:
+            async with asyncio.timeout(LINGER_SECONDS):
+                while self.transport is not None and not self.body.is_eof():
+                    await read_some(self.body)
+        except (TimeoutError, Refusal):
+            self.reusable = False
+
+    def divert_body(self, length: int, sink: Callable[[bytes], None]) -> bool:
+        """Pass the rest of a sized body to `sink` unparsed, and so uncopied, if none is queued."""
+        if self.body.is_eof() or self.body._buffer or self._reading_paused:
+            return False
+        self._body_left, self.body_sink = length - self.body.total_bytes, sink
+        self._parser = self._new_parser(HttpRequestParser)
+        return True
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         self.ip = str((self.peername or ("",))[0])
         self.scheme = "https" if self.ssl_context else "http"
+        assert self._task_handler is not None
+        self.task = self._task_handler
 
     def connection_lost(self, exc: BaseException | None) -> None:
         if self._head_timer is not None:
@@ -84,21 +176,23 @@ class Client(web.RequestHandler):
         if self.tunnel is not None:
             self.tunnel(data)
             return
+        if self._body_left:
+            self._pass_body(data)
+            return
         seen = self._request_count
         awaiting_head = data and not self._messages and (self._waiter is not None or not seen)
         if awaiting_head and data[:4] not in _USUAL_STARTS and not self._head_bytes:
             self._admit_any_method(data)
-        super().data_received(data)
+        web.RequestHandler.data_received(self, data)
         if self._request_count != seen:
             if self._head_timer is not None:
                 self._head_timer.cancel()
                 self._head_timer, self._head_bytes = None, 0
-            message = self._messages[-1][0]
-            if isinstance(message, _ErrInfo) and self._current_request is not None:
-                # aiohttp would leave the handler waiting for a body that cannot come.
-                body = self._current_request.content
-                if not body.is_eof():
-                    body.set_exception(RequestPayloadError(message.message))
+            if not awaiting_head and not self.body.is_eof():
+                message = self._messages[-1][0]
+                if isinstance(message, _ErrInfo):
+                    # aiohttp would leave the handler waiting for a body that cannot come.
+                    self.body.set_exception(RequestPayloadError(message.message))
         elif awaiting_head:
             self._watch_partial_head(len(data))
 
@@ -140,39 +234,30 @@ class Client(web.RequestHandler):
             self.transport.abort()
         self.force_close()
 
-    def handle_error(
-        self,
-        request: web.BaseRequest,
-        status: int = 500,
-        exc: BaseException | None = None,
-        message: str | None = None,
-    ) -> web.StreamResponse:
-        if isinstance(exc, ConnectionError):
-            raise exc
-        if not isinstance(exc, HttpProcessingError):
-            return super().handle_error(request, status, exc, message)
-        if isinstance(exc, LineTooLong) or "Too many headers" in exc.message:
-            text = f"a request has at most {MAX_HEADERS} headers, and 64 KiB in a line"
-            refusal = Refusal(431, text, reason="headers_too_large")
-        else:
-            refusal = Refusal(
-                400, f"malformed request: {_cause(exc.message)}", reason="bad_framing"
-            )
-        response = self._server.refuse(refusal)
-        response.force_close()
-        return response
+    def _pass_body(self, data: bytes) -> None:
+        ours, next_request = data[: self._body_left], data[self._body_left :]
+        self._body_left -= len(ours)
+        if self.body_sink is not None:
+            self.body_sink(ours)
+        if not self._body_left:
+            self.body_sink = None
+            self.body.feed_eof()
+            self.data_received(next_request)
 
     def _admit_any_method(self, data: bytes) -> None:
         # The C parser knows a fixed list of methods; the Python one takes any.
         if _OTHER_METHOD.match(data) and not isinstance(self._parser, HttpRequestParserPy):
-            self._parser = HttpRequestParserPy(
-                self,
-                self._loop,
-                READ_BUFFER,
-                payload_exception=RequestPayloadError,
-                max_msg_queue_size=MAX_MSG_QUEUE_SIZE,
-                **_LIMITS,
-            )
+            self._parser = self._new_parser(HttpRequestParserPy)
+
+    def _new_parser(self, kind: type[HttpRequestParser]) -> HttpRequestParser:
+        return kind(
+            self,
+            self._loop,
+            READ_BUFFER,
+            payload_exception=RequestPayloadError,
+            max_msg_queue_size=MAX_MSG_QUEUE_SIZE,
+            **_LIMITS,
+        )
 
     def _watch_partial_head(self, size: int) -> None:
         self._head_bytes += size
@@ -199,20 +284,19 @@ class Client(web.RequestHandler):
 
 class Server(web.Server):
     def __init__(
-        self,
-        handler: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]],
-        refuse: Callable[[Refusal], web.Response],
-        header_timeout: float,
+        self, route: Route, refuse: Callable[[Exception], web.Response], header_timeout: float
     ) -> None:
-        super().__init__(handler, handler_cancellation=True)
+        super().__init__(self._unused, handler_cancellation=True)
+        self.route = route
         self.refuse = refuse
         self.header_timeout = header_timeout
 
+    @staticmethod
+    async def _unused(request: web.BaseRequest) -> web.StreamResponse:
+        raise AssertionError("Client.start calls the route itself")
+
     def __call__(self) -> Client:
         return Client(self)
-
-    def __len__(self) -> int:
-        return len(self._connections)
 
     async def close(self) -> None:
         """Cancel what is still running and drop every connection."""
@@ -234,43 +318,9 @@ def close_soon(transport: asyncio.Transport) -> None:
         transport.close()
 
 
-def invite_body(request: web.BaseRequest) -> None:
-    """Answer `Expect: 100-continue`. Call it only once the body is wanted."""
-    expects = request.headers.get("Expect", "").lower() == "100-continue"
-    if expects and request.version >= HttpVersion11 and request.transport is not None:
-        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-
-
-async def read_some(body: StreamReader) -> bytes:
-    """The next bytes of a request body, or none at its end."""
-    try:
-        return await body.readany()
-    except (RequestPayloadError, HttpProcessingError) as error:
-        text = f"malformed request body: {_cause(getattr(error, 'message', str(error)))}"
-        raise Refusal(400, text, reason="bad_framing") from None
-
-
-async def read_whole(request: web.BaseRequest, limit: int, seconds: float, too_large: int) -> bytes:
-    body = request.content
-    parts: list[bytes] = []
-    if body.is_eof():
-        parts.append(body.read_nowait())
-        size = len(parts[0])
-    elif (size := request.content_length or 0) <= limit:
-        invite_body(request)
-        size = 0
-        try:
-            async with asyncio.timeout(seconds):
-                while size <= limit and (part := await read_some(body)):
-                    parts.append(part)
-                    size += len(part)
-        except TimeoutError:
-            raise Refusal(408, f"the body took over {seconds:g} s", reason="body_timeout") from None
-    if size > limit:
-        raise Refusal(too_large, f"the body is larger than {limit} bytes", reason="body_too_large")
-    return b"".join(parts)
-
-
-def _cause(message: str) -> str:
-    """aiohttp's reason, without the bytes of the request that it quotes."""
-    return " ".join(re.split(r"""\s+b['"]""", message, maxsplit=1)[0].split()).rstrip(":")[:120]
+def _malformed(error: BaseException) -> Refusal:
+    message = getattr(error, "message", "")
+    if isinstance(error, LineTooLong) or "Too many headers" in message:
+        text = f"a request has at most {MAX_HEADERS} headers, and 64 KiB in a line"
+        return Refusal(431, text, reason="headers_too_large")
+    return Refusal(400, f"malformed request: {parser_cause(message)}", reason="bad_framing")

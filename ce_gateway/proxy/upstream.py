@@ -28,10 +28,12 @@ class Upstream(asyncio.Protocol):
         "_bodiless",
         "_buffered",
         "_drained",
+        "_new_future",
         "_on_lost",
         "_parser",
         "_remaining",
         "_waiter",
+        "chunked",
         "complete",
         "deadline",
         "failure",
@@ -51,6 +53,7 @@ class Upstream(asyncio.Protocol):
 
     def __init__(self, on_lost: Callable[["Upstream"], None]) -> None:
         self._on_lost = on_lost
+        self._new_future = asyncio.get_running_loop().create_future
         self._parser: HttpResponseParser | None = None
         self._waiter: asyncio.Future[None] | None = None
         self._drained: asyncio.Future[None] | None = None
@@ -66,7 +69,7 @@ class Upstream(asyncio.Protocol):
         self._bodiless = bodiless
         self._remaining = self._buffered = self.head_bytes = self.status = 0
         self.deadline = 0.0
-        self.complete = self.reusable = False
+        self.complete = self.reusable = self.chunked = False
         self.length: int | None = None
         self.headers: CIMultiDict[str] = CIMultiDict()
         self.trailers: CIMultiDict[str] | None = None
@@ -75,8 +78,8 @@ class Upstream(asyncio.Protocol):
 
     def changed(self) -> asyncio.Future[None]:
         """Resolves at the headers, at body parts if there is no sink, and at the end."""
-        self._waiter = asyncio.get_running_loop().create_future()
-        return self._waiter
+        self._waiter = waiter = self._new_future()
+        return waiter
 
     def take(self) -> list[bytes]:
         parts, self.parts = self.parts, []
@@ -113,7 +116,7 @@ class Upstream(asyncio.Protocol):
         self.reusable = False
         self.resume_writing()
         if not self.complete and self.failure is None:
-            framed = self.length is not None or "Transfer-Encoding" in self.headers
+            framed = self.length is not None or self.chunked
             if self.status == 101 or (self.status and not framed and exc is None):
                 self.complete = True
             elif self.status:
@@ -123,7 +126,7 @@ class Upstream(asyncio.Protocol):
         self._wake()
 
     def pause_writing(self) -> None:
-        self._drained = asyncio.get_running_loop().create_future()
+        self._drained = self._new_future()
         if self.feeder is not None and not self.feeder.is_closing():
             self.feeder.pause_reading()
 
@@ -220,6 +223,7 @@ class Upstream(asyncio.Protocol):
         if "Transfer-Encoding" in self.headers:
             if [c.strip().lower() for c in self.headers.getall("Transfer-Encoding")] != ["chunked"]:
                 raise ValueError("a transfer coding that cannot be passed on")
+            self.chunked = True
         elif (length := self.headers.get("Content-Length")) is not None and status != 101:
             self.length = int(length)
         self.status = status

@@ -32,6 +32,15 @@ _HISTOGRAMS = {
 }
 
 
+class ProtocolStats:
+    """The series that every call of one protocol touches."""
+
+    def __init__(self, stats: "RunnerStats", protocol: str) -> None:
+        self.inward = stats["stream_transfer_bytes_total", protocol, "in"]
+        self.outward = stats["stream_transfer_bytes_total", protocol, "out"]
+        self.successes = stats["app_calls_total", protocol, "success"]
+
+
 class RunnerStats(dict[tuple[str, ...], Series]):
     """`stats["session_ends_total", reason]` is that series of this runner."""
 
@@ -40,6 +49,9 @@ class RunnerStats(dict[tuple[str, ...], Series]):
         self.labels = (app, runner_id, mode)
         self._bound: list[tuple[Family[Any], tuple[str, ...]]] | None = []
         self.in_flight = self["app_calls_in_flight",]
+        self.by_protocol = {
+            name: ProtocolStats(self, name) for name in ("http", "sse", "websocket")
+        }
         self.call_duration = self._histogram("app_call_duration_seconds")
         self.header_duration = self._histogram("app_response_header_duration_seconds")
         self.upstream_duration = self._histogram("upstream_response_header_duration_seconds")
