@@ -2,6 +2,8 @@
 
 import logging
 
+import click
+
 from ce_gateway import ConfigError, hookimpl
 from ce_gateway.gateway import Config, Gateway
 from ce_gateway.settings import Listener, Section
@@ -21,6 +23,14 @@ def declare_hooks() -> object:
 @hookimpl
 def declare_settings() -> dict[str, type[Section]]:
     return {"chain": ChainSettings, "tickets": TicketSettings}
+
+
+@hookimpl
+def declare_commands() -> list[click.Command]:
+    from ce_gateway_tickets.chain_command import chain
+    from ce_gateway_tickets.key_command import key
+
+    return [chain, key]
 
 
 @hookimpl

@@ -9,8 +9,8 @@ from typing import Any, cast
 
 import aiohttp
 import msgspec
-from eth_account import Account
 
+from ce_gateway_tickets.accounts import Account
 from ce_gateway_tickets.chain import (
     Call,
     CancelUnlock,
@@ -32,6 +32,7 @@ from ce_gateway_tickets.keys import Key, checksummed, keccak
 from ce_gateway_tickets.rate import Observation
 from ce_gateway_tickets.rpc import At, Data, Node, NodeRefused, Quantity, calldata, to_hex
 from ce_gateway_tickets.settings import ChainSettings
+from ce_gateway_tickets.ticket import Ticket
 
 BROKER, ROUNDS, BONDING = "TicketBroker", "RoundsManager", "BondingManager"
 REDEEM = (
@@ -67,6 +68,13 @@ class _Receipt(msgspec.Struct, rename="camel"):
     block_hash: Data
     block_number: Quantity
     logs: list[_Log]
+
+
+def redeem_calldata(ticket: Ticket) -> bytes:
+    params = ticket.params
+    parties, odds = (params.recipient, ticket.sender), (params.face_value, params.win_prob)
+    fields = (*parties, *odds, ticket.nonce, params.rand_hash, params.aux_data)
+    return calldata(REDEEM, fields, ticket.signature, int.from_bytes(ticket.rand))
 
 
 class EthereumChain(Chain):
@@ -284,11 +292,7 @@ class EthereumChain(Chain):
         broker = self._contract(BROKER)
         match call:
             case Redeem(ticket):
-                params, rand = ticket.params, int.from_bytes(ticket.rand)
-                parties = params.recipient, ticket.sender
-                odds = params.face_value, params.win_prob
-                fields = (*parties, *odds, ticket.nonce, params.rand_hash, params.aux_data)
-                return broker, calldata(REDEEM, fields, ticket.signature, rand), 0
+                return broker, redeem_calldata(ticket), 0
             case Fund(deposit, reserve):
                 data = calldata("fundDepositAndReserve(uint256,uint256)", deposit, reserve)
                 return broker, data, deposit + reserve

@@ -21,7 +21,7 @@ STANDARD_COST, LIGHT_COST = 1 << 18, 1 << 12
 
 def read_keystore(path: Path, password: str) -> Key:
     """Raises ValueError."""
-    from eth_account import Account
+    from ce_gateway_tickets.accounts import Account
 
     text = read_text(path)
     try:
@@ -34,7 +34,7 @@ def read_keystore(path: Path, password: str) -> Key:
 
 def write_keystore(path: Path, key: Key, password: str, light: bool = False) -> None:
     """Raises ValueError. It never replaces a file."""
-    from eth_account import Account
+    from ce_gateway_tickets.accounts import Account
 
     cost = LIGHT_COST if light else STANDARD_COST
     _create(path, json.dumps(Account.encrypt(key.secret, password, "scrypt", cost)))

@@ -1,0 +1,138 @@
+"""What `ce-gateway chain status` shows. Wei are strings, since JSON readers round large numbers."""
+
+import sqlite3
+from contextlib import closing, suppress
+from datetime import UTC, datetime
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from ce_gateway import ConfigError
+from ce_gateway.gateway import Config, Gateway
+from ce_gateway.money import decimal_text
+from ce_gateway.store import StoreUnavailable
+from ce_gateway_tickets.chain import Chain
+from ce_gateway_tickets.keys import checksummed
+from ce_gateway_tickets.rate import RateUnavailable
+from ce_gateway_tickets.settings import TicketSettings
+from ce_gateway_tickets.treasury import connected, ether, keys_of
+from ce_gateway_tickets.winners import OPEN_STATES, Winner, Winners, decode_winner
+
+MAX_ROWS = 20
+
+
+async def gather(config: Config) -> dict[str, Any]:
+    addresses = {role: key.address for role, key in keys_of(config).items()}
+    tickets = config.section(TicketSettings)
+    if tickets and tickets.recipient:
+        addresses["recipient"] = tickets.recipient
+    async with connected(config, *addresses.values()) as (chain, rate):
+        head, wei_per_usd = chain.head(), None
+        await rate.refresh()
+        with suppress(RateUnavailable):
+            wei_per_usd = decimal_text(rate.wei_per_usd(), 6)
+        accounts = [await _account(chain, *each) for each in addresses.items()]
+        winners = await _stored_winners(config, Winners(chain.name)) if tickets else []
+    winners.sort(key=lambda winner: (winner.state not in OPEN_STATES, -winner.won_at))
+    unsettled = [winner for winner in winners if winner.state in OPEN_STATES]
+    return {
+        "chain": chain.name,
+        "block": head.block,
+        "round": head.current_round,
+        "wei_per_usd": wei_per_usd,
+        "accounts": accounts,
+        "unredeemed": str(sum(winner.ticket.params.face_value for winner in unsettled)),
+        "winners": [_winner(winner) for winner in winners],
+    }
+
+
+async def _account(chain: Chain, role: str, address: bytes) -> dict[str, object]:
+    funds = await chain.read_funds(address, address)
+    return {
+        "role": role,
+        "address": checksummed(address),
+        "active": address in chain.head().active,
+        "wallet": str(await chain.balance(address)),
+        "deposit": str(funds.deposit),
+        "reserve": str(funds.reserve),
+        "withdraw_round": funds.withdraw_round,
+        "fees": str(await chain.earned_fees(address)),
+    }
+
+
+def _winner(winner: Winner) -> dict[str, object]:
+    """Without the rand, which is a secret until the ticket is redeemed."""
+    params = winner.ticket.params
+    return {
+        "ticket": f"0x{winner.ticket.hash.hex()}",
+        "payer": checksummed(winner.ticket.sender),
+        "won_at": datetime.fromtimestamp(winner.won_at, UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        "state": winner.state,
+        "face_value": str(params.face_value),
+        "paid": str(winner.paid),
+        "creation_round": params.creation_round,
+        "redeemable_from_block": params.expiration_block,
+        "transaction": f"0x{winner.attempts[-1].hash.hex()}" if winner.attempts else None,
+        "note": winner.note,
+    }
+
+
+async def _stored_winners(config: Config, winners: Winners) -> list[Winner]:
+    spaces = winners.open_space, winners.settled_space
+    # Never started, so it takes no lock and listens nowhere.
+    gateway = Gateway(config)
+    try:
+        if (store := await gateway.hooks.open_store.first(gateway=gateway)) is not None:
+            try:
+                found = await store.scan(spaces[0]) | await store.scan(spaces[1])
+            finally:
+                await store.close()
+            return [decode_winner(value) for value in found.values()]
+    except StoreUnavailable:
+        raise ConfigError("cannot read the winners: the shared store is unavailable") from None
+    path = config.core.data_dir / "state.sqlite"
+    if not path.exists():
+        return []
+    query = "SELECT value FROM entries WHERE key GLOB ? OR key GLOB ?"
+    try:
+        with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as db:
+            rows = db.execute(query, [f"{space}/*" for space in spaces]).fetchall()
+    except sqlite3.Error as error:
+        raise ConfigError(f"cannot read {path}: {error}") from None
+    return [decode_winner(value) for (value,) in rows]
+
+
+def show(statement: dict[str, Any]) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    rate = statement["wei_per_usd"]
+    console.print(
+        f"Chain {statement['chain']}{' (play money)' if statement['chain'] == 'dev' else ''}: "
+        f"block {statement['block']}, round {statement['round']}, "
+        + (f"{rate} wei per USD" if rate else "no current USD rate"),
+        soft_wrap=True,
+    )
+    for account in statement["accounts"]:
+        standing = "in the active set" if account["active"] else "not in the active set"
+        console.print(f"\n{account['role']}: {account['address']}, {standing}", soft_wrap=True)
+        for name in ("wallet", "deposit", "reserve", "fees"):
+            console.print(f"  {name:<8} {ether(int(account[name]))}")
+        if account["withdraw_round"]:
+            console.print(f"  can be withdrawn from round {account['withdraw_round']}")
+    winners = statement["winners"]
+    console.print(f"\nWinners: {len(winners)}, {ether(int(statement['unredeemed']))} unredeemed")
+    if winners:
+        more = "more with --json" if len(winners) > MAX_ROWS else None
+        table = Table("ticket", "payer", "face value", "state", "", box=None, caption=more)
+        for each in winners[:MAX_ROWS]:
+            face_value = ether(int(each["face_value"]))
+            cells = each["ticket"][:10], each["payer"][:10], face_value, each["state"]
+            table.add_row(*cells, _detail(each, statement["block"]))
+        console.print(table)
+
+
+def _detail(winner: dict[str, Any], block: int) -> str:
+    if winner["state"] == "confirmed":
+        return f"paid {ether(int(winner['paid']))}"
+    blocks = winner["redeemable_from_block"] - block
+    return f"due in {blocks} blocks" if blocks > 0 else str(winner["note"])

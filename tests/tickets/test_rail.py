@@ -1,0 +1,327 @@
+"""Challenges and payments, as a payer meets them."""
+
+import asyncio
+import base64
+import random
+import time
+from fractions import Fraction
+
+import pytest
+
+from ce_gateway_tickets import wire
+from ce_gateway_tickets import wire_pb2 as pb
+from ce_gateway_tickets.keys import Key
+from ce_gateway_tickets.ticket import M, minimal
+from tests.support.programs import free_port
+from tests.support.tickets import Payer
+from tests.tickets.prices import CERTAIN, FEE, FIXED, LIVE, PER_SECOND
+
+
+def edited(headers, name, edit):
+    message = wire.decode(pb.Payment if name == wire.PAYMENT else pb.SegData, headers[name])
+    edit(message)
+    return headers | {name: wire.encode(message)}
+
+
+async def credited(orch):
+    earned = await orch.gateway.store.get("earned/tickets/echo") or b"0"
+    return Fraction(earned.decode())
+
+
+async def test_discovery_gives_prices_in_wei_rounded_up(world):
+    orch = await world.open(LIVE)
+    await orch.register(runner_id="r2", price_info={"price": "1", "unit": "hour"})
+    await orch.register(runner_id="r3", price_info=FIXED)
+    assert [runner["price_info"] for runner in await orch.runners()] == [
+        {"price": PER_SECOND, "currency": "wei", "unit": "seconds", "price_usd": 0.0002},
+        {"price": 138888888889, "currency": "wei", "unit": "seconds", "price_usd": 1 / 3600},
+        {"price": FEE, "currency": "wei", "unit": "fixed", "price_usd": 0.001},
+    ]
+
+
+async def test_one_ticket_buys_one_fixed_call_and_the_app_sees_no_payment(world, app):
+    orch = await world.open(FIXED, "single-shot")
+    challenge = await world.challenge()
+    head, info = world.chain.head(), challenge.info
+    assert challenge.payment_url == f"{orch.url}/apps/r1/session/{challenge.manifest_id}/payment"
+    assert challenge.body["orchestrator"] == info.transcoder == orch.url
+    assert info.address == challenge.params.recipient == world.key.address
+    assert (challenge.price, info.price_info.pixelsPerUnit) == (FEE, 1)
+    assert 0 < challenge.params.expiration_block - head.block <= 40
+    assert info.auth_token.expiration == pytest.approx(time.time() + 3600, abs=60)
+
+    headers = challenge.pay(1)
+    assert [(await world.ask(headers)).status for _ in range(2)] == [200, 403]
+    assert (await world.ask(challenge.pay(1))).status == 402
+    (request,) = app.requests
+    assert not any(name in request.headers for name in headers)
+    assert await credited(orch) == challenge.params.ev
+    assert await orch.metric("tickets_accepted_total") == 1
+
+
+async def test_a_request_with_no_usable_address_gets_an_error_and_no_challenge(dev):
+    await dev.open()
+    half = {wire.PAYMENT: (await dev.challenge()).pay()[wire.PAYMENT]}
+    for headers in ({}, half, {wire.PAYER: "0x12"}, {wire.PAYER: "0x" + "g" * 40}):
+        response = await dev.ask(headers)
+        assert response.status == 402
+        assert list(await response.json()) == ["error"]
+    lower = await dev.payer.challenged(await dev.ask({wire.PAYER: dev.payer.address.lower()}))
+    assert (await dev.ask(lower.pay())).status == 200
+
+
+async def test_challenges_store_nothing_and_ask_the_node_nothing(ethereum):
+    orch = await ethereum.open(chain={"poll_interval": "1h", "max_head_age": "2h"})
+    store, transact, writes = orch.gateway.store, orch.gateway.store.transact, []
+
+    def noted(change):
+        def run(tx):
+            result = change(tx)
+            writes.extend(key for key in tx.writes if not key.startswith("clock/"))
+            return result
+
+        return transact(run)
+
+    store.transact, calls = noted, len(ethereum.relay.calls)
+    challenges = [await ethereum.challenge(Payer()) for _ in range(50)]
+    await challenges[0].refreshed(orch.http, orch.url)
+    assert len({challenge.params.rand_hash for challenge in challenges}) == 50
+    assert (writes, len(ethereum.relay.calls)) == ([], calls)
+    await ethereum.session()
+    assert writes and len(ethereum.relay.calls) > calls
+
+
+async def test_of_racing_copies_of_a_payment_one_is_credited(dev):
+    orch = await dev.open()
+    challenge = await dev.session()
+    headers = challenge.pay(30)
+    answers = await asyncio.gather(*(dev.top_up(challenge, headers) for _ in range(10)))
+    assert sorted(answer.status for answer in answers) == [200] + [403] * 9
+    assert await credited(orch) == 31 * challenge.params.ev
+
+
+async def test_a_batch_counts_whole_or_not_at_all_in_any_order(dev):
+    orch = await dev.open()
+    challenge = await dev.session()
+    for nonces, status in (
+        ([599, 7], 200),
+        ([8, 7], 403),
+        ([8, 8], 403),
+        ([8, 0], 403),
+        ([8, 600], 403),
+        ([8, 2**32 + 9], 403),
+        ([], 403),
+        (range(8, 109), 403),
+        (range(8, 108), 200),
+    ):
+        assert (await dev.top_up(challenge, challenge.pay(nonces=nonces))).status == status, nonces
+    assert await credited(orch) == 103 * challenge.params.ev
+
+
+async def test_a_top_up_answers_with_its_challenge(dev):
+    await dev.open()
+    challenge = await dev.session()
+    assert await (await dev.top_up(challenge, challenge.pay())).json() == challenge.body
+
+
+async def test_a_payment_cannot_move_to_another_runner_session_or_payer(dev):
+    orch = await dev.open()
+    await orch.register(runner_id="r2", **dev.runner)
+    first, second, unopened = await dev.session(), await dev.session(), await dev.challenge()
+    assert (await dev.ask(unopened.pay(), "r2")).status == 403
+    assert (await dev.top_up(second, first.pay())).status == 403
+    moved = first.pay() | {wire.SEGMENT: second.pay()[wire.SEGMENT]}
+    assert (await dev.top_up(second, moved)).status == 403
+    unopened.payer = first.payer = Payer()
+    assert (await dev.ask(unopened.pay())).status == 403
+    assert (await dev.top_up(first, first.pay())).status == 403
+    assert await credited(orch) == 2 * first.params.ev
+
+
+async def test_parameters_that_the_payer_has_changed_are_refused(dev):
+    await dev.open()
+
+    def shift_a_byte(info):
+        params = info.ticket_params
+        params.face_value, params.win_prob = (
+            params.face_value + params.win_prob[:1],
+            params.win_prob[1:],
+        )
+
+    for edit in (
+        shift_a_byte,
+        lambda info: setattr(info.ticket_params, "face_value", minimal(10**16)),
+        lambda info: setattr(info.ticket_params, "win_prob", minimal(M - 1)),
+        lambda info: setattr(info.ticket_params, "expiration_block", minimal(2**40)),
+        lambda info: setattr(info.ticket_params, "recipient", Key.generate().address),
+        lambda info: setattr(info.ticket_params, "recipient_rand_hash", bytes(32)),
+        lambda info: setattr(info.ticket_params, "seed", b"\1"),
+        lambda info: setattr(info.ticket_params.expiration_params, "creation_round", 1),
+        lambda info: setattr(info.price_info, "pricePerUnit", 1),
+        lambda info: setattr(info.price_info, "pixelsPerUnit", 2),
+        lambda info: setattr(info.auth_token, "expiration", 2**40),
+    ):
+        challenge = await dev.challenge()
+        edit(challenge.info)
+        assert (await dev.ask(challenge.pay())).status == 403
+
+
+async def test_malformed_headers_get_their_status_and_spend_nothing(dev):
+    await dev.open()
+    challenge = await dev.session()
+    good = challenge.pay(2)
+    for junk in ("!!!", "QUJD=", "\u00e9", base64.b64encode(b"\xff" * 40).decode(), "CgA="):
+        assert (await dev.top_up(challenge, good | {wire.PAYMENT: junk})).status == 403
+        assert (await dev.top_up(challenge, good | {wire.SEGMENT: junk})).status == 402
+        assert (await dev.ask(good | {wire.SEGMENT: junk})).status == 403
+    for name, edit in (
+        (wire.PAYMENT, lambda m: setattr(m, "sender", m.sender[1:])),
+        (wire.PAYMENT, lambda m: setattr(m.ticket_params, "face_value", bytes([1] * 33))),
+        (wire.PAYMENT, lambda m: setattr(m.ticket_params, "win_prob", b"")),
+        (wire.PAYMENT, lambda m: setattr(m.expiration_params, "creation_round", -1)),
+        (wire.PAYMENT, lambda m: setattr(m.ticket_sender_params[1], "sig", bytes(65))),
+        (wire.PAYMENT, lambda m: setattr(m.ticket_sender_params[1], "sender_nonce", 99)),
+        (wire.SEGMENT, lambda m: setattr(m, "hash", b"")),
+        (wire.SEGMENT, lambda m: setattr(m, "sig", Key.generate().sign(b"other"))),
+    ):
+        assert (await dev.top_up(challenge, edited(good, name, edit))).status == 403
+    assert (await dev.top_up(challenge, {})).status == 402
+    assert (await dev.top_up(challenge, good)).status == 200
+
+
+async def test_one_copy_of_the_creation_round_is_enough(dev):
+    await dev.open()
+    challenge = await dev.session()
+    for holder in (lambda m: m, lambda m: m.ticket_params):
+        headers = edited(
+            challenge.pay(), wire.PAYMENT, lambda m, h=holder: h(m).ClearField("expiration_params")
+        )
+        assert (await dev.top_up(challenge, headers)).status == 200
+
+
+async def test_a_refresh_renews_the_parameters_and_keeps_the_price(world, http):
+    orch = await world.open(tickets={"params_lifetime_blocks": 1000})
+    old = await world.session(20)
+    await orch.register(secret=world.secret, **world.runner | {"price_info": {"price": 1}})
+    new = await old.refreshed(http, orch.url)
+    assert (new.manifest_id, new.price) == (old.manifest_id, old.price)
+    assert new.params.rand_hash != old.params.rand_hash
+    assert (await world.top_up(new, new.pay())).status == 200
+    assert (await world.top_up(old, old.pay())).status == 200
+
+
+async def test_refresh_is_at_the_origin_too_and_refuses_strangers(orchestrator, http):
+    sections = {"chain": {"network": "dev"}, "tickets": {}}
+    orch = await orchestrator(sections=sections, service_url="http://gpu.example/lp")
+    origin, orch.url, payer = orch.url, f"{orch.url}/lp", Payer()
+    await orch.register(price_info=LIVE)
+    challenge = await payer.challenged(await orch.try_reserve(headers=payer.headers))
+    for base in (origin, orch.url):
+        assert (await challenge.refreshed(http, base)).payment_url == challenge.payment_url
+    for body, status in (
+        ({"sender": Payer().address, "manifest_id": challenge.manifest_id}, 404),
+        ({"sender": payer.address, "manifest_id": "session_\u00e9"}, 404),
+        ({"sender": payer.address, "manifest_id": ""}, 400),
+        ({"sender": "0x12", "manifest_id": challenge.manifest_id}, 400),
+        ({"sender": 1e300}, 400),
+        ([], 400),
+    ):
+        assert (await http.post(f"{origin}/refresh-payment", json=body)).status == status, body
+
+
+async def test_parameters_end_at_their_expiration_block(world):
+    await world.open()
+    challenge = await world.session(50)
+    await world.blocks(challenge.params.expiration_block - world.chain.head().block)
+    response = await world.top_up(challenge, challenge.pay())
+    assert response.status == 403
+    assert "parameters have expired" in await response.text()
+
+
+async def test_an_auth_token_lasts_an_hour_though_the_chain_stands_still(ethereum, monkeypatch):
+    await ethereum.open(chain={"wei_per_usd": 5 * 10**14})
+    challenge = await ethereum.session(50)
+    monkeypatch.setattr(time, "time", lambda: challenge.info.auth_token.expiration + 1)
+    response = await ethereum.top_up(challenge, challenge.pay())
+    assert response.status == 403
+    assert "auth token has expired" in await response.text()
+
+
+async def test_a_fee_for_a_call_that_never_reached_the_app_is_good_once_more(dev, app):
+    orch = await dev.open(FIXED, "single-shot", tickets={"params_lifetime_blocks": 1000})
+    await orch.register(
+        secret=dev.secret, runner_url=f"http://127.0.0.1:{free_port()}", **dev.runner
+    )
+    challenge, late = await dev.challenge(), (await dev.challenge()).pay()
+    headers = challenge.pay()
+    assert [(await dev.ask(each)).status for each in (headers, late)] == [502, 502]
+    await orch.register(secret=dev.secret, **dev.runner)
+    assert [(await dev.ask(headers)).status for _ in range(2)] == [200, 403]
+    await dev.blocks(1000)
+    assert (await dev.ask(late)).status == 403
+    assert len(app.requests) == 1
+    assert await credited(orch) == 2 * challenge.params.ev
+
+
+async def test_a_disk_fault_answers_503_and_the_same_payment_then_counts(dev):
+    orch = await dev.open(tickets=CERTAIN)
+    challenge = await dev.session(20)
+    database, headers = await orch.gateway.store.open(), challenge.pay(2)
+    full = "CREATE TRIGGER full BEFORE INSERT ON entries BEGIN SELECT RAISE(FAIL, 'full'); END"
+    await database.run(lambda db: db.execute(full))
+    assert (await dev.top_up(challenge, headers)).status == 503
+    await database.run(lambda db: db.execute("DROP TRIGGER full"))
+    assert len(await dev.winners()) == 20
+    assert (await dev.top_up(challenge, headers)).status == 200
+    assert await orch.metric("ticket_winners_total") == len(await dev.winners()) == 22
+
+
+async def test_no_ticket_is_taken_while_there_is_no_room_for_a_winner(dev, http):
+    orch = await dev.open(tickets=CERTAIN | {"max_winners": 20})
+    challenge = await dev.session(20)
+    assert (await dev.top_up(challenge, challenge.pay())).status == 503
+    assert "max_winners" in await (await http.get(f"{orch.admin_url}/readyz")).text()
+
+
+async def test_a_price_that_payers_cannot_meet_is_pointed_out(dev, caplog):
+    orch = await dev.open()
+    assert "cannot make its first payment" not in caplog.text
+    await orch.register(runner_id="dear", price_info={"price": 100})
+    assert 'runner "dear": a signer with default limits cannot make' in caplog.text
+    assert (await orch.heartbeat(runner_id="r3", price_info={"price": 10**9})).status == 400
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_credit_is_exactly_the_value_of_distinct_verified_tickets(dev, seed):
+    rng = random.Random(seed)
+    orch = await dev.open(tickets={"face_value": 10**12, "params_lifetime_blocks": 3000})
+    challenges = [await dev.session(50) for _ in range(3)]
+    spent = {(challenge, nonce) for challenge in challenges for nonce in range(1, 51)}
+    stopped = set()
+    for step in range(120):
+        challenge = rng.choice(challenges)
+        if step in (80, 100):
+            await orch.http.post(challenge.payment_url.replace("/payment", "/stop"))
+            stopped.add(challenge)
+        nonces = [rng.randrange(45, 110) for _ in range(rng.randint(1, 3))]
+        headers, damaged = challenge.pay(nonces=nonces), rng.random() < 0.4
+        if damaged:
+            name = rng.choice([wire.PAYMENT, wire.SEGMENT])
+            data = bytearray(base64.b64decode(headers[name]))
+            data[rng.randrange(len(data))] ^= 1 << rng.randrange(8)
+            headers[name] = base64.b64encode(data).decode()
+        before = await credited(orch)
+        status = (await dev.top_up(challenge, headers)).status
+        gained = (await credited(orch) - before) / challenge.params.ev
+        tickets = {(challenge, nonce) for nonce in nonces}
+        fresh = len(tickets - spent) == len(nonces) and challenge not in stopped
+        if damaged and status == 200:
+            # A changed tag can turn a whole field into an unknown one, which is skipped.
+            kept = wire.decode(pb.Payment, headers[wire.PAYMENT]).ticket_sender_params
+            tickets = {(challenge, each.sender_nonce) for each in kept} & tickets - spent
+        elif not damaged:
+            assert (status == 200) == fresh
+        assert status in (200, 402, 403, 404)
+        assert gained == (len(tickets) if status == 200 else 0)
+        spent |= tickets if status == 200 else set()
+    assert await credited(orch) == len(spent) * challenges[0].params.ev
