@@ -33,7 +33,7 @@ class WrongChain(ChainUnavailable):
 
 
 class Reverted(Exception):
-    """The contract would refuse a call, for this reason."""
+    """A call would fail, for this reason."""
 
 
 class Head(NamedTuple):

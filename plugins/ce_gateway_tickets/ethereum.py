@@ -170,8 +170,10 @@ class EthereumChain(Chain):
             await self._node.ask(Data, "eth_sendRawTransaction", to_hex(signed.raw))
         except NodeRefused:
             # Each kind of node has its own words for "I have this already".
-            known = await self._node.ask(object, "eth_getTransactionByHash", to_hex(signed.hash))
-            if known is None:
+            known = await self._node.ask(
+                msgspec.Raw, "eth_getTransactionByHash", to_hex(signed.hash)
+            )
+            if bytes(known) == b"null":
                 raise
 
     async def receipt(self, transaction_hash: bytes) -> Receipt | None:
@@ -268,7 +270,11 @@ class EthereumChain(Chain):
     async def _gas(self, key: Key, call: Call) -> int:
         to, data, value = self._encode(key, call)
         trial = {"from": to_hex(key.address), "to": to_hex(to), "data": to_hex(data)}
-        gas = await self._node.ask(Quantity, "eth_estimateGas", trial | {"value": hex(value)})
+        try:
+            gas = await self._node.ask(Quantity, "eth_estimateGas", trial | {"value": hex(value)})
+        except NodeRefused as error:
+            # Any refusal counts: one call that cannot run must not hold up those behind it.
+            raise Reverted(error.said.removeprefix("execution reverted: ")) from None
         return gas * 3 // 2
 
     def _sign(self, key: Key, call: Call, nonce: int, gas: int, max_fee: int, tip: int) -> Signed:

@@ -151,7 +151,9 @@ class Rail:
         reply = self._body(terms, wire.write_params(params), batch.token) if quote.session else {}
         proof = f"{params.rand_hash.hex()} {nonces:x}"
         amount = Fraction(count * params.face_value * params.win_prob, M)
-        return Payment(terms, terms.holder, amount, proof, update=update, reply=reply)
+        return Payment(
+            terms, terms.holder, amount, proof, update=update, reply=reply, on_credit=on_credit
+        )
 
     def _wei(self, price: Price, too_dear: int = 503) -> int:
         wei = price.convert(self._rate.wei_per_usd())

@@ -172,6 +172,7 @@ class Redeemer:
                 signed_at=time.time(),
                 note="",
             )
+            self._look_again.pop(ticket.signature, None)
             await self._send(winner)
             newest, next_nonce = signed.hash, nonce + 1
             claimed[ticket.sender] += ticket.params.face_value

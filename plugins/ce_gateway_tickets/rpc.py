@@ -8,7 +8,7 @@ import eth_abi
 import msgspec
 from eth_abi.exceptions import DecodingError
 
-from ce_gateway_tickets.chain import ChainUnavailable, Reverted
+from ce_gateway_tickets.chain import ChainUnavailable
 from ce_gateway_tickets.keys import keccak
 
 T = TypeVar("T")
@@ -20,7 +20,9 @@ At = str | dict[str, object]
 
 
 class NodeRefused(ChainUnavailable):
-    """The node answered with an error."""
+    def __init__(self, method: str, said: str) -> None:
+        super().__init__(f"the node refused {method}: {said}")
+        self.said = said
 
 
 class Quantity(int):
@@ -32,7 +34,6 @@ class Data(bytes):
 
 
 class _Error(msgspec.Struct):
-    code: int = 0
     message: str = ""
 
 
@@ -63,7 +64,6 @@ class Node:
         self._http = http
 
     async def ask(self, shape: type[T], method: str, *params: object) -> T:
-        """Raises `ChainUnavailable`, or `Reverted` for an estimate that the contract refuses."""
         body = await self._post({"jsonrpc": "2.0", "id": 1, "method": method, "params": params})
         try:
             reply = msgspec.json.decode(body, type=_Reply)
@@ -71,10 +71,7 @@ class Node:
                 return msgspec.json.decode(reply.result, type=shape, dec_hook=_from_hex)
         except (msgspec.MsgspecError, ValueError, RecursionError):
             raise ChainUnavailable(f"the node's answer to {method} is not understood") from None
-        message = reply.error.message[:200]
-        if method == "eth_estimateGas" and (reply.error.code == 3 or "revert" in message.lower()):
-            raise Reverted(message.removeprefix("execution reverted: "))
-        raise NodeRefused(f"the node refused {method}: {message}")
+        raise NodeRefused(method, re.sub(r"[^ -~]", "?", reply.error.message[:200]))
 
     async def read(
         self, contract: bytes, signature: str, *arguments: object, returns: str, at: At = "latest"

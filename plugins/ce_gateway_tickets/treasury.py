@@ -89,7 +89,7 @@ async def transact(
         try:
             signed = await chain.prepare(key, call, nonce)
         except Reverted as reason:
-            raise click.ClickException(f"the contract refuses: {reason}") from None
+            raise click.ClickException(f"it would fail: {reason}") from None
         click.echo(f"Gas costs at most {ether(signed.gas * signed.max_fee)}.")
         if submit:
             await _submit(chain, signed)

@@ -1,6 +1,7 @@
 """From a winning ticket to money."""
 
 import asyncio
+import re
 
 import pytest
 
@@ -221,11 +222,11 @@ async def test_nothing_new_is_signed_while_a_send_is_uncertain(ethereum):
 
 
 async def test_a_key_with_no_gas_money_keeps_its_winners_and_says_why(ethereum, caplog):
-    await ethereum.win()
+    await ethereum.win(tickets=IMPATIENT)
     address = to_hex(ethereum.key.address)
     await ethereum.anvil.rpc("anvil_setBalance", address, "0x1")
     await ethereum.blocks(40)
-    await eventually(lambda: "insufficient funds" in caplog.text.lower())
+    await eventually(lambda: re.search("insufficient funds|exceeds allowance", caplog.text, re.I))
     await ethereum.anvil.rpc("anvil_setBalance", address, hex(ETH))
     assert await outcomes(ethereum) == [("confirmed", FACE)]
 

@@ -1,0 +1,205 @@
+"""A chain behind a node: its faults, its clock and its price feed."""
+
+import asyncio
+import sys
+import time
+from fractions import Fraction
+
+import pytest
+from aiohttp import web
+
+from ce_gateway import ConfigError
+from ce_gateway_tickets.chain import ChainUnavailable
+from ce_gateway_tickets.keys import Key, checksummed
+from ce_gateway_tickets.rate import FeedRate, Observation, RateUnavailable
+from tests.support.waiting import eventually
+from tests.tickets.prices import CERTAIN, FACE
+
+SET_ROUND = "setRound(uint80,int256,uint256,uint80)"
+BY_HAND = {"poll_interval": "1h", "max_head_age": "2h"}
+
+
+async def readiness(world):
+    response = await world.orch.http.get(f"{world.orch.admin_url}/readyz")
+    return "" if response.status == 200 else await response.text()
+
+
+async def test_while_the_node_is_down_payers_get_503_and_nothing_is_lost(ethereum, http, caplog):
+    challenge = await ethereum.win(60, chain={"max_head_age": "3s"})
+    headers, refresh = challenge.pay(), {"sender": ethereum.payer.address}
+    refresh["manifest_id"] = challenge.manifest_id
+    ethereum.relay.down = True
+    ethereum.chain.forget_funds()
+    assert (await ethereum.top_up(challenge, headers)).status == 503
+    assert "cannot reach the node" in await eventually(lambda: readiness(ethereum))
+    assert (await ethereum.ask(ethereum.payer.headers)).status == 503
+    assert (await http.post(f"{ethereum.orch.url}/refresh-payment", json=refresh)).status == 503
+    await ethereum.passes()
+
+    ethereum.relay.down = False
+    await eventually(lambda: ethereum.chain.fault is None)
+    assert (await ethereum.top_up(challenge, headers)).status == 200
+    assert await ethereum.orch.metric("unredeemed_value") == 61 * FACE
+    assert "an-api-key" not in caplog.text
+
+
+async def test_a_node_that_has_been_killed_makes_the_gateway_unready(ethereum):
+    await ethereum.open(chain={"rpc_url": ethereum.anvil.url, "max_head_age": "1s"})
+    ethereum.anvil.process.kill()
+    await eventually(lambda: "cannot reach the node" in (ethereum.chain.fault or ""))
+    assert "cannot reach the node" in await readiness(ethereum)
+
+
+async def test_a_gateway_starts_without_its_node_and_catches_up(ethereum):
+    ethereum.relay.down = True
+    await ethereum.open()
+    assert await ethereum.orch.runners() == []
+    assert (await ethereum.ask(ethereum.payer.headers)).status == 503
+    ethereum.relay.down = False
+    await eventually(ethereum.orch.runners)
+    await ethereum.session()
+
+
+async def test_any_answer_that_makes_no_sense_is_a_passing_fault(ethereum):
+    await ethereum.open(chain=BY_HAND)
+    headers = (await ethereum.challenge()).pay()
+    for reply in (
+        lambda: web.Response(status=429),
+        lambda: web.Response(text="<html>"),
+        lambda: web.Response(text='{"result":' + "[" * 100_000),
+        lambda: {"result": "0x"},
+        lambda: {"result": None},
+        lambda: {"result": 5},
+        lambda: {"error": {"code": 3, "message": "execution reverted"}},
+        list,
+    ):
+
+        async def answer(call, forward, reply=reply):
+            return reply()
+
+        ethereum.relay.intercept["eth_call"] = answer
+        assert (await ethereum.ask(headers)).status == 503
+    ethereum.relay.intercept.clear()
+    assert (await ethereum.ask(headers)).status == 200
+    assert sys.getrecursionlimit() < 10_000
+
+
+async def test_payments_at_once_share_one_read_of_the_payers_funds(ethereum):
+    await ethereum.open(chain=BY_HAND)
+    payments = [(await ethereum.challenge()).pay() for _ in range(20)]
+    ethereum.relay.calls.clear()
+    answers = await asyncio.gather(*map(ethereum.ask, payments))
+    assert {answer.status for answer in answers} == {200}
+    assert len(ethereum.relay.calls) == 3
+
+
+async def test_another_chain_or_controller_stops_start_up(ethereum):
+    for chain, complaint in (
+        ({"chain_id": 1}, "the node is on chain 31337, not 1"),
+        ({"controller": checksummed(Key.generate().address)}, "is not a contract"),
+    ):
+        with pytest.raises(ConfigError, match=complaint):
+            await ethereum.open(chain=chain)
+
+
+async def test_on_arbitrum_the_clock_is_the_l1_block_and_never_goes_back(ethereum):
+    l1, age = 24_000_000, 0
+
+    async def as_arbitrum(call, forward):
+        reply = await forward()
+        reply["result"] |= {"l1BlockNumber": hex(l1), "timestamp": hex(int(time.time()) - age)}
+        return reply
+
+    ethereum.relay.intercept["eth_getBlockByNumber"] = as_arbitrum
+    await ethereum.open(chain={"network": "arbitrum"})
+    challenge = await ethereum.session(50)
+    assert challenge.params.expiration_block == 24_000_040
+    for l1, status in ((24_000_039, 200), (24_000_040, 403), (24_000_000, 403)):
+        await ethereum.blocks(100)
+        assert (await ethereum.top_up(challenge, challenge.pay())).status == status, l1
+    age = 601
+    with pytest.raises(ChainUnavailable):
+        await ethereum.chain.refresh()
+
+
+async def test_no_ticket_is_taken_that_the_contract_would_call_expired(ethereum):
+    await ethereum.open(chain=BY_HAND)
+    challenge, anvil = await ethereum.session(50), ethereum.anvil
+
+    async def statuses():
+        await ethereum.look()
+        paid = await ethereum.top_up(challenge, challenge.pay())
+        return paid.status, (await ethereum.ask(ethereum.payer.headers)).status
+
+    await anvil.next_round()
+    assert await statuses() == (200, 402)
+    # The contract goes by the clock's round, though it is not initialized.
+    await anvil.next_round(initialize=False)
+    assert await statuses() == (403, 402)
+    await anvil.send("TicketBroker", "setValidity(uint256)", 3)
+    assert await statuses() == (200, 402)
+    await anvil.next_round(2, initialize=False)
+    assert await statuses() == (503, 503)
+
+
+async def test_an_inactive_recipient_or_a_paused_protocol_takes_no_tickets(ethereum):
+    await ethereum.open(chain=BY_HAND, tickets=CERTAIN)
+    headers, anvil = (await ethereum.challenge()).pay(), ethereum.anvil
+    for active, paused, statuses, why in (
+        (False, False, [502, 403], "active set"),
+        (True, True, [503, 503], "paused"),
+    ):
+        await anvil.send("BondingManager", "setActive(address,bool)", ethereum.key.address, active)
+        await anvil.send("Controller", "setPaused(bool)", paused)
+        await ethereum.look()
+        assert [
+            (await ethereum.ask(h)).status for h in (ethereum.payer.headers, headers)
+        ] == statuses
+        assert why in await readiness(ethereum)
+
+
+async def test_only_a_sound_observation_of_the_feed_is_a_rate(ethereum):
+    await ethereum.open(chain=BY_HAND)
+    anvil, observe, now = ethereum.anvil, ethereum.chain.observe_rate, int(time.time())
+    await anvil.send("Feed", SET_ROUND, 7, 3123_45678901, now - 5, 7)
+    assert await observe() == (Fraction(10**26, 3123_45678901), now - 5)
+    for unsound in ((0, 1, now, 0), (7, 0, now, 7), (7, -1, now, 7), (7, 1, 0, 7), (7, 1, now, 6)):
+        await anvil.send("Feed", SET_ROUND, *unsound)
+        with pytest.raises(ChainUnavailable):
+            await observe()
+    for updated_at, description in ((now + 3600, "ETH/USD"), (now, "BTC / USD")):
+        await anvil.send("Feed", SET_ROUND, 7, 1, updated_at, 7)
+        await anvil.send("Feed", "setDescription(string)", description)
+        with pytest.raises(ChainUnavailable):
+            await observe()
+
+
+async def test_a_stale_rate_hides_priced_runners_until_the_feed_moves(ethereum):
+    await ethereum.anvil.send("Feed", SET_ROUND, 2, 2000 * 10**8, int(time.time()) - 7300, 2)
+    orch = await ethereum.open()
+    assert await orch.runners() == []
+    assert (await ethereum.ask(ethereum.payer.headers)).status == 503
+    assert "eth_usd_max_age" in await readiness(ethereum)
+    await ethereum.anvil.send("Feed", SET_ROUND, 3, 4000 * 10**8, int(time.time()), 3)
+    assert (await eventually(orch.runners))[0]["price_info"]["price"] == 5 * 10**10
+
+
+async def test_the_feed_is_read_hourly_and_a_rate_lasts_two_hours_from_its_update():
+    now, reads, down = 10_000, [], False
+
+    async def observe():
+        reads.append(now)
+        if down:
+            raise ChainUnavailable("down")
+        return Observation(Fraction(len(reads)), now)
+
+    rate = FeedRate(observe, 7200, lambda: now)
+    for now, expected in ((10_000, 1), (13_599, 1), (13_600, 2)):
+        await rate.refresh()
+        assert rate.wei_per_usd() == expected, now
+    now, down = 13_600 + 7200, True
+    await rate.refresh()
+    assert rate.wei_per_usd() == 2
+    now += 1
+    with pytest.raises(RateUnavailable):
+        rate.wei_per_usd()
