@@ -4,8 +4,8 @@ import re
 from typing import Any, TypeVar
 
 import aiohttp
-import eth_abi
 import msgspec
+from eth_abi import abi
 from eth_abi.exceptions import DecodingError
 
 from ce_gateway_tickets.chain import ChainUnavailable
@@ -55,7 +55,7 @@ def to_hex(data: bytes) -> str:
 def calldata(signature: str, *arguments: object) -> bytes:
     """`signature` is canonical, such as `claimableReserve(address,address)`."""
     types = re.findall(r"\([^()]*\)|\w+", signature[signature.index("(") + 1 : -1])
-    return keccak(signature.encode())[:4] + eth_abi.encode(types, arguments)
+    return keccak(signature.encode())[:4] + abi.encode(types, arguments)
 
 
 class Node:
@@ -79,7 +79,7 @@ class Node:
         call = {"to": to_hex(contract), "data": to_hex(calldata(signature, *arguments))}
         output = await self.ask(Data, "eth_call", call, at)
         try:
-            return eth_abi.decode(returns.split(","), bytes(output))
+            return abi.decode(returns.split(","), bytes(output))
         except (DecodingError, ValueError, OverflowError):
             raise ChainUnavailable(f"{to_hex(contract)} does not answer {signature}") from None
 

@@ -18,7 +18,7 @@ class OrchestratorInfo(_message.Message):
     price_info: PriceInfo
     address: bytes
     auth_token: AuthToken
-    def __init__(self, transcoder: _Optional[str] = ..., ticket_params: _Optional[_Union[TicketParams, _Mapping]] = ..., price_info: _Optional[_Union[PriceInfo, _Mapping]] = ..., address: _Optional[bytes] = ..., auth_token: _Optional[_Union[AuthToken, _Mapping]] = ...) -> None: ...
+    def __init__(self, transcoder: _Optional[str] = ..., ticket_params: _Optional[_Union[TicketParams, _Mapping[str, object]]] = ..., price_info: _Optional[_Union[PriceInfo, _Mapping[str, object]]] = ..., address: _Optional[bytes] = ..., auth_token: _Optional[_Union[AuthToken, _Mapping[str, object]]] = ...) -> None: ...
 
 class TicketParams(_message.Message):
     __slots__ = ("recipient", "face_value", "win_prob", "recipient_rand_hash", "seed", "expiration_block", "expiration_params")
@@ -36,7 +36,7 @@ class TicketParams(_message.Message):
     seed: bytes
     expiration_block: bytes
     expiration_params: TicketExpirationParams
-    def __init__(self, recipient: _Optional[bytes] = ..., face_value: _Optional[bytes] = ..., win_prob: _Optional[bytes] = ..., recipient_rand_hash: _Optional[bytes] = ..., seed: _Optional[bytes] = ..., expiration_block: _Optional[bytes] = ..., expiration_params: _Optional[_Union[TicketExpirationParams, _Mapping]] = ...) -> None: ...
+    def __init__(self, recipient: _Optional[bytes] = ..., face_value: _Optional[bytes] = ..., win_prob: _Optional[bytes] = ..., recipient_rand_hash: _Optional[bytes] = ..., seed: _Optional[bytes] = ..., expiration_block: _Optional[bytes] = ..., expiration_params: _Optional[_Union[TicketExpirationParams, _Mapping[str, object]]] = ...) -> None: ...
 
 class TicketExpirationParams(_message.Message):
     __slots__ = ("creation_round", "creation_round_block_hash")
@@ -76,7 +76,7 @@ class Payment(_message.Message):
     expiration_params: TicketExpirationParams
     ticket_sender_params: _containers.RepeatedCompositeFieldContainer[TicketSenderParams]
     expected_price: PriceInfo
-    def __init__(self, ticket_params: _Optional[_Union[TicketParams, _Mapping]] = ..., sender: _Optional[bytes] = ..., expiration_params: _Optional[_Union[TicketExpirationParams, _Mapping]] = ..., ticket_sender_params: _Optional[_Iterable[_Union[TicketSenderParams, _Mapping]]] = ..., expected_price: _Optional[_Union[PriceInfo, _Mapping]] = ...) -> None: ...
+    def __init__(self, ticket_params: _Optional[_Union[TicketParams, _Mapping[str, object]]] = ..., sender: _Optional[bytes] = ..., expiration_params: _Optional[_Union[TicketExpirationParams, _Mapping[str, object]]] = ..., ticket_sender_params: _Optional[_Iterable[_Union[TicketSenderParams, _Mapping[str, object]]]] = ..., expected_price: _Optional[_Union[PriceInfo, _Mapping[str, object]]] = ...) -> None: ...
 
 class TicketSenderParams(_message.Message):
     __slots__ = ("sender_nonce", "sig")
@@ -96,4 +96,4 @@ class SegData(_message.Message):
     hash: bytes
     sig: bytes
     auth_token: AuthToken
-    def __init__(self, manifestId: _Optional[bytes] = ..., hash: _Optional[bytes] = ..., sig: _Optional[bytes] = ..., auth_token: _Optional[_Union[AuthToken, _Mapping]] = ...) -> None: ...
+    def __init__(self, manifestId: _Optional[bytes] = ..., hash: _Optional[bytes] = ..., sig: _Optional[bytes] = ..., auth_token: _Optional[_Union[AuthToken, _Mapping[str, object]]] = ...) -> None: ...

@@ -114,7 +114,8 @@ async def operator(world, tmp_path):
         (tmp_path / "rpc.url").write_text(url)
         sections["chain"]["rpc_url_file"] = "rpc.url"
     write_keystore(tmp_path / "payer.json", world.payer.key, "", light=True)
-    sections |= {"data_dir": world.orch.gateway.data_dir, "signer": {"keystore_file": "payer.json"}}
+    signer = {"keystore_file": "payer.json", "max_hourly_price": 1, "max_fixed_price": 1}
+    sections |= {"data_dir": world.orch.gateway.data_dir, "signer": signer}
     (tmp_path / "gateway.toml").write_text(toml(sections))
 
     async def operator(*arguments):
