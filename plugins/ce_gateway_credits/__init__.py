@@ -1,9 +1,39 @@
-"""The credits plugin. It declares no section yet."""
+"""CE credits: channel receipts as payment, and the formats and client that they need."""
 
-from ce_gateway import hookimpl
+from ce_gateway import ConfigError, hookimpl
+from ce_gateway.gateway import Config, Gateway
 from ce_gateway.settings import Section
+from ce_gateway_credits.settings import CreditSettings
 
 
 @hookimpl
 def declare_settings() -> dict[str, type[Section]]:
-    return {}
+    return {"credits": CreditSettings}
+
+
+@hookimpl
+def check_settings(config: Config) -> None:
+    if (settings := config.section(CreditSettings)) is None:
+        return
+    if config.core.orchestrator is None:
+        raise ConfigError("credits: there is nothing to charge for; add [orchestrator] or --app")
+    # A node in this process writes its token when it starts.
+    if getattr(config.core, "node", None) is None:
+        try:
+            settings.token()
+        except ValueError as error:
+            raise ConfigError(str(error)) from None
+
+
+@hookimpl
+async def startup(gateway: Gateway) -> None:
+    if (settings := gateway.config.section(CreditSettings)) is None:
+        return
+    from ce_gateway_credits.directory import Directory
+    from ce_gateway_credits.rail import Rail
+    from ce_gateway_credits.settlement import Settlement
+
+    directory = Directory(gateway, settings)
+    await directory.protect_node()
+    gateway.register(Rail(gateway, settings, directory))
+    gateway.register(await Settlement.start(gateway, settings, directory))

@@ -1,0 +1,104 @@
+"""This process's view of the ledger: our id, the height, and the open channels."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from time import monotonic
+
+from ce_gateway import Refusal
+from ce_gateway.gateway import Gateway
+from ce_gateway.settings import http_url
+from ce_gateway_credits.client import Channel, NodeClient, NodeError
+from ce_gateway_credits.settings import CreditSettings
+
+log = logging.getLogger(__name__)
+
+#: Receipts that name unknown channels cannot make us ask the node more often than this.
+MIN_POLL_GAP = 0.25
+MAX_AGE = 30.0
+LOOKUP_WAIT = 3.0
+
+
+class Directory:
+    node: NodeClient
+
+    def __init__(self, gateway: Gateway, settings: CreditSettings) -> None:
+        self._gateway = gateway
+        self._settings = settings
+        self._http = gateway.client()
+        self.host = ""
+        self.height = 0
+        self.channels: dict[str, Channel] = {}
+        self.fault: str | None = "the CE node has not answered yet"
+        self._token_works = False
+        self._good_until = 0.0
+        self._wanted = asyncio.Event()
+        self._next_poll = asyncio.Event()
+        gateway.spawn(self._follow)
+
+    async def protect_node(self) -> None:
+        url = http_url(self._settings.node_url)
+        # A name that does not resolve yet shows up in readiness.
+        with suppress(OSError):
+            await self._gateway.protect(url.raw_host or "", url.port or 0)
+
+    @property
+    def fresh(self) -> bool:
+        return monotonic() < self._good_until
+
+    async def require_fresh(self) -> None:
+        if not self.fresh and not self.host:
+            await self.look_again()
+        if not self.fresh:
+            raise unavailable()
+
+    async def look_again(self) -> None:
+        """Wait for a poll that starts after now, but not for a node that hangs."""
+        self._wanted.set()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LOOKUP_WAIT):
+                await self._next_poll.wait()
+
+    def near_expiry(self, channel: Channel) -> bool:
+        return channel.expiry_height - self.height <= self._settings.expiry_margin
+
+    def doubt_token(self) -> None:
+        """Take no payment that could not be redeemed."""
+        self._token_works, self._good_until = False, 0
+
+    async def _follow(self) -> None:
+        interval = self._settings.poll_interval
+        while True:
+            self._wanted.clear()
+            this_poll, self._next_poll = self._next_poll, asyncio.Event()
+            try:
+                await self._poll()
+                self.fault = None
+            except (NodeError, ValueError) as error:
+                if self.fault != str(error):
+                    log.warning("credits: %s", error)
+                self.fault = str(error)
+            finally:
+                this_poll.set()
+            await asyncio.sleep(min(MIN_POLL_GAP, interval))
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._wanted.wait(), interval - MIN_POLL_GAP)
+
+    async def _poll(self) -> None:
+        began, settings = monotonic(), self._settings
+        if not self._token_works:
+            token = settings.token(self._gateway.config.core.data_dir / "api.token")
+            self.node = NodeClient(self._http, settings.node_url, token)
+        status = await self.node.status()
+        if not self._token_works:
+            # The one write that changes nothing: a receipt for nothing, to ourselves.
+            await self.node.sign_receipt("00" * 32, status.node_id, 0)
+            self._token_works = True
+        self.channels = {each.channel_id: each for each in await self.node.channels()}
+        self.host, self.height = status.node_id, status.height
+        self._good_until = began + MAX_AGE + settings.poll_interval
+
+
+def unavailable() -> Refusal:
+    text = "the gateway cannot use its CE node; try again"
+    return Refusal(503, text, reason="node_unavailable", headers={"Retry-After": "2"})

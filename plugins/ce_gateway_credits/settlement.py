@@ -1,0 +1,201 @@
+"""Turns receipts into credits: stop taking them, submit the highest, and see it on the ledger."""
+
+import logging
+import time
+from functools import partial
+
+from ce_gateway import hookimpl
+from ce_gateway.gateway import Gateway
+from ce_gateway.store import Transaction
+from ce_gateway_credits import tabs
+from ce_gateway_credits.client import NodeError, Row
+from ce_gateway_credits.directory import Directory
+from ce_gateway_credits.settings import CreditSettings
+from ce_gateway_credits.tabs import Tab
+from ce_gateway_credits.wire import RAIL
+
+log = logging.getLogger(__name__)
+
+#: A node answers 202 unchecked and may drop the close, so it is sent again after this many blocks.
+RESUBMIT_BLOCKS = 3
+SESSION_SWEEP_SECONDS = 60
+REMEMBER_PAYOUT = 30 * 86400
+
+
+class Settlement:
+    def __init__(self, gateway: Gateway, settings: CreditSettings, directory: Directory) -> None:
+        self._gateway = gateway
+        self._store = gateway.store
+        self._directory = directory
+        self._idle_timeout = settings.idle_timeout
+        # Undecoded, because a tab changes with every payment and is read once a round.
+        self._stored: dict[str, bytes] = {}
+        self._submitted: dict[str, int] = {}
+        self._searched: tuple[int, set[str]] = (-1, set())
+        self._serving_since = self._swept_at = time.time()
+        self._fault: str | None = None
+        metrics = gateway.metrics
+        self._unredeemed = metrics.gauge(
+            "unredeemed_value",
+            "Earned and not yet settled, in the rail's smallest unit.",
+            ("rail",),
+        ).labels(RAIL)
+        self._count = metrics.gauge("credit_channels", "Channels that owe us.", ("state",))
+        closes = metrics.counter("credit_channel_closes_total", "Channels ended.", ("outcome",))
+        self._confirmed, self._lost = closes.labels("confirmed"), closes.labels("lost")
+        metrics.on_scrape(self._report)
+        gateway.readiness("credits", lambda: directory.fault or self._fault)
+
+    @classmethod
+    async def start(
+        cls, gateway: Gateway, settings: CreditSettings, directory: Directory
+    ) -> "Settlement":
+        settlement = cls(gateway, settings, directory)
+        await gateway.store.watch(tabs.TABS, settlement._changed)
+        return settlement
+
+    @hookimpl
+    async def settle(self) -> None:
+        directory = self._directory
+        if not directory.fresh or self._store.fault:
+            # Nobody could pay, so nobody was idle.
+            self._serving_since = time.time()
+            return
+        if not self._stored or not await self._gateway.leads(RAIL):
+            self._fault = None
+            return
+        await self._stop_taking()
+        closing = [tab for tab in self._tabs() if tab.closing]
+        listed = directory.channels
+        gone = [tab for tab in closing if listed.get(tab.channel.channel_id) != tab.channel]
+        due = [tab for tab in closing if listed.get(tab.channel.channel_id) == tab.channel]
+        height, fault = directory.height, None
+        steps = [
+            partial(self._submit, tab)
+            for tab in sorted(due, key=lambda tab: tab.channel.expiry_height)
+        ]
+        for step in (*steps, partial(self._confirm, gone, height)):
+            try:
+                await step()
+            except NodeError as error:
+                fault = f"cannot close a channel: {error}"
+                if error.status == 401:
+                    directory.doubt_token()
+                if error.status in (None, 401):
+                    break
+        if fault and fault != self._fault:
+            log.warning("credits: %s", fault)
+        self._fault = fault
+
+    def _tabs(self) -> list[Tab]:
+        """Those that this node can close."""
+        every = map(tabs.decode, self._stored.values())
+        return [tab for tab in every if tab.channel.host == self._directory.host]
+
+    async def _stop_taking(self) -> None:
+        now = time.time()
+        taking = [tab for tab in self._tabs() if not tab.closing]
+        busy: set[str] = set()
+        if now - self._swept_at > SESSION_SWEEP_SECONDS or any(
+            self._must_close(tab) or self._is_idle(tab, now) for tab in taking
+        ):
+            busy, self._swept_at = await self._funding_sessions(), now
+
+        def mark(channel_id: str, tx: Transaction) -> None:
+            if (tab := tabs.load(tx, channel_id)) is None:
+                return
+            if self._must_close(tab) or (self._is_idle(tab, now) and channel_id not in busy):
+                tab.closing = True
+            else:
+                tab.used_at = max(tab.used_at, now)
+            tabs.save(tx, tab)
+
+        for tab in taking:
+            if self._must_close(tab) or self._is_idle(tab, now):
+                await self._store.transact(partial(mark, tab.channel.channel_id))
+
+    def _must_close(self, tab: Tab) -> bool:
+        return tab.exhausted or self._directory.near_expiry(tab.channel)
+
+    def _is_idle(self, tab: Tab, now: float) -> bool:
+        return now - max(tab.used_at, self._serving_since) > self._idle_timeout
+
+    async def _funding_sessions(self) -> set[str]:
+        """The channels of running sessions. One that was paid far ahead is quiet, but not idle."""
+        orchestrator, busy, ended = self._gateway.orchestrator, set(), []
+        assert orchestrator is not None
+        for manifest_id, channel_id in (await self._store.scan(tabs.SESSIONS)).items():
+            if await orchestrator.terms(RAIL, manifest_id):
+                busy.add(channel_id.decode())
+            else:
+                ended.append(manifest_id)
+
+        def forget(tx: Transaction) -> None:
+            for manifest_id in ended:
+                tx.delete(f"{tabs.SESSIONS}/{manifest_id}")
+
+        await self._store.transact(forget)
+        return busy
+
+    async def _submit(self, tab: Tab) -> None:
+        channel_id, height = tab.channel.channel_id, self._directory.height
+        last = self._submitted.get(channel_id)
+        if last is None or not 0 <= height - last < RESUBMIT_BLOCKS:
+            await self._directory.node.close_channel(channel_id, tab.highest, tab.signature.hex())
+            if channel_id in self._stored:
+                self._submitted[channel_id] = height
+
+    async def _confirm(self, gone: list[Tab], height: int) -> None:
+        """A reclaim removes a channel from the list too. Only a row shows that we were paid."""
+        search = (height, {tab.channel.channel_id for tab in gone})
+        if not gone or search == self._searched:
+            return
+        since = min(tab.height for tab in gone)
+        rows = await self._directory.node.transactions(self._directory.host, since)
+        payouts: dict[int, list[Row]] = {}
+        for row in sorted(rows, key=lambda row: row.height):
+            # Amounts are gross, so the burn, whatever its rate, plays no part.
+            if (row.kind, row.direction) == ("ChannelClose", "in"):
+                payouts.setdefault(int(row.amount), []).append(row)
+        # A row names no channel. One that cannot have been reclaimed has the first claim.
+        for tab in sorted(gone, key=lambda tab: (height > tab.channel.expiry_height, tab.height)):
+            ending = partial(_end, tab, payouts.get(tab.highest, []), height)
+            paid, worth = await self._store.transact(ending), tab.highest
+            if paid:
+                self._confirmed.value += 1
+                log.info("credits: channel %s paid %s base units", tab.channel.channel_id, worth)
+            elif paid is not None:
+                self._lost.value += 1
+                text = "credits: channel %s ended without paying its %s base units"
+                log.error(text, tab.channel.channel_id, worth)
+        self._searched = search
+
+    def _changed(self, channel_id: str, stored: bytes | None) -> None:
+        if stored is None:
+            self._stored.pop(channel_id, None)
+            self._submitted.pop(channel_id, None)
+        else:
+            self._stored[channel_id] = stored
+
+    def _report(self) -> None:
+        owing = [tabs.decode(stored) for stored in self._stored.values()]
+        closing = sum(tab.closing for tab in owing)
+        self._unredeemed.value = sum(tab.highest for tab in owing)
+        self._count.labels("open").value = len(owing) - closing
+        self._count.labels("closing").value = closing
+
+
+def _end(tab: Tab, payouts: list[Row], height: int, tx: Transaction) -> bool | None:
+    """Whether the channel paid, or None if that is not known yet or was recorded before."""
+    if tabs.load(tx, tab.channel.channel_id) is None:
+        return None
+    for row in payouts:
+        if row.height >= tab.height and tx.get(key := f"{tabs.PAYOUTS}/{row.tx_id}") is None:
+            tx.put(key, b"", int(time.time()) + REMEMBER_PAYOUT)
+            tabs.retire(tx, tab.channel)
+            return True
+    # Before its expiry it cannot have been reclaimed: the node may just be catching up.
+    if height <= tab.channel.expiry_height:
+        return None
+    tabs.retire(tx, tab.channel)
+    return False

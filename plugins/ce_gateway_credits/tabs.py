@@ -1,0 +1,126 @@
+"""What each channel has paid and used. No I/O: each function runs in a store transaction."""
+
+from bisect import bisect_left
+
+import msgspec
+
+from ce_gateway import Refusal
+from ce_gateway.payments import Terms
+from ce_gateway.store import Transaction
+from ce_gateway_credits.client import Channel
+from ce_gateway_credits.wire import Receipt, refused
+
+VERSION = 1
+#: Store spaces. All but the last two are keyed by channel id.
+TABS = "credit_tab"
+SEEN = "credit_seen"
+CLOSED = "credit_closed"
+SESSIONS = "credit_session"
+PAYOUTS = "credit_payout"
+#: How many later receipts may overtake one.
+WINDOW = 1024
+_WIDTH = 16
+
+
+class Tab(msgspec.Struct):
+    """A channel that has paid us and is not yet settled."""
+
+    version: int
+    channel: Channel
+    highest: int = 0
+    signature: bytes = b""
+    spent: int = 0
+    #: Cumulatives up to here count as seen. Those seen above it are under `SEEN`.
+    floor: int = 0
+    cheapest: int = 0
+    #: The Unix time and the ledger's height at its last use.
+    used_at: float = 0
+    height: int = 0
+    closing: bool = False
+
+    @property
+    def exhausted(self) -> bool:
+        return int(self.channel.capacity) - self.spent < self.cheapest
+
+
+_decode = msgspec.json.Decoder(Tab).decode
+
+
+def decode(stored: bytes) -> Tab:
+    tab = _decode(stored)
+    if tab.version > VERSION:
+        raise Refusal(503, "a newer gateway stored this channel; upgrade", reason="newer_format")
+    return tab
+
+
+def load(tx: Transaction, channel_id: str) -> Tab | None:
+    stored = tx.get(f"{TABS}/{channel_id}")
+    return None if stored is None else decode(stored)
+
+
+def save(tx: Transaction, tab: Tab) -> None:
+    tx.put(f"{TABS}/{tab.channel.channel_id}", msgspec.json.encode(tab))
+
+
+def closed() -> Refusal:
+    return refused(403, "channel_closed", "the channel is closed; open another")
+
+
+def known_payer(tx: Transaction, channel_id: str) -> str | None:
+    """Who paid on a channel that we have used, whether or not the ledger still lists it."""
+    tab = load(tx, channel_id)
+    return tab.channel.payer if tab else (tx.get(f"{CLOSED}/{channel_id}") or b"").decode() or None
+
+
+def open_tab(tx: Transaction, channel: Channel) -> Tab | None:
+    """The tab of a listed channel, new if need be, or None if it takes no more receipts."""
+    tab = load(tx, channel.channel_id)
+    if tab is None:
+        return Tab(VERSION, channel) if tx.get(f"{CLOSED}/{channel.channel_id}") is None else None
+    # The ledger lets an id be opened again once it has ended.
+    return None if tab.closing or tab.channel != channel else tab
+
+
+def admit(tx: Transaction, tab: Tab, receipt: Receipt, terms: Terms) -> int:
+    """Spend a verified receipt, and return what it buys. The caller saves `tab`."""
+    key, cumulative = f"{SEEN}/{tab.channel.channel_id}", receipt.cumulative
+    # Fixed-width and big-endian, so that the sorted set is searched without being decoded.
+    seen = (tx.get(key) or b"") if tab.floor < tab.highest else b""
+    mark = cumulative.to_bytes(_WIDTH)
+    at = _WIDTH * bisect_left(range(0, len(seen), _WIDTH), mark, key=lambda i: seen[i : i + _WIDTH])
+    if 0 < cumulative <= tab.floor or seen[at : at + _WIDTH] == mark:
+        text = "the receipt has already been used, or later ones have replaced it"
+        raise refused(403, "replay", text)
+    if cumulative > tab.highest:
+        tab.highest, tab.signature = cumulative, receipt.signature
+    unspent = tab.highest - tab.spent
+    if terms.unit == "fixed":
+        amount = terms.price
+    elif receipt.amount is not None:
+        amount = receipt.amount
+    else:
+        # Only its own step: the rest may belong to calls that are still on their way.
+        below = int.from_bytes(seen[at - _WIDTH : at]) if at else tab.floor
+        amount = max(terms.price, min(cumulative - below, unspent))
+    if not cumulative or not terms.price <= amount <= unspent:
+        text = f"the receipt does not cover the price: {tab.spent} is spent, and this costs"
+        raise refused(402, "underpaid", f"{text} {max(amount, terms.price)}")
+    tab.spent += amount
+    tab.cheapest = min(tab.cheapest or terms.price, terms.price)
+    if tab.spent == tab.highest:
+        tab.floor = tab.highest
+        if seen:
+            tx.delete(key)
+        return amount
+    seen = seen[:at] + mark + seen[at:]
+    if len(seen) > WINDOW * _WIDTH:
+        tab.floor, seen = int.from_bytes(seen[:_WIDTH]), seen[_WIDTH:]
+    tx.put(key, seen)
+    return amount
+
+
+def retire(tx: Transaction, channel: Channel) -> None:
+    """Keep only what refuses the id for ever."""
+    tx.delete(f"{TABS}/{channel.channel_id}")
+    tx.delete(f"{SEEN}/{channel.channel_id}")
+    tx.put(f"{CLOSED}/{channel.channel_id}", channel.payer.encode())
