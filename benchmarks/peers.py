@@ -85,7 +85,7 @@ def nginx(folder: Path, upstream: str) -> Iterator[Peer]:
     kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     (file := folder / f"{port}.conf").write_text(f"""
         daemon off; master_process off; pid {folder}/{port}.pid; error_log stderr;
-        events {{ worker_connections 20000; }}
+        events {{ worker_connections 40000; }}
         http {{
             {" ".join(f"{kind}_temp_path {folder}/{kind};" for kind in kinds)}
             access_log off; keepalive_requests 100000000; client_max_body_size 0;
