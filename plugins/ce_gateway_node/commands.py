@@ -1,0 +1,256 @@
+"""`ce-gateway node ...`. Amounts are base units, as in the API."""
+
+import json
+import secrets
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+from pydantic import TypeAdapter, ValidationError
+
+from ce_gateway import ConfigError
+from ce_gateway.commands import config_option, run_async
+from ce_gateway.gateway import Gateway, load_config
+from ce_gateway.settings import Address, Interval
+from ce_gateway_credits.values import parse_amount, parse_hex
+from ce_gateway_node.settings import NodeSettings
+
+_U32, _U64 = click.IntRange(0, (1 << 32) - 1), click.IntRange(0, (1 << 64) - 1)
+api_port_option = click.option("--api-port", type=click.IntRange(1, 65535), help="The node's port.")
+
+
+class _Parsed(click.ParamType):  # type: ignore[type-arg]
+    def __init__(self, name: str, parse: Callable[[str], object]) -> None:
+        self.name = name
+        self._parse = parse
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(value.strip())
+        except ValidationError as error:
+            self.fail(error.errors()[0]["msg"].removeprefix("Value error, "), param, ctx)
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+
+
+_ID = _Parsed("id", lambda text: parse_hex(text, 32).hex())
+_AMOUNT = _Parsed("amount", parse_amount)
+_INTERVAL = _Parsed("duration", lambda text: TypeAdapter(Interval).validate_python(text))
+
+
+@click.group()
+def node() -> None:
+    """Act as a CE node: grants, settlements, the bond and the key."""
+
+
+@node.command("id")
+@config_option
+def show_id(file: Path | None) -> None:
+    """Print this node's id."""
+    from ce_gateway_node.identity import read_identity
+
+    click.echo(read_identity(load_config(file).core.data_dir).id)
+
+
+@node.command()
+@config_option
+@click.argument("audience", type=_ID)
+@click.option(
+    "--can",
+    "abilities",
+    multiple=True,
+    required=True,
+    type=click.Choice(["deploy", "kill", "tunnel"], case_sensitive=False),
+    help="Repeat for each ability.",
+)
+@click.option("--host", type=_ID, help="Only on this node.")
+@click.option("--tag", "tags", multiple=True, help="Only on nodes with every such tag.")
+@click.option("--expires", type=_INTERVAL, help='From now, such as "12h" or "30d".')
+@click.option("--max-cpu", type=_U32, metavar="CORES")
+@click.option("--max-mem-mb", type=_U32, metavar="MIB")
+@click.option("--max-credits", type=_U64, metavar="AMOUNT", help="The largest bid.")
+@click.option("--port", "ports", multiple=True, type=click.IntRange(1, 65535), metavar="PORT")
+@click.option("--nonce", type=_U64, metavar="N", help="What revokes it.  [default: random]")
+@click.option("--parent", metavar="GRANT", help="Pass on part of a grant that this node holds.")
+def grant(
+    file: Path | None,
+    audience: str,
+    abilities: tuple[str, ...],
+    host: str | None,
+    tags: tuple[str, ...],
+    expires: float | None,
+    ports: tuple[int, ...],
+    nonce: int | None,
+    parent: str | None,
+    **ceilings: int | None,
+) -> None:
+    """Print a grant for the node AUDIENCE. With --parent, limits not given are the parent's."""
+    from dataclasses import replace
+
+    from ce_gateway_node import grants
+    from ce_gateway_node.identity import read_identity
+
+    identity = read_identity(load_config(file).core.data_dir)
+    if host and tags:
+        raise click.UsageError("give --host or --tag, not both")
+    # Below 2^53, so that a JavaScript client can revoke it.
+    nonce = secrets.randbits(53) if nonce is None else nonce
+    terms: dict[str, Any] = {name: most for name, most in ceilings.items() if most is not None}
+    terms |= {"issuer": identity.id, "audience": audience, "abilities": abilities, "nonce": nonce}
+    if host:
+        terms["resource"] = grants.Resource(grants.NODE, (host,))
+    if tags:
+        terms["resource"] = grants.Resource(grants.ALL_TAGS if tags[1:] else grants.TAG, tags)
+    if expires:
+        terms["not_after"] = min(int(time.time() + expires), (1 << 64) - 1)
+    if ports:
+        terms["ports"] = ports
+    link, chain = grants.Link(**terms), []
+    if parent is not None:
+        try:
+            chain = grants.parse(parent)
+        except ValueError as error:
+            raise click.BadParameter(str(error), param_hint="--parent") from None
+        held = chain[-1][0]
+        link = replace(held, **terms, parent=held.id)
+        if held.audience != identity.id:
+            raise click.BadParameter("it was given to another node", param_hint="--parent")
+        if widened := link.widens(held):
+            raise click.UsageError(f"this would widen the parent's {widened}")
+    click.echo(grants.issue(identity, link, chain))
+    click.echo(f'To revoke it, POST {{"nonce": {nonce}}} to /capabilities/revoke.', err=True)
+
+
+@node.command()
+@config_option
+@api_port_option
+@click.argument("job_id", type=_ID)
+@click.option("--cost", type=_AMOUNT, required=True, help="In base units.")
+@click.option("--host", type=_ID, help="[default: ask the running node]")
+def cosign(
+    file: Path | None, api_port: int | None, job_id: str, cost: int, host: str | None
+) -> None:
+    """As the payer, print the body to POST to the host's /jobs/JOB_ID/settle."""
+    from ce_gateway_node.identity import read_identity, settlement_message
+
+    identity = read_identity(load_config(file).core.data_dir)
+    if host is None:
+        job = _ask(file, api_port, "GET", f"/jobs/{job_id}")
+        if job["payer"] != identity.id:
+            raise click.ClickException(f"the job's payer is {job['payer']}; co-sign there")
+        if (host := job["host"]) is None:
+            raise click.ClickException("no host has taken the job")
+        if cost > int(job["bid"]):
+            raise click.ClickException(f"--cost is more than the bid of {job['bid']}")
+    signature = identity.sign(settlement_message(job_id, host, cost))
+    click.echo(json.dumps({"cost": str(cost), "payer_sig": signature.hex()}))
+
+
+@node.command()
+@config_option
+@api_port_option
+@click.argument("job_id", type=_ID)
+def expire(file: Path | None, api_port: int | None, job_id: str) -> None:
+    """Unlock a bid that has failed, or gone unsettled for 1440 blocks."""
+    _ask(file, api_port, "POST", f"/jobs/{job_id}/expire")
+    click.echo("The bid is unlocked.")
+
+
+@node.command()
+@config_option
+@api_port_option
+@click.argument("amount", type=_AMOUNT)
+def bond(file: Path | None, api_port: int | None, amount: int) -> None:
+    """Add AMOUNT base units to this node's bond, and print the transaction's id."""
+    click.echo(_ask(file, api_port, "POST", "/bond", {"amount": str(amount)})["tx_id"])
+
+
+@node.command()
+@config_option
+@api_port_option
+def unbond(file: Path | None, api_port: int | None) -> None:
+    """Free the bond 2016 blocks from now, and print the transaction's id."""
+    click.echo(_ask(file, api_port, "POST", "/unbond")["tx_id"])
+
+
+@node.group()
+def key() -> None:
+    """Back up or restore the node's key, at a terminal only."""
+    if not (sys.stdin.isatty() and sys.stdout.isatty()) and not {"-h", "--help"} & {*sys.argv}:
+        raise ConfigError("the key is shown and read at a terminal only, never through a pipe")
+
+
+@key.command()
+@config_option
+def backup(file: Path | None) -> None:
+    """Show the key, to be written down."""
+    from ce_gateway_node.identity import read_identity
+
+    identity = read_identity(load_config(file).core.data_dir)
+    click.confirm("Whoever sees the key can spend this node's credits. Show it?", abort=True)
+    click.echo(f"node id: {identity.id}\nkey:     {identity.key.seed.hex()}")
+
+
+@key.command()
+@config_option
+def restore(file: Path | None) -> None:
+    """Type a key in. The node must be stopped, and a key that it had is kept beside the new one."""
+    from ce_gateway_node.archive import FILE
+    from ce_gateway_node.identity import KEY_FILE, Identity, write_secret
+
+    # The gateway holds the lock on data_dir until this process ends.
+    data_dir = Gateway(load_config(file)).data_dir
+    digits = _Parsed("key", lambda text: parse_hex("".join(text.split()), 32))
+    seed: bytes = click.prompt("Key", hide_input=True, type=digits)
+    identity, path = Identity(seed), data_dir / KEY_FILE
+    click.confirm(f"This is the key of node {identity.id}. Use it?", abort=True)
+    if path.exists() and (old := path.read_bytes()) != seed:
+        write_secret(kept := path.with_name(f"replaced-{time.time_ns()}.key"), old)
+        click.echo(f"The earlier key is now {kept}.")
+        # It lists the earlier key's jobs, and is rebuilt from the log.
+        for stale in data_dir.glob(f"{FILE}*"):
+            stale.unlink()
+    write_secret(path, seed)
+    click.echo("The key is restored.")
+
+
+def _ask(file: Path | None, port: int | None, method: str, path: str, body: object = None) -> Any:
+    """Call the running node. It alone writes to the log with this key."""
+    import ssl
+
+    import aiohttp
+
+    from ce_gateway_node.identity import api_token, read_identity
+
+    config = load_config(file, {"node": {} if port is None else {"api_port": port}})
+    settings, data_dir = config.section(NodeSettings), config.core.data_dir
+    assert settings is not None
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.listen.host, settings.listen.host)
+    url = f"{settings.scheme}://{Address(host, settings.listen.port)}"
+    headers = {"Authorization": f"Bearer {api_token(data_dir, read_identity(data_dir))}"}
+    # The node's own certificate is the one to trust, whatever name it bears.
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    tls.check_hostname = False
+    tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    if settings.tls_cert_file:
+        tls.load_verify_locations(settings.tls_cert_file)
+
+    async def call() -> Any:
+        async with (
+            aiohttp.ClientSession(headers=headers) as http,
+            http.request(method, url + path, json=body, ssl=tls) as answer,
+        ):
+            said = await answer.json()
+            if not answer.ok:
+                raise click.ClickException(f"the node answered {answer.status}: {said['error']}")
+            return said
+
+    try:
+        return run_async(call())
+    except (aiohttp.ClientError, TimeoutError):
+        raise click.ClickException(
+            f"no node answers at {url}; start it, or give its --config or --api-port"
+        ) from None

@@ -1,0 +1,225 @@
+"""Runs jobs. It acts on the ledger's present state, never on a record, so replay starts nothing
+and a restart picks up the containers that the last process left running.
+"""
+
+import asyncio
+import logging
+from contextlib import suppress
+
+from ce_gateway import Refusal
+from ce_gateway_node import jobs
+from ce_gateway_node.books import Fact
+from ce_gateway_node.engine import Engine, EngineDown, EngineRefused
+from ce_gateway_node.grants import Denied, Use
+from ce_gateway_node.log import LogUnavailable
+from ce_gateway_node.node import Node
+from ce_gateway_node.records import Entry, Heartbeat, Invalid, JobBid, JobClaim, JobEnd, JobStart
+from ce_gateway_node.state import Job, Stage
+
+log = logging.getLogger(__name__)
+
+NOT_HOSTING = "this node hosts no jobs: node.host_jobs is false"
+CHECK_SECONDS = 5
+_UNDER_WAY = (Stage.CLAIMED, Stage.RUNNING)
+
+
+class Host:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        settings, network = node.settings, node.state.chain.network
+        self._engine = None
+        if settings.host_jobs:
+            self._engine = Engine(settings.engine, node.id, network, settings.pull_images)
+        #: Why it takes no jobs.
+        self.fault: str | None = "starting" if settings.host_jobs else NOT_HOSTING
+        self._runs: dict[str, asyncio.Task[None]] = {}
+        self._stops: dict[str, asyncio.Event] = {}
+        self._woken = asyncio.Event()
+        node.journal.observers.append(self._observe)
+
+    async def close(self) -> None:
+        runs = list(self._runs.values())
+        for run in runs:
+            run.cancel()
+        await asyncio.gather(*runs, return_exceptions=True)
+        if self._engine:
+            await self._engine.close()
+
+    async def check_engine(self) -> None:
+        """Notice the engine come and go, and remove containers whose jobs are over."""
+        if self._engine is None:
+            return
+        try:
+            if self.fault:
+                await self._engine.connect()
+            present, fault = await self._engine.jobs(), None
+        except (EngineDown, EngineRefused) as error:
+            present, fault = [], f"this node hosts no jobs: {error}; check node.engine"
+        if fault != self.fault:
+            self.fault, self._node.machine.has_engine = fault, fault is None
+            self._woken.set()
+            if fault:
+                log.warning("%s", fault)
+        for job_id in present:
+            if job_id not in self._runs and not self._under_way(job_id):
+                with suppress(EngineDown, EngineRefused):
+                    await self._engine.remove(job_id)
+
+    async def work(self) -> None:
+        node = self._node
+        while True:
+            self._woken.clear()
+            for job in node.hosted():
+                self._adopt(job)
+            for job in [j for j in node.state.jobs.values() if j.stage == Stage.PENDING]:
+                # Another host was first, or the log is down: the next round sees which.
+                with suppress(Invalid, LogUnavailable):
+                    await self._consider(job)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(CHECK_SECONDS):
+                    await self._woken.wait()
+
+    async def stop(self, wanted: str) -> None:
+        """Remove a container that this node started, by job id or container id."""
+        found = [
+            job
+            for job in self._node.hosted()
+            if wanted == job.id or (len(wanted) >= 12 and (job.container or "").startswith(wanted))
+        ]
+        if len(found) != 1:
+            raise Refusal(404, "this node runs no such job or container", reason="unknown")
+        if self.fault:
+            raise Refusal(503, self.fault, reason="no_engine")
+        run = self._adopt(found[0])
+        self._stops[found[0].id].set()
+        await asyncio.wait([run], timeout=60)
+        if not run.done():
+            raise Refusal(503, "the container is still being stopped", reason="no_engine")
+
+    def _observe(self, entry: Entry, facts: list[Fact]) -> None:
+        body = entry.record.body
+        if isinstance(body, JobBid | JobClaim):
+            self._woken.set()
+        elif (job_id := getattr(body, "job", "")) in self._stops and not self._under_way(job_id):
+            self._stops[job_id].set()
+
+    def _under_way(self, job_id: str) -> bool:
+        job = self._node.state.jobs.get(job_id)
+        return job is not None and job.stage in _UNDER_WAY
+
+    async def _consider(self, job: Job) -> None:
+        node = self._node
+        if job.stage != Stage.PENDING or job.payer == node.id or job.host not in (None, node.id):
+            return
+        refusal = self._refusal(job)
+        if refusal is None:
+            await node.submit(JobClaim(job.id))
+        elif job.deployed:
+            await node.submit(JobEnd(job.id, refusal[:512]))
+
+    def _refusal(self, job: Job) -> str | None:
+        node, work = self._node, job.workload
+        if job.deployed:
+            try:
+                use = Use(job.payer, "deploy", work.cpu_cores, work.mem_mb, job.bid)
+                node.authorize(use, job.grant)
+            except Denied as denial:
+                return str(denial)
+        if self.fault:
+            return self.fault
+        if jobs.expired(node.journal.books, job):
+            return "the bid has expired"
+        taken = [each.workload for each in node.hosted()]
+        cores = node.machine.cpu_cores - sum(each.cpu_cores for each in taken)
+        memory = node.machine.mem_mb - sum(each.mem_mb for each in taken)
+        if work.cpu_cores > cores or work.mem_mb > memory:
+            return f"the host has room for {cores} cores and {memory} MiB"
+        return None
+
+    def _adopt(self, job: Job) -> asyncio.Task[None]:
+        if job.id not in self._runs:
+            self._stops[job.id] = asyncio.Event()
+            self._runs[job.id] = asyncio.create_task(self._run(job))
+        return self._runs[job.id]
+
+    async def _run(self, job: Job) -> None:
+        try:
+            while True:
+                try:
+                    await self._see_through(job)
+                    return
+                except (EngineDown, EngineRefused, LogUnavailable, Invalid) as error:
+                    log.debug("job %s will be tried again: %s", job.id, error)
+                except Exception:
+                    log.exception("job %s will be tried again", job.id)
+                await asyncio.sleep(1)
+        finally:
+            del self._runs[job.id], self._stops[job.id]
+            self._woken.set()
+
+    async def _see_through(self, job: Job) -> None:
+        """Safe to repeat from any point."""
+        engine, submit = self._engine, self._node.submit
+        if engine is None:
+            if job.stage in _UNDER_WAY:
+                await submit(JobEnd(job.id, NOT_HOSTING))
+            return
+        if job.stage == Stage.CLAIMED:
+            try:
+                container = await engine.launch(job)
+            except (EngineRefused, EngineDown) as error:
+                await submit(JobEnd(job.id, str(error)[:512]))
+            else:
+                with suppress(Invalid):  # Withdrawn meanwhile.
+                    await submit(JobStart(job.id, container))
+        if job.stage == Stage.RUNNING:
+            ran_ms = await self._supervise(engine, job)
+            # First, so that no outage of the log keeps a container alive.
+            await engine.remove(job.id)
+            await self._report_end(job, ran_ms)
+        else:
+            await engine.remove(job.id)
+
+    async def _supervise(self, engine: Engine, job: Job) -> int:
+        """Bill until the container exits, is stopped or runs out of time. Returns its run time."""
+        node, stop = self._node, self._stops[job.id]
+        whole = job.workload.duration_secs * 1000
+        exited = asyncio.create_task(engine.wait(job.container or ""))
+        ends = [exited, asyncio.create_task(stop.wait())]
+        try:
+            while True:
+                container = await engine.inspect(job.id)
+                elapsed = max(0, node.journal.now_ms() - job.started_ms)
+                if container is None or container.ran_ms is not None:
+                    return (container and container.ran_ms) or 0
+                if stop.is_set() or elapsed >= whole:
+                    return elapsed
+                if exited.done():
+                    exited.result()
+                    raise EngineDown("the engine stopped waiting for a running container")
+                pause = min(node.settings.heartbeat_interval, (whole - elapsed) / 1000)
+                done, _ = await asyncio.wait(
+                    ends, timeout=pause, return_when=asyncio.FIRST_COMPLETED
+                )
+                left = (job.started_ms + whole - node.journal.now_ms()) / 1000
+                if not done and left > 0:
+                    with suppress(LogUnavailable, TimeoutError):
+                        async with asyncio.timeout(left):
+                            await self._bill(job, node.journal.now_ms() - job.started_ms)
+        finally:
+            for end in ends:
+                end.cancel()
+            await asyncio.gather(*ends, return_exceptions=True)
+
+    async def _report_end(self, job: Job, ran_ms: int) -> None:
+        while job.stage == Stage.RUNNING:
+            try:
+                await self._bill(job, ran_ms)
+                await self._node.submit(JobEnd(job.id))
+            except LogUnavailable:
+                await asyncio.sleep(1)
+
+    async def _bill(self, job: Job, ran_ms: int) -> None:
+        if job.deployed:
+            with suppress(Invalid):  # Nothing is due.
+                await self._node.submit(Heartbeat(job.id, ran_ms))

@@ -1,0 +1,87 @@
+"""The ordered log that a network shares, and the one that is a SQLite file."""
+
+import asyncio
+import sqlite3
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, Protocol, Self, TypeVar
+
+from ce_gateway.database import Database
+
+T = TypeVar("T")
+
+BATCH = 512
+POLL_SECONDS = 0.025
+MIGRATIONS = [
+    ["CREATE TABLE records (position INTEGER PRIMARY KEY, time_ms INTEGER NOT NULL, data BLOB)"]
+]
+
+
+class Appended(NamedTuple):
+    position: int
+    time_ms: int
+    data: bytes
+
+
+class LogUnavailable(Exception):
+    """After an append, the records may be in the log or not."""
+
+
+class Log(Protocol):
+    async def append(self, records: Sequence[bytes]) -> None:
+        """Add records in order, durably, each stamped with the log's own time."""
+
+    async def read(self, position: int) -> list[Appended]:
+        """Some records from `position` on. If there are none, wait a moment and return none."""
+
+    async def last(self) -> int:
+        """The position of the last record, or -1."""
+
+    async def close(self) -> None: ...
+
+
+class FileLog:
+    """For the nodes of one machine."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._grown = asyncio.Event()
+
+    @classmethod
+    async def open(cls, path: Path) -> Self:
+        return cls(await Database.open(path, MIGRATIONS))
+
+    async def append(self, records: Sequence[bytes]) -> None:
+        def insert(db: sqlite3.Connection) -> None:
+            now = time.time_ns() // 1_000_000
+            db.executemany("INSERT INTO records VALUES (NULL, ?, ?)", [(now, r) for r in records])
+
+        await self._run(insert)
+        self._grown.set()
+
+    async def read(self, position: int) -> list[Appended]:
+        query = """SELECT position, time_ms, CAST(ifnull(data, '') AS BLOB) FROM records
+            WHERE position >= ? ORDER BY position LIMIT ?"""
+        self._grown.clear()
+        rows = await self._run(lambda db: db.execute(query, (position, BATCH)).fetchall())
+        if not rows:
+            # Nothing tells us of another process's appends.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(POLL_SECONDS):
+                    await self._grown.wait()
+        return [Appended(*row) for row in rows]
+
+    async def last(self) -> int:
+        query = "SELECT ifnull(max(position), -1) FROM records"
+        return int(await self._run(lambda db: db.execute(query).fetchone()[0]))
+
+    async def close(self) -> None:
+        await self._database.close()
+
+    async def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        try:
+            return await self._database.run(work)
+        except sqlite3.Error as error:
+            raise LogUnavailable(f"the log cannot be used: {error}") from None

@@ -1,0 +1,116 @@
+"""One member of a network: its journal, its signals, and whom it trusts."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from ce_gateway_node import grants, history, signals
+from ce_gateway_node.books import Fact
+from ce_gateway_node.grants import Denied, Target, Use
+from ce_gateway_node.journal import Journal
+from ce_gateway_node.log import LogUnavailable
+from ce_gateway_node.machine import Machine, listed
+from ce_gateway_node.records import Capability, Entry, Invalid, JobBid, Signal, Unknown
+from ce_gateway_node.settings import NodeSettings, node_id
+from ce_gateway_node.state import Job, Stage
+
+log = logging.getLogger(__name__)
+
+
+def read_roots(settings: NodeSettings, data_dir: Path) -> set[str]:
+    """Raises ValueError."""
+    path = data_dir / "roots"
+    lines = listed(path)
+    try:
+        return {*settings.roots, *(node_id(line.lower()) for line in lines)}
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}; write one on each line") from None
+
+
+class Node:
+    def __init__(
+        self, settings: NodeSettings, data_dir: Path, journal: Journal, machine: Machine
+    ) -> None:
+        self.settings = settings
+        self.journal = journal
+        self.machine = machine
+        self.identity = journal.identity
+        self.id = journal.identity.id
+        self.state = journal.books.state
+        self.archive = journal.archive
+        self.submit = journal.submit
+        self.tunnel_url: str | None = None
+        self._data_dir = data_dir
+        self._signalling = asyncio.Lock()
+        self._jobs_changed = asyncio.Event()
+        journal.observers.append(self._observe)
+
+    async def job(self, job_id: str) -> Job:
+        job = self.state.jobs.get(job_id)
+        job = job or await self.archive.read(partial(history.closed_job, job_id))
+        if job is None:
+            raise Unknown("no job has this id")
+        return job
+
+    def hosted(self) -> list[Job]:
+        """The jobs that take up room here."""
+        busy = (Stage.CLAIMED, Stage.RUNNING)
+        return [j for j in self.state.jobs.values() if j.host == self.id and j.stage in busy]
+
+    async def until(self, holds: Callable[[], object], timeout: float | None = None) -> bool:
+        """Wait for something to become true of the jobs."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while not holds():
+                    await self._jobs_changed.wait()
+        return bool(holds())
+
+    async def signal(
+        self,
+        capabilities: list[Capability],
+        to: str | None = None,
+        payload: bytes = b"",
+        burn_tx: str | None = None,
+    ) -> Signal:
+        proof = None
+        if burn_tx is not None:
+            proof = await self.archive.read(partial(history.burn_proof, self.id, burn_tx))
+            if proof is None:
+                raise Invalid(
+                    "burn_tx_id_hex must name a confirmed transfer, reward, bid, settlement, "
+                    "heartbeat or bond that this node signed"
+                )
+        async with self._signalling:
+            nonce = self.state.peers.view(self.id).next_signal
+            signal = Signal(to, capabilities, payload, proof, nonce, tunnel_url=self.tunnel_url)
+            await self.submit(signal := signals.with_signature(self.identity, signal))
+        return signal
+
+    async def announce(self) -> None:
+        # The journal reports a log that is down, and the next announcement makes up for this one.
+        with suppress(LogUnavailable, Invalid):
+            await self.signal(self.machine.capabilities(len(self.hosted())))
+
+    def authorize(self, use: Use, grant: str | None) -> None:
+        """Raises `Denied`. The roots are read each time, so an edit takes effect at once."""
+        try:
+            roots = read_roots(self.settings, self._data_dir)
+        except ValueError as error:
+            log.error("%s", error)
+            raise Denied("the host cannot read its roots") from None
+        if use.caller in roots and use.ability != "tunnel":
+            return
+        if grant is None:
+            raise Denied(f"{use.ability} needs a grant")
+        now = self.journal.now_ms() // 1000
+        target = Target(self.id, self.machine.tags, roots, self.state.revoked, now)
+        grants.authorize(grant, use, target)
+
+    def _observe(self, entry: Entry, facts: list[Fact]) -> None:
+        body = entry.record.body
+        if isinstance(body, JobBid) or hasattr(body, "job"):
+            self._jobs_changed.set()
+            self._jobs_changed.clear()

@@ -1,0 +1,162 @@
+"""Puts a node together in a gateway."""
+
+import logging
+import sqlite3
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+from ce_gateway import ConfigError
+from ce_gateway.forwarding import Purpose
+from ce_gateway.gateway import Gateway
+from ce_gateway.metrics import Series
+from ce_gateway.routing import Router
+from ce_gateway_node import tunnel
+from ce_gateway_node.archive import FILE, Archive
+from ce_gateway_node.door import Door
+from ce_gateway_node.host import CHECK_SECONDS, Host
+from ce_gateway_node.identity import api_token, ensure_identity
+from ce_gateway_node.jobs_api import JobsApi
+from ce_gateway_node.journal import Journal
+from ce_gateway_node.ledger import BlockFull
+from ce_gateway_node.ledger_api import LedgerApi
+from ce_gateway_node.log import FileLog, Log, LogUnavailable
+from ce_gateway_node.machine import Machine
+from ce_gateway_node.mesh import Mesh
+from ce_gateway_node.node import Node, read_roots
+from ce_gateway_node.records import Genesis, InsufficientFunds, Invalid, Unknown
+from ce_gateway_node.sealer import seal_forever
+from ce_gateway_node.settings import NodeSettings
+from ce_gateway_node.signals_api import SignalsApi
+from ce_gateway_node.state import Stage
+from ce_gateway_node.streams import Streams
+
+log = logging.getLogger(__name__)
+
+_STATUSES: dict[type[Exception], int] = {
+    Invalid: 400,
+    InsufficientFunds: 402,
+    Unknown: 404,
+    BlockFull: 503,
+    LogUnavailable: 503,
+    sqlite3.Error: 503,
+}
+
+
+async def start(gateway: Gateway, settings: NodeSettings) -> None:
+    data_dir = gateway.data_dir
+    try:
+        read_roots(settings, data_dir)
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
+    identity, machine = ensure_identity(data_dir), Machine.measure(settings, data_dir)
+    router = gateway.router("node", errors=_STATUSES)
+    gateway.listen("node", settings, Door(router, api_token(data_dir, identity), settings), router)
+
+    archive = await Archive.open(data_dir, identity.id)
+    gateway.on_close(archive.close)
+    if archive.owner != identity.id:
+        raise ConfigError(
+            f"{data_dir / FILE} was kept for another key; delete it, and the node will rebuild it"
+        )
+    shared = await _open_log(gateway, settings, data_dir)
+    gateway.on_close(shared.close)
+    journal = Journal(shared, archive, identity, settings.log_timeout, gateway.metrics)
+    gateway.on_close(journal.close)
+    try:
+        await journal.join(Genesis(round(settings.block_interval * 1000), settings.burn_bps))
+        node = Node(settings, data_dir, journal, machine)
+        _require_same_rules(node)
+        host = _serve(gateway, node, router)
+        await host.check_engine()
+        # Reading this back also settles every record that an earlier process left on its way.
+        await node.signal(machine.capabilities(len(node.hosted())))
+    except (LogUnavailable, Invalid) as error:
+        raise ConfigError(f"node.log: cannot join the network: {error}") from None
+    _watch(gateway, node, host)
+    chain = node.state.chain
+    log.info("node %s is at height %d of network %s", node.id, chain.height, chain.network[:16])
+
+
+async def _open_log(gateway: Gateway, settings: NodeSettings, data_dir: Path) -> Log:
+    if kafka := settings.kafka():
+        from ce_gateway_node.kafka_log import KafkaLog
+
+        await gateway.protect(*kafka[0].address)
+        return await KafkaLog.open(*kafka)
+    return await FileLog.open(Path(settings.log or data_dir / "network.sqlite"))
+
+
+def _require_same_rules(node: Node) -> None:
+    settings, chain = node.settings, node.state.chain
+    for name, differs, actual in (
+        ("block_interval", round(settings.block_interval * 1000) != chain.block_ms, "{0}ms"),
+        ("burn_bps", settings.burn_bps != chain.burn_bps, "{1}"),
+    ):
+        if differs and name in settings.model_fields_set:
+            raise ConfigError(
+                f"node.{name}: this network was founded with "
+                f"{actual.format(chain.block_ms, chain.burn_bps)}, which cannot change; "
+                "remove the setting, or name a new log"
+            )
+
+
+def _serve(gateway: Gateway, node: Node, router: Router) -> Host:
+    settings = node.settings
+    streams = Streams(node.archive, settings.keep_alive_interval, gateway.metrics)
+    node.journal.observers.append(streams.observe)
+    host = Host(node)
+    mesh = Mesh(node, host)
+    purpose = Purpose("tunnel", "node.tunnel_grants", settings.tunnel_grants)
+    tunnels = tunnel.Tunnels(node, gateway.client(purpose))
+    for part in (host, mesh, tunnels):
+        gateway.on_close(part.close)
+    if settings.tunnel:
+        entrance = gateway.router("node.tunnel", limit=tunnel.MAX_CONNECTIONS)
+        entrance.add("GET", tunnel.PATH, tunnels.answer_tunnel)
+        url = gateway.listen("node.tunnel", settings.tunnel, entrance)
+        node.tunnel_url = settings.tunnel.url or url
+
+    # First, or /transactions/stream would be taken for a node's transactions.
+    SignalsApi(node, streams, router)
+    LedgerApi(node, router)
+    JobsApi(node, host, mesh, tunnels, router)
+
+    gateway.spawn(partial(seal_forever, node.journal))
+    gateway.spawn(host.work)
+    gateway.every(CHECK_SECONDS, host.check_engine, delay=True)
+    gateway.every(settings.announce_interval, node.announce, delay=True)
+    gateway.every(1, mesh.withdraw_unanswered)
+    return host
+
+
+def _watch(gateway: Gateway, node: Node, host: Host) -> None:
+    faults = node.journal.faults
+
+    async def save() -> None:
+        try:
+            await node.archive.save()
+            faults.pop("save", None)
+        except sqlite3.Error as error:
+            node.journal.note("save", LogUnavailable(f"cannot write {FILE}: {error}"))
+
+    gateway.every(0.25, save)
+    gateway.readiness("node", lambda: next(iter(faults.values()), None))
+
+    def gauge(name: str, text: str) -> Series:
+        return gateway.metrics.gauge(f"node_{name}", text).labels()
+
+    height = gauge("height", "The tip's height.")
+    pending = gauge("pending_transactions", "Transactions in the open block.")
+    hosting = gauge("hosting", "Whether the node can run containers.")
+    jobs = gateway.metrics.gauge("node_jobs", "Open jobs, by this node's part.", ("part", "stage"))
+
+    def refresh() -> None:
+        height.value, pending.value = node.state.chain.height, node.state.chain.pending
+        hosting.value = int(host.fault is None)
+        for part in ("payer", "host"):
+            own = Counter(j.stage for j in node.state.jobs.values() if getattr(j, part) == node.id)
+            for stage in Stage:
+                jobs.labels(part, stage.value).value = own[stage]
+
+    gateway.metrics.on_scrape(refresh)
