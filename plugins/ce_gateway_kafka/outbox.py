@@ -132,18 +132,24 @@ class Outbox:
     async def _store(self, event_id: str, payload: bytes) -> None:
         if len(payload) > min(self._quota, MAX_EVENT_BYTES):
             raise Refusal(413, "the accounting event is too large", reason="event_too_large")
-        row = (event_id, time.time(), payload, self._quota - len(payload))
+        now = time.time()
+        row = (event_id, now, payload, self._quota - len(payload))
         insert = (
             "INSERT INTO events (id, stored_at, payload)"
             " SELECT ?, ?, ? FROM outbox WHERE bytes <= ?"
         )
         try:
-            stored = await self._run(lambda db: db.execute(insert, row).rowcount)
-        except sqlite3.Error:
+            stored = await self._database.run(lambda db: db.execute(insert, row).rowcount)
+        except sqlite3.Error as error:
+            self._failed(error)
             raise Refusal(503, "the outbox cannot be written", reason="outbox_failed") from None
         self._refused_size = 0 if stored else len(payload)
         if not stored:
             raise Refusal(503, "the outbox is full", reason="outbox_full")
+        # Counted here to save a query for each payment. The relay's next read corrects any drift.
+        events, size, oldest = self._depth
+        self._depth = Depth(events + 1, size + len(payload), oldest or now)
+        self._disk_fault = None
 
     async def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
         def measured(db: sqlite3.Connection) -> tuple[T, Depth, bool]:
@@ -153,14 +159,17 @@ class Outbox:
         try:
             result, self._depth, wrote = await self._database.run(measured)
         except sqlite3.Error as error:
-            self._metrics.storage_errors.value += 1
-            if self._disk_fault is None:
-                log.error("cannot write %s: %s; payments are refused", self._path, error)
-            self._disk_fault = f"it cannot be written: {error}"
+            self._failed(error)
             raise
         if wrote:
             self._disk_fault = None
         return result
+
+    def _failed(self, error: sqlite3.Error) -> None:
+        self._metrics.storage_errors.value += 1
+        if self._disk_fault is None:
+            log.error("cannot write %s: %s; payments are refused", self._path, error)
+        self._disk_fault = f"it cannot be written: {error}"
 
     def _report(self) -> None:
         gauges, oldest = self._metrics, self._depth.oldest

@@ -10,6 +10,7 @@ from ce_gateway_signer.settings import SignerSettings
 from ce_gateway_tickets.settings import require_chain
 
 if TYPE_CHECKING:
+    from ce_gateway.demo import Scene
     from ce_gateway.gateway import Config, Gateway
 
 __all__ = ["AUTH_ID", "Approval", "SignerSettings"]
@@ -23,6 +24,13 @@ def declare_hooks() -> object:
 @hookimpl
 def declare_settings() -> dict[str, type[Section]]:
     return {"signer": SignerSettings}
+
+
+@hookimpl
+def declare_demo() -> list["Scene"]:
+    from ce_gateway_signer.demo import paid_call, paid_stream
+
+    return [paid_call, paid_stream]
 
 
 @hookimpl

@@ -11,7 +11,9 @@ from aiohttp import web
 from ce_gateway import Refusal
 from ce_gateway.gateway import Gateway
 from ce_gateway.routing import json_response, read_body
+from ce_gateway_discovery.finder import Finder
 from ce_gateway_signer.funds import Backing
+from ce_gateway_signer.header_file import parse_headers
 from ce_gateway_signer.order import Order, read_order
 from ce_gateway_signer.settings import SignerSettings
 from ce_gateway_signer.signatures import Signatures
@@ -45,11 +47,13 @@ async def serve(gateway: Gateway, settings: SignerSettings) -> None:
         Signer(gateway, settings, network, signatures, backing),
         {"address": address, "signature": f"0x{identity.hex()}"},
     )
+    finder = Finder(gateway, settings, parse_headers(settings.orchestrator_webhook_headers))
     router = gateway.router(
         "signer", body=lambda message: {"error": {"message": message}}, limit=MAX_CONCURRENT
     )
     router.add("POST", "/sign-orchestrator-info", api.sign_orchestrator_info)
     router.add("POST", "/generate-live-payment", api.generate_live_payment)
+    router.add("GET", "/discover-orchestrators", finder.discover_orchestrators)
     gateway.listen("signer", settings, router)
     log.info("the signer pays from %s", address)
 
@@ -100,7 +104,7 @@ class Api:
         if signed:
             self._tickets.labels(order.kind).value += signed.tickets
             self._fees.labels(order.kind).value += float(signed.fee)
-            self._value.labels(order.kind).value += signed.tickets * float(order.params.ev)
+            self._value.labels(order.kind).value += float(signed.value)
 
 
 def _for_client(refusal: Refusal, order: Order) -> Refusal:

@@ -21,6 +21,11 @@ def rounded(amount: Fraction, scale: int = 1) -> int:
     return (amount.numerator * scale * 2 + amount.denominator) // (amount.denominator * 2)
 
 
+def usd_text(wei: Fraction, wei_per_usd: Fraction) -> str:
+    whole, part = divmod(rounded(wei / wei_per_usd, 10**18), 10**18)
+    return f"{whole}.{part:018d}".rstrip("0").rstrip(".")
+
+
 def payment_event(
     order: Order, state: State, payer: bytes, previous: datetime, tickets: int, balance: Fraction
 ) -> dict[str, Any]:
@@ -28,9 +33,10 @@ def payment_event(
     seconds: Decimal | int = Decimal((now - previous) // timedelta.resolution).scaleb(-6)
     if state.sequence_number == 0:
         seconds = OPENING_SECONDS if order.kind == "live" else 0
+    random = os.urandom(32)
     now_ms = (now - EPOCH) // MILLISECOND
     return {
-        "id": str(uuid.uuid4()),
+        "id": str(uuid.UUID(bytes=random[:16], version=4)),
         "type": "create_signed_ticket",
         "timestamp": str(now_ms),
         "gateway": "",
@@ -42,7 +48,7 @@ def payment_event(
             "pm_session_id": state.pm_session_id,
             "auth_id": state.auth_id,
             "pipeline": state.type,
-            "request_id": os.urandom(16).hex(),
+            "request_id": random[16:].hex(),
             "payer_address": checksummed(payer),
             "orch_address": checksummed(order.params.recipient),
             "orch_url": order.info.transcoder,

@@ -23,5 +23,6 @@ def parse_headers(secret: SecretStr | None) -> list[tuple[str, str]]:
     for number, entry in enumerate(entries, 1):
         if not (found := _ENTRY.fullmatch(entry.strip())):
             raise ValueError(f'entry {number} is not "Name: value"; quote one that has a comma')
-        headers.append((found[1], found[2].strip()))
+        # aiohttp keeps a repeated name's values only if it is spelt the same each time.
+        headers.append((found[1].title(), found[2].strip()))
     return headers

@@ -6,6 +6,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, Field, SecretStr, model_validator
 
 from ce_gateway.settings import Amount, ListenAddress, Listener, http_url, written
+from ce_gateway_discovery.settings import FinderSettings
 from ce_gateway_signer.header_file import parse_headers
 from ce_gateway_tickets.settings import Account, KeySettings, Wei
 
@@ -19,7 +20,7 @@ def _positive(amount: Fraction) -> Fraction:
 Usd = Annotated[Amount, AfterValidator(_positive)]
 
 
-class SignerSettings(Listener, KeySettings):
+class SignerSettings(Listener, KeySettings, FinderSettings):
     listen: ListenAddress = written("127.0.0.1:8937")
     account: Account | None = None
     max_hourly_price: Usd | None = None
@@ -42,8 +43,13 @@ class SignerSettings(Listener, KeySettings):
                 raise ValueError("must have no user name; put credentials in the headers file")
         except ValueError as error:
             raise ValueError(f"the URL in auth_webhook_file {error}") from None
-        try:
-            parse_headers(self.auth_webhook_headers)
-        except ValueError as error:
-            raise ValueError(f"auth_webhook_headers_file: {error}") from None
+        return self
+
+    @model_validator(mode="after")
+    def _header_files_parse(self) -> Self:
+        for name in ("auth_webhook_headers", "orchestrator_webhook_headers"):
+            try:
+                parse_headers(getattr(self, name))
+            except ValueError as error:
+                raise ValueError(f"{name}_file: {error}") from None
         return self

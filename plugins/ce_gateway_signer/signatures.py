@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Self, TypeVar
 
 from ce_gateway import ConfigError, Refusal, hookimpl
@@ -25,8 +25,6 @@ class Turns:
         self._lock = asyncio.Lock()
 
     async def map(self, work: Callable[..., T], *columns: Sequence[bytes]) -> list[T]:
-        if len(columns[0]) <= SLICE:
-            return list(map(work, *columns))
         results: list[T] = []
         async with self._lock:
             for result in map(work, *columns):
@@ -42,8 +40,10 @@ class Keystore:
         self._turns = Turns()
 
     @hookimpl
-    async def sign_ticket(self, messages: Sequence[bytes]) -> list[bytes]:
-        return await self._turns.map(self._key.sign, messages)
+    def sign_ticket(self, messages: Sequence[bytes]) -> list[bytes] | Awaitable[list[bytes]]:
+        if len(messages) <= SLICE:
+            return list(map(self._key.sign, messages))
+        return self._turns.map(self._key.sign, messages)
 
 
 class Signatures:

@@ -10,11 +10,10 @@ from multidict import CIMultiDictProxy
 
 from ce_gateway import Refusal
 from ce_gateway.gateway import Gateway
-from ce_gateway.money import decimal_text
 from ce_gateway_signer import fees
 from ce_gateway_signer.approval import AUTH_ID, Approval
 from ce_gateway_signer.errors import invalid, refresh_required, too_dear
-from ce_gateway_signer.event import payment_event, rounded
+from ce_gateway_signer.event import payment_event, rounded, usd_text
 from ce_gateway_signer.funds import Backing
 from ce_gateway_signer.order import Order, read_ceiling
 from ce_gateway_signer.settings import SignerSettings
@@ -35,6 +34,7 @@ class Signed(NamedTuple):
     reply: dict[str, object]
     tickets: int
     fee: Fraction
+    value: Fraction
 
 
 def utc_now() -> datetime:
@@ -64,26 +64,26 @@ class Signer:
         state = self._continued(order) if order.state or order.state_signature else None
         previous = state.last_update if state else now
         state, units = _advanced(state, order, now)
-        fee = units * order.price
+        fee = order.price * units
         await self._precheck(params, ev)
 
-        balance = Fraction(state.balance)
+        balance = Fraction(*map(int, state.balance.split("/")))
         count = fees.batch_size(fee, ev, balance)
-        if (value := count * ev) > self._settings.max_batch_ev:
+        if (value := ev * count) > self._settings.max_batch_ev:
             raise invalid("the tickets are worth more than the signer's max_batch_ev", "exposure")
         nonces = range(state.sender_nonce + 1, state.sender_nonce + count + 1)
         if nonces[-1] > MAX_NONCE:
             raise refresh_required("the ticket nonces are used up")
         balance += value - fee
         state.sender_nonce, state.balance = nonces[-1], str(balance)
-        state.fee_wei, state.fee_usd = str(rounded(fee)), decimal_text(fee / wei_per_usd, 18)
+        state.fee_wei, state.fee_usd = str(rounded(fee)), usd_text(fee, wei_per_usd)
 
         await self._authorize(order, state, headers)
         reply = await self._sign(order, state, nonces)
         if self._hooks.record_payment.implementations:
             event = payment_event(order, state, self._signatures.address, previous, count, balance)
             await self._hooks.record_payment.each(event=event)
-        return Signed(reply, count, fee)
+        return Signed(reply, count, fee, value)
 
     def _check_offer(self, order: Order, now: datetime) -> Fraction:
         """Returns the rate that the price was held to."""

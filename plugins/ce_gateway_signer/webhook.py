@@ -35,8 +35,7 @@ class Decision(NamedTuple):
 class Webhook:
     def __init__(self, gateway: Gateway, url: SecretStr, headers: SecretStr | None) -> None:
         self._url = http_url(url.get_secret_value())
-        # aiohttp keeps a repeated name's values only if it is spelt the same each time.
-        given = [(name.title(), value) for name, value in parse_headers(headers)]
+        given = parse_headers(headers)
         self._headers = CIMultiDict(given)
         self._headers.setdefault("Content-Type", "application/json")
         policy = [str(self._url), sorted(given, key=lambda header: header[0])]

@@ -1,0 +1,41 @@
+"""An SDK client that pays through a remote signer."""
+
+import asyncio
+import json
+import sys
+
+from livepeer_gateway.live_runner import call_runner
+from livepeer_gateway.selection import reserve_session, runner_selector
+
+arguments = json.loads(sys.argv[1])
+signer = {"signer_url": arguments["signer"], "timeout": 30}
+# With no orchestrator named, the SDK asks the signer for runners.
+where = {"orchestrators": arguments.get("orchestrator"), **signer}
+
+
+async def hold(app, seconds):
+    """Keep a live session for a time, and then use it."""
+    async with await reserve_session(app=app, **where) as session:
+        await asyncio.sleep(seconds)
+        answer = await call_runner(f"{session.app_url}/late", timeout=30)
+        return {"session": session.session_id, "path": answer.data["path"]}
+
+
+async def fixed_and_live():
+    result = await (await runner_selector(app="fixed", body={"prompt": "hi"}, **where)).next()
+    return {"fixed": result.data, "live": await hold("live", 12)}
+
+
+async def many_sessions():
+    return await asyncio.gather(*(hold(app, 16) for app in arguments["apps"]))
+
+
+async def slow_stream():
+    (runner,) = (await runner_selector(app="slow", **where)).candidates
+    async with await call_runner(
+        f"{runner.url}/slow", runner=runner, stream=True, **signer
+    ) as stream:
+        return [line async for line in stream.aiter_lines() if line]
+
+
+print(json.dumps(asyncio.run(globals()[arguments["scene"]]())))
