@@ -12,8 +12,8 @@ from ce_gateway_tickets.keys import checksummed, recover
 from ce_gateway_tickets.ticket import MAX_BATCH, MAX_NONCE, Params, Ticket, segment_message
 
 RAIL = "tickets"
-#: About a millisecond of signatures, after which other requests get their turn.
-TICKETS_PER_TURN = 10
+#: Under a millisecond of signatures, after which other requests get their turn.
+TICKETS_PER_TURN = 8
 
 
 class Batch(NamedTuple):
@@ -25,8 +25,15 @@ class Batch(NamedTuple):
     token: pb.AuthToken
     payment: pb.Payment
 
-    async def draw(self) -> tuple[int, list[Ticket]]:
+    async def draw(self, long_batches: asyncio.Lock) -> tuple[int, list[Ticket]]:
         """Verify each ticket. Returns a bit for each nonce, and the winners."""
+        if len(self.payment.ticket_sender_params) <= TICKETS_PER_TURN:
+            return await self._draw()
+        # One at a time, or every turn of the loop would run a slice of each.
+        async with long_batches:
+            return await self._draw()
+
+    async def _draw(self) -> tuple[int, list[Ticket]]:
         params, sender, nonces, winners = self.params, self.payment.sender, 0, []
         signed = [(each.sender_nonce, each.sig) for each in self.payment.ticket_sender_params]
         for nonce, _ in signed:

@@ -2,6 +2,7 @@
 
 import hmac
 import os
+from hashlib import blake2b
 
 from ce_gateway.payments import Terms
 from ce_gateway_tickets import wire
@@ -14,12 +15,17 @@ from ce_gateway_tickets.ticket import Params, win_prob_for
 TOKEN_LIFETIME = 3600
 
 
+def _mac(key: bytes, message: bytes) -> bytes:
+    # Only the issuer checks these, and keyed BLAKE2 costs a fraction of OpenSSL's HMAC.
+    return blake2b(message, key=key, digest_size=32).digest()
+
+
 class Issuer:
     def __init__(self, settings: TicketSettings, recipient: bytes, secret: bytes) -> None:
         self.recipient = recipient
         self._settings = settings
-        self._token_key = hmac.digest(secret, b"token", "sha256")
-        self._rand_key = hmac.digest(secret, b"rand", "sha256")
+        self._token_key = _mac(secret, b"token")
+        self._rand_key = _mac(secret, b"rand")
 
     def issue(self, terms: Terms, head: Head, now: int) -> tuple[pb.TicketParams, pb.AuthToken]:
         settings, expiration = self._settings, now + TOKEN_LIFETIME
@@ -53,7 +59,7 @@ class Issuer:
         return rand if keccak(rand) == params.rand_hash else None
 
     def _token(self, manifest_id: str, expiration: int) -> bytes:
-        return hmac.digest(self._token_key, b"%d %b" % (expiration, manifest_id.encode()), "sha256")
+        return _mac(self._token_key, b"%d %b" % (expiration, manifest_id.encode()))
 
     def _rand(self, params: Params, token: bytes) -> bytes:
         # The token names the manifest, and so the runner, payer and price: tickets cannot move.
@@ -67,4 +73,4 @@ class Issuer:
             params.aux_data,
             params.seed.rjust(32, b"\0"),
         )
-        return hmac.digest(self._rand_key, b"".join(message), "sha256")
+        return _mac(self._rand_key, b"".join(message))

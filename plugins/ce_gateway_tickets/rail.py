@@ -1,10 +1,10 @@
 """The payment rail: prices in wei, challenges, and the verdict on a batch of tickets."""
 
+import asyncio
 import logging
 import time
 from contextlib import suppress
 from decimal import Decimal
-from fractions import Fraction
 from math import ceil
 
 import msgspec
@@ -25,7 +25,7 @@ from ce_gateway_tickets.keys import checksummed, parse_address
 from ce_gateway_tickets.network import Network
 from ce_gateway_tickets.rate import RateUnavailable
 from ce_gateway_tickets.settings import TicketSettings
-from ce_gateway_tickets.ticket import MAX_BATCH, M, Params, win_prob_for
+from ce_gateway_tickets.ticket import MAX_BATCH, Params, win_prob_for, worth
 from ce_gateway_tickets.winners import Winners, spend_nonces
 
 log = logging.getLogger(__name__)
@@ -56,6 +56,7 @@ class Rail:
         self._chain, self._rate = network
         self._issuer = issuer
         self._winners = winners
+        self._long_batches = asyncio.Lock()
         self._orchestrator.withhold(wire.PAYMENT, wire.SEGMENT, wire.PAYER)
         self._orchestrator.routes.add("POST", "/refresh-payment", self.refresh_payment)
         gateway.readiness("tickets", self._fault)
@@ -70,7 +71,7 @@ class Rail:
         except RateUnavailable:
             return
         face_value, ceiling = self._settings.face_value, self._settings.ticket_ev
-        ev = Fraction(face_value * win_prob_for(face_value, ceiling, wei, price.unit), M)
+        ev = worth(face_value, win_prob_for(face_value, ceiling, wei, price.unit))
         first = wei * (SIGNER_OPENING_SECONDS if price.unit == "seconds" else 1)
         count = ceil(first / ev)
         if count * ev > SIGNER_BATCH_EV:
@@ -128,7 +129,7 @@ class Rail:
         funds = await self._chain.funds(sender, params.recipient)
         head = self._head(inactive=403)
         _check_against_chain(params, head, funds)
-        nonces, won = await batch.draw()
+        nonces, won = await batch.draw(self._long_batches)
         count = nonces.bit_count()
 
         def update(tx: Transaction) -> None:
@@ -150,7 +151,7 @@ class Rail:
         # Only a top-up has a reply: the challenge that it pays.
         reply = self._body(terms, wire.write_params(params), batch.token) if quote.session else {}
         proof = f"{params.rand_hash.hex()} {nonces:x}"
-        amount = Fraction(count * params.face_value * params.win_prob, M)
+        amount = worth(params.face_value, params.win_prob, count)
         return Payment(
             terms, terms.holder, amount, proof, update=update, reply=reply, on_credit=on_credit
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from fractions import Fraction
+from functools import lru_cache
 
 import msgspec
 
@@ -21,6 +22,12 @@ def minimal(number: int) -> bytes:
     return number.to_bytes((number.bit_length() + 7) // 8)
 
 
+@lru_cache(1024)
+def worth(face_value: int, win_prob: int, count: int = 1) -> Fraction:
+    """The expected value of `count` tickets. Cached, as reducing it takes a 256-bit gcd."""
+    return Fraction(count * face_value * win_prob, M)
+
+
 class Params(msgspec.Struct, frozen=True):
     """What a recipient asks tickets to be made of."""
 
@@ -35,7 +42,7 @@ class Params(msgspec.Struct, frozen=True):
 
     @property
     def ev(self) -> Fraction:
-        return Fraction(self.face_value * self.win_prob, M)
+        return worth(self.face_value, self.win_prob)
 
     @property
     def aux_data(self) -> bytes:
