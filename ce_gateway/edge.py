@@ -107,7 +107,9 @@ class Edge:
         whole, query = split_target(client.message.path)
         headers = client.message.headers
         route, path = self._match(headers.get("Host", ""), whole)
-        exchange = Exchange(self._front, client, route.kind, route.prefix, (path or "/") + query)
+        if not path and not route.target.path:
+            path = "/"
+        exchange = Exchange(self._front, client, route.kind, route.prefix, path + query)
         if exchange.unusual and SESSION_TOKEN in headers and _CALLBACK.fullmatch(path):
             # Here it is a runner's credential, which the orchestrator behind us checks.
             exchange.flow.request.headers[SESSION_TOKEN] = headers[SESSION_TOKEN]

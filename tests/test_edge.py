@@ -19,7 +19,12 @@ async def test_the_longest_prefix_wins_and_is_stripped_by_whole_segments(edge, a
         {"prefix": "/a", "upstream": f"{app.url}/one"},
         {"prefix": "/a/b/", "upstream": f"{app.url}/two/"},
     )
-    for path, arrives in (("/a", "/one/"), ("/a/bc?x", "/one/bc?x"), ("/a/b/c", "/two/c")):
+    for path, arrives in (
+        ("/a", "/one"),
+        ("/a/", "/one/"),
+        ("/a/bc?x", "/one/bc?x"),
+        ("/a/b/c", "/two/c"),
+    ):
         assert (await (await http.get(url + path)).json())["path"] == arrives
     assert [(await http.get(url + path)).status for path in ("/ab", "/")] == [404, 404]
 
@@ -33,7 +38,7 @@ async def test_hosts_are_matched_before_prefixes(edge, app, http):
     for host, path, seen_host in (
         ("Api.Gw.Example:8443", "/api/x", app.address),
         ("a.gw.example", "/wild/x", "a.gw.example"),
-        ("agw.example", "/any/", app.address),
+        ("agw.example", "/any", app.address),
     ):
         seen = await (await http.get(f"{url}/x", headers={"Host": host})).json()
         assert (seen["path"], seen["headers"]["Host"]) == (path, seen_host)
