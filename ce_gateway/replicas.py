@@ -4,6 +4,7 @@ Service time runs only while some gateway is up and can write to the store. Mete
 TTLs and idle timeouts all read it, so an outage is neither billed nor counted against anyone.
 """
 
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
@@ -13,8 +14,12 @@ import msgspec
 from ce_gateway.ids import random_id
 from ce_gateway.store import Store, StoreUnavailable, Transaction
 
+log = logging.getLogger(__name__)
+
 COAST_MS = 3000
 DEAD_AFTER_MS = 4000
+#: With no beat of its own for this long, a replica cannot tell who else has missed theirs.
+OUT_OF_TOUCH_SECONDS = 2
 
 
 class Clock:
@@ -58,6 +63,8 @@ class Replicas:
         self._store = store
         self._clock = clock
         self._beats: dict[str, _Beat] = {}
+        self._in_touch_since = 0
+        self._warned = False
 
     async def start(self) -> None:
         self._clock.confirm(int(await self._store.get("clock/now") or 0))
@@ -74,13 +81,11 @@ class Replicas:
             if self._store.shared:
                 tx.put(f"replica/{self.id}", msgspec.json.encode(_Beat(self.url, now)))
                 for other, beat in self._beats.items():
-                    # An earlier process at our own address cannot be running any more.
-                    replaced = bool(self.url) and beat.url == self.url
-                    if other != self.id and (replaced or now - beat.at > 15 * DEAD_AFTER_MS):
+                    if other != self.id and now - beat.at > 15 * DEAD_AFTER_MS:
                         tx.delete(f"replica/{other}")
             return now
 
-        self._clock.confirm(await self._store.transact(write))
+        self._confirm(await self._store.transact(write))
 
     async def wake(self) -> None:
         """Restart the clock if it has stopped, as it does while there is nothing to time."""
@@ -96,7 +101,9 @@ class Replicas:
         return replica == self.id or self._fresh(self._beats.get(replica))
 
     def url_of(self, replica: str) -> str | None:
-        return self._beats[replica].url if self._fresh(self._beats.get(replica)) else None
+        beat = self._beats.get(replica)
+        # A process that had our own address is not there any more.
+        return beat.url if beat and beat.url != self.url and self._fresh(beat) else None
 
     async def leads(self, duty: str) -> bool:
         """Whether this process holds `duty`. It takes one that is free, or whose holder is dead."""
@@ -116,10 +123,27 @@ class Replicas:
         return await self._store.transact(take)
 
     def _fresh(self, beat: _Beat | None) -> bool:
-        return beat is not None and self._clock.now() - beat.at <= DEAD_AFTER_MS
+        if beat is None:
+            return False
+        silent_for = self._clock.now() - max(beat.at, self._in_touch_since)
+        return silent_for <= DEAD_AFTER_MS or self._clock.unconfirmed_for > OUT_OF_TOUCH_SECONDS
+
+    def _confirm(self, stored: int) -> None:
+        out_of_touch = self._clock.unconfirmed_for > OUT_OF_TOUCH_SECONDS
+        self._clock.confirm(stored)
+        if out_of_touch:
+            # The store may have been away for all, so give the others time to beat again.
+            self._in_touch_since = self._clock.now()
 
     def _changed(self, replica: str, value: bytes | None) -> None:
         if value is None:
             self._beats.pop(replica, None)
-        else:
-            self._beats[replica] = msgspec.json.decode(value, type=_Beat)
+            return
+        beat = msgspec.json.decode(value, type=_Beat)
+        same_address = replica != self.id and self.url and beat.url == self.url
+        if same_address and replica in self._beats and not self._warned:
+            self._warned = True
+            log.error("another replica is also at %s; give each its cluster.replica_url", self.url)
+        self._beats[replica] = beat
+        if beat.at > self._clock.now():
+            self._confirm(beat.at)

@@ -16,7 +16,7 @@ from ce_gateway.sessions import ledger, meter
 from ce_gateway.sessions.manifests import Manifests
 from ce_gateway.sessions.session import Session
 from ce_gateway.sessions.table import Table
-from ce_gateway.store import Store
+from ce_gateway.store import Store, StoreUnavailable
 
 
 class Billing:
@@ -49,6 +49,8 @@ class Billing:
         price = await self._price(flow, runner)
         if not price.usd:
             return None
+        if self._store.fault is not None:
+            raise StoreUnavailable  # Before the 402, so that nobody pays to find that out.
         quote = Quote(runner, price, self._service_url, self._manifests)
         payment = await self._accept(flow, quote)
         if payment is None:

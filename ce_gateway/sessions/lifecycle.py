@@ -37,6 +37,7 @@ from ce_gateway.store import Store, Transaction
 
 T = TypeVar("T")
 REMEMBER_ENDED = 3600
+REMEMBER_ENDED_CALL = 120
 RETRY_SECONDS = 0.5
 #: How long another replica may take to free the slot of a call that it has just answered.
 RELEASE_LAG = 0.03
@@ -159,7 +160,8 @@ class Sessions:
                 return None
             for channel in record.channels.values():
                 tx.delete(f"head/{channel.channel_name}")
-            keep_until = int(time.time()) + REMEMBER_ENDED
+            remember = REMEMBER_ENDED if record.mode == PERSISTENT else REMEMBER_ENDED_CALL
+            keep_until = int(time.time()) + remember
             for proxy_id in filter(None, (record.app_proxy, *record.proxies)):
                 tx.put(f"ended_proxy/{proxy_id}", reason.encode(), keep_until)
             charged = record.charge(self._clock.now(), served)

@@ -170,6 +170,8 @@ class Table:
     def _changed(self, session_id: str, value: bytes | None) -> None:
         session = self.open.get(session_id)
         if value is None:
+            if session is not None and session.stored:  # A shared store has lost it.
+                self.vanish(session, _as_ended(session.record))
             return
         record = decode_record(value)
         if session is not None and record.token == session.record.token:

@@ -1,4 +1,8 @@
-"""The store of one process: all in memory, written through to SQLite in group commits."""
+"""The store of one process: SQLite, written off the event loop in group commits.
+
+A transaction reads by primary key on the loop, through the writes that are still on their way.
+In WAL mode a reader waits for no writer, and an hour of replay guards costs no memory.
+"""
 
 import asyncio
 import logging
@@ -7,9 +11,10 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from ce_gateway.database import Database
-from ce_gateway.errors import ConfigError, Refusal
+from ce_gateway.errors import ConfigError
 from ce_gateway.store import Entry, Store, StoreUnavailable, T, Transaction, Watcher
 
 log = logging.getLogger(__name__)
@@ -17,13 +22,13 @@ log = logging.getLogger(__name__)
 FILE = "state.sqlite"
 MIGRATIONS = [
     [
-        "CREATE TABLE entries (key TEXT PRIMARY KEY, value BLOB NOT NULL, keep_until INT) "
-        "WITHOUT ROWID"
+        "CREATE TABLE entries (key BLOB PRIMARY KEY, value BLOB NOT NULL, keep_until INT) "
+        "WITHOUT ROWID",
+        "CREATE INDEX lapsing ON entries (keep_until) WHERE keep_until IS NOT NULL",
     ]
 ]
-MAX_ENTRIES = 4_000_000
 MAX_WAITING = 50_000
-FORGET_AT_ONCE = 5_000
+FORGET_AT_ONCE = 2_000
 
 _Writes = dict[str, Entry | None]
 
@@ -34,54 +39,48 @@ class LocalStore(Store):
     def __init__(self, data_dir: Callable[[], Path]) -> None:
         self._data_dir = data_dir
         self._database: Database | None = None
-        self._spaces: defaultdict[str, dict[str, Entry]] = defaultdict(dict)
-        self._size = 0
-        self._due: defaultdict[int, list[str]] = defaultdict(list)
+        self._reader: sqlite3.Connection | None = None
         self._watchers: defaultdict[str, list[Watcher]] = defaultdict(list)
-        # Applied in memory but not yet on disk: the writes, what they replaced, and who waits.
-        self._waiting: list[tuple[_Writes, _Writes, asyncio.Future[None]]] = []
+        #: The writes that the disk has now, and those that wait for the next group.
+        self._saving: _Writes = {}
+        self._next: _Writes = {}
+        self._waiting: list[tuple[_Writes, asyncio.Future[None]]] = []
         self._writer: asyncio.Task[None] | None = None
 
     async def open(self) -> Database:
         if self._database is None:
             self._database = await Database.open(self._data_dir() / FILE, MIGRATIONS)
+        if self._reader is None:
             try:
-                rows = await self._database.run(
-                    lambda db: db.execute("SELECT * FROM entries").fetchall()
-                )
+                self._reader = sqlite3.connect(self._data_dir() / FILE, isolation_level=None)
+                # The system caches the pages already, and each commit empties this cache.
+                self._reader.execute("PRAGMA cache_size = 64")
             except sqlite3.Error as error:
                 raise ConfigError(f"cannot read {self._data_dir() / FILE}: {error}") from error
-            self._apply({key: Entry(value, keep_until) for key, value, keep_until in rows})
         return self._database
 
     async def transact(self, change: Callable[[Transaction], T]) -> T:
         tx = Transaction(self._read)
-        result = change(tx)
-        # A read waits too if a write is under way, since it may have seen that write.
-        if tx.writes or self._writer is not None:
-            if len(self._waiting) >= MAX_WAITING:
-                raise StoreUnavailable
-            if self._size >= MAX_ENTRIES and any(
-                entry and self._read(key) is None for key, entry in tx.writes.items()
-            ):
-                raise Refusal(503, "the gateway's store is full; try again", reason="store_full")
-            done = asyncio.get_running_loop().create_future()
-            self._waiting.append((tx.writes, self._apply(tx.writes), done))
-            if self._writer is None:
-                self._writer = asyncio.create_task(self._write())
-            await done
+        try:
+            result = change(tx)
+        except Exception:
+            # A refusal may rest on a write that is under way, and stands only if that does.
+            await self._commit({})
+            raise
+        writes = tx.writes.items()
+        await self._commit({k: entry for k, entry in writes if entry or self._read(k) is not None})
         return result
 
     async def scan(self, space: str) -> dict[str, bytes]:
-        entries = self._spaces[space]
-        return await self.transact(lambda _: {name: entry.value for name, entry in entries.items()})
+        await self._commit({})
+        return self._entries(space)
 
     async def watch(self, space: str, watcher: Watcher) -> None:
         while self._writer is not None:
             await asyncio.shield(self._writer)
         self._watchers[space].append(watcher)
-        for name, entry in list(self._spaces[space].items()):
-            watcher(name, entry.value)
+        for name, value in self._entries(space).items():
+            watcher(name, value)
 
     async def sync(self) -> None:
         """Nobody else writes, and `transact` has already waited for the watchers."""
@@ -89,97 +88,114 @@ class LocalStore(Store):
     async def close(self) -> None:
         if self._writer:
             await self._writer
+        if self._reader:
+            self._reader.close()
         if self._database:
             await self._database.close()
 
     async def forget(self, now: float | None = None) -> None:
         """Delete entries that are past their `keep_until`."""
-        now = time.time() if now is None else now
-        for minute in [minute for minute in self._due if (minute + 1) * 60 <= now]:
-            keys = self._due[minute]
-            while keys:
-                some = keys[:FORGET_AT_ONCE]
-
-                def delete(tx: Transaction, some: list[str] = some) -> None:
-                    for key in some:
-                        space, _, name = key.partition("/")
-                        entry = self._spaces[space].get(name)
-                        if entry and entry.keep_until is not None and entry.keep_until <= now:
-                            tx.delete(key)
-
-                await self.transact(delete)
-                del keys[: len(some)]
-            self._due.pop(minute, None)
+        lapsed = "SELECT key FROM entries WHERE keep_until < ? LIMIT ?"
+        limits = time.time() if now is None else now, FORGET_AT_ONCE
+        while self._database and self._query(lapsed, limits[0], 1):
+            try:
+                await self._database.run(
+                    lambda db: db.execute(
+                        f"DELETE FROM entries WHERE key IN ({lapsed})", limits
+                    ).close()
+                )
+            except sqlite3.Error:
+                raise StoreUnavailable from None
 
     def _read(self, key: str) -> bytes | None:
-        space, _, name = key.partition("/")
-        entry = self._spaces[space].get(name)
-        return None if entry is None else entry.value
+        for writes in self._next, self._saving:
+            if key in writes:
+                entry = writes[key]
+                return None if entry is None else entry.value
+        rows = self._query("SELECT value FROM entries WHERE key = ?", _stored(key))
+        return rows[0][0] if rows else None
 
-    def _apply(self, writes: _Writes) -> _Writes:
-        """Change memory, and return the writes that undo it."""
-        undo: _Writes = {}
-        for key, entry in writes.items():
-            space, _, name = key.partition("/")
-            entries = self._spaces[space]
-            old = undo[key] = entries.pop(name, None)
-            self._size += (entry is not None) - (old is not None)
-            if entry is not None:
-                entries[name] = entry
-                if entry.keep_until is not None and (not old or old.keep_until != entry.keep_until):
-                    self._due[entry.keep_until // 60].append(key)
-        return undo
+    def _entries(self, space: str) -> dict[str, bytes]:
+        first, past = _stored(f"{space}/"), _stored(f"{space}0")
+        rows = self._query("SELECT key, value FROM entries WHERE key >= ? AND key < ?", first, past)
+        return {key[len(first) :].decode(errors="surrogatepass"): value for key, value in rows}
+
+    def _query(self, statement: str, *values: object) -> list[Any]:
+        try:
+            return self._reader.execute(statement, values).fetchall() if self._reader else []
+        except sqlite3.Error as error:
+            self._fail(f"cannot read {FILE}: {error}")
+            raise StoreUnavailable from None
+
+    async def _commit(self, writes: _Writes) -> None:
+        # A read waits too if a write is under way, since it may have seen that write.
+        if writes or self._writer is not None:
+            if len(self._waiting) >= MAX_WAITING:
+                raise StoreUnavailable
+            done = asyncio.get_running_loop().create_future()
+            self._next |= writes
+            self._waiting.append((writes, done))
+            if self._writer is None:
+                self._writer = asyncio.create_task(self._write())
+            await done
 
     async def _write(self) -> None:
         while self._waiting:
             group, self._waiting = self._waiting, []
-            latest: _Writes = {}
-            for writes, _, _ in group:
-                latest |= writes
+            self._saving, self._next = self._next, {}
             try:
-                if latest:
-                    await self._save(latest)
+                if self._saving:
+                    await self._save(self._saving)
             except Exception as error:
                 # Later transactions may have read the lost writes, so they fail as well.
-                group, self._waiting = group + self._waiting, []
-                if self.fault is None:
-                    log.error("cannot write to %s: %s", FILE, error)
-                self.fault = f"cannot write to {FILE}: {error}"
-                for _, undo, done in reversed(group):
-                    self._apply(undo)
+                group, self._waiting, self._next = group + self._waiting, [], {}
+                self._fail(f"cannot write to {FILE}: {error}")
+                for _, done in group:
                     if not done.cancelled():
                         done.set_exception(StoreUnavailable())
                 continue
-            for writes, undo, done in group:
-                self._announce(writes, undo)
+            finally:
+                self._saving = {}
+            for writes, done in group:
+                self._announce(writes)
                 if not done.cancelled():
                     done.set_result(None)
         self._writer = None
 
     async def _save(self, writes: _Writes) -> None:
-        puts = [(key, *entry) for key, entry in writes.items() if entry]
-        deletes = [(key,) for key, entry in writes.items() if not entry]
+        puts = [(_stored(key), *entry) for key, entry in writes.items() if entry]
+        deletes = [(_stored(key),) for key, entry in writes.items() if not entry]
 
         def save(db: sqlite3.Connection) -> None:
             # One statement for many rows: each statement has to win the GIL back from the loop.
-            for start in range(0, len(puts), 300):
-                rows = puts[start : start + 300]
-                marks = ",".join(["(?,?,?)"] * len(rows))
-                db.execute(f"REPLACE INTO entries VALUES {marks}", [v for row in rows for v in row])
+            # Their sizes are powers of two, so that few statements are compiled and kept.
+            start = 0
+            while start < len(puts):
+                count = min(1 << (len(puts) - start).bit_length() - 1, 256)
+                values = [value for row in puts[start : start + count] for value in row]
+                db.execute(f"REPLACE INTO entries VALUES {','.join(['(?,?,?)'] * count)}", values)
+                start += count
             if deletes:
                 db.executemany("DELETE FROM entries WHERE key = ?", deletes)
 
         await (await self.open()).run(save)
         self.fault = None
 
-    def _announce(self, writes: _Writes, undo: _Writes) -> None:
+    def _fail(self, fault: str) -> None:
+        if self.fault is None:
+            log.error("%s", fault)
+        self.fault = fault
+
+    def _announce(self, writes: _Writes) -> None:
         for key, entry in writes.items():
             space, _, name = key.partition("/")
-            old = undo[key]
-            if entry is None and (old is None or (old.keep_until or 1e18) <= time.time()):
-                continue
             for watcher in self._watchers.get(space, ()):
                 try:
                     watcher(name, None if entry is None else entry.value)
                 except Exception:
                     log.exception('a watcher of "%s" failed', space)
+
+
+def _stored(key: str) -> bytes:
+    """A key may hold a client's text, which need not be UTF-8."""
+    return key.encode(errors="surrogatepass")

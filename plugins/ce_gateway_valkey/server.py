@@ -1,0 +1,164 @@
+"""Every command that goes to Valkey. commit.lua describes what is kept there."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from importlib.resources import files
+from typing import Any, Literal, NamedTuple
+
+from valkey.asyncio import Valkey
+from valkey.exceptions import AuthenticationError, ResponseError, ValkeyError
+
+from ce_gateway import ConfigError
+from ce_gateway_valkey.settings import ClusterSettings
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+Mode = Literal["try", "insist", "resolve"]
+#: A key, its stored value, and when to forget it.
+Write = tuple[str, bytes, int | None]
+
+
+class DataLost(ValkeyError):
+    def __init__(self) -> None:
+        super().__init__(
+            "it has lost the cluster's data, replay guards included; "
+            "restore it, or restart every replica to begin again with new secrets"
+        )
+
+
+FAULTS = (ValkeyError, OSError)
+
+
+class Logged(NamedTuple):
+    id: bytes
+    after: bytes
+    changes: bytes
+
+
+class Reply(NamedTuple):
+    outcome: bytes
+    #: What the store holds for each read that was wrong.
+    current: dict[str, bytes]
+    head: bytes
+    log: list[Logged]
+
+
+def key_text(key: bytes) -> str:
+    return key.decode(errors="surrogatepass")
+
+
+class Server:
+    def __init__(self, settings: ClusterSettings) -> None:
+        self.address = settings.address
+        self.round_trips = 0
+        self._prefix = f"{settings.key_prefix}:"
+        self._writer = os.urandom(8).hex()
+        self._id = b""
+        self._block_ms = max(int(settings.timeout * 500), 1)
+        self._client: Any = Valkey(
+            host=self.address.host,
+            port=self.address.port,
+            db=settings.database,
+            username=settings.username,
+            password=settings.password.get_secret_value() if settings.password else None,
+            socket_timeout=settings.timeout,
+            socket_connect_timeout=settings.timeout,
+            ssl=settings.tls,
+            ssl_ca_certs=str(settings.ca_file) if settings.ca_file else None,
+            ssl_check_hostname=True,
+            # Keys may hold a client's text, which need not be UTF-8.
+            encoding_errors="surrogatepass",
+        )
+        script = (files(__package__) / "commit.lua").read_text()
+        self._commit = self._client.register_script(script)
+
+    async def open(self) -> None:
+        """Check the server, and make or adopt the cluster's data. Raises `ConfigError`."""
+        try:
+            await self._check_settings()
+            async with self._client.pipeline() as both:
+                for field, value in (
+                    ("format", FORMAT),
+                    ("id", os.urandom(8).hex()),
+                    ("head", "0-0"),
+                ):
+                    both.hsetnx(f"{self._prefix}meta", field, value)
+                *_, meta = await both.hgetall(f"{self._prefix}meta").execute()
+        except AuthenticationError:
+            raise ConfigError(
+                f"cluster.password_file: Valkey at {self.address} wants another user or password"
+            ) from None
+        except FAULTS as error:
+            raise ConfigError(
+                f"cluster.url: cannot use Valkey at {self.address}: {error}"
+            ) from None
+        if meta[b"format"] != b"%d" % FORMAT:
+            raise ConfigError(
+                f"cluster: the data in Valkey has format {key_text(meta[b'format'])}, and this "
+                f"release reads {FORMAT}; upgrade ce-gateway"
+            )
+        self._id = meta[b"id"]
+
+    async def commit(
+        self,
+        position: bytes,
+        number: int = 0,
+        mode: Mode = "try",
+        reads: Mapping[str, bytes] | None = None,
+        writes: Sequence[Write] = (),
+    ) -> Reply:
+        """Apply `writes` if `reads` still hold. Either way, fetch the log after `position`."""
+        reads = reads or {}
+        arguments = [self._prefix, self._id, position, self._writer, number, mode, len(reads)]
+        for read in reads.items():
+            arguments += read
+        for key, value, keep_until in writes:
+            arguments += key, value, "" if keep_until is None else keep_until
+        self.round_trips += 1
+        outcome, current, head, entries = await self._commit(args=arguments)
+        if outcome == b"lost":
+            raise DataLost
+        found = {key_text(key): value for key, value in current}
+        return Reply(outcome, found, head, [Logged(*entry) for entry in entries])
+
+    async def wait_for_log(self, position: bytes) -> list[Logged]:
+        streams = await self._client.xread({f"{self._prefix}log": position}, 100, self._block_ms)
+        return [
+            Logged(entry, fields[b"after"], fields[b"changes"])
+            for _, entries in streams
+            for entry, fields in entries
+        ]
+
+    async def log_changes_of(self, space: str) -> None:
+        await self._client.sadd(f"{self._prefix}watched", space)
+
+    async def scan(self, space: str) -> dict[str, bytes]:
+        """In pages, so entries that change meanwhile may be old or new."""
+        entries = self._client.hscan_iter(f"{self._prefix}space:{space}", count=1000)
+        return {key_text(name): value async for name, value in entries}
+
+    async def close(self) -> None:
+        with suppress(*FAULTS):
+            await self._client.aclose()
+
+    async def _check_settings(self) -> None:
+        info = await self._client.info()
+        if info.get("cluster_enabled"):
+            raise ConfigError("cluster.url: Valkey's cluster mode is not supported; turn it off")
+        if info.get("maxmemory") and info.get("maxmemory_policy", "").startswith("allkeys"):
+            raise ConfigError(
+                f"cluster.url: Valkey at {self.address} may evict balances and replay guards; "
+                'set its maxmemory-policy to "noeviction"'
+            )
+        fsync = None
+        with suppress(ResponseError):  # Hosted servers hide CONFIG.
+            fsync = (await self._client.config_get("appendfsync")).get("appendfsync")
+        if not info.get("aof_enabled") or fsync != "always":
+            log.warning(
+                "if Valkey at %s crashes, it may forget payments and take spent ones again; "
+                'make sure that it has "appendonly yes" and "appendfsync always"',
+                self.address,
+            )

@@ -1,0 +1,232 @@
+"""The store on Valkey: optimistic transactions, committed in batches.
+
+The waiting transactions run in order on what this process believes is stored. One script checks
+all that they read and applies all that they wrote, or returns the true values for another run.
+"""
+
+import asyncio
+import logging
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from contextvars import Context
+from typing import Any, NamedTuple
+
+from ce_gateway.store import Store, StoreUnavailable, T, Transaction, Watcher
+from ce_gateway_valkey.mirror import ABSENT, Mirror, stored, value_of
+from ce_gateway_valkey.server import FAULTS, Mode, Reply, Server, Write
+
+log = logging.getLogger(__name__)
+
+MAX_WAITING = 50_000
+MAX_BATCH = 256
+#: A batch that has not won by then fails. Each wait for another's turn counts as one.
+MAX_ATTEMPTS = 1000
+TURN_PAUSE = 0.002
+RETRY_PAUSE = 0.2
+RECENT_KEYS = 2048
+
+
+class _Job(NamedTuple):
+    change: Callable[[Transaction], Any]
+    done: asyncio.Future[Any]
+
+
+class _Run:
+    """One run of a batch. A refusal is an outcome like any other: it stands if the reads do."""
+
+    def __init__(self, jobs: list[_Job], believed: Callable[[str], bytes]) -> None:
+        self._believed = believed
+        self.reads: dict[str, bytes] = {}
+        self.writes: list[Write] = []
+        self.latest: dict[str, bytes] = {}
+        self.outcomes: list[tuple[Any, Exception | None]] = []
+        for job in jobs:
+            tx = Transaction(self._read)
+            try:
+                self.outcomes.append((job.change(tx), None))
+            except Exception as error:
+                self.outcomes.append((None, error))
+                continue
+            for key, entry in tx.writes.items():
+                self.latest[key] = held = stored(entry)
+                self.writes.append((key, held, entry.keep_until if entry else None))
+
+    def _read(self, key: str) -> bytes | None:
+        if key not in self.latest:
+            self.latest[key] = self.reads[key] = self._believed(key)
+        return value_of(self.latest[key])
+
+
+class ValkeyStore(Store):
+    shared = True
+
+    def __init__(self, server: Server) -> None:
+        self.transactions = self.conflicts = self.reloads = 0
+        self._server = server
+        self._mirror = Mirror()
+        self._recent: OrderedDict[str, bytes] = OrderedDict()
+        self._waiting: deque[_Job] = deque()
+        self._number = 0
+        self._writer: asyncio.Task[None] | None = None
+        self._follower: asyncio.Task[None] | None = None
+
+    async def open(self) -> None:
+        await self._server.open()
+        await self.sync()
+        self._follower = asyncio.create_task(self._follow(), context=Context())
+
+    async def transact(self, change: Callable[[Transaction], T]) -> T:
+        if self.fault is not None or len(self._waiting) >= MAX_WAITING:
+            raise StoreUnavailable
+        done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._waiting.append(_Job(change, done))
+        if self._writer is None:
+            self._writer = asyncio.create_task(self._write(), context=Context())
+        return await done
+
+    async def scan(self, space: str) -> dict[str, bytes]:
+        await self.sync()
+        try:
+            return {name: held[1:] for name, held in (await self._server.scan(space)).items()}
+        except FAULTS:
+            raise StoreUnavailable from None
+
+    async def watch(self, space: str, watcher: Watcher) -> None:
+        while self._writer is not None:
+            await asyncio.shield(self._writer)
+        self._mirror.add(space, watcher)
+        await self.sync()
+
+    async def sync(self) -> None:
+        await self.transact(lambda tx: None)
+
+    async def close(self) -> None:
+        if self._follower is not None:
+            self._follower.cancel()
+            await asyncio.wait([self._follower])
+        if self._writer is not None:
+            await self._writer
+        await self._server.close()
+
+    async def _write(self) -> None:
+        while self._waiting:
+            jobs = [self._waiting.popleft() for _ in range(min(len(self._waiting), MAX_BATCH))]
+            try:
+                outcomes = await self._commit(jobs)
+            except Exception as error:
+                self._fail(error)
+                jobs += self._waiting
+                self._waiting.clear()
+                outcomes = [(None, StoreUnavailable()) for _ in jobs]
+            for job, (result, raised) in zip(jobs, outcomes, strict=True):
+                if job.done.cancelled():
+                    continue
+                if raised is None:
+                    job.done.set_result(result)
+                else:
+                    job.done.set_exception(raised)
+        self._writer = None
+
+    async def _commit(self, jobs: list[_Job]) -> list[tuple[Any, Exception | None]]:
+        learnt: dict[str, bytes] = {}
+
+        def believed(key: str) -> bytes:
+            if key in learnt:
+                return learnt[key]
+            return self._mirror.get(key) or self._recent.get(key, ABSENT)
+
+        run, lost_replies = _Run(jobs, believed), 0
+        for attempt in range(MAX_ATTEMPTS):
+            self._number += 1
+            try:
+                # Most first runs fail only for a value not seen yet, which needs no turn.
+                reply = await self._send("insist" if attempt else "try", run)
+            except FAULTS:
+                if (lost_replies := lost_replies + 1) > 1:
+                    raise
+                reply = await self._send("resolve")
+            if reply.outcome == b"done":
+                self.transactions += len(jobs)
+                self._remember(run.latest)
+                await self._load()
+                return run.outcomes
+            if reply.outcome == b"wait":
+                await asyncio.sleep(TURN_PAUSE)
+                continue
+            self.conflicts += 1
+            learnt |= run.reads | reply.current
+            run = _Run(jobs, believed)
+        raise TimeoutError("other replicas keep changing the same entries")
+
+    async def _send(self, mode: Mode, run: _Run | None = None) -> Reply:
+        """Returns once the mirror has followed the log up to the moment of the reply."""
+        mirror, position = self._mirror, self._mirror.position
+        reads, writes = (run.reads, run.writes) if run else ({}, [])
+        first = reply = await self._server.commit(position, self._number, mode, reads, writes)
+        while reply.head != position:
+            if not reply.log or reply.log[0].after != position:
+                self._start_over(reply.head)
+                break
+            mirror.follow(reply.log)
+            if reply.log[-1].id == reply.head:
+                break
+            position = mirror.position
+            reply = await self._server.commit(position)
+        return first
+
+    def _start_over(self, head: bytes) -> None:
+        if self._mirror.watchers:
+            self.reloads += 1
+            log.warning("Valkey has gone back in time, or this replica fell behind; reloading")
+        self._mirror.start_over(head)
+
+    async def _load(self) -> None:
+        while spaces := self._mirror.unloaded:
+            reloads, scanned = self.reloads, {}
+            for space in spaces:
+                await self._server.log_changes_of(space)
+                scanned[space] = await self._server.scan(space)
+            await self._send("try")
+            if reloads == self.reloads:
+                for space, entries in scanned.items():
+                    self._mirror.load(space, entries)
+
+    def _remember(self, latest: dict[str, bytes]) -> None:
+        for key, held in latest.items():
+            self._recent.pop(key, None)
+            if held and self._mirror.get(key) is None:
+                self._recent[key] = held
+        while len(self._recent) > RECENT_KEYS:
+            self._recent.popitem(last=False)
+
+    async def _follow(self) -> None:
+        """Hear of others' changes at once, and after a fault, find out when Valkey is back."""
+        while True:
+            try:
+                if self.fault is not None:
+                    await asyncio.sleep(RETRY_PAUSE)
+                    await self._send("resolve")
+                    await self._load()
+                    self.fault = None
+                    log.info("Valkey at %s is back", self._server.address)
+                position = self._mirror.position
+                try:
+                    entries = await self._server.wait_for_log(position)
+                except FAULTS:
+                    # It may be this connection alone. If not, the writer sets the fault.
+                    await self.sync()
+                    await asyncio.sleep(RETRY_PAUSE)
+                    continue
+                self._mirror.follow(entries)
+                if entries and entries[0].after != position:
+                    await self.sync()
+            except StoreUnavailable:
+                await asyncio.sleep(0)
+            except Exception as error:
+                self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        fault = f"cannot use Valkey at {self._server.address}: {error}"
+        if self.fault is None:
+            log.error("%s", fault, exc_info=not isinstance(error, FAULTS))
+        self.fault = fault
