@@ -1,8 +1,9 @@
 """Every command that goes to Valkey. commit.lua describes what is kept there."""
 
+import asyncio
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from contextlib import suppress
 from importlib.resources import files
 from typing import Any, Literal, NamedTuple
@@ -11,6 +12,7 @@ from valkey.asyncio import Valkey
 from valkey.exceptions import AuthenticationError, ResponseError, ValkeyError
 
 from ce_gateway import ConfigError
+from ce_gateway.store import T
 from ce_gateway_valkey.settings import ClusterSettings
 
 log = logging.getLogger(__name__)
@@ -57,14 +59,15 @@ class Server:
         self._prefix = f"{settings.key_prefix}:"
         self._writer = os.urandom(8).hex()
         self._id = b""
-        self._block_ms = max(int(settings.timeout * 500), 1)
+        self._timeout = settings.timeout
         self._client: Any = Valkey(
             host=self.address.host,
             port=self.address.port,
             db=settings.database,
             username=settings.username,
             password=settings.password.get_secret_value() if settings.password else None,
-            socket_timeout=settings.timeout,
+            # The client's own timeout uses `wait_for`, which in Python 3.11 can lose a cancellation.
+            socket_timeout=None,
             socket_connect_timeout=settings.timeout,
             ssl=settings.tls,
             ssl_ca_certs=str(settings.ca_file) if settings.ca_file else None,
@@ -78,7 +81,7 @@ class Server:
     async def open(self) -> None:
         """Check the server, and make or adopt the cluster's data. Raises `ConfigError`."""
         try:
-            await self._check_settings()
+            await self._in_time(self._check_settings())
             async with self._client.pipeline() as both:
                 for field, value in (
                     ("format", FORMAT),
@@ -86,7 +89,7 @@ class Server:
                     ("head", "0-0"),
                 ):
                     both.hsetnx(f"{self._prefix}meta", field, value)
-                *_, meta = await both.hgetall(f"{self._prefix}meta").execute()
+                *_, meta = await self._in_time(both.hgetall(f"{self._prefix}meta").execute())
         except AuthenticationError:
             raise ConfigError(
                 f"cluster.password_file: Valkey at {self.address} wants another user or password"
@@ -118,14 +121,15 @@ class Server:
         for key, value, keep_until in writes:
             arguments += key, value, "" if keep_until is None else keep_until
         self.round_trips += 1
-        outcome, current, head, entries = await self._commit(args=arguments)
+        outcome, current, head, entries = await self._in_time(self._commit(args=arguments))
         if outcome == b"lost":
             raise DataLost
         found = {key_text(key): value for key, value in current}
         return Reply(outcome, found, head, [Logged(*entry) for entry in entries])
 
     async def wait_for_log(self, position: bytes) -> list[Logged]:
-        streams = await self._client.xread({f"{self._prefix}log": position}, 100, self._block_ms)
+        after, block_ms = {f"{self._prefix}log": position}, max(int(self._timeout * 500), 1)
+        streams = await self._in_time(self._client.xread(after, 100, block_ms))
         return [
             Logged(entry, fields[b"after"], fields[b"changes"])
             for _, entries in streams
@@ -133,16 +137,27 @@ class Server:
         ]
 
     async def log_changes_of(self, space: str) -> None:
-        await self._client.sadd(f"{self._prefix}watched", space)
+        await self._in_time(self._client.sadd(f"{self._prefix}watched", space))
 
     async def scan(self, space: str) -> dict[str, bytes]:
         """In pages, so entries that change meanwhile may be old or new."""
-        entries = self._client.hscan_iter(f"{self._prefix}space:{space}", count=1000)
-        return {key_text(name): value async for name, value in entries}
+        key, cursor, entries = f"{self._prefix}space:{space}", 0, {}
+        while True:
+            cursor, page = await self._in_time(self._client.hscan(key, cursor, count=1000))
+            entries.update({key_text(name): value for name, value in page.items()})
+            if not cursor:
+                return entries
 
     async def close(self) -> None:
         with suppress(*FAULTS):
             await self._client.aclose()
+
+    async def _in_time(self, command: Awaitable[T]) -> T:
+        try:
+            async with asyncio.timeout(self._timeout):
+                return await command
+        except TimeoutError:
+            raise TimeoutError(f"no answer in {self._timeout:g}s") from None
 
     async def _check_settings(self) -> None:
         info = await self._client.info()
