@@ -34,7 +34,7 @@ def payment_event(
     if state.sequence_number == 0:
         seconds = OPENING_SECONDS if order.kind == "live" else 0
     random = os.urandom(32)
-    now_ms = (now - EPOCH) // MILLISECOND
+    now_ms, now_text = (now - EPOCH) // MILLISECOND, _rfc3339(now)
     return {
         "id": str(uuid.UUID(bytes=random[:16], version=4)),
         "type": "create_signed_ticket",
@@ -52,9 +52,9 @@ def payment_event(
             "payer_address": checksummed(payer),
             "orch_address": checksummed(order.params.recipient),
             "orch_url": order.info.transcoder,
-            "current_time": _rfc3339(now),
+            "current_time": now_text,
             "current_time_unix": now_ms,
-            "previous_time": _rfc3339(previous),
+            "previous_time": now_text if previous == now else _rfc3339(previous),
             "previous_time_unix": (previous - EPOCH) // MILLISECOND,
             "billable_secs": seconds,
             "pixels": 0,

@@ -26,6 +26,8 @@ from ce_gateway_tickets.ticket import MAX_NONCE, Params, segment_message
 
 REFRESH_NONCE = 500
 AUTH_MARGIN_SECONDS = 180
+#: The balance is exact, so each new divisor of the price can lengthen it.
+MAX_BALANCE_BITS = 4096
 
 
 class Signed(NamedTuple):
@@ -75,6 +77,8 @@ class Signer:
         if nonces[-1] > MAX_NONCE:
             raise refresh_required("the ticket nonces are used up")
         balance += value - fee
+        if balance.denominator.bit_length() > MAX_BALANCE_BITS:
+            raise invalid("the price's divisor has changed too often; start a new session")
         state.sender_nonce, state.balance = nonces[-1], str(balance)
         state.fee_wei, state.fee_usd = str(rounded(fee)), usd_text(fee, wei_per_usd)
 

@@ -10,6 +10,7 @@ from aiohttp import web
 from ce_gateway import Refusal, hookimpl
 from ce_gateway_tickets.keys import parse_address
 from ce_gateway_tickets.network import network_of
+from tests.support.anvil import running_anvil
 from tests.support.kafka import kafka  # noqa: F401
 from tests.support.sdk import sdk_script
 from tests.support.signer import SIGNER, Recorder, signer  # noqa: F401
@@ -76,6 +77,25 @@ async def test_fixed_and_live_work_is_paid_redeemed_and_accounted_for(paid, sign
         return await chain.earned_fees(recipient) == winners * worth
 
     await eventually(all_redeemed, within=40)
+
+
+async def test_a_call_is_paid_and_its_winner_redeemed_over_json_rpc(
+    orchestrator,
+    signer,  # noqa: F811
+    stack,
+    tmp_path,
+):
+    anvil, worth = await stack.enter_async_context(running_anvil()), 5 * 10**11 + 1
+    chain, files = anvil.section(rpc_url=anvil.url), [tmp_path / "payer", tmp_path / "payee"]
+    _, payee = [await anvil.account(file) for file in files]
+    tickets = {"face_value": worth, "ticket_ev": worth, "keystore_file": str(files[1])}
+    sections = {"chain": chain, "tickets": tickets, "settle_interval": "200ms"}
+    orch = await orchestrator(sections=sections, heartbeat_ttl="5m")
+    await offer(orch, "fixed", "0.001", "fixed", mode="single-shot")
+    service = await signer(sections={"chain": chain}, keystore_file=str(files[0]))
+    assert (await sdk("fixed", service, orchestrator=orch.url))["method"] == "POST"
+    await anvil.mine(41)
+    assert await eventually(lambda: anvil.fees(payee.address), within=40) == worth
 
 
 class LosesOnePayment:

@@ -100,3 +100,13 @@ async def test_damaged_challenges_never_fail_the_signer(signer):
             damaged[draw.randrange(len(damaged))] = draw.randrange(256)
         seen.add((await service.pay(base64.b64encode(damaged).decode())).status)
     assert {200, 400} <= seen <= {200, 400, 480, 481}
+
+
+async def test_ever_new_price_divisors_cannot_grow_the_state_without_limit(signer):
+    service = await signer()
+    answer = await service.pay()
+    for divisor in range(2**50, 2**50 + 300):
+        answer = await service.pay(challenge(2**50 * 999, per=divisor), after=answer)
+        if answer.status != 200:
+            break
+    assert answer.status == 400 and "divisor" in answer.message

@@ -21,9 +21,12 @@ async def hold(app, seconds):
         return {"session": session.session_id, "path": answer.data["path"]}
 
 
+async def fixed():
+    return (await (await runner_selector(app="fixed", body={"prompt": "hi"}, **where)).next()).data
+
+
 async def fixed_and_live():
-    result = await (await runner_selector(app="fixed", body={"prompt": "hi"}, **where)).next()
-    return {"fixed": result.data, "live": await hold("live", 12)}
+    return {"fixed": await fixed(), "live": await hold("live", 12)}
 
 
 async def many_sessions():
