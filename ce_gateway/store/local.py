@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 FILE = "state.sqlite"
 MIGRATIONS = [
     [
-        "CREATE TABLE entries (key BLOB PRIMARY KEY, value BLOB NOT NULL, keep_until INT) "
+        "CREATE TABLE entries (key TEXT PRIMARY KEY, value BLOB NOT NULL, keep_until INT) "
         "WITHOUT ROWID",
         "CREATE INDEX lapsing ON entries (keep_until) WHERE keep_until IS NOT NULL",
     ]
@@ -30,6 +30,8 @@ MIGRATIONS = [
 MAX_WAITING = 50_000
 FORGET_AT_ONCE = 2_000
 
+#: A key is bound as bytes, because it may hold a client's text, which need not be UTF-8.
+_KEY = "CAST(? AS TEXT)"
 _Writes = dict[str, Entry | None]
 
 
@@ -95,13 +97,13 @@ class LocalStore(Store):
 
     async def forget(self, now: float | None = None) -> None:
         """Delete entries that are past their `keep_until`."""
-        lapsed = "SELECT key FROM entries WHERE keep_until < ? LIMIT ?"
+        lapsed = "FROM entries WHERE keep_until < ? LIMIT ?"
         limits = time.time() if now is None else now, FORGET_AT_ONCE
-        while self._database and self._query(lapsed, limits[0], 1):
+        while self._database and self._query(f"SELECT 1 {lapsed}", limits[0], 1):
             try:
                 await self._database.run(
                     lambda db: db.execute(
-                        f"DELETE FROM entries WHERE key IN ({lapsed})", limits
+                        f"DELETE FROM entries WHERE key IN (SELECT key {lapsed})", limits
                     ).close()
                 )
             except sqlite3.Error:
@@ -112,12 +114,16 @@ class LocalStore(Store):
             if key in writes:
                 entry = writes[key]
                 return None if entry is None else entry.value
-        rows = self._query("SELECT value FROM entries WHERE key = ?", _stored(key))
+        rows = self._query(f"SELECT value FROM entries WHERE key = {_KEY}", _stored(key))
         return rows[0][0] if rows else None
 
     def _entries(self, space: str) -> dict[str, bytes]:
         first, past = _stored(f"{space}/"), _stored(f"{space}0")
-        rows = self._query("SELECT key, value FROM entries WHERE key >= ? AND key < ?", first, past)
+        rows = self._query(
+            f"SELECT CAST(key AS BLOB), value FROM entries WHERE key >= {_KEY} AND key < {_KEY}",
+            first,
+            past,
+        )
         return {key[len(first) :].decode(errors="surrogatepass"): value for key, value in rows}
 
     def _query(self, statement: str, *values: object) -> list[Any]:
@@ -173,10 +179,11 @@ class LocalStore(Store):
             while start < len(puts):
                 count = min(1 << (len(puts) - start).bit_length() - 1, 256)
                 values = [value for row in puts[start : start + count] for value in row]
-                db.execute(f"REPLACE INTO entries VALUES {','.join(['(?,?,?)'] * count)}", values)
+                marks = ",".join([f"({_KEY},?,?)"] * count)
+                db.execute(f"REPLACE INTO entries VALUES {marks}", values)
                 start += count
             if deletes:
-                db.executemany("DELETE FROM entries WHERE key = ?", deletes)
+                db.executemany(f"DELETE FROM entries WHERE key = {_KEY}", deletes)
 
         await (await self.open()).run(save)
         self.fault = None
@@ -197,5 +204,4 @@ class LocalStore(Store):
 
 
 def _stored(key: str) -> bytes:
-    """A key may hold a client's text, which need not be UTF-8."""
     return key.encode(errors="surrogatepass")
