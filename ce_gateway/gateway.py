@@ -25,7 +25,7 @@ from ce_gateway.loader import describe
 from ce_gateway.logs import without_secrets
 from ce_gateway.metrics import Metrics
 from ce_gateway.orchestrator.listener import Orchestrator
-from ce_gateway.proxy.front import Front, Proxy
+from ce_gateway.proxy.front import SPARE_DESCRIPTORS, Front, Proxy
 from ce_gateway.proxy.guard import GuardedConnector, Purpose
 from ce_gateway.proxy.server import Route, Server
 from ce_gateway.replicas import Clock, Replicas
@@ -257,7 +257,7 @@ class Gateway:
             await edge.start()
         if self.orchestrator:
             await self.orchestrator.state.start()
-        self.every(0.25, self._sweep_pool)
+        self.every(0.25, self._sweep_connections)
         self.every(1, self._fold_metrics)
         for rail in self.hooks.settle.implementations:
             self.every(core.settle_interval, partial(rail.call, {}, None))
@@ -302,8 +302,14 @@ class Gateway:
             text = f'plugin "{plugin.plugin}" failed in {plugin.hook}: {describe(error)}'
             raise ConfigError(text) from error
 
-    async def _sweep_pool(self) -> None:
+    async def _sweep_connections(self) -> None:
         self.proxy.pool.sweep()
+        # Idle clients must not use up the descriptors that heartbeats and payments need.
+        servers = [server for server, _, _ in self._listeners]
+        used = len(self.proxy.pool.connections) + sum(server.size for server in servers)
+        excess = used - self.proxy.descriptors - SPARE_DESCRIPTORS // 2
+        for server in sorted(servers, key=lambda server: -server.size) if excess > 0 else ():
+            excess = server.shed(excess)
 
     async def _fold_metrics(self) -> None:
         self.metrics.fold()

@@ -25,6 +25,15 @@ def pytest_runtest_makereport():
     return report
 
 
+@pytest.fixture(autouse=True)
+def no_stray_failure(caplog):
+    """A task that dies unseen, or a handler's bug, fails the test that caused it."""
+    yield
+    records = [*caplog.get_records("call"), *caplog.get_records("teardown")]
+    signs = ("exception was never retrieved", "Fatal error", "Exception in callback")
+    assert [r.getMessage() for r in records if any(s in r.getMessage() for s in signs)] == []
+
+
 @pytest.fixture
 async def stack():
     async with AsyncExitStack() as stack:

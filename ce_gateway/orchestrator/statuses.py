@@ -6,7 +6,7 @@ from ce_gateway.runners.registry import (
     TooManyRunners,
     UnknownRunner,
 )
-from ce_gateway.runners.runner import MethodNotAllowed, PathNotAllowed
+from ce_gateway.runners.runner import PathNotAllowed
 from ce_gateway.runners.spec import InvalidRunner
 from ce_gateway.sessions.session import UnknownSession
 from ce_gateway.sessions.slots import CapacityExhausted
@@ -18,7 +18,6 @@ STATUSES: dict[type[Exception], int] = {
     PathNotAllowed: 403,
     UnknownRunner: 404,
     UnknownSession: 404,
-    MethodNotAllowed: 405,
     CapacityExhausted: 503,
     TooManyRunners: 503,
 }

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from typing import TYPE_CHECKING, cast
 
 from aiohttp import HttpVersion11, StreamReader, web
 from aiohttp.http_exceptions import HttpProcessingError
@@ -9,12 +10,16 @@ from aiohttp.web_protocol import RequestPayloadError
 
 from ce_gateway.errors import Refusal
 
+if TYPE_CHECKING:
+    from ce_gateway.proxy.server import Client
+
 
 def invite_body(request: web.BaseRequest) -> None:
     """Answer `Expect: 100-continue`. Call it only once the body is wanted."""
     expects = request.headers.get("Expect", "").lower() == "100-continue"
     if expects and request.version >= HttpVersion11 and request.transport is not None:
         request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        cast("Client", request.protocol).reusable = request.keep_alive
 
 
 async def read_some(body: StreamReader) -> bytes:

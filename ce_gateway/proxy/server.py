@@ -109,13 +109,17 @@ class Client(web.RequestHandler):
                 self.message = message
                 # What follows a refused upgrade is not a request.
                 self.reusable = not message.should_close and not (self._upgraded and not queue)
+                has_body = self.body is not EMPTY_PAYLOAD
+                if has_body and "Expect" in message.headers and not self.body.is_eof():
+                    # Unless it is invited, nobody knows whether the body will come.
+                    self.reusable = False
                 try:
                     response = await route(self)
                 except ConnectionError:
                     return
                 except Exception as error:
                     response = self._server.refuse(error)
-                if response is not SENT or not self.body.is_eof():
+                if response is not SENT or (has_body and not self.body.is_eof()):
                     await self._finish(response)
                 if self._paused:
                     await self.drain()
@@ -142,8 +146,13 @@ class Client(web.RequestHandler):
     async def _finish(self, response: web.StreamResponse) -> None:
         """Send an aiohttp response, and read past what is left of the request."""
         if response is not SENT:
+            if not self.reusable:
+                response.force_close()
             _, lost = await self.finish_response(self.request(), response, None)
             self.reusable = bool(response.keep_alive) and not lost
+        if self.body.is_eof():
+            return
+        await asyncio.sleep(0)  # Lets a cancelled reader of the body leave.
         # Closing on unread bytes would reset the connection before the client had the answer.
         try:
             async with asyncio.timeout(LINGER_SECONDS):
@@ -297,6 +306,18 @@ class Server(web.Server):
 
     def __call__(self) -> Client:
         return Client(self)
+
+    @property
+    def size(self) -> int:
+        return len(self._connections)
+
+    def shed(self, count: int) -> int:
+        """Close up to `count` idle connections, oldest first, and return how many more to close."""
+        for client in self.connections:
+            if count > 0 and client._waiter is not None:
+                client.force_close()
+                count -= 1
+        return count
 
     async def close(self) -> None:
         """Cancel what is still running and drop every connection."""

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from ce_gateway.errors import Refusal
 from ce_gateway.metrics import Metrics
 from ce_gateway.proxy.guard import Purpose
 from ce_gateway.proxy.paths import strip_prefix
@@ -13,8 +14,11 @@ from ce_gateway.runners.stats import RunnerStats
 from ce_gateway.sections import OrchestratorSettings
 
 
-class MethodNotAllowed(Exception):
-    pass
+class MethodNotAllowed(Refusal):
+    def __init__(self, methods: tuple[str, ...]) -> None:
+        allow = ", ".join(methods)
+        text = f"this runner takes only {allow}"
+        super().__init__(405, text, reason="method_not_allowed", headers={"Allow": allow})
 
 
 class PathNotAllowed(Exception):
@@ -71,7 +75,7 @@ class Runner:
             return
         methods, paths = self.static.methods, self.static.paths
         if methods is not None and method not in methods:
-            raise MethodNotAllowed(f"this runner takes only {', '.join(methods)}")
+            raise MethodNotAllowed(methods)
         if paths is not None:
             path = target.partition("?")[0]
             if all(strip_prefix(path, allowed) is None for allowed in paths):

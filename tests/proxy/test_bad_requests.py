@@ -121,3 +121,21 @@ async def test_a_slow_control_body_gets_408(orchestrator, monkeypatch):
         (await orchestrator()).url, f"{start}Content-Length: 9\r\n\r\n{{".encode()
     )
     assert (status(head), b"body took" in body) == (408, True)
+
+
+async def test_a_body_that_was_never_invited_closes_the_connection(orchestrator):
+    orch = await orchestrator()
+    for path in ("/apps/nobody/app", "/runners/heartbeat", "/ai/trickle/none/0"):
+        request = (
+            f"POST {path} HTTP/1.1\r\nHost: a\r\nExpect: 100-continue\r\nContent-Length: 9\r\n\r\n"
+        )
+        head, _ = await send(orch.url, request.encode())
+        assert status(head) in (401, 404) and b"Connection: close" in head
+
+
+async def test_idle_connections_give_way_when_descriptors_run_short(orchestrator, stack):
+    orch = await orchestrator()
+    readers = [(await stack.enter_async_context(connect(orch.url)))[0] for _ in range(120)]
+    orch.gateway.proxy.descriptors = 0
+    await eventually(lambda: sum(reader.at_eof() for reader in readers) == 20)
+    assert readers[0].at_eof() and (await orch.heartbeat()).status == 200

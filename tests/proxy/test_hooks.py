@@ -257,3 +257,14 @@ async def test_the_discover_hook_adds_filters_and_orders(orchestrator):
     await orch.register(runner_id="a", app="hidden")
     await orch.register(runner_id="b", app="shown")
     assert [runner["app"] for runner in await orch.runners()] == ["orchestrator", "shown"]
+
+
+async def test_a_plugin_that_buffers_everything_leaves_trickle_whole(orchestrator, http):
+    def requestheaders(flow):
+        flow.request.stream = False
+
+    orch = await orchestrator(plugin(requestheaders=requestheaders))
+    await orch.register()
+    channel = await (await orch.reserve()).channel()
+    await http.post(f"{channel}/0", data=b"frame")
+    assert await (await http.get(f"{channel}/0")).read() == b"frame"

@@ -9,7 +9,7 @@ from yarl import URL
 
 from benchmarks.measure import resident_bytes
 from tests.support.waiting import eventually
-from tests.support.wire import connect, read_head
+from tests.support.wire import connect, read_head, read_message
 
 MIB = 1 << 20
 
@@ -165,3 +165,19 @@ async def test_streams_past_the_limit_get_503_and_heartbeats_get_through(orchest
     assert (await session.get("/events")).status == 503
     assert (await orch.heartbeat(secret)).status == 200
     assert await orch.metric("http_admission_rejections_total", pool="streams") == 1
+
+
+@pytest.mark.parametrize("path", ["/mirror", "/early"])
+async def test_a_request_right_behind_a_slow_sized_body_is_served(sidecar, app, path):
+    async def early(request):
+        await request.content.readexactly(4)
+        return web.Response(text="abcdef")
+
+    app.handlers |= {"/mirror": mirror, "/early": early}
+    async with connect(await sidecar(app.url)) as (reader, writer):
+        writer.write(f"POST {path} HTTP/1.1\r\nHost: a\r\nContent-Length: 6\r\n\r\n".encode())
+        for piece in (b"ab", b"cd", b"efGET /next HTTP/1.1\r\nHost: a\r\n\r\n"):
+            await asyncio.sleep(0.05)
+            writer.write(piece)
+        assert (await read_message(reader))[1] == b"abcdef"
+        assert b'"/next"' in (await read_message(reader))[1]

@@ -105,7 +105,8 @@ async def test_an_api_is_resold_with_a_secret_header_and_limits(orchestrator, ap
     theirs = [("Authorization", "mine"), ("Authorization", "mine too")]
     assert (await orch.call("/v1/chat/x?a=1", method="POST", headers=theirs)).status == 200
     assert app.requests[0].headers.getall("Authorization") == ["Bearer sk-1"]
-    assert (await orch.call("/v1/chat")).status == 405
+    refused = await orch.call("/v1/chat")
+    assert (refused.status, refused.headers["Allow"]) == (405, "POST")
     for path in ("", "/v1/chats", "/v1/files?/v1/chat", "/v1/%63hat", "//v1/chat"):
         url = URL(f"{orch.url}/apps/r1/app{path}", encoded=True)
         assert (await http.post(url)).status == 403
