@@ -10,13 +10,21 @@ from datetime import UTC, datetime
 current_request: ContextVar[str] = ContextVar("current_request", default="")
 
 # Paths, queries and user names of URLs hold API keys and session ids, also in libraries' errors.
-_URL = re.compile(r"""\b([a-z][a-z0-9+]{1,15}://)(?:[^\s/'"]*@)?([^\s/?#'"]+)([/?#][^\s'"]+)?""")
+_URL = re.compile(
+    r"""\b([a-z][a-z0-9+]{1,15}://)(?:[^\s/?#"]*@)?([^\s/?#'",)]+)([/?#][^\s"]*[^\s'",)])?""",
+    re.IGNORECASE,
+)
 _CONTROL = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160))}
 
 
 def without_secrets(text: str) -> str:
     """Cut every URL down to its origin."""
     return _URL.sub(lambda url: url[1] + url[2] + ("/..." if url[3] else ""), text)
+
+
+def printable(text: str) -> str:
+    """Users' text can neither start a line of its own nor drive the terminal."""
+    return text.translate(_CONTROL)
 
 
 class Formatter(logging.Formatter):
@@ -40,14 +48,15 @@ class Formatter(logging.Formatter):
             }
             return json.dumps({name: value for name, value in fields.items() if value})
         line = f"{time[:23]}Z {record.levelname:<7} {message}{f' [{request}]' if request else ''}"
-        # Users' text can neither start a line of its own nor drive the terminal.
-        return "\n    ".join(part.translate(_CONTROL) for part in (line, *trace.splitlines()))
+        return "\n    ".join(map(printable, (line, *trace.splitlines())))
 
 
 def configure(level: str, as_json: bool) -> None:
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(Formatter(as_json))
+    handler.setLevel(level.upper())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.captureWarnings(True)
     # Libraries stay at WARNING: their debug lines hold request bodies.
     for name in ("ce_gateway", *(name for name in sys.modules if name.startswith("ce_gateway_"))):
         logging.getLogger(name.partition(".")[0]).setLevel(level.upper())

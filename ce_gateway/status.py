@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ce_gateway.errors import ConfigError
+from ce_gateway.logs import printable
 from ce_gateway.sections import AdminSettings, CoreSettings
 from ce_gateway.settings import Address
 
@@ -35,12 +36,12 @@ async def fetch(settings: CoreSettings, url: str | None) -> dict[str, Any]:
 
 
 def show(report: dict[str, Any]) -> None:
-    console = Console(markup=False, highlight=False)
+    console = Console(markup=False, highlight=False, emoji=False)
     console.print(
         f"ce-gateway {report['version']}: {'NOT READY' if report['failing'] else 'ready'}"
     )
     for name, text in (*report["failing"].items(), *report["listeners"].items()):
-        console.print(f"  {name}: {text}")
+        console.print(printable(f"  {name}: {text}"))
     if "runners" not in report:
         return
     _table(console, f"Runners ({len(report['runners'])})", report["runners"])
@@ -66,4 +67,4 @@ def _table(console: Console, title: str, rows: Sequence[dict[str, object]]) -> N
 def _cell(value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
-    return "-" if value is None else str(value)
+    return "-" if value is None else printable(str(value))
