@@ -70,7 +70,11 @@ async def _measure(folder: Path) -> list[Result]:
     async with serving(sources.app) as origin, aiohttp.ClientSession() as http:
         nodes = [f"{origin}/{number}" for number in range(SOURCES)]
         service = {"listen": "127.0.0.1:0", "nodes": nodes, "grants": ["127.0.0.1"]}
-        signer = {"listen": "127.0.0.1:0", "orchestrators": nodes, "discovery_grants": ["127.0.0.1"]}
+        signer = {
+            "listen": "127.0.0.1:0",
+            "orchestrators": nodes,
+            "discovery_grants": ["127.0.0.1"],
+        }
 
         with gateway(folder / "service", {"discovery": service}) as tested:
             url, began = f"{tested.urls['discovery']}/discovery", time.monotonic()
@@ -79,7 +83,9 @@ async def _measure(folder: Path) -> list[Result]:
             polls = sources.polls
             cost = await _cost(http, tested, url, RUNNERS)
             results.append(Result("service: CPU for the whole listing", cost, "ms", 2))
-            results.append(Result("service: polls caused by requests", sources.polls - polls, "", 0))
+            results.append(
+                Result("service: polls caused by requests", sources.polls - polls, "", 0)
+            )
             results.append(Result("service: memory", resident_bytes(tested.pid) / 2**20, "MiB"))
 
         with gateway(folder / "signer", {"signer": signer, "chain": {"network": "dev"}}) as tested:

@@ -57,11 +57,15 @@ def test_each_file_is_valid_with_every_suggested_line_switched_on(file, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("chain", "advice"), [({}, "play money"), ({"allow_public_dev": True}, "spend its deposit")]
+    ("decided", "advice"),
+    [
+        ({"signer": {"allow_unauthorized": True}}, "play money"),
+        ({"chain": {"allow_public_dev": True}}, "spend its deposit"),
+    ],
 )
-def test_opening_the_edge_to_the_world_takes_a_decision_about_money(chain, advice):
+def test_opening_the_edge_to_the_world_takes_two_decisions_about_money(decided, advice):
     with pytest.raises(ConfigError, match=advice):
-        load_config(ROOT / "config/edge.toml", {"edge": {"listen": "0.0.0.0:443"}, "chain": chain})
+        load_config(ROOT / "config/edge.toml", {"edge": {"listen": "0.0.0.0:443"}, **decided})
 
 
 async def test_the_sidecar_serves_its_app(shipped, http):
@@ -76,7 +80,9 @@ async def test_orchestrator_signer_and_discovery_work_side_by_side(shipped, http
 
     async def listed(url):
         entries = await (await http.get(url)).json()
-        return isinstance(entries, list) and [r["url"] for e in entries for r in e.get("runners", ())]
+        return isinstance(entries, list) and [
+            r["url"] for e in entries for r in e.get("runners", ())
+        ]
 
     signer = Signer(payer, http)
     (url,) = await eventually(lambda: listed(f"{signer.url}/discover-orchestrators"))

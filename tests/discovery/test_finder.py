@@ -36,7 +36,9 @@ async def test_only_known_fields_are_passed_on_and_a_missing_price_is_zero(sourc
 
 async def test_filters_take_any_of_their_values_and_must_both_match(source, finder):
     listed = [
-        entry(runner("a", app="x", gpu={"name": " L4 "}), runner("b", app="y", gpu={"name": "H100"})),
+        entry(
+            runner("a", app="x", gpu={"name": " L4 "}), runner("b", app="y", gpu={"name": "H100"})
+        ),
         entry(runner("c", app="x"), runner("a", 9, app="old"), address="https://two.test"),
     ]
     signer = await finder(source(listed))

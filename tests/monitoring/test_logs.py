@@ -23,5 +23,7 @@ def test_a_url_is_cut_to_its_origin(text, shown):
 
 
 def test_a_peers_text_cannot_forge_a_line_or_drive_the_terminal():
-    record = logging.makeLogRecord({"msg": "app %s", "args": ("a\nERROR \x1b[2J",), "levelname": ""})
+    record = logging.makeLogRecord(
+        {"msg": "app %s", "args": ("a\nERROR \x1b[2J",), "levelname": ""}
+    )
     assert Formatter(as_json=False).format(record).endswith(r"app a\x0aERROR \x1b[2J")

@@ -30,7 +30,10 @@ def documented():
     rows = re.findall(r"(?m)^\| `(\w+)` \| (counter|gauge|histogram) \|([^|]*)\|", text)
     rows += [(f"signer_{name}", *rest) for name, *rest in rows if name.startswith("discovery_")]
     return {
-        f"livepeer_{name}": (kind, set(re.findall(r"\w+", labels.replace("R", "app runner_id mode"))))
+        f"livepeer_{name}": (
+            kind,
+            set(re.findall(r"\w+", labels.replace("R", "app runner_id mode"))),
+        )
         for name, kind, labels in rows
     }
 
@@ -68,7 +71,8 @@ async def prometheus(busy, http, tmp_path):
             return (await http.get(f"http://{address}/-/ready")).status == 200
 
     async def ask(route, **params):
-        answer = await (await http.get(f"http://{address}/api/v1/{route}", params=params)).json()
+        url = f"http://{address}/api/v1/{route}"
+        answer = await (await http.get(url, params=params, auto_decompress=True)).json()
         assert answer["status"] == "success", (params, answer)
         return answer["data"]
 
