@@ -1,9 +1,22 @@
-"""The payer plugin. It declares no section yet."""
+"""The paying proxy, for clients that know nothing of payment."""
+
+from collections.abc import Sequence
+
+import click
 
 from ce_gateway import hookimpl
-from ce_gateway.settings import Section
+from ce_gateway.demo import Scene
 
 
 @hookimpl
-def declare_settings() -> dict[str, type[Section]]:
-    return {}
+def declare_commands() -> Sequence[click.Command]:
+    from ce_gateway_payer.command import pay
+
+    return [pay]
+
+
+@hookimpl
+def declare_demo() -> Sequence[Scene]:
+    from ce_gateway_payer.scenes import paid_in_credits, paid_in_tickets
+
+    return [paid_in_tickets, paid_in_credits]

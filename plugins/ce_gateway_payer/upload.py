@@ -1,0 +1,63 @@
+"""A request body that streams, and can still be sent again after a 402."""
+
+import tempfile
+from collections.abc import AsyncIterator
+
+from aiohttp import web
+
+from ce_gateway import Refusal
+from ce_gateway.forwarding import invite_body, read_some
+
+IN_MEMORY = 256 << 10
+#: How much may have gone out before a challenge comes back. A front proxy may take it all first.
+BEFORE_CHALLENGE = 16 << 30
+#: How much of a request that is expected to be served is kept.
+OTHERWISE = 16 << 20
+
+
+class Upload:
+    """What has been read from the client is kept in an unlinked file; the rest is still to come."""
+
+    def __init__(self, request: web.BaseRequest) -> None:
+        self._request = request
+        # The data path keeps a body that arrived with its headers.
+        self._streams = not request.content.is_eof()
+        self._kept = tempfile.SpooledTemporaryFile(IN_MEMORY)  # noqa: SIM115
+        self._size = 0
+        self._invited = False
+        self.repeatable = True
+
+    @property
+    def brief(self) -> bool:
+        return not self._streams
+
+    def body(self, keep: int) -> tuple[AsyncIterator[bytes], int | None] | None:
+        """The whole body, for `Exchange.ask`. It stays repeatable for up to `keep` bytes."""
+        self.require_repeatable()
+        return (self._chunks(keep), self._request.content_length) if self._streams else None
+
+    def require_repeatable(self) -> None:
+        if not self.repeatable:
+            text = "the request had to be sent again, but its body was too large to keep"
+            raise Refusal(502, text, reason="body_not_kept")
+
+    def close(self) -> None:
+        self._kept.close()
+
+    async def _chunks(self, keep: int) -> AsyncIterator[bytes]:
+        for offset in range(0, self._size, IN_MEMORY):
+            self._kept.seek(offset)
+            yield self._kept.read(IN_MEMORY)
+        if not self._invited:
+            self._invited = True
+            invite_body(self._request)
+        while chunk := await read_some(self._request.content):
+            self.repeatable &= self._size + len(chunk) <= keep
+            if self.repeatable:
+                try:
+                    self._kept.write(chunk)
+                    self._kept.flush()
+                    self._size += len(chunk)
+                except OSError:
+                    self.repeatable = False
+            yield chunk

@@ -1,0 +1,130 @@
+"""`ce-gateway pay` as a process, with clients that know nothing of it."""
+
+import asyncio
+import json
+import os
+import signal
+from contextlib import suppress
+
+import openai
+import pytest
+from aiohttp import web
+from click.testing import CliRunner
+
+from ce_gateway.cli import main
+from ce_gateway_tickets.network import network_of
+from tests.support.credits import payouts
+from tests.support.process import COMMAND
+from tests.support.programs import need
+from tests.support.waiting import eventually
+
+PIPE = asyncio.subprocess.PIPE
+RECIPIENT = bytes(range(1, 21))
+
+
+async def chat(request):
+    """Streams the last message back, a word at a time, as the OpenAI API would."""
+    asked = await request.json()
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    await response.prepare(request)
+    for word in asked["messages"][-1]["content"].split():
+        choice = {"index": 0, "delta": {"content": word}}
+        chunk = {"id": "1", "object": "chat.completion.chunk", "choices": [choice]}
+        await response.write(f"data: {json.dumps(chunk)}\n\n".encode())
+    await response.write(b"data: [DONE]\n\n")
+    return response
+
+
+@pytest.fixture
+async def pay(tmp_path):
+    processes = []
+
+    async def pay(rail, *arguments):
+        flags = dict(rail.flags)
+        env = os.environ | {"CE_API_TOKEN": flags.pop("node_token", "") + "\n"}
+        words = [f"--{name}={value}" for name, value in flags.items()]
+        process = await asyncio.create_subprocess_exec(
+            *(*COMMAND, "pay", "--listen", "127.0.0.1:0", *words, *arguments),
+            stdout=PIPE,
+            env=env,
+            cwd=tmp_path,
+        )
+        processes.append(process)
+        return process, (await process.stdout.readline()).decode().split()[-1]
+
+    yield pay
+    for process in processes:
+        with suppress(ProcessLookupError):
+            process.kill()
+        await process.wait()
+
+
+async def test_curl_and_openai_use_a_priced_app_and_the_money_arrives(rail, pay, app):
+    app.handlers["/v1/chat/completions"] = chat
+    # Every ticket all but surely wins.
+    worth = str(rail.fee + 1)
+    if rail.name == "tickets":
+        rail.sections["tickets"] = {
+            "face_value": worth,
+            "ticket_ev": worth,
+            "recipient": f"0x{RECIPIENT.hex()}",
+        }
+    seller = await rail.seller()
+    found = ("--app", "echo", "--discovery", seller.url)
+    process, url = await pay(rail, *found, "--budget", rail.fees(2))
+
+    curl = await asyncio.create_subprocess_exec(
+        need("curl"), "-sS", "--noproxy", "*", "-d", "hello", url, stdout=PIPE
+    )
+    assert json.loads((await curl.communicate())[0])["body"] == "hello"
+    async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="unused") as client:
+        asked = {"model": "echo", "messages": [{"role": "user", "content": "paid by the call"}]}
+        stream = await client.chat.completions.create(**asked, stream=True)
+        words = [chunk.choices[0].delta.content async for chunk in stream]
+        assert words == ["paid", "by", "the", "call"]
+        with pytest.raises(openai.APIStatusError, match="budget"):
+            await client.chat.completions.create(**asked)
+
+    process.send_signal(signal.SIGINT)
+    total = "0.000001 ETH" if rail.name == "tickets" else "0.2 credits"
+    assert (await process.communicate())[0].decode() == f"In all, spent {total} of {total}\n"
+    assert process.returncode == 0
+    if rail.name == "credits":
+        assert await eventually(lambda: payouts(rail.host)) == [2 * rail.fee]
+        return
+    chain = (await network_of(seller.gateway)).chain
+    chain.advance(50)
+
+    async def redeemed():
+        return await chain.earned_fees(RECIPIENT) == 2 * int(worth)
+
+    await eventually(redeemed, within=30)
+
+
+async def test_its_session_is_stopped_when_it_exits(tickets, pay, http):
+    seller = await tickets.seller(mode="persistent", unit="hour")
+    process, url = await pay(tickets, "--url", seller.runner_url, "--budget", "0.001")
+    session = (await (await http.get(url)).json())["headers"]["Livepeer-Session-Id"]
+    process.terminate()
+    assert await process.wait() == 0
+    ended = await (await http.get(f"{seller.runner_url}/{session}/app")).json()
+    assert ended["reason"] == "client_stop"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--url U --signer U", "--budget"),
+        ("--url U --signer U --budget lots", "--budget: must be a decimal"),
+        ("--url U --signer U --budget 1 --max-price 0", "--max-price: must be at least"),
+        ("--url U --signer U --budget 1 --listen 0.0.0.0:0", "--listen: whoever reaches it"),
+        ("--url runner --signer U --budget 1", "--url: must be an absolute"),
+        ("--url U --budget 1", "either --signer"),
+        ("--app a --signer U --budget 1", "--discovery"),
+        ("--url U --node U --budget 1", "CE_API_TOKEN"),
+    ],
+)
+def test_a_bad_flag_says_what_to_change(flags, message):
+    words = flags.replace("U", "http://127.0.0.1:1").split()
+    result = CliRunner().invoke(main, ["pay", *words], env={"CE_API_TOKEN": None})
+    assert (result.exit_code, message in result.output) == (2, True), result.output

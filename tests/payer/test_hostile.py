@@ -1,0 +1,124 @@
+"""Servers that ask for more than they should."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+from aiohttp import web
+
+from ce_gateway.testing import serving
+from ce_gateway_tickets import wire
+from ce_gateway_tickets.wire_pb2 import OrchestratorInfo
+from tests.support.programs import free_port
+from tests.support.waiting import eventually
+
+
+@pytest.fixture
+def greedy(stack, http):
+    """Answers with a real seller's challenge, as its own, after `edit`. `paid` answers proofs."""
+
+    async def greedy(rail, edit=lambda challenge: None, unit="fixed", paid=None):
+        seller, server = await rail.seller(unit=unit), SimpleNamespace(proofs=[])
+
+        async def handle(request):
+            if request.path == "/discovery":
+                text = await (await http.get(f"{seller.url}/discovery")).text()
+                return web.Response(text=text.replace(seller.url, url))
+            if proof := request.headers.get("CE-Cumulative") or request.headers.get(wire.PAYMENT):
+                server.proofs.append(proof)
+                if paid:
+                    return await paid(request)
+            payer = {wire.PAYER: request.headers.get(wire.PAYER, "")}
+            challenge = await (await seller.call(headers=payer)).json()
+            offer = challenge.get("credits", challenge)
+            offer["payment_url"] = offer["payment_url"].replace(seller.url, url)
+            edit(offer)
+            return web.json_response(challenge, status=402)
+
+        application = web.Application()
+        application.router.add_route("*", "/{path:.*}", handle)
+        url = await stack.enter_async_context(serving(application))
+        server.url = f"{url}/apps/r1/app"
+        return server
+
+    return greedy
+
+
+async def test_a_second_402_is_not_paid_and_refused_proofs_count(rail, greedy, http):
+    server = await greedy(rail)
+    proxy = await rail.proxy(server.url, budget=rail.fees(2))
+    for proofs in (1, 2, 2):
+        assert (await http.get(proxy.url)).status == 402
+        assert (len(server.proofs), int(proxy.budget.spent)) == (proofs, proofs * rail.fee)
+
+
+async def test_nothing_is_signed_for_another_origin(rail, greedy, http, app):
+    server = await greedy(rail, lambda offer: offer.update(payment_url=f"{app.url}/pay"))
+    proxy = await rail.proxy(server.url)
+    answer = await http.get(proxy.url)
+    assert (answer.status, "origin" in (await answer.json())["error"]["message"]) == (502, True)
+    assert (server.proofs, app.requests, proxy.budget.spent) == ([], [], 0)
+
+
+async def test_a_top_up_is_repeated_unchanged_and_follows_no_redirect(rail, greedy, http, app):
+    async def paid(request):
+        if not request.path.endswith("/payment"):
+            await asyncio.Event().wait()
+        status = 503 if len(server.proofs) < 3 else 307
+        return web.Response(status=status, headers={"Location": app.url})
+
+    server = await greedy(rail, unit="hour", paid=paid)
+    call = asyncio.ensure_future(http.get((await rail.proxy(server.url)).url))
+    await eventually(lambda: len(server.proofs) == 3)
+    await asyncio.sleep(0.2)
+    call.cancel()
+    assert server.proofs[0] != server.proofs[1] == server.proofs[2]
+    assert app.requests == []
+
+
+async def test_a_low_price_is_no_cover_for_a_dear_ticket(tickets, greedy, http):
+    def understate(offer):
+        info = wire.decode(OrchestratorInfo, offer["payment_params"])
+        info.price_info.pricePerUnit = 1
+        offer["payment_params"] = wire.encode(info)
+
+    server = await greedy(tickets, understate)
+    for limit in ("max_price", "budget"):
+        proxy = await tickets.proxy(server.url, **{limit: tickets.fees(0.5)})
+        assert ((await http.get(proxy.url)).status, proxy.budget.spent) == (402, 0)
+    assert b"livepeer_signer_tickets_total{" not in tickets.signer.metrics.render()
+
+
+async def test_a_malformed_challenge_is_named_and_costs_nothing(credits, greedy, http):
+    change = {}
+    server = await greedy(credits, lambda offer: offer.update(change))
+    proxy = await credits.proxy(server.url)
+    for name, value in [
+        ("price", "-1"),
+        ("price", "0"),
+        ("price", 1.5),
+        ("unit", "pixel"),
+        ("host", "me"),
+        ("manifest_id", "a\r\nX-More: 1"),
+        ("payment_url", "file:///pay"),
+    ]:
+        change = {name: value}
+        answer = await http.get(proxy.url)
+        assert (answer.status, name in (await answer.json())["error"]["message"]) == (502, True)
+    assert (proxy.budget.spent, await credits.buyer.amount("locked_channels")) == (0, 0)
+
+
+async def test_a_server_cannot_lock_credits_in_channels_without_end(credits, greedy, http):
+    server = await greedy(credits, lambda offer: offer.update(channel_closed=True))
+    proxy = await credits.proxy(server.url, budget=credits.fees(100))
+    assert [(await http.get(proxy.url)).status for _ in range(6)] == [402] * 4 + [503] * 2
+    assert len(await credits.buyer.get("/channels")) == 4
+
+
+async def test_a_signer_or_node_that_cannot_be_used_is_named_and_costs_nothing(rail, http):
+    absent = {"signer": f"http://127.0.0.1:{free_port()}"}
+    flags, word = (absent, "signer") if rail.name == "tickets" else ({"node_token": "x"}, "token")
+    proxy = await rail.proxy((await rail.seller()).runner_url, **flags)
+    answer = await http.get(proxy.url)
+    assert (answer.status, proxy.budget.spent) == (502, 0)
+    assert word in (await answer.json())["error"]["message"]

@@ -1,0 +1,87 @@
+import asyncio
+
+import pytest
+
+from ce_gateway import hookimpl
+from ce_gateway_tickets.network import network_of
+from tests.support.waiting import eventually
+
+
+class Watch:
+    def __init__(self):
+        self.started, self.ended = [], []
+
+    @hookimpl
+    def session_started(self, session):
+        self.started.append(session.id)
+
+    @hookimpl
+    def session_ended(self, reason):
+        self.ended.append(reason)
+
+
+async def session_id(http, proxy):
+    return (await (await http.get(proxy.url)).json())["headers"]["Livepeer-Session-Id"]
+
+
+async def earns_more(seller):
+    before = await seller.metric("revenue_total")
+
+    async def more():
+        return await seller.metric("revenue_total") > before
+
+    await eventually(more)
+
+
+async def test_requests_share_a_session_which_is_replaced_when_it_ends(rail, http):
+    seller = await rail.seller(watch := Watch(), mode="persistent")
+    proxy = await rail.proxy(seller.runner_url)
+    (first,) = set(await asyncio.gather(*(session_id(http, proxy) for _ in range(8))))
+    await http.post(f"{seller.runner_url}/{first}/stop")
+    assert watch.started == [first] and await session_id(http, proxy) != first
+    assert int(proxy.budget.spent) == 2 * rail.fee
+
+
+async def test_a_live_session_is_funded_while_in_use_and_stopped_when_idle(rail, http):
+    seller = await rail.seller(watch := Watch(), mode="persistent", unit="hour")
+    proxy = await rail.proxy(seller.runner_url, idle_timeout="300ms")
+    async with http.get(f"{proxy.url}/events"):
+        await earns_more(seller)
+        assert watch.ended == []
+    assert await eventually(lambda: watch.ended) == ["client_stop"]
+    assert await seller.metric("revenue_total") == pytest.approx(float(proxy.budget.spent))
+
+
+async def test_a_live_call_outlasts_its_first_payment_and_ends_with_the_budget(credits, http):
+    seller = await credits.seller(watch := Watch(), unit="hour")
+    proxy = await credits.proxy(seller.runner_url, budget=credits.fees(9))
+    async with http.get(f"{proxy.url}/events"):
+        await earns_more(seller)
+        assert len(await eventually(lambda: watch.ended, within=30)) == 1
+    assert proxy.budget.spent == await seller.metric("revenue_total") == 8 * credits.fee
+
+
+async def test_expiring_ticket_parameters_are_refreshed_during_a_call(tickets, http):
+    seller = await tickets.seller(unit="hour")
+    proxy = await tickets.proxy(seller.runner_url)
+    async with http.get(f"{proxy.url}/events"):
+        for gateway in (seller.gateway, tickets.signer):
+            (await network_of(gateway)).chain.advance(100)
+        await earns_more(seller)
+    assert await seller.metric("http_requests_total", operation="refresh_payment") == 1
+
+
+async def test_a_full_runner_gives_way_and_a_lost_one_is_left(tickets, http):
+    seller = await tickets.seller(mode="persistent", unit="free", capacity=1)
+    secrets = {
+        name: (await seller.register(runner_id=name))["heartbeat_secret"] for name in ("r2", "r3")
+    }
+    proxy = await tickets.proxy(app="echo", discovery=seller.url)
+    await seller.reserve("r1")
+
+    async def route():
+        return (await (await http.get(proxy.url)).json())["headers"]["Livepeer-Runner-Route"]
+
+    assert await route() == "r2"
+    await http.post(f"{seller.url}/runners/r2/unregister", headers={"Authorization": secrets["r2"]})
+    assert await route() == "r3"
