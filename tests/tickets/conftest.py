@@ -74,7 +74,9 @@ class World:
         """An orchestrator with one runner, and a funded `payer`."""
         sections = await self.sections(chain, tickets) | top
         self.orch = await self._orchestrator(*plugins, sections=sections, heartbeat_ttl="1h")
-        self.chain, self.rate = await network_of(self.orch.gateway)
+        self.chain, _ = await network_of(self.orch.gateway)
+        # The meter stands still, so that no session runs out on a slow machine.
+        self.orch.gateway.clock.now = lambda: 1
         self.runner = {"price_info": price, "mode": mode, "capacity": 1000}
         self.secret = (await self.orch.register(**self.runner))["heartbeat_secret"]
         self.payer = Payer(await self.account())

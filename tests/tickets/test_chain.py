@@ -157,7 +157,10 @@ async def test_deposit_and_claimable_reserve_must_each_cover_a_ticket(world, dep
 
 async def test_a_payer_cannot_owe_more_than_its_funds(world):
     await fund_only(world, 19 * FACE, 100 * FACE)
-    challenge = await world.session(19)
+    await world.orch.register(runner_id="cheap", price_info={"price": "1e-15"}, capacity=9)
+    challenge, loser = await world.session(19), await world.challenge(runner_id="cheap")
     statuses = [(await world.top_up(challenge, challenge.pay(n))).status for n in (2, 1, 1)]
     assert statuses == [400, 200, 400]
+    # Taking losers while refusing winners would be work for nothing.
+    assert (await world.ask(loser.pay(), "cheap")).status == 400
     assert len(await world.winners()) == 20

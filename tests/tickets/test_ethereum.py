@@ -24,14 +24,18 @@ async def readiness(world):
     return "" if response.status == 200 else await response.text()
 
 
-async def test_while_the_node_is_down_payers_get_503_and_nothing_is_lost(ethereum, http, caplog):
-    challenge = await ethereum.win(60, chain={"max_head_age": "3s"})
+async def test_while_the_node_is_down_payers_get_503_and_nothing_is_lost(
+    ethereum, http, caplog, monkeypatch
+):
+    challenge = await ethereum.win()
     headers, refresh = challenge.pay(), {"sender": ethereum.payer.address}
     refresh["manifest_id"] = challenge.manifest_id
     ethereum.relay.down = True
     ethereum.chain.forget_funds()
     assert (await ethereum.top_up(challenge, headers)).status == 503
-    assert "cannot reach the node" in await eventually(lambda: readiness(ethereum))
+    monkeypatch.setattr("ce_gateway_tickets.ethereum.monotonic", lambda: time.monotonic() + 61)
+    await eventually(lambda: "cannot reach the node" in ethereum.chain.fault)
+    assert "cannot reach the node" in await readiness(ethereum)
     assert (await ethereum.ask(ethereum.payer.headers)).status == 503
     assert (await http.post(f"{ethereum.orch.url}/refresh-payment", json=refresh)).status == 503
     await ethereum.passes()
@@ -39,7 +43,7 @@ async def test_while_the_node_is_down_payers_get_503_and_nothing_is_lost(ethereu
     ethereum.relay.down = False
     await eventually(lambda: ethereum.chain.fault is None)
     assert (await ethereum.top_up(challenge, headers)).status == 200
-    assert await ethereum.orch.metric("unredeemed_value") == 61 * FACE
+    assert await ethereum.orch.metric("unredeemed_value") == 2 * FACE
     assert "an-api-key" not in caplog.text
 
 

@@ -1,7 +1,8 @@
 import pytest
 
-from ce_gateway import ConfigError
+from ce_gateway import ConfigError, hookimpl
 from ce_gateway.gateway import load_config
+from ce_gateway.store.local import LocalStore
 from ce_gateway_tickets.keys import checksummed
 from ce_gateway_tickets.settings import ChainSettings
 
@@ -44,6 +45,18 @@ def test_play_money_in_public_takes_a_setting(tmp_path):
     config = load_config(None, settings | {"chain": DEV | {"allow_public_dev": True}})
     assert config.section(ChainSettings).is_dev
     assert not (tmp_path / "data").exists()
+
+
+async def test_dev_refuses_any_shared_store(orchestrator):
+    class Shared:
+        @hookimpl
+        def open_store(self, gateway):
+            store = LocalStore(lambda: gateway.data_dir)
+            store.shared = True
+            return store
+
+    with pytest.raises(ConfigError, match="is for one process"):
+        await orchestrator(Shared(), sections={"chain": DEV})
 
 
 def test_arbitrum_needs_only_a_node(tmp_path):
