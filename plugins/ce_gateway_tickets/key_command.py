@@ -67,7 +67,7 @@ def import_(
 
 
 @key.command()
-@_keystore
+@click.argument("keystore", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @_password_file
 def show(keystore: Path, password_file: Path | None) -> None:
     """Check that the password opens KEYSTORE."""

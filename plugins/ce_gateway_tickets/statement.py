@@ -94,7 +94,7 @@ async def _stored_winners(config: Config, winners: Winners) -> list[Winner]:
     path = config.core.data_dir / "state.sqlite"
     if not path.exists():
         return []
-    query = "SELECT value FROM entries WHERE key GLOB ? OR key GLOB ?"
+    query = "SELECT value FROM entries WHERE CAST(key AS TEXT) GLOB ? OR CAST(key AS TEXT) GLOB ?"
     try:
         with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as db:
             rows = db.execute(query, [f"{space}/*" for space in spaces]).fetchall()

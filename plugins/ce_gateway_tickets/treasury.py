@@ -68,11 +68,15 @@ async def transact(
     config: Config, call: Call, role: str | None, submit: bool, beside_redeemer: bool
 ) -> None:
     keys = keys_of(config)
+    if not keys:
+        raise ConfigError(
+            "there is no key: give [signer] or [tickets] a keystore_file, "
+            'or on "dev" run the gateway once'
+        )
     usual = "tickets" if isinstance(call, WithdrawFees) else "signer"
     role = role.strip().lower() if role else next(iter(keys)) if len(keys) == 1 else usual
     if role not in keys:
-        known = f"choose --role from {', '.join(keys)}" if keys else "set its keystore_file"
-        raise ConfigError(f"[{role}] has no key; {known}")
+        raise ConfigError(f"[{role}] has no key; choose --role from {', '.join(keys)}")
     key = keys[role]
     redeems = "tickets" in keys and keys["tickets"].address == key.address
     if submit and redeems and not beside_redeemer:
