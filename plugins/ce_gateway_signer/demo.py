@@ -87,7 +87,8 @@ async def paid_call(stage: Stage) -> None:
 
 async def paid_stream(stage: Stage) -> None:
     """A stream paid by the second, and cut when payment stops (play money)"""
-    gateway = await _market(stage, "1", "hour")
+    # Small tickets keep the second payment, and so the scene, short.
+    gateway = await _market(stage, "1", "hour", ticket_ev=5 * 10**10)
     url, customer = f"{gateway.urls['orchestrator']}/events", Customer(stage, gateway, "live")
     status, price = await customer.ask(url), customer.offer.price_info.pricePerUnit
     stage.show("Unpaid", f"{status}, {price} wei a second", status == 402)
