@@ -179,8 +179,6 @@ def unbond(file: Path | None, api_port: int | None) -> None:
 @node.group()
 def key() -> None:
     """Back up or restore the node's key, at a terminal only."""
-    if not (sys.stdin.isatty() and sys.stdout.isatty()) and not {"-h", "--help"} & {*sys.argv}:
-        raise ConfigError("the key is shown and read at a terminal only, never through a pipe")
 
 
 @key.command()
@@ -189,6 +187,7 @@ def backup(file: Path | None) -> None:
     """Show the key, to be written down."""
     from ce_gateway_node.identity import read_identity
 
+    _require_terminal()
     identity = read_identity(load_config(file).core.data_dir)
     click.confirm("Whoever sees the key can spend this node's credits. Show it?", abort=True)
     click.echo(f"node id: {identity.id}\nkey:     {identity.key.seed.hex()}")
@@ -201,6 +200,7 @@ def restore(file: Path | None) -> None:
     from ce_gateway_node.archive import FILE
     from ce_gateway_node.identity import KEY_FILE, Identity, write_secret
 
+    _require_terminal()
     # The gateway holds the lock on data_dir until this process ends.
     data_dir = Gateway(load_config(file)).data_dir
     digits = _Parsed("key", lambda text: parse_hex("".join(text.split()), 32))
@@ -215,6 +215,11 @@ def restore(file: Path | None) -> None:
             stale.unlink()
     write_secret(path, seed)
     click.echo("The key is restored.")
+
+
+def _require_terminal() -> None:
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        raise ConfigError("the key is shown and read at a terminal only, never through a pipe")
 
 
 def _ask(file: Path | None, port: int | None, method: str, path: str, body: object = None) -> Any:

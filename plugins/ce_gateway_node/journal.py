@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from ce_gateway import ConfigError
 from ce_gateway.metrics import Metrics
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 
 MAX_IN_FLIGHT = 10_000
 _SAVE_EVERY = 5_000
+_REFRESH_SECONDS = 2
 
 
 @dataclass(slots=True)
@@ -59,7 +61,7 @@ class Journal:
         self._flights: dict[str, _Flight] = {}
         self._keyed: dict[str, tuple[Attempt, asyncio.Future[str]]] = {}
         self._outbox: list[bytes] = []
-        self._queued = asyncio.Event()
+        self._queued, self._advanced = asyncio.Event(), asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
         counter = metrics.counter("node_log_records_total", "Log records read.", ("outcome",))
         self._applied, self._skipped = counter.labels("applied"), counter.labels("skipped")
@@ -82,7 +84,7 @@ class Journal:
         self._tasks = [asyncio.create_task(work()) for work in (self._follow, self._send)]
 
     async def close(self) -> None:
-        tasks = [*self._tasks, *(outcome for _, outcome in self._keyed.values())]
+        tasks: list[asyncio.Future[Any]] = [*self._tasks, *(o for _, o in self._keyed.values())]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -99,6 +101,16 @@ class Journal:
                 "the log did not answer in time, so the outcome is unknown; "
                 "a retry with the same Idempotency-Key is safe"
             ) from None
+
+    async def refresh(self) -> bool:
+        """Wait, briefly, to have read all that is in the log now. True if anything was read."""
+        before = self.archive.position
+        with suppress(TimeoutError, LogUnavailable):
+            async with asyncio.timeout(_REFRESH_SECONDS):
+                last = await self._log.last()
+                while self.archive.position < last:
+                    await self._advanced.wait()
+        return self.archive.position > before
 
     def _once(self, body: AnyBody, attempt: Attempt) -> asyncio.Future[str]:
         async def first_or_repeat() -> str:
@@ -121,6 +133,20 @@ class Journal:
         return outcome
 
     async def _append(self, body: AnyBody, attempt: Attempt | None) -> str:
+        try:
+            id_, verdict = self._dispatch(body, attempt)
+        except Invalid:
+            # What the record needs may be in the log, and not yet read here.
+            if isinstance(body, records.Seal) or not await self.refresh():
+                raise
+            id_, verdict = self._dispatch(body, attempt)
+        if error := await verdict:
+            raise error
+        return id_
+
+    def _dispatch(
+        self, body: AnyBody, attempt: Attempt | None
+    ) -> tuple[str, asyncio.Future[Exception | None]]:
         state, me = self.books.state, self.identity.id
         # A seal or signal may always go: one of them is what ends the flights after an outage.
         if len(self._flights) >= MAX_IN_FLIGHT and not isinstance(body, records.Seal | Signal):
@@ -137,9 +163,7 @@ class Journal:
         self._flights[id_] = _Flight(record, _local_ms(), verdict)
         self._outbox.append(data)
         self._queued.set()
-        if error := await verdict:
-            raise error
-        return id_
+        return id_, verdict
 
     async def _send(self) -> None:
         while True:
@@ -157,6 +181,8 @@ class Journal:
             try:
                 await self._advance()
                 self.faults.pop("read", None)
+                self._advanced.set()
+                self._advanced.clear()
             except Exception as error:
                 self.note("read", error)
                 await asyncio.sleep(0.5)

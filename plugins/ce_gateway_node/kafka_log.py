@@ -30,7 +30,11 @@ class KafkaLog:
         self._options = broker.client_options() | {"request_timeout_ms": TIMEOUT_SECONDS * 1000}
         self._partition = TopicPartition(topic, 0)
         self._consumer = AIOKafkaConsumer(
-            **self._options, enable_auto_commit=False, auto_offset_reset="none"
+            **self._options,
+            enable_auto_commit=False,
+            auto_offset_reset="none",
+            # `last` waits behind a fetch on the same connection.
+            fetch_max_wait_ms=100,
         )
         self._producer: AIOKafkaProducer | None = None
         self._next: int | None = None

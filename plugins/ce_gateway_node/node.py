@@ -49,8 +49,10 @@ class Node:
         journal.observers.append(self._observe)
 
     async def job(self, job_id: str) -> Job:
-        job = self.state.jobs.get(job_id)
-        job = job or await self.archive.read(partial(history.closed_job, job_id))
+        job = await self._find(job_id)
+        if job is None:
+            await self.journal.refresh()
+            job = await self._find(job_id)
         if job is None:
             raise Unknown("no job has this id")
         return job
@@ -108,6 +110,10 @@ class Node:
         now = self.journal.now_ms() // 1000
         target = Target(self.id, self.machine.tags, roots, self.state.revoked, now)
         grants.authorize(grant, use, target)
+
+    async def _find(self, job_id: str) -> Job | None:
+        job = self.state.jobs.get(job_id)
+        return job or await self.archive.read(partial(history.closed_job, job_id))
 
     def _observe(self, entry: Entry, facts: list[Fact]) -> None:
         body = entry.record.body

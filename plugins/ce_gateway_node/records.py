@@ -27,7 +27,9 @@ _Variable = Annotated[str, Meta(max_length=256, pattern=r"^[^\x00=]+\Z")]
 
 
 class Workload(Struct, kw_only=True):
-    image: Annotated[str, Meta(max_length=512, pattern=r"^(?!.*\.\.)[A-Za-z0-9][\w./:@-]*\Z")]
+    image: Annotated[
+        str, Meta(max_length=512, pattern=r"^(?!.*\.\.)[A-Za-z0-9][A-Za-z0-9_./:@-]*\Z")
+    ]
     cpu_cores: Annotated[int, Meta(ge=1, le=4096)]
     mem_mb: Annotated[int, Meta(ge=1, lt=1 << 32)]
     duration_secs: Annotated[int, Meta(ge=1, lt=1 << 32)]

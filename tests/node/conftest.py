@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.node import network, still  # noqa: F401
+from tests.support.podman import podman  # noqa: F401
 
 
 @pytest.fixture

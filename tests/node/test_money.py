@@ -159,7 +159,6 @@ async def test_the_burn_is_the_networks(start, spawn, http, tmp_path):
 
 async def test_a_close_that_could_not_confirm_is_refused(still, payer, peer):
     channel = await open_channel(payer, peer, 100)
-    await still.seal()
     good = await receipt(payer, peer, channel, 50)
     for node, body, word in [
         (peer, good | {"cumulative": "51"}, "payer_sig"),

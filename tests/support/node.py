@@ -80,7 +80,7 @@ class Node:
 
         async def reached():
             job = (await self.call("GET", f"/jobs/{job_id}")).json
-            return job if job.get("status", "").startswith(status) else print(job)
+            return job if job.get("status", "").startswith(status) else None
 
         return await eventually(reached, within=60)
 
@@ -151,6 +151,7 @@ class StillNetwork(Network):
         super().__init__(*arguments)
         del self.defaults["block_interval"]
         self.bank = Identity(os.urandom(32))
+        self.height = 0
         self._nonces = itertools.count(1)
         self._slots = itertools.count(time.time_ns() // 10**10 + 10**6)
         with closing(sqlite3.connect(self.log)) as db, db:
@@ -175,8 +176,6 @@ class StillNetwork(Network):
     def records(self):
         with closing(sqlite3.connect(self.log, timeout=30)) as db:
             return [data for (data,) in db.execute("SELECT data FROM records ORDER BY position")]
-
-    height = 0
 
     def _seal(self, blocks):
         slots = list(itertools.islice(self._slots, blocks))
