@@ -20,6 +20,8 @@ from ce_gateway_discovery.source import FETCH_ERRORS, FIRST_RETRY, HUNGRY_RETRY,
 log = logging.getLogger(__name__)
 
 WEBHOOK_TIMEOUT = 3.0
+#: Requests that wait for a first poll share the listener with payments, which need the rest.
+MAX_WAITING = 32
 
 
 class Finder:
@@ -35,6 +37,7 @@ class Finder:
         self._runners: dict[str, list[Record]] = {}
         self._last_seen: dict[str, str] = {}
         self._has_answered = False
+        self._waiting = asyncio.Semaphore(MAX_WAITING)
         rules = Rules(
             role="signer",
             metric_prefix="signer_discovery_",
@@ -57,10 +60,11 @@ class Finder:
             )
 
     async def discover_orchestrators(self, request: web.BaseRequest) -> web.Response:
-        if not self._has_answered:
-            if self._webhook:
-                await self._webhook.tried.wait()
-            await self._collector.poll_until_one_answers()
+        if not self._has_answered and not self._waiting.locked():
+            async with self._waiting:
+                if self._webhook:
+                    await self._webhook.tried.wait()
+                await self._collector.poll_until_one_answers()
         if (body := self._body) is None:
             raise Refusal(503, "no discovery source is available; try again", reason="no_sources")
         apps, gpus = (

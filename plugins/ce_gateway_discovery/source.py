@@ -1,6 +1,7 @@
 """One polled URL: its fetches, its last good inventory, and its metrics."""
 
 import asyncio
+import codecs
 import logging
 import time
 from collections.abc import Callable
@@ -70,7 +71,7 @@ async def fetch(
         raise TimeoutError(f"it did not answer within {timeout:g} s") from None
     except aiohttp.TooManyRedirects:
         raise ValueError(f"it redirected more than {redirects} times") from None
-    return bytes(body)
+    return bytes(body).removeprefix(codecs.BOM_UTF8)
 
 
 class Source:

@@ -1,11 +1,12 @@
 import asyncio
+import json
 
 import pytest
 from aiohttp import web
 
 from ce_gateway import ConfigError, hookimpl
 from tests.discovery.conftest import Listing, entry, names, runner
-from tests.support.signer import SIGNER
+from tests.support.signer import SIGNER, Signer
 from tests.support.waiting import eventually
 
 
@@ -78,6 +79,16 @@ async def test_first_requests_share_one_poll_and_wait_for_no_slow_source(source,
     assert await signer.metric("signer_discovery_source_failures") == 0
 
 
+async def test_requests_that_wait_for_a_first_poll_leave_room_for_payments(source, finder, http):
+    signer = await finder(source(lambda request: asyncio.Event().wait()))
+    requests = [asyncio.create_task(signer.get()) for _ in range(80)]
+    await eventually(lambda: sum(request.done() for request in requests) >= 48)
+    assert (await Signer(signer.gateway, http).pay()).status == 200
+    assert await signer.metric("refusals_total", reason="busy") is None
+    for request in requests:
+        request.cancel()
+
+
 async def test_it_answers_503_exactly_while_it_has_no_inventory(source, finder):
     only = source(500)
     signer = await finder(only, discovery_max_failed_refreshes=1)
@@ -147,7 +158,7 @@ async def test_a_webhook_supplies_keeps_and_clears_the_sources(source, finder, c
     for webhook.answer in (500, b"{}", [{"address": "nonsense"}]):
         await webhook.polled()
         assert names(await signer.read()) == ["a", "b"]
-    webhook.answer = listed[1:]
+    webhook.answer = (json.dumps(listed[1:]) + "\r\n").encode("utf-8-sig")
     await signer.shows("b")
     assert await signer.metric("signer_discovery_cached_runners", source_index="0") is None
     assert await signer.metric("signer_discovery_cached_runners", source_index="1") == 1
