@@ -59,8 +59,8 @@ async def _fill(http: aiohttp.ClientSession, url: str) -> None:
 
 async def _cost(http: aiohttp.ClientSession, tested: GatewayUnderTest, url: str, n: int) -> float:
     before = cpu_seconds(tested.pid)
-    for _ in range(REQUESTS):
-        if (listed := await _count(http, url)) != n:
+    for serial in range(REQUESTS):
+        if (listed := await _count(http, url.format(serial=serial))) != n:
             raise RuntimeError(f"{listed} runners are listed, not {n}")
     return (cpu_seconds(tested.pid) - before) / REQUESTS * 1000
 
@@ -95,6 +95,8 @@ async def _measure(folder: Path) -> list[Result]:
             results.append(Result("signer: CPU for the whole listing", cost, "ms", 2))
             cost = await _cost(http, tested, f"{url}?app=app7", RUNNERS // APPS)
             results.append(Result("signer: CPU for one app's 100 runners", cost, "ms", 2))
+            cost = await _cost(http, tested, url + "?app=app7&app={serial}", RUNNERS // APPS)
+            results.append(Result("signer: the same, with a filter it has not seen", cost, "ms"))
 
         polling = service | {"refresh_interval": f"{INTERVAL}s"}
         with gateway(folder / "polling", {"discovery": polling}) as tested:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 
 import msgspec
 from aiohttp import web
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 WEBHOOK_TIMEOUT = 3.0
 #: Requests that wait for a first poll share the listener with payments, which need the rest.
 MAX_WAITING = 32
+FILTERS_KEPT = 16
 
 
 class Finder:
@@ -36,6 +38,7 @@ class Finder:
         self._body: bytes | None = None
         self._runners: dict[str, list[Record]] = {}
         self._last_seen: dict[str, str] = {}
+        self._filtered = lru_cache(FILTERS_KEPT)(self._filter)
         self._has_answered = False
         self._waiting = asyncio.Semaphore(MAX_WAITING)
         rules = Rules(
@@ -68,21 +71,24 @@ class Finder:
         if (body := self._body) is None:
             raise Refusal(503, "no discovery source is available; try again", reason="no_sources")
         apps, gpus = (
-            {value.strip() for value in request.query.getall(name, ())} - {""}
+            frozenset(value.strip() for value in request.query.getall(name, ())) - {""}
             for name in ("app", "gpu")
         )
         if apps or gpus:
-            body = self._encoded(
-                {
-                    address: [
-                        record
-                        for record in records
-                        if (not apps or record.app in apps) and (not gpus or record.gpu in gpus)
-                    ]
-                    for address, records in self._runners.items()
-                }
-            )
+            body = self._filtered(apps, gpus)
         return web.Response(body=body, content_type="application/json")
+
+    def _filter(self, apps: frozenset[str], gpus: frozenset[str]) -> bytes:
+        return self._encoded(
+            {
+                address: [
+                    record
+                    for record in records
+                    if (not apps or record.app in apps) and (not gpus or record.gpu in gpus)
+                ]
+                for address, records in self._runners.items()
+            }
+        )
 
     def _publish(self, inventories: dict[str, Inventory], runners: dict[str, list[Record]]) -> None:
         self._last_seen = {
@@ -91,6 +97,7 @@ class Finder:
             for address, _ in inventory.entries
         }
         self._runners = runners
+        self._filtered.cache_clear()
         self._body = self._encoded(runners) if inventories else None
         self._has_answered |= bool(inventories)
 

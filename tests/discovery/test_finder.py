@@ -42,7 +42,8 @@ async def test_filters_take_any_of_their_values_and_must_both_match(source, find
         ),
         entry(runner("c", app="x"), runner("a", 9, app="old"), address="https://two.test"),
     ]
-    signer = await finder(source(listed))
+    only = source(listed)
+    signer = await finder(only)
     for query, expected in {
         "": "abc",
         "?app=&caps=z": "abc",
@@ -54,6 +55,9 @@ async def test_filters_take_any_of_their_values_and_must_both_match(source, find
         assert names(await signer.read(query)) == list(expected), query
     for query in ("?gpu=l4", "?app=old", "?app=y&gpu=L4"):
         assert await signer.read(query) == []
+    only.answer = [entry(runner("d", app="x"))]
+    await signer.shows("d")
+    assert names(await signer.read("?app=x")) == ["d"]
 
 
 async def test_first_requests_share_one_poll_and_wait_for_no_slow_source(source, finder):

@@ -7,6 +7,7 @@ from aiohttp import web
 
 from tests.support.programs import free_port
 from tests.support.signer import Signer
+from tests.support.valkey import valkey  # noqa: F401
 
 
 class Busy:

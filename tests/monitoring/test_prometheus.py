@@ -114,11 +114,15 @@ async def test_every_panel_has_data_under_free_and_paid_load(busy, prometheus):
     assert [rule["health"] for rule in loaded] == ["ok"] * len(RULES)
 
 
-async def test_the_manual_lists_exactly_the_metrics_of_a_live_gateway(busy, http):
+async def test_the_manual_lists_exactly_the_metrics_of_live_gateways(
+    busy, orchestrator, valkey, http
+):
     await busy.round()
     await http.get(f"{busy.urls['signer']}/discover-orchestrators")
     await eventually(lambda: busy.orchestrator.metric("runner_health_checks_total"))
-    live, manual = await scraped(http, busy.urls["admin"]), documented()
+    replica = await orchestrator(sections=valkey.sections())
+    live = await scraped(http, replica.admin_url) | await scraped(http, busy.urls["admin"])
+    manual = documented()
     assert live.keys() == manual.keys()
     for name, (kind, labels) in live.items():
         assert (kind, manual[name][1] if labels is None else labels) == manual[name], name
