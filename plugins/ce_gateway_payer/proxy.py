@@ -120,7 +120,7 @@ class PayingProxy:
         if status == 402 or (spare and status in (404, 502, 503)):
             answer = await _peek(exchange, response)
             if status == 402 and is_challenge(answer.fields):
-                upload.require_repeatable()
+                upload.hold()
                 return await self._call_paid(exchange, upload, runner, answer, introduced)
             if status == 503 or answer.error.startswith(_RUNNER_DOWN):
                 raise Unsuitable(status, answer.error, reason="runner_down")
@@ -146,6 +146,7 @@ class PayingProxy:
                     break
                 if not purchase.too_early(await _peek(exchange, response)):
                     break
+                upload.hold()
                 await asyncio.sleep(RETRY_SECONDS)
             answered = True
             await _relay(exchange, response, runner.url, runner.target)
@@ -181,6 +182,7 @@ class PayingProxy:
                 if error.startswith(_SESSION_OVER):
                     await self._sessions.stop(session)
                     if not new:
+                        upload.hold()
                         return False
                 elif not new and error.startswith(_RUNNER_DOWN) and await self._leave(session):
                     return False

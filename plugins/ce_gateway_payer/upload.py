@@ -24,7 +24,7 @@ class Upload:
         self._streams = not request.content.is_eof()
         self._kept = tempfile.SpooledTemporaryFile(IN_MEMORY)  # noqa: SIM115
         self._size = 0
-        self._invited = False
+        self._invited = self._held = False
         self.repeatable = True
 
     @property
@@ -33,10 +33,13 @@ class Upload:
 
     def body(self, keep: int) -> tuple[AsyncIterator[bytes], int | None] | None:
         """The whole body, for `Exchange.ask`. It stays repeatable for up to `keep` bytes."""
-        self.require_repeatable()
+        self.hold()
+        self._held = False
         return (self._chunks(keep), self._request.content_length) if self._streams else None
 
-    def require_repeatable(self) -> None:
+    def hold(self) -> None:
+        """Read no more for the attempt under way, since there will be another."""
+        self._held = True
         if not self.repeatable:
             text = "the request had to be sent again, but its body was too large to keep"
             raise Refusal(502, text, reason="body_not_kept")
@@ -52,7 +55,7 @@ class Upload:
             self._invited = True
             invite_body(self._request)
         while chunk := await read_some(self._request.content):
-            self.repeatable &= self._size + len(chunk) <= keep
+            self.repeatable &= self._held or self._size + len(chunk) <= keep
             if self.repeatable:
                 try:
                     self._kept.write(chunk)
@@ -60,4 +63,7 @@ class Upload:
                     self._size += len(chunk)
                 except OSError:
                     self.repeatable = False
+            if self._held:
+                # Not a plain end, which would pass for a whole body.
+                raise ConnectionAbortedError
             yield chunk

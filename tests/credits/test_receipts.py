@@ -1,5 +1,6 @@
 import asyncio
 import dataclasses
+import json
 import random
 
 import msgspec
@@ -13,6 +14,7 @@ from ce_gateway_credits.identity import Identity
 from ce_gateway_credits.wire import Receipt
 from tests.support.credits import CREDIT, FIXED
 from tests.support.programs import free_port
+from tests.support.sdk import sdk_script
 from tests.support.tickets import Payer
 from tests.support.waiting import eventually
 
@@ -144,6 +146,17 @@ async def test_one_challenge_carries_both_rails_and_either_pays(market):
     assert {"credits", "payment_params"} <= (await response.json()).keys()
     assert (await seller.call(headers=(await payer.challenged(response)).pay())).status == 200
     assert (await seller.call(headers=channel.receipt(1))).status == 200
+
+
+async def test_the_livepeer_sdk_pays_a_challenge_that_offers_credits_too(market, start):
+    chain = {"chain": {"network": "dev"}}
+    signer = (await start({**chain, "signer": {"listen": "127.0.0.1:0"}})).urls["signer"]
+    seller = await market.seller({**chain, "tickets": {}})
+    await seller.register(runner_id="fixed", app="fixed", mode="single-shot", price_info=FIXED)
+    arguments = {"scene": "fixed", "signer": signer, "orchestrator": seller.url}
+    async with sdk_script("payer", **arguments) as script:
+        assert json.loads((await script.next())["body"]) == {"prompt": "hi"}
+    assert await seller.metric("revenue_total", rail="tickets")
 
 
 def spend(stored, tab, cumulative, price):

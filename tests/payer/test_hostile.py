@@ -122,3 +122,22 @@ async def test_a_signer_or_node_that_cannot_be_used_is_named_and_costs_nothing(r
     answer = await http.get(proxy.url)
     assert (answer.status, proxy.budget.spent) == (502, 0)
     assert word in (await answer.json())["error"]["message"]
+
+
+async def test_a_receipt_is_sent_again_while_the_host_has_not_seen_its_channel(
+    credits, greedy, http
+):
+    async def paid(request):
+        if len(server.proofs) == 1:
+            return web.json_response({"reason": "unknown_channel"}, status=403)
+        return web.Response(body=await request.read())
+
+    async def chunks():
+        for index in range(8):
+            yield bytes([index]) * 100_000
+            await asyncio.sleep(0.01)
+
+    server = await greedy(credits, paid=paid)
+    answer = await http.post((await credits.proxy(server.url)).url, data=chunks())
+    assert await answer.read() == b"".join([chunk async for chunk in chunks()])
+    assert server.proofs == [str(credits.fee)] * 2

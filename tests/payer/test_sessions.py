@@ -4,6 +4,9 @@ import pytest
 
 from ce_gateway import hookimpl
 from ce_gateway_tickets.network import network_of
+from tests.support.credits import LIVE
+from tests.support.orchestrator import BOOTSTRAP, Orchestrator
+from tests.support.programs import free_port
 from tests.support.waiting import eventually
 
 
@@ -85,3 +88,25 @@ async def test_a_full_runner_gives_way_and_a_lost_one_is_left(tickets, http):
     assert await route() == "r2"
     await http.post(f"{seller.url}/runners/r2/unregister", headers={"Authorization": secrets["r2"]})
     assert await route() == "r3"
+
+
+async def test_a_live_session_and_its_funding_outlast_kill_9(credits, spawn, http, app):
+    listener = {"listen": f"127.0.0.1:{free_port()}", "runner_grants": ["127.0.0.1"]}
+    process = await spawn(
+        {**credits.sections, "orchestrator": listener | {"heartbeat_ttl": "1h"}},
+        env={"CE_GATEWAY_ORCHESTRATOR__BOOTSTRAP_SECRET": BOOTSTRAP},
+    )
+    await Orchestrator(process.urls, http, app).register(price_info=LIVE)
+    proxy = await credits.proxy(f"{process.urls['orchestrator']}/apps/r1/session")
+    first = await session_id(http, proxy)
+    await process.kill()
+    assert (await http.get(proxy.url)).status == 502
+    await process.start()
+    seller = Orchestrator(process.urls, http, app)
+
+    async def topped_up():
+        held = await seller.metric("unredeemed_value", rail="credits")
+        return await seller.metric("revenue_total") and held == proxy.budget.spent
+
+    await eventually(topped_up)
+    assert await session_id(http, proxy) == first
