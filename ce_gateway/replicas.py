@@ -46,6 +46,11 @@ class Clock:
             self._read_at += (now - self._reading) / 1000
             self._reading = now
 
+    def stop_at(self, stored: int) -> None:
+        """Show `stored` until the next `confirm`."""
+        self._reading = stored - COAST_MS
+        self._read_at = self._source() - COAST_MS / 1000 - 0.001
+
     def advance(self, seconds: float) -> None:
         """Skip ahead, for tests."""
         self._reading += round(seconds * 1000)
@@ -67,25 +72,15 @@ class Replicas:
         self._warned = False
 
     async def start(self) -> None:
-        self._clock.confirm(int(await self._store.get("clock/now") or 0))
+        # Start-up is downtime too, so the clock waits for the first beat after it.
+        self._clock.stop_at(int(await self._store.get("clock/now") or 0))
         if self._store.shared:
             await self._store.watch("replica", self._changed)
-            await self.beat()
+            await self._store.transact(self._write_beat)
 
     async def beat(self) -> None:
         """Store the time and, among replicas, that this one is alive."""
-
-        def write(tx: Transaction) -> int:
-            now = max(int(tx.get("clock/now") or 0), self._clock.now())
-            tx.put("clock/now", b"%d" % now)
-            if self._store.shared:
-                tx.put(f"replica/{self.id}", msgspec.json.encode(_Beat(self.url, now)))
-                for other, beat in self._beats.items():
-                    if other != self.id and now - beat.at > 15 * DEAD_AFTER_MS:
-                        tx.delete(f"replica/{other}")
-            return now
-
-        self._confirm(await self._store.transact(write))
+        self._confirm(await self._store.transact(self._write_beat))
 
     async def wake(self) -> None:
         """Restart the clock if it has stopped, as it does while there is nothing to time."""
@@ -121,6 +116,16 @@ class Replicas:
             return True
 
         return await self._store.transact(take)
+
+    def _write_beat(self, tx: Transaction) -> int:
+        now = max(int(tx.get("clock/now") or 0), self._clock.now())
+        tx.put("clock/now", b"%d" % now)
+        if self._store.shared:
+            tx.put(f"replica/{self.id}", msgspec.json.encode(_Beat(self.url, now)))
+            for other, beat in self._beats.items():
+                if other != self.id and now - beat.at > 15 * DEAD_AFTER_MS:
+                    tx.delete(f"replica/{other}")
+        return now
 
     def _fresh(self, beat: _Beat | None) -> bool:
         if beat is None:

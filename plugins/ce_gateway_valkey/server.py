@@ -66,7 +66,7 @@ class Server:
             db=settings.database,
             username=settings.username,
             password=settings.password.get_secret_value() if settings.password else None,
-            # The client's own timeout uses `wait_for`, which in Python 3.11 can lose a cancellation.
+            # Its own timeout uses `wait_for`, which in Python 3.11 can lose a cancellation.
             socket_timeout=None,
             socket_connect_timeout=settings.timeout,
             ssl=settings.tls,
@@ -115,7 +115,15 @@ class Server:
     ) -> Reply:
         """Apply `writes` if `reads` still hold. Either way, fetch the log after `position`."""
         reads = reads or {}
-        arguments = [self._prefix, self._id, position, self._writer, number, mode, len(reads)]
+        arguments: list[bytes | str | int] = [
+            self._prefix,
+            self._id,
+            position,
+            self._writer,
+            number,
+            mode,
+            len(reads),
+        ]
         for read in reads.items():
             arguments += read
         for key, value, keep_until in writes:

@@ -36,7 +36,7 @@ async def test_a_full_disk_fails_the_write_and_whatever_rested_on_it(stack, tmp_
 async def test_a_newer_format_is_refused(tmp_path):
     with closing(sqlite3.connect(tmp_path / FILE)) as db:
         db.execute("PRAGMA user_version = 99")
-    with pytest.raises(ConfigError, match="format 99.*upgrade"):
+    with pytest.raises(ConfigError, match=r"format 99.*upgrade"):
         await LocalStore(lambda: tmp_path).open()
 
 
