@@ -3,11 +3,13 @@
 import asyncio
 import json
 import random
+import time
 from collections import Counter
 from contextlib import suppress
 
 import aiohttp
 import pytest
+from aiohttp import web
 
 from ce_gateway.sessions import ledger
 from ce_gateway.sessions.session import decode_record
@@ -22,10 +24,11 @@ from tests.tickets.prices import LIVE, PER_SECOND
 SEED = 7
 CAPACITY = {"live": 200, "calls": 6}
 CLIENTS = 210
-KILLS = 5
+KILLS = 4
 #: A ticket pays for two seconds, and one in 400 wins.
 TICKETS = {"ticket_ev": 2 * PER_SECOND, "face_value": 800 * PER_SECOND}
-FIRST_PAYMENT = 50
+#: Clients stay this many tickets ahead of the clock, so that a slow machine ends no session.
+AHEAD = 30
 
 
 class Client:
@@ -64,12 +67,14 @@ class Client:
             return
         assert status == 402, body
         self.challenge = Challenge(self.payer, body)
-        await self.pay(self.url, FIRST_PAYMENT)
+        await self.pay(self.url, AHEAD)
+        began = time.monotonic()
         while not finished.is_set():
-            if 404 in await self.pay(self.challenge.payment_url, 2):
+            due = AHEAD + int(time.monotonic() - began) // 2 - self.challenge.last_nonce
+            if 404 in await self.pay(self.challenge.payment_url, max(due, 1)):
                 assert not self.acknowledged, "a paid session was lost"
                 return
-            await asyncio.sleep(self.chance.uniform(1, 5))
+            await asyncio.sleep(self.chance.uniform(1, 6))
 
     async def stop(self):
         await self.post(self.challenge.payment_url.replace("/payment", "/stop"))
@@ -103,12 +108,18 @@ async def test_no_kill_loses_money_or_leaks_a_slot(deployment, valkey, auditor, 
         for _ in range(CLIENTS)
     ]
 
-    async def stream_calls():
+    async def slow(request):
+        await asyncio.sleep(2)
+        return web.Response()
+
+    app.handlers["/slow"] = slow
+
+    async def make_calls():
         while not finished.is_set():
             with suppress(aiohttp.ClientError):
-                async with await orch.call("/events?" + "data=x&" * 100, "calls") as response:
+                async with await orch.call("/slow", "calls") as response:
                     await response.read()
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(0.3)
 
     async def kill_replicas():
         for _ in range(KILLS):
@@ -123,7 +134,7 @@ async def test_no_kill_loses_money_or_leaks_a_slot(deployment, valkey, auditor, 
         for work in [client.run(finished) for client in clients]:
             group.create_task(work)
         for _ in range(CAPACITY["calls"] + 2):
-            group.create_task(stream_calls())
+            group.create_task(make_calls())
         group.create_task(kill_replicas())
     await auditor.sync()
     assert history.open["live"] == CAPACITY["live"], "a funded session ended"

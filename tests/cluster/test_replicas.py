@@ -7,6 +7,11 @@ from contextlib import suppress
 import aiohttp
 import pytest
 
+from ce_gateway import hookimpl
+from ce_gateway.gateway import Gateway, load_config
+from ce_gateway.proxy.headers import RELAY
+from ce_gateway_valkey.replica import join
+from ce_gateway_valkey.settings import ClusterSettings
 from tests.support.orchestrator import BOOTSTRAP, Orchestrator
 from tests.support.programs import EXAMPLES, free_port
 from tests.support.waiting import eventually
@@ -239,3 +244,29 @@ async def test_two_replicas_with_one_url_are_told_so(replica, caplog):
     for _ in range(2):
         await replica({"replica_url": url})
     await eventually(lambda: "give each its cluster.replica_url" in caplog.text)
+
+
+async def test_policy_sees_a_relayed_request_once_and_a_client_cannot_pose_as_a_replica(
+    orchestrator, valkey, http
+):
+    seen = []
+
+    class Policy:
+        @hookimpl
+        def requestheaders(self, flow):
+            seen.append(flow.kind)
+
+    a, b = [await orchestrator(Policy(), sections=valkey.sections()) for _ in range(2)]
+    await a.register()
+    url = await (await a.reserve()).channel()
+    for target, headers in (via(b, url), {}), (url, {RELAY: "guess"}), (url, {RELAY: ""}):
+        seen.clear()
+        assert (await http.get(f"{target}/next", headers=headers)).status == 200
+        assert seen == ["trickle"]
+
+
+async def test_a_listener_on_every_address_is_announced_at_the_one_that_faces_valkey(valkey):
+    config = load_config(None, valkey.sections() | {"orchestrator": {"listen": "0.0.0.0:8935"}})
+    store = await join(Gateway(config), config.section(ClusterSettings))
+    await store.close()
+    assert store.replica_url == "http://127.0.0.1:8935"
