@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -138,10 +137,8 @@ class Engine:
                 raise EngineRefused(
                     f"the host does not have {image}, and pulls no images"
                 ) from None
-            # With no tag, the engine would pull every tag.
-            tag = None if re.search(r"[:@][^/]*$", image) else "latest"
             async with self._call(PULL_SECONDS):
-                await self._docker.images.pull(image, tag=tag)
+                await self._docker.images.pull(image)
 
     def _definition(self, job: Job) -> dict[str, Any]:
         work = job.workload

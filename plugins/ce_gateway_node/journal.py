@@ -97,6 +97,7 @@ class Journal:
                     return await self._append(body, None)
                 return await asyncio.shield(self._once(body, attempt))
         except TimeoutError:
+            self.note("confirm", LogUnavailable("the log gives no answer within node.log_timeout"))
             raise LogUnavailable(
                 "the log did not answer in time, so the outcome is unknown; "
                 "a retry with the same Idempotency-Key is safe"
@@ -264,6 +265,7 @@ class Journal:
                 log.exception("the node failed to act on record %d of the log", entry.position)
 
     def _land(self, id_: str, time_ms: int, error: Exception | None) -> None:
+        self.faults.pop("confirm", None)
         while True:
             first = next(iter(self._flights))
             flight = self._flights.pop(first)

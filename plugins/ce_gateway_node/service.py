@@ -6,6 +6,8 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
+from yarl import URL
+
 from ce_gateway import ConfigError
 from ce_gateway.forwarding import Purpose
 from ce_gateway.gateway import Gateway
@@ -59,6 +61,8 @@ async def start(gateway: Gateway, settings: NodeSettings) -> None:
         raise ConfigError(
             f"{data_dir / FILE} was kept for another key; delete it, and the node will rebuild it"
         )
+    if settings.host_jobs and (engine := URL(settings.engine)).host:
+        await gateway.protect(engine.host, engine.port or 2375)
     shared = await _open_log(gateway, settings, data_dir)
     gateway.on_close(shared.close)
     journal = Journal(shared, archive, identity, settings.log_timeout, gateway.metrics)

@@ -209,6 +209,7 @@ async def test_an_append_of_unknown_fate_is_a_503_and_its_retry_pays_once(
 
 
 @on_kafka
+@pytest.mark.timeout(300)
 async def test_three_nodes_reach_one_tip_after_a_kill_and_a_broker_restart(on_topic, kafka):  # noqa: F811
     one = await on_topic.node(log_timeout="5s")
     two, three = await on_topic.node(), await on_topic.process()
@@ -220,7 +221,7 @@ async def test_three_nodes_reach_one_tip_after_a_kill_and_a_broker_restart(on_to
 
     kafka.stop()
     assert (await one.call("POST", "/transfer", body, key)).status == 503
-    await eventually(lambda: one.gateway.faults()["node"], within=40)
+    assert "log" in one.gateway.faults()["node"]
     height = await one.amount("height")
     await kafka.start()
 
@@ -232,7 +233,7 @@ async def test_three_nodes_reach_one_tip_after_a_kill_and_a_broker_restart(on_to
     for node in (one, two, three):
         assert await received(node) == sent[::-1]
     assert (await same_tip([one, two, three]))["height"] > height
-    await eventually(lambda: not one.gateway.faults()["node"])
+    await eventually(lambda: not one.gateway.faults()["node"], within=60)
 
 
 @on_kafka

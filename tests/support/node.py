@@ -91,10 +91,9 @@ class Node:
             assert (answer.status, answer.content_type) == (200, "text/event-stream")
 
             async def event():
-                while (text := await asyncio.wait_for(answer.content.readuntil(b"\n\n"), 30))[
-                    0
-                ] == 58:
-                    pass
+                text = b":"
+                while text.startswith(b":"):
+                    text = await asyncio.wait_for(answer.content.readuntil(b"\n\n"), 30)
                 fields = dict(line.split(": ", 1) for line in text.decode().strip().split("\n"))
                 return fields["id"], json.loads(fields["data"])
 
