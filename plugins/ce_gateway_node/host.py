@@ -71,10 +71,13 @@ class Host:
             self._woken.clear()
             for job in node.hosted():
                 self._adopt(job)
-            for job in [j for j in node.state.jobs.values() if j.stage == Stage.PENDING]:
-                # Another host was first, or the log is down: the next round sees which.
-                with suppress(Invalid, LogUnavailable):
-                    await self._consider(job)
+            room = self._room()
+            for job in list(node.state.jobs.values()):
+                if answer := self._answer(job, *room):
+                    # Another host was first, or the log is down: the next round sees which.
+                    with suppress(Invalid, LogUnavailable):
+                        await node.submit(answer)
+                    room = self._room()
             with suppress(TimeoutError):
                 async with asyncio.timeout(CHECK_SECONDS):
                     await self._woken.wait()
@@ -107,17 +110,22 @@ class Host:
         job = self._node.state.jobs.get(job_id)
         return job is not None and job.stage in _UNDER_WAY
 
-    async def _consider(self, job: Job) -> None:
-        node = self._node
-        if job.stage != Stage.PENDING or job.payer == node.id or job.host not in (None, node.id):
-            return
-        refusal = self._refusal(job)
-        if refusal is None:
-            await node.submit(JobClaim(job.id))
-        elif job.deployed:
-            await node.submit(JobEnd(job.id, refusal[:512]))
+    def _room(self) -> tuple[int, int]:
+        """Free cores and MiB."""
+        machine, taken = self._node.machine, [job.workload for job in self._node.hosted()]
+        cores = machine.cpu_cores - sum(each.cpu_cores for each in taken)
+        return cores, machine.mem_mb - sum(each.mem_mb for each in taken)
 
-    def _refusal(self, job: Job) -> str | None:
+    def _answer(self, job: Job, cores: int, memory: int) -> JobClaim | JobEnd | None:
+        me = self._node.id
+        if job.stage != Stage.PENDING or job.payer == me or job.host not in (None, me):
+            return None
+        refusal = self._refusal(job, cores, memory)
+        if refusal is None:
+            return JobClaim(job.id)
+        return JobEnd(job.id, refusal[:512]) if job.deployed else None
+
+    def _refusal(self, job: Job, cores: int, memory: int) -> str | None:
         node, work = self._node, job.workload
         if job.deployed:
             try:
@@ -129,9 +137,6 @@ class Host:
             return self.fault
         if jobs.expired(node.journal.books, job):
             return "the bid has expired"
-        taken = [each.workload for each in node.hosted()]
-        cores = node.machine.cpu_cores - sum(each.cpu_cores for each in taken)
-        memory = node.machine.mem_mb - sum(each.mem_mb for each in taken)
         if work.cpu_cores > cores or work.mem_mb > memory:
             return f"the host has room for {cores} cores and {memory} MiB"
         return None

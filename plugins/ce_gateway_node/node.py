@@ -44,7 +44,7 @@ class Node:
         self.submit = journal.submit
         self.tunnel_url: str | None = None
         self._data_dir = data_dir
-        self._signalling = asyncio.Lock()
+        self._next_signal = 0
         self._jobs_changed = asyncio.Event()
         journal.observers.append(self._observe)
 
@@ -85,10 +85,11 @@ class Node:
                     "burn_tx_id_hex must name a confirmed transfer, reward, bid, settlement, "
                     "heartbeat or bond that this node signed"
                 )
-        async with self._signalling:
-            nonce = self.state.peers.view(self.id).next_signal
-            signal = Signal(to, capabilities, payload, proof, nonce, tunnel_url=self.tunnel_url)
-            await self.submit(signal := signals.with_signature(self.identity, signal))
+        # Counted here too, since earlier signals may still be on their way to the log.
+        nonce = max(self._next_signal, self.state.peers.view(self.id).next_signal)
+        signal = Signal(to, capabilities, payload, proof, nonce, tunnel_url=self.tunnel_url)
+        self._next_signal = nonce + 1
+        await self.submit(signal := signals.with_signature(self.identity, signal))
         return signal
 
     async def announce(self) -> None:

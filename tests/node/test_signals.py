@@ -5,6 +5,7 @@ import time
 
 from ce_gateway_node import records, signals
 from ce_gateway_node.identity import Identity
+from ce_gateway_node.log import FileLog
 from tests.support.node import CREDIT
 from tests.support.orchestrator import metric
 from tests.support.waiting import eventually
@@ -173,3 +174,19 @@ async def test_a_slow_subscriber_is_dropped_and_holds_up_nobody(still, payer, ht
                     break
             assert await metric(http, admin, "node_stream_drops_total") == 1
             assert await metric(http, admin, "node_stream_subscribers") == 1
+
+
+async def test_a_signal_that_timed_out_on_its_way_does_not_spoil_the_next(still, monkeypatch):
+    node = await still.node(log_timeout="2s")
+    append, released = FileLog.append, asyncio.Event()
+
+    async def held(log, batch):
+        await released.wait()
+        await append(log, batch)
+
+    monkeypatch.setattr(FileLog, "append", held)
+    assert (await node.call("POST", "/signals/send", {"to": NOBODY})).status == 503
+    assert "log_timeout" in node.gateway.faults()["node"]
+    asyncio.get_running_loop().call_later(0.1, released.set)
+    assert (await node.post("/signals/send", {"to": NOBODY}))["nonce"] == 2
+    assert node.gateway.faults()["node"] is None
