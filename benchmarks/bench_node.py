@@ -159,6 +159,8 @@ def _growth(folder: Path) -> Iterator[Result]:
             _, history, page = (_get(connection, path) for path in paths)
             if history["jobs_paid"] != blocks or len(page) != 100:
                 raise RuntimeError("the node did not replay the whole log")
+            # It would go idle while the next node replays, and it reopens at its next use.
+            connection.close()
             for trials, path in zip(reads.values(), paths, strict=True):
                 trials.append(partial(_get, connection, path))
         for name, trials in reads.items():
