@@ -36,10 +36,11 @@ class Relay:
         self._broker = settings.connection
         self._topic = settings.topic
         self._producer: AIOKafkaProducer | None = None
-        self._failing = False
+        self._started = self._failing = False
         self._metrics = metrics
 
     async def run(self) -> None:
+        self._started = True
         # A name that does not resolve yet is an outage like any other; connecting tries again.
         with suppress(OSError):
             await self._protect()
@@ -53,7 +54,8 @@ class Relay:
 
     async def close(self) -> None:
         """Send what is left if Kafka is well: a container's disk may not outlive it."""
-        if not self._failing:
+        # Start-up may have failed because the events are for another signer, broker or topic.
+        if self._started and not self._failing:
             with suppress(TimeoutError, sqlite3.Error):
                 async with asyncio.timeout(WRITE_TIMEOUT):
                     await self._drain()

@@ -94,3 +94,21 @@ async def test_two_running_signers_cannot_share_an_outbox(signer, tmp_path):
     await signer(sections=sections)
     with pytest.raises(ConfigError, match="its own"):
         await signer(sections=sections)
+
+
+async def test_a_start_that_is_refused_sends_its_events_to_no_other_broker(http, tmp_path):
+    def gateway(sections):
+        return Gateway(load_config(None, SIGNER | sections | {"data_dir": str(tmp_path)}))
+
+    def dialled(reader, writer):
+        callers.append(writer)
+        writer.close()
+
+    callers = []
+    async with gateway(offline()) as first:
+        assert (await Signer(first, http).pay()).status == 200
+    async with await asyncio.start_server(dialled, "127.0.0.1", 0) as other:
+        broker = f"kafka://127.0.0.1:{other.sockets[0].getsockname()[1]}"
+        with pytest.raises(ConfigError, match="unsent events"):
+            await gateway(offline(broker=broker)).__aenter__()
+    assert callers == []
