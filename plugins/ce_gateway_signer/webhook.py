@@ -55,7 +55,9 @@ class Webhook:
     @hookimpl
     async def authorize_signing(self, headers: CIMultiDictProxy[str], state: State) -> Approval:
         claim = _readable(headers.get(AUTH_ID, ""))
-        if state.auth_policy == self._policy and state.auth_expiry > time.time():
+        cached = state.auth_policy == self._policy and state.auth_expiry > time.time()
+        # A session with no identity would take on a claim that the webhook has never seen.
+        if cached and (state.auth_id or not claim):
             self._cache_hits.value += 1
             ceiling = Fraction(state.auth_max_price) if state.auth_max_price else None
             # Any other claim is left to stand, and is refused as a change of identity.

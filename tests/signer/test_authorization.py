@@ -124,6 +124,15 @@ async def test_a_cached_approval_keeps_its_identity(signer, webhook):
     assert (len(webhook.calls), await service.metric("signer_auth_cache_hits_total")) == (1, 4)
 
 
+async def test_an_approval_of_nobody_is_not_reused_for_a_name(signer, webhook):
+    service = await signer(auth_webhook=webhook.url)
+    webhook.decision = {"status": 200, "expiry": int(time.time()) + 600}
+    first = await service.pay()
+    webhook.decision = {"status": 401}
+    assert (await service.pay(after=first)).status == 200
+    assert (await service.pay(after=first, headers=claiming("ann"))).status == 401
+
+
 async def test_the_webhooks_ceiling_holds_while_its_approval_is_cached(signer, webhook):
     service = await signer(auth_webhook=webhook.url)
     webhook.decision = {"status": 200, "maxPrice": ceiling(2000)}
