@@ -177,14 +177,17 @@ class Chain(ABC):
             return error.cause
         return None
 
-    async def funds(self, sender: bytes, recipient: bytes) -> Funds:
-        """As of one poll interval ago at most. Callers who ask at once share one read."""
+    async def funds(self, sender: bytes, recipient: bytes, admitted: bool = False) -> Funds:
+        """As of one poll interval ago at most. Callers who ask at once share one read.
+
+        Keys cost nothing, so strangers can fill the limit on reads. An `admitted` payer is exempt.
+        """
         pair = sender, recipient
         known = self._funds.get(pair)
         if known is not None and monotonic() < known[0]:
             return known[1]
         if pair not in self._reads:
-            if len(self._reads) >= MAX_FUNDS_READS:
+            if len(self._reads) >= MAX_FUNDS_READS and not admitted:
                 raise ChainUnavailable("too many payers' funds are being read at once")
             self._reads[pair] = read = asyncio.create_task(self._remember_funds(pair))
             # Its callers may all have left by the time it fails.

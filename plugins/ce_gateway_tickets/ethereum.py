@@ -119,7 +119,7 @@ class EthereumChain(Chain):
         words = ",".join(["uint256"] * 4)
         (deposit, withdraw_round, reserve, _), claimable = await asyncio.gather(
             self._node.read(broker, "getSenderInfo(address)", sender, returns=words, at=at),
-            self._word(broker, "claimableReserve(address,address)", sender, recipient, at=at),
+            self._claimable(sender, recipient, at),
         )
         return Funds(deposit, reserve, claimable, withdraw_round)
 
@@ -245,6 +245,16 @@ class EthereumChain(Chain):
         return Head(
             number, initialized, round_hash.to_bytes(32), current, validity, bool(paused), active
         )
+
+    async def _claimable(self, sender: bytes, recipient: bytes, at: At) -> int:
+        signature = "claimableReserve(address,address)"
+        try:
+            return await self._word(self._contract(BROKER), signature, sender, recipient, at=at)
+        except NodeRefused as error:
+            # It underflows for the rest of a round if the pool grows after a claim of a full share.
+            if "revert" in error.said.lower():
+                return 0
+            raise
 
     def _contract(self, name: str) -> bytes:
         if name not in self._contracts:

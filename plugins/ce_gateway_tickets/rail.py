@@ -25,7 +25,7 @@ from ce_gateway_tickets.keys import checksummed, parse_address
 from ce_gateway_tickets.network import Network
 from ce_gateway_tickets.rate import RateUnavailable
 from ce_gateway_tickets.settings import TicketSettings
-from ce_gateway_tickets.ticket import MAX_BATCH, Params, win_prob_for, worth
+from ce_gateway_tickets.ticket import MAX_BATCH, M, Params, win_prob_for, worth
 from ce_gateway_tickets.winners import Winners, spend_nonces
 
 log = logging.getLogger(__name__)
@@ -126,20 +126,20 @@ class Rail:
             raise RateUnavailable
         batch = read_batch(payment, segment, quote, self._issuer, time.time())
         terms, params, sender = batch.terms, batch.params, batch.payment.sender
-        funds = await self._chain.funds(sender, params.recipient)
+        funds = await self._chain.funds(sender, params.recipient, quote.session is not None)
         head = self._head(inactive=403)
         _check_against_chain(params, head, funds)
         nonces, won = await batch.draw(self._long_batches)
         count = nonces.bit_count()
+        # Room for the winners to be expected, not for those drawn. A refusal that depended on the
+        # draw would let a payer try tickets for nothing, and then pay with the losers.
+        at_stake = -(-count * params.win_prob // M) * params.face_value
 
         def update(tx: Transaction) -> None:
             spend_nonces(tx, params, nonces, batch.token.expiration)
-            # A batch needs room for a winner even if it has none. Otherwise a payer at its limit
-            # would have its losers credited and its winners refused.
             if len(self._winners.open) >= self._settings.max_winners:
                 raise Refusal(503, "too many tickets await redemption", reason="winners_full")
-            owed = self._winners.owed(tx, sender, head) + max(len(won), 1) * params.face_value
-            if owed > funds.deposit + funds.claimable:
+            if self._winners.owed(tx, sender, head) + at_stake > funds.deposit + funds.claimable:
                 text = "the payer's deposit and reserve do not cover its tickets"
                 raise Refusal(400, text, reason="payer_overdrawn")
             self._winners.add(tx, won)

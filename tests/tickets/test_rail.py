@@ -10,6 +10,7 @@ import pytest
 
 from ce_gateway_tickets import wire
 from ce_gateway_tickets import wire_pb2 as pb
+from ce_gateway_tickets.chain import Funds
 from ce_gateway_tickets.keys import Key
 from ce_gateway_tickets.ticket import M, minimal
 from tests.support.programs import free_port
@@ -325,3 +326,27 @@ async def test_credit_is_exactly_the_value_of_distinct_verified_tickets(dev, see
         assert gained == (len(tickets) if status == 200 else 0)
         spent |= tickets if status == 200 else set()
     assert await credited(orch) == len(spent) * challenges[0].params.ev
+
+
+async def test_no_answer_tells_a_payer_how_its_tickets_would_draw(dev):
+    await dev.open(tickets=CERTAIN | {"face_value": 8 * PER_SECOND, "params_lifetime_blocks": 1000})
+    challenge = await dev.session(40)
+    # Four tickets at odds of one in four: about every fourth batch has more than one winner.
+    room = (len(await dev.winners()) + 1) * challenge.params.face_value
+
+    async def room_for_one_winner(*_):
+        face_value = challenge.params.face_value
+        return Funds(max(room - face_value, face_value), 0, face_value, 0)
+
+    dev.chain.funds = room_for_one_winner
+    # The manifest is spent, so these tries cost the payer nothing.
+    assert {(await dev.ask(challenge.pay(4))).status for _ in range(60)} == {402}
+
+
+async def test_strangers_whose_funds_are_being_read_do_not_crowd_out_a_session(dev, monkeypatch):
+    await dev.open(tickets={"params_lifetime_blocks": 1000})
+    challenge, newcomer = await dev.session(), await dev.challenge(Payer())
+    monkeypatch.setattr("ce_gateway_tickets.chain.MAX_FUNDS_READS", 0)
+    dev.chain.forget_funds()
+    assert (await dev.ask(newcomer.pay())).status == 503
+    assert (await dev.top_up(challenge, challenge.pay())).status == 200

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from ce_gateway_tickets.chain import Fund, Redeem
-from ce_gateway_tickets.keys import Key, checksummed
+from ce_gateway_tickets.keys import Key, checksummed, keccak
 from ce_gateway_tickets.redeemer import Redeemer
 from ce_gateway_tickets.rpc import to_hex
 from ce_gateway_tickets.settings import TicketSettings
@@ -259,3 +259,17 @@ async def test_a_leader_that_stalls_and_wakes_sends_nothing(ethereum):
     await late
     assert len(relay.sent()) == 2
     assert sorted(winner.attempts[0].nonce for winner in await ethereum.winners()) == [0, 1]
+
+
+async def test_a_reserve_that_the_contract_cannot_work_out_holds_up_no_winner(ethereum):
+    selector = to_hex(keccak(b"claimableReserve(address,address)")[:4])
+
+    async def underflow(call, forward):
+        if call["params"][0]["data"].startswith(selector):
+            return {"error": {"code": 3, "message": "execution reverted"}}
+        return await forward()
+
+    await ethereum.win()
+    ethereum.relay.intercept["eth_call"] = underflow
+    await ethereum.blocks(40)
+    assert await eventually(lambda: ethereum.anvil.fees(ethereum.key.address)) == FACE
