@@ -22,6 +22,7 @@ import uvloop
 from benchmarks.__main__ import line
 from benchmarks.measure import GatewayUnderTest, Result, resident_bytes
 from benchmarks.replicas import BOOTSTRAP, PREPAID, orchestrator, series, valkey
+from ce_gateway.sessions.table import REMEMBERED_CALLS
 from ce_gateway.testing import sample_app, serving
 
 ROUNDS = 6
@@ -49,6 +50,14 @@ class Churn:
         until = time.monotonic() + seconds
         async with aiohttp.ClientSession(raise_for_status=True) as self._http:
             await asyncio.gather(*(self._runners(until) for _ in range(RUNNERS)))
+
+    async def fill_caches(self) -> None:
+        """A gateway remembers its last calls, and a slow soak would take that for a leak."""
+        async with aiohttp.ClientSession(raise_for_status=True) as self._http:
+            for _ in range(REMEMBERED_CALLS // 500 + 1):
+                path = f"/apps/{(await self._register('single-shot'))['runner_id']}/app/echo"
+                for _ in range(10):
+                    await asyncio.gather(*(self._post(path, headers=PREPAID) for _ in range(50)))
 
     async def _runners(self, until: float) -> None:
         while time.monotonic() < until:
@@ -133,6 +142,7 @@ async def soak(processes: dict[str, GatewayUnderTest], seconds: float) -> list[R
     async with serving(sample_app()) as app:
         alone, *replicas = processes.values()
         churns = [Churn([alone], app), Churn(replicas, app)]
+        await churns[0].fill_caches()
         for number in range(1, rounds + 1):
             await asyncio.gather(*(churn.run(max(seconds / rounds - REST, 1)) for churn in churns))
             await asyncio.sleep(REST)

@@ -55,8 +55,9 @@ class LocalStore(Store):
         if self._reader is None:
             try:
                 self._reader = sqlite3.connect(self._data_dir() / FILE, isolation_level=None)
-                # The system caches the pages already, and each commit empties this cache.
+                # Small, since the system caches the pages already.
                 self._reader.execute("PRAGMA cache_size = 64")
+                await self._database.run(lambda db: db.execute("PRAGMA cache_size = 128").close())
             except sqlite3.Error as error:
                 raise ConfigError(f"cannot read {self._data_dir() / FILE}: {error}") from error
         return self._database
