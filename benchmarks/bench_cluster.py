@@ -16,7 +16,7 @@ from benchmarks.measure import GatewayUnderTest, Result, cpu_seconds, resident_b
 from benchmarks.replicas import BOOTSTRAP, PREPAID, orchestrator, series, valkey
 from ce_gateway.testing import sample_app, serving
 
-SESSIONS = 2000
+SESSIONS = 1000
 CLIENTS = 60
 #: The SDK offers a payment every three seconds.
 PAYMENTS_PER_SECOND_AT_SCALE = 100_000 / 3
@@ -75,8 +75,14 @@ async def measure(replicas: Sequence[GatewayUnderTest], server: Any) -> list[Res
             return lambda number: cluster.post(f"{controls[number]}/{route}", headers=PREPAID)
 
         costs = {"reserve": await cluster.each(reserve)}
-        for name, route in ("payment", "payment"), ("request", "app/echo"), ("stop", "stop"):
-            costs[name] = await cluster.each(on_session(route))
+        # A payment buys ten seconds. Sessions that ran out would be counted in a later step.
+        for route in "payment", "payment", "payment", "app/echo", "stop":
+            costs["request" if "/" in route else route] = await cluster.each(on_session(route))
+        for replica in replicas:
+            if any(
+                "insufficient_funds" in n and v for n, v in (await series(http, replica)).items()
+            ):
+                raise RuntimeError("sessions ran out of funds; run this on a quieter machine")
 
     results = [
         Result(f"{step}: {name}", value, "each")
