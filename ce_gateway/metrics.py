@@ -1,15 +1,12 @@
 """Prometheus metrics.
 
 A series is a bare number that the event loop alone changes. prometheus-client takes a lock for
-each update, which a proxied request would pay a dozen times, so it only renders.
+each update, which a proxied request would pay a dozen times, so it only adds the process's.
 """
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
-
-if TYPE_CHECKING:
-    from prometheus_client import Metric
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
 
 PREFIX = "livepeer_"
 MAX_SERIES = 20_000
@@ -107,28 +104,32 @@ class Metrics:
     def render(self) -> bytes:
         from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
-        registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        registry.register(self)
-        return generate_latest(registry)
-
-    def collect(self) -> Iterator["Metric"]:
-        from prometheus_client import Metric
-
         for refresh in self._refreshers:
             refresh()
         self.fold()
-        bounds = [*(str(float(bound)) for bound in BUCKETS), "+Inf"]
-        for short, family in self._families.items():
-            name = PREFIX + short
-            metric = Metric(name.removesuffix("_total"), family.text, family.kind)
-            for values, series in family.series.items():
-                labels = dict(zip(family.names, values, strict=True))
-                if isinstance(series, Series):
-                    metric.add_sample(name, labels, series.value)
-                    continue
-                for bound, count in zip(bounds, [*series.within, series.count], strict=True):
-                    metric.add_sample(f"{name}_bucket", {**labels, "le": bound}, count)
-                metric.add_sample(f"{name}_count", labels, series.count)
-                metric.add_sample(f"{name}_sum", labels, series.total)
-            yield metric
+        registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        ours = "".join(_exposition(PREFIX + name, each) for name, each in self._families.items())
+        return generate_latest(registry) + ours.encode(errors="replace")
+
+
+_ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n", '"': r"\""})
+_BOUNDS = [*(f'le="{float(bound)}"' for bound in BUCKETS), 'le="+Inf"']
+
+
+def _exposition(name: str, family: Family[Any]) -> str:
+    """prometheus-client would hold the loop for a second to write a thousand runners' series."""
+    text = family.text.replace("\\", r"\\").replace("\n", r"\n")
+    lines = [f"# HELP {name} {text}\n# TYPE {name} {family.kind}\n"]
+    for values, series in family.series.items():
+        pairs = zip(family.names, values, strict=True)
+        labels = ",".join([f'{label}="{value.translate(_ESCAPES)}"' for label, value in pairs])
+        braced = labels and f"{{{labels}}}"
+        if isinstance(series, Series):
+            lines.append(f"{name}{braced} {float(series.value)}\n")
+            continue
+        bucket = f"{name}_bucket{{{labels}{labels and ','}"
+        counts = zip(_BOUNDS, [*series.within, series.count], strict=True)
+        lines += [f"{bucket}{bound}}} {count}\n" for bound, count in counts]
+        lines.append(f"{name}_count{braced} {series.count}\n{name}_sum{braced} {series.total}\n")
+    return "".join(lines)
