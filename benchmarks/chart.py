@@ -36,7 +36,9 @@ def draw(report: str) -> str:
         line = f"M{LEFT + CADDY_WIDTH} {top}V{y + 6}"
         shapes.append(f'<path d="{line}" stroke="#cf222e" stroke-dasharray="2 3" opacity=".6"/>')
     size = f'width="740" height="{y + 20}"'
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
+    head = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
+    )
     return "\n".join([head, f'<rect {size} fill="white"/>', *shapes, "</svg>"])
 
 

@@ -116,16 +116,24 @@ class Gateway:
 
     def listen_directly(self, role: str, settings: Listener, route: Route, router: Router) -> str:
         """For the core's own proxies, which save the cost of aiohttp's request object."""
+        if settings.listen in self.addresses.values():
+            raise ConfigError(
+                f"{role}.listen: another role is on {settings.listen}; choose another"
+            )
         family = socket.AF_INET6 if ":" in settings.listen.host else socket.AF_INET
         try:
-            sock = socket.create_server(settings.listen, family=family, backlog=BACKLOG)
+            sock = self._locks.enter_context(socket.socket(family))
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            sock.bind(settings.listen)
+            # Alone, clients had better queue while we start. Among replicas, go to another.
+            if not self.store.shared:
+                sock.listen(BACKLOG)
         except OSError as error:
             cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
             raise ConfigError(
                 f"{role}.listen: cannot listen on {settings.listen} ({cause}); "
                 "stop what is using it, or choose another address"
             ) from None
-        self._locks.callback(sock.close)
         server = Server(route, router.reject, self.config.core.proxy.request_header_timeout)
         self._listeners.append((server, sock, settings.tls()))
         self.addresses[role] = Address(settings.listen.host, sock.getsockname()[1])

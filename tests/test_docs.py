@@ -51,7 +51,9 @@ def test_the_first_plugin_passes_its_five_line_test(tmp_path):
     plugin, test, *_ = blocks("docs/plugins.md", "python")
     (tmp_path / "keys.py").write_text(plugin)
     (tmp_path / "test_keys.py").write_text(test)
-    output = subprocess.check_output([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, text=True)
+    output = subprocess.check_output(
+        [sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, text=True
+    )
     assert "1 passed" in output
 
 

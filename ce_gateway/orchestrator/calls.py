@@ -50,7 +50,7 @@ class Calls:
     ) -> Awaitable[web.StreamResponse]:
         """Not a coroutine, since each one that a request passes through costs it twice."""
         session = self._state.table.open.get(session_id)
-        if session is None or session.runner.id != runner_id:
+        if session is None or session.runner.id != runner_id or session.record.pending:
             return self._find_and_call(client, runner_id, session_id, prefix, path)
         if session.record.mode != PERSISTENT:
             raise UnknownSession("a single-shot session takes no further requests")

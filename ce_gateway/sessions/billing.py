@@ -85,7 +85,7 @@ class Billing:
         terms = self._manifests.read(rail, manifest_id, holder, self._registry.runners)
         if terms is None or time.time() > terms.expires_at:
             return None
-        spent = await self._store.transact(lambda tx: ledger.is_spent(tx, manifest_id))
+        spent = await self._store.transact(lambda tx: ledger.is_spent(tx, terms))
         return None if spent else terms
 
     async def paid_up(self, session: Session) -> bool:

@@ -22,7 +22,7 @@ def credit(tx: Transaction, payment: Payment, app: str) -> Fraction:
     """Spend the proof, keep the rail's records, and return what it is worth."""
     for key, keep_until in payment.replay_keys.items():
         if tx.get(key) is not None:
-            raise Refusal(403, "this payment has already been used", reason="replay")
+            raise _replay()
         tx.put(key, b"", None if keep_until is None else keep_until + CLOCK_MARGIN)
     updated = payment.update(tx) if payment.update else None
     amount = payment.amount if updated is None else updated
@@ -35,22 +35,25 @@ def credit(tx: Transaction, payment: Payment, app: str) -> Fraction:
     return Fraction(amount)
 
 
-def admit(tx: Transaction, payment: Payment, app: str) -> Fraction | None:
+def admit(tx: Transaction, payment: Payment, proof: str, app: str) -> Fraction | None:
     """Take a session's first payment. None means that it was credited before, and not served."""
-    terms, unserved = payment.terms, f"unserved/{proof_digest(payment)}"
-    owed = tx.get(unserved)
+    terms = payment.terms
+    owed = tx.get(f"unserved/{proof}")
     if owed is None:
+        # Refusals that cost the payer nothing come before the rail's own rules. The time that
+        # those take may depend on what the payer must not learn, such as whether a ticket won.
+        _spend_manifest(tx, terms, proof)
+        if payment.amount:
+            _require_enough(terms, payment.amount)
         amount = credit(tx, payment, app)
-        _spend_manifest(tx, terms)
-        if amount < terms.price if terms.unit == "fixed" else not amount:
-            raise Refusal(402, "the payment does not cover the price", reason="underpaid")
+        _require_enough(terms, amount)
         return amount
     paid = msgspec.json.decode(owed, type=Terms)
     if (paid.runner_id, paid.unit) != (terms.runner_id, terms.unit) or paid.price < terms.price:
         raise Refusal(403, "this payment was made for other work", reason="wrong_price")
     if paid.manifest_id != terms.manifest_id:
-        _spend_manifest(tx, terms)
-    tx.delete(unserved)
+        _spend_manifest(tx, terms, proof)
+    tx.delete(f"unserved/{proof}")
     return None
 
 
@@ -59,14 +62,31 @@ def leave_unserved(tx: Transaction, terms: Terms, proof: str) -> None:
     tx.put(f"unserved/{proof}", msgspec.json.encode(terms), terms.expires_at + CLOCK_MARGIN)
 
 
-def is_spent(tx: Transaction, manifest_id: str) -> bool:
-    return tx.get(f"manifest/{manifest_id}") is not None
+def is_spent(tx: Transaction, terms: Terms) -> bool:
+    return tx.get(_manifest_key(terms)) is not None
 
 
-def _spend_manifest(tx: Transaction, terms: Terms) -> None:
-    if is_spent(tx, terms.manifest_id):
+def _spend_manifest(tx: Transaction, terms: Terms, proof: str) -> None:
+    key = _manifest_key(terms)
+    if (spent_by := tx.get(key)) == proof.encode():
+        raise _replay()
+    if spent_by is not None:
         raise Refusal(402, "this manifest has already been used", reason="manifest_spent")
-    tx.put(f"manifest/{terms.manifest_id}", b"", terms.expires_at + CLOCK_MARGIN)
+    tx.put(key, proof.encode(), terms.expires_at + CLOCK_MARGIN)
+
+
+def _manifest_key(terms: Terms) -> str:
+    # In time order, so that a group of commits touches few pages of the store.
+    return f"manifest/{terms.expires_at}:{terms.manifest_id}"
+
+
+def _require_enough(terms: Terms, amount: Fraction | int) -> None:
+    if amount < terms.price if terms.unit == "fixed" else not amount:
+        raise Refusal(402, "the payment does not cover the price", reason="underpaid")
+
+
+def _replay() -> Refusal:
+    return Refusal(403, "this payment has already been used", reason="replay")
 
 
 def dump(amount: Fraction) -> bytes:

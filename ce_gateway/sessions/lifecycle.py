@@ -102,8 +102,11 @@ class Sessions:
         opened = asyncio.create_task(self._commit(session, payment))
         try:
             await asyncio.shield(opened)
-        except asyncio.CancelledError:
-            self._in_background(self._abandon(session, opened))
+            if session.record.pending:
+                await self.change(session, _confirm)
+        except BaseException:
+            if not opened.done() or (not opened.cancelled() and opened.exception() is None):
+                self._in_background(self._abandon(session, opened))
             raise
         return session
 
@@ -199,6 +202,7 @@ class Sessions:
         limits = runner.limits
         if payment is not None:
             record.account = Account(payment.terms, payment.payer, ledger.proof_digest(payment))
+            record.pending = runner.mode == PERSISTENT and payment.terms.unit == "fixed"
         if runner.mode == PERSISTENT and runner.spec.proxy:
             record.app_proxy = random_id(16)
 
@@ -207,7 +211,7 @@ class Sessions:
             if self._store.shared:
                 take_shared(tx, limits)
             if payment is not None and record.account is not None:
-                amount = ledger.admit(tx, payment, record.app)
+                amount = ledger.admit(tx, payment, record.account.proof, record.app)
                 record.account.credited = ledger.dump(amount or Fraction(0)).decode()
             if session.stored:
                 record.started_at = record.active_at = self._clock.now()
@@ -233,14 +237,17 @@ class Sessions:
         table.started(session)
 
     async def _abandon(self, session: Session, opened: asyncio.Task[None]) -> None:
-        """The client left while its session was being committed."""
+        """The client left, or the store failed, while the session was being opened."""
         await asyncio.wait([opened])
         if not opened.cancelled() and opened.exception() is None:
             await self._finish(session, "reservation_failed", served=False)
 
     async def _finish(self, session: Session, reason: str, served: bool) -> None:
-        await self._retry(lambda: self.release(session, reason, served))
-        if not served and session.terms is not None and session.terms.unit == "fixed":
+        # Once a fixed reservation is confirmed it may have served, so it stays the payer's.
+        is_fixed = session.terms is not None and session.terms.unit == "fixed"
+        still = _is_pending if is_fixed and session.mode == PERSISTENT else None
+        await self._retry(lambda: self.release(session, reason, served, still))
+        if is_fixed and not served:
             await self._retry(lambda: self._store.transact(lambda tx: _refund(tx, session)))
 
     async def _retry(self, attempt: Callable[[], Coroutine[Any, Any, None]]) -> None:
@@ -276,9 +283,19 @@ def _stored(tx: Transaction, session: Session) -> SessionRecord | None:
     return record if record and record.token == session.record.token else None
 
 
+def _is_pending(record: SessionRecord) -> bool:
+    return record.pending
+
+
+def _confirm(tx: Transaction, record: SessionRecord) -> None:
+    record.pending = False
+
+
 def _refund(tx: Transaction, session: Session) -> None:
     """Marked by token, because a retry after an uncertain commit must not refund twice."""
     account, done = session.record.account, f"refunded/{session.record.token}"
+    if session.mode == PERSISTENT and not ((record := _stored(tx, session)) and record.pending):
+        return
     if account is not None and tx.get(done) is None:
         ledger.leave_unserved(tx, account.terms, account.proof)
         tx.put(done, b"", account.terms.expires_at + ledger.CLOCK_MARGIN)

@@ -62,6 +62,8 @@ class SessionRecord(msgspec.Struct, omit_defaults=True):
     #: The runner's own proxies: id to target URL, empty for the runner's URL.
     proxies: dict[str, str] = {}
     channels: dict[str, ChannelRecord] = {}
+    #: Its fixed fee may yet be given back, so it serves nothing. The payer knows its id already.
+    pending: bool = False
     reason: str = ""
     charged: int = 0
 

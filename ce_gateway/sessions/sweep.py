@@ -91,6 +91,11 @@ class Sweeper:
         ours = record.owner == self._replicas.id
         if runner.departure:
             return self._sessions.release(session, runner.departure)
+        if record.pending and not ours:
+            if not self._replicas.alive(record.owner):
+                session.due = now + 5000
+                self._sessions.finish(session, "reservation_failed", served=False)
+            return None
         if not ours and (record.mode != PERSISTENT or (runner.retired and not runner.static)):
             # Only its owner drives a call, or knows a runner that our file lacks.
             if self._replicas.alive(record.owner):

@@ -85,6 +85,10 @@ class Table:
         record = await self.record(runner_id, session_id)
         if record.reason:
             raise SessionEnded(record.reason)
+        if record.pending:
+            await self._store.sync()
+            if session_id not in self.open or self.open[session_id].record.pending:
+                raise UnknownSession("the session is not confirmed")
         return self.open[session_id]
 
     async def record(self, runner_id: str, session_id: str) -> SessionRecord:

@@ -252,3 +252,34 @@ async def test_without_a_rail_a_priced_runner_is_free_and_says_so(orchestrator, 
     assert "no payment rail is on" in caplog.text
     assert "price_info" not in (await orch.runners())[0]
     assert (await http.post(f"{session.control_url}/payment")).status == 404
+
+
+async def test_a_reservation_that_the_client_abandons_serves_nothing_and_keeps_no_fee(
+    paid, app, http, monkeypatch
+):
+    orch = await paid(FIXED, "persistent")
+    quoted, store = await manifest(await orch.try_reserve()), orch.gateway.store
+    committed, go_on, transact = asyncio.Event(), asyncio.Event(), store.transact
+
+    async def slow_to_return(change):
+        result = await transact(change)
+        if "_commit" in change.__qualname__:
+            committed.set()
+            await go_on.wait()
+        return result
+
+    monkeypatch.setattr(store, "transact", slow_to_return)
+    reserving = asyncio.ensure_future(orch.try_reserve(**pay(quoted, 1, 100)))
+    await committed.wait()
+    reserving.cancel()
+    await eventually(lambda: not orch.gateway.proxy.streams)
+    assert (await http.get(f"{orch.url}/apps/r1/session/{quoted}/app")).status == 404
+    go_on.set()
+
+    async def reserved_again():
+        return (await orch.try_reserve(**pay(quoted, 1, 100))).status == 200
+
+    await eventually(reserved_again)
+    assert (await orch.try_reserve(**pay(quoted, 1, 100))).status == 403
+    assert (app.requests, await orch.metric("revenue_total")) == ([], 100)
+    assert (await http.get(f"{orch.url}/apps/r1/session/{quoted}/app")).status == 200
