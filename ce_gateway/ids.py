@@ -14,7 +14,7 @@ def base32(entropy: bytes) -> str:
 
 
 def random_id(length: int) -> str:
-    return base32(os.urandom(length))
+    return os.urandom(length).translate(_BASE32).decode()
 
 
 def same_secret(given: str, expected: str) -> bool:

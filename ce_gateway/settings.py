@@ -1,8 +1,10 @@
 """Building blocks for configuration sections."""
 
 import difflib
+import os
 import re
 import ssl
+import tempfile
 from collections.abc import Iterable
 from decimal import Decimal
 from fractions import Fraction
@@ -23,6 +25,7 @@ from pydantic import (
 from yarl import URL
 
 from ce_gateway.destination import Grant, join_address, parse_ip
+from ce_gateway.errors import ConfigError
 from ce_gateway.money import MAX_DIGITS, decimal_text, exact
 
 MAX_FILE_BYTES = 4 << 20
@@ -50,6 +53,25 @@ def read_text(path: Path) -> str:
     if len(text) > MAX_FILE_BYTES:
         raise ValueError(f"{path} is larger than 4 MiB")
     return text
+
+
+def write_secret(path: Path, content: bytes, replace: bool = True) -> None:
+    """Write an owner-only file that is whole or absent after a crash. Raises `ConfigError`."""
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            with tempfile.NamedTemporaryFile(dir=scratch, delete=False) as draft:
+                draft.write(content)
+                draft.flush()
+                os.fsync(draft.fileno())
+            (os.replace if replace else os.link)(draft.name, path)
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error.strerror}") from None
 
 
 def http_url(text: str) -> URL:

@@ -21,6 +21,7 @@ from ce_gateway.routing import Router, encode_json
 from ce_gateway.runners.registry import UnknownRunner
 from ce_gateway.runners.runner import Runner
 from ce_gateway.runners.spec import PERSISTENT, SINGLE_SHOT
+from ce_gateway.runners.stats import RunnerStats
 from ce_gateway.sessions import meter
 from ce_gateway.sessions.session import Session, SessionEnded, UnknownSession
 from ce_gateway.sessions.slots import CapacityExhausted
@@ -151,15 +152,21 @@ class Calls:
         return self._forward(exchange, session, target or runner.target)
 
     async def _call_once(self, exchange: Exchange) -> None:
-        flow = exchange.flow
-        assert flow.runner is not None
-        flow.runner.check_request(flow.request.method, flow.request.path)
-        session = await self._open(exchange)
+        state, flow = self._state, exchange.flow
+        runner = flow.runner
+        assert runner is not None
+        runner.check_request(flow.request.method, flow.request.path)
+        is_free = not state.billing.enabled and runner.healthy and not runner.departure
+        if is_free and (session := state.sessions.open_at_once(runner)):
+            flow.session = session
+            runner.stats.reservations.value += 1
+        else:
+            session = await self._open(exchange)
         try:
-            await self._forward(exchange, session, flow.runner.target)
+            await self._forward(exchange, session, runner.target)
         finally:
             reason = "completed" if exchange.delivered else "reservation_failed"
-            finishing = self._state.sessions.finish(session, reason, exchange.delivered)
+            finishing = state.sessions.finish(session, reason, exchange.delivered)
             task = asyncio.current_task() if finishing and not exchange.delivered else None
             if finishing and task and not task.cancelling():
                 # The client may send the same payment again as soon as it has this answer.
@@ -170,13 +177,13 @@ class Calls:
             raise SessionEnded(session.record.reason)
         if not session.headers:
             session.headers = self._state.urls.session_headers(session)
-        exchange.stats = stats = session.runner.stats
-        began, outcome, upstream = perf_counter(), "cancelled", "cancelled"
+        runner = session.runner
+        exchange.stats = stats = runner.stats
+        began, outcome = perf_counter(), "cancelled"
         session.streams.add(exchange)
         stats.in_flight.value += 1
         try:
             response = await exchange.ask(target, session.headers)
-            upstream = "success"
             stats.header_duration.observe(exchange.headers_at - began)
             metered_call = session.record.account is not None and session.mode == SINGLE_SHOT
             await exchange.relay(response, self._gate(exchange, session) if metered_call else None)
@@ -188,15 +195,12 @@ class Calls:
             if session.stored:
                 session.active_at = self._state.clock.now()
             stats.in_flight.value -= 1
-            reply = exchange.reply
-            if reply.ended:
-                outcome = "success" if reply.status < 500 else "app_error"
-            elif reply.status:
-                stats["stream_errors_total", exchange.protocol, outcome].value += 1
-            upstream = upstream if upstream == "success" else outcome
-            stats["upstream_requests_total", target.purpose.name, upstream].value += 1
-            stats["app_calls_total", exchange.protocol, outcome].value += 1
             stats.call_duration.observe(perf_counter() - began)
+            if exchange.reply.ended and exchange.reply.status < 500 and target is runner.target:
+                stats.by_protocol[exchange.protocol].successes.value += 1
+                stats.answers.value += 1
+            else:
+                _count_outcome(exchange, stats, target, outcome)
 
     def _gate(self, exchange: Exchange, session: Session) -> Gate | None:
         """The app has answered, so the call's leave to overdraw starts to run out."""
@@ -212,3 +216,14 @@ class Calls:
             return for_good
 
         return gate
+
+
+def _count_outcome(exchange: Exchange, stats: RunnerStats, target: Target, failure: str) -> None:
+    reply, outcome = exchange.reply, failure
+    if reply.ended:
+        outcome = "success" if reply.status < 500 else "app_error"
+    elif reply.status:
+        stats["stream_errors_total", exchange.protocol, outcome].value += 1
+    answer = "success" if exchange.headers_at else outcome
+    stats["upstream_requests_total", target.purpose.name, answer].value += 1
+    stats["app_calls_total", exchange.protocol, outcome].value += 1

@@ -58,6 +58,7 @@ class Runner:
         self.app, self.mode, self.metadata = spec.app, spec.mode, spec.metadata
         self.price = spec.price
         self.limits = slot_limits(self.id, spec, self._settings)
+        self.slots = tuple(self.limits)
         purpose = Purpose("runner", "orchestrator.runner_grants", self._settings.runner_grants)
         if self.static and self.static.granted:
             purpose = Purpose("runner")

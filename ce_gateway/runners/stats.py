@@ -52,6 +52,8 @@ class RunnerStats(dict[tuple[str, ...], Series]):
         self.by_protocol = {
             name: ProtocolStats(self, name) for name in ("http", "sse", "websocket")
         }
+        self.answers = self["upstream_requests_total", "runner", "success"]
+        self.reservations = self["session_reservations_total", "success"]
         self.call_duration = self._histogram("app_call_duration_seconds")
         self.header_duration = self._histogram("app_response_header_duration_seconds")
         self.upstream_duration = self._histogram("upstream_response_header_duration_seconds")

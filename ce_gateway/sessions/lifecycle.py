@@ -5,7 +5,6 @@ among replicas. Any other lives in memory alone, so a free call never waits for 
 """
 
 import asyncio
-import os
 import time
 from collections.abc import Callable, Coroutine
 from fractions import Fraction
@@ -14,7 +13,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from ce_gateway.errors import Refusal
-from ce_gateway.ids import base32, random_id
+from ce_gateway.ids import random_id
 from ce_gateway.metrics import Metrics
 from ce_gateway.payments import Payment
 from ce_gateway.replicas import Clock, Replicas
@@ -77,28 +76,24 @@ class Sessions:
         if not self._slots.free(runner):
             raise CapacityExhausted
 
+    def open_at_once(self, runner: Runner) -> Session | None:
+        """A free single-shot call's session, unless that takes waiting: for the store, or room."""
+        if self._store.shared or not self._slots.free(runner):
+            return None
+        session = self._take_slot(runner, "", stored=False)
+        self._table.appear(session)
+        self._table.started(session)
+        return session
+
     async def open(self, runner: Runner, payment: Payment | None) -> Session:
         """Take a slot and the payment together, or neither."""
+        if payment is None and runner.mode != PERSISTENT and (session := self.open_at_once(runner)):
+            return session
         if not self._slots.free(runner):
             raise CapacityExhausted
-        text = base32(os.urandom(68))
-        record = SessionRecord(
-            payment.terms.manifest_id if payment else f"session_{text[:16]}",
-            runner.id,
-            runner.app,
-            runner.mode,
-            text[16:],
-            tuple(runner.limits),
-            self._replicas.id,
-        )
         metered = payment is not None and payment.terms.unit != "fixed"
         stored = runner.mode == PERSISTENT or metered or self._store.shared
-        session = Session(record, runner, stored)
-        self._slots.take(record.slots)
-        if not stored and payment is None:
-            self._table.appear(session)
-            self._table.started(session)
-            return session
+        session = self._take_slot(runner, payment.terms.manifest_id if payment else "", stored)
         opened = asyncio.create_task(self._commit(session, payment))
         try:
             await asyncio.shield(opened)
@@ -196,6 +191,21 @@ class Sessions:
             _, late = await asyncio.wait(self._finishing, timeout=2)
             for task in late:
                 task.cancel()
+
+    def _take_slot(self, runner: Runner, session_id: str, stored: bool) -> Session:
+        text = random_id(68)
+        session_id = session_id or f"session_{text[:16]}"
+        record = SessionRecord(
+            session_id,
+            runner.id,
+            runner.app,
+            runner.mode,
+            text[16:],
+            runner.slots,
+            self._replicas.id,
+        )
+        self._slots.take(runner.slots)
+        return Session(record, runner, stored)
 
     async def _commit(self, session: Session, payment: Payment | None) -> None:
         record, runner, table = session.record, session.runner, self._table

@@ -25,8 +25,9 @@ class Slots:
     def free(self, runner: Runner) -> int:
         free = self._max_sessions - self._sessions
         for name, limit in runner.limits.items():
-            free = min(free, limit - self._used.get(name, 0))
-        return max(free, 0)
+            if (left := limit - self._used.get(name, 0)) < free:
+                free = left
+        return free if free > 0 else 0
 
     def take(self, names: Iterable[str]) -> None:
         self._sessions += 1
