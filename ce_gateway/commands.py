@@ -61,7 +61,7 @@ async def _serve(config: Config, ready: Callable[[Gateway], None] | None) -> Non
         # What start-up made is there for good, so full collections need not walk it.
         gc.freeze()
         # Requests leave few cycles, and each young collection walks all that are in flight.
-        gc.set_threshold(20_000, 20, 100)
+        gc.set_threshold(5000)
         await until_stopped(gateway)
         log.info("draining for up to %g s", config.core.shutdown_timeout)
         waits = [asyncio.create_task(each) for each in (gateway.drain(), until_stopped(gateway))]
