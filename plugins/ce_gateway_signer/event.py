@@ -22,7 +22,9 @@ def rounded(amount: Fraction, scale: int = 1) -> int:
 
 
 def usd_text(wei: Fraction, wei_per_usd: Fraction) -> str:
-    whole, part = divmod(rounded(wei / wei_per_usd, 10**18), 10**18)
+    top = wei.numerator * wei_per_usd.denominator * 10**18
+    bottom = wei.denominator * wei_per_usd.numerator
+    whole, part = divmod((top * 2 + bottom) // (bottom * 2), 10**18)
     return f"{whole}.{part:018d}".rstrip("0").rstrip(".")
 
 
@@ -30,9 +32,9 @@ def payment_event(
     order: Order, state: State, payer: bytes, previous: datetime, tickets: int, balance: Fraction
 ) -> dict[str, Any]:
     now = state.last_update
-    seconds: Decimal | int = Decimal((now - previous) // timedelta.resolution).scaleb(-6)
-    if state.sequence_number == 0:
-        seconds = OPENING_SECONDS if order.kind == "live" else 0
+    seconds: Decimal | int = OPENING_SECONDS if order.kind == "live" else 0
+    if state.sequence_number:
+        seconds = Decimal((now - previous) // timedelta.resolution).scaleb(-6)
     random = os.urandom(32)
     now_ms, now_text = (now - EPOCH) // MILLISECOND, _rfc3339(now)
     return {
@@ -55,7 +57,7 @@ def payment_event(
             "current_time": now_text,
             "current_time_unix": now_ms,
             "previous_time": now_text if previous == now else _rfc3339(previous),
-            "previous_time_unix": (previous - EPOCH) // MILLISECOND,
+            "previous_time_unix": now_ms if previous == now else (previous - EPOCH) // MILLISECOND,
             "billable_secs": seconds,
             "pixels": 0,
             "session_balance": str(rounded(balance)),

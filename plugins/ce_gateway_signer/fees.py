@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 from fractions import Fraction
-from math import ceil
+from math import lcm
 
 from ce_gateway_signer.errors import invalid, nothing_owed
 from ce_gateway_tickets.ticket import MAX_BATCH
@@ -25,11 +25,23 @@ def live_seconds(elapsed: timedelta, prepaid_micros: int) -> tuple[int, int]:
     return seconds, seconds * MICROS - owed
 
 
-def batch_size(fee: Fraction, ev: Fraction, balance: Fraction) -> int:
+def settle(fee: Fraction, ev: Fraction, balance: str) -> tuple[int, Fraction]:
+    """How many tickets to sign, and the balance after them and the fee."""
+    # In whole parts of one denominator, as each step on fractions takes a 256-bit gcd.
+    top, _, bottom = balance.partition("/")
+    divisor = int(bottom or 1)
+    parts = lcm(fee.denominator, ev.denominator, divisor)
+    owed, each = fee.numerator * parts // fee.denominator, ev.numerator * parts // ev.denominator
+    credit = int(top) * parts // divisor
+    count = batch_size(owed, each, credit)
+    return count, Fraction(credit + count * each - owed, parts)
+
+
+def batch_size(fee: int, ev: int, balance: int) -> int:
     shortfall = max(fee, ev) - balance
     if shortfall <= 0:
         raise nothing_owed()
-    count = ceil(shortfall / ev)
+    count = -(-shortfall // ev)
     if count > MAX_BATCH:
         raise invalid(
             f"the fee needs more than {MAX_BATCH} tickets; the orchestrator's are worth too little",

@@ -22,7 +22,7 @@ from ce_gateway_signer.state import State, open_state
 from ce_gateway_tickets import wire
 from ce_gateway_tickets.chain import ChainUnavailable
 from ce_gateway_tickets.network import Network
-from ce_gateway_tickets.ticket import MAX_NONCE, Params, segment_message
+from ce_gateway_tickets.ticket import MAX_NONCE, Params, segment_message, worth
 
 REFRESH_NONCE = 500
 AUTH_MARGIN_SECONDS = 180
@@ -66,17 +66,16 @@ class Signer:
         state = self._continued(order) if order.state or order.state_signature else None
         previous = state.last_update if state else now
         state, units = _advanced(state, order, now)
-        fee = order.price * units
+        fee = order.price if units == 1 else order.price * units
         await self._precheck(params, ev)
 
-        balance = Fraction(*map(int, state.balance.split("/")))
-        count = fees.batch_size(fee, ev, balance)
-        if (value := ev * count) > self._settings.max_batch_ev:
+        count, balance = fees.settle(fee, ev, state.balance)
+        value = worth(params.face_value, params.win_prob, count)
+        if _above(value, self._settings.max_batch_ev):
             raise invalid("the tickets are worth more than the signer's max_batch_ev", "exposure")
         nonces = range(state.sender_nonce + 1, state.sender_nonce + count + 1)
         if nonces[-1] > MAX_NONCE:
             raise refresh_required("the ticket nonces are used up")
-        balance += value - fee
         if balance.denominator.bit_length() > MAX_BALANCE_BITS:
             raise invalid("the price's divisor has changed too often; start a new session")
         state.sender_nonce, state.balance = nonces[-1], str(balance)
@@ -131,7 +130,7 @@ class Signer:
                 raise invalid(fault, "insufficient_funds")
         except ChainUnavailable:
             raise invalid("the signer cannot read its chain", "chain_unavailable") from None
-        if ev > self._settings.max_ticket_ev:
+        if _above(ev, self._settings.max_ticket_ev):
             raise invalid("a ticket is worth more than the signer's max_ticket_ev", "exposure")
 
     async def _authorize(self, order: Order, state: State, headers: CIMultiDictProxy[str]) -> None:
@@ -176,6 +175,11 @@ class Signer:
             "segCreds": wire.segment_header(order.info, segment),
             "state": {"state": encoded, "sig": seal},
         }
+
+
+def _above(amount: Fraction, limit: int) -> bool:
+    """`>`, without its slow check of the operands' types."""
+    return amount.numerator > limit * amount.denominator
 
 
 def _advanced(state: State | None, order: Order, now: datetime) -> tuple[State, int]:
