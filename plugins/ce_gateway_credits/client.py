@@ -29,6 +29,16 @@ class Status(msgspec.Struct):
 
 
 class Channel(msgspec.Struct, frozen=True):
+    """Checked once, as `_Listed`, because a stored one is decoded with every payment."""
+
+    channel_id: str
+    payer: str
+    host: str
+    capacity: str
+    expiry_height: int
+
+
+class _Listed(msgspec.Struct):
     channel_id: Id
     payer: Id
     host: Id
@@ -67,7 +77,8 @@ class NodeClient:
 
     async def channels(self) -> list[Channel]:
         """The confirmed open channels of every node."""
-        return await self._read(list[Channel], "/channels")
+        listed = await self._read(list[_Listed], "/channels")
+        return [Channel(*msgspec.structs.astuple(each)) for each in listed]
 
     async def transactions(self, node_id: str, since: int) -> list[Row]:
         """A node's transactions from the height `since` on."""

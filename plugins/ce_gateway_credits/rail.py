@@ -1,10 +1,11 @@
 """The payment rail: prices in base units, challenges, and the verdict on a receipt."""
 
 import time
+from collections.abc import Awaitable
 
 from ce_gateway import Flow, Price, Refusal, hookimpl
 from ce_gateway.gateway import Gateway
-from ce_gateway.payments import Payment, Quote
+from ce_gateway.payments import Payment, Quote, Terms
 from ce_gateway.store import Transaction
 from ce_gateway_credits import tabs, wire
 from ce_gateway_credits.client import Channel
@@ -12,7 +13,7 @@ from ce_gateway_credits.directory import Directory, unavailable
 from ce_gateway_credits.identity import receipt_message, verify
 from ce_gateway_credits.settings import CreditSettings
 from ce_gateway_credits.values import CREDIT, MAX_AMOUNT
-from ce_gateway_credits.wire import RAIL, refused
+from ce_gateway_credits.wire import RAIL, Receipt, refused
 
 
 class Rail:
@@ -44,7 +45,8 @@ class Rail:
         return {RAIL: offer}
 
     @hookimpl
-    async def accept_payment(self, flow: Flow, quote: Quote) -> Payment | None:
+    def accept_payment(self, flow: Flow, quote: Quote) -> Payment | Awaitable[Payment] | None:
+        """Not a coroutine: the core would set a timer for each, and few receipts have to wait."""
         headers, directory = flow.request.headers, self._directory
         if (receipt := wire.read_receipt(headers)) is None:
             return None
@@ -52,12 +54,21 @@ class Rail:
             terms = quote.terms(RAIL, manifest_id)
         else:
             terms = quote.issue(RAIL, self._units(quote.price))
-        await directory.require_fresh()
+        if directory.fresh and (channel := directory.channels.get(receipt.channel.hex())):
+            return self._verify(receipt, quote, terms, channel, channel.payer)
+        return self._find_and_verify(receipt, quote, terms)
+
+    async def _find_and_verify(self, receipt: Receipt, quote: Quote, terms: Terms) -> Payment:
+        await self._directory.require_fresh()
         channel_id = receipt.channel.hex()
-        channel = directory.channels.get(channel_id)
-        payer = channel.payer if channel else None
-        if payer is None:
-            channel, payer = await self._look_up(channel_id)
+        channel = self._directory.channels.get(channel_id)
+        found = (channel, channel.payer) if channel else await self._look_up(channel_id)
+        return self._verify(receipt, quote, terms, *found)
+
+    def _verify(
+        self, receipt: Receipt, quote: Quote, terms: Terms, channel: Channel | None, payer: str
+    ) -> Payment:
+        directory, channel_id = self._directory, receipt.channel.hex()
         if channel is not None and channel.host != directory.host:
             raise refused(403, "foreign_channel", "the channel is for another host")
         message = receipt_message(
@@ -84,7 +95,8 @@ class Rail:
                 tx.put(f"{tabs.SESSIONS}/{terms.manifest_id}", channel_id.encode())
             return amount
 
-        return Payment(terms, channel_id, 0, str(receipt.cumulative), update=spend)
+        # Anyone may open an ended channel's id again, so the proof says who signed.
+        return Payment(terms, channel_id, 0, f"{payer}/{receipt.cumulative}", update=spend)
 
     async def _look_up(self, channel_id: str) -> tuple[Channel | None, str]:
         """A channel that the last poll did not list has ended, or is newer than that poll."""

@@ -1,7 +1,9 @@
 """Turns receipts into credits: stop taking them, submit the highest, and see it on the ledger."""
 
+import asyncio
 import logging
 import time
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from ce_gateway import hookimpl
@@ -16,9 +18,13 @@ from ce_gateway_credits.wire import RAIL
 
 log = logging.getLogger(__name__)
 
+Step = Callable[[], Awaitable[None]]
+
 #: A node answers 202 unchecked and may drop the close, so it is sent again after this many blocks.
 RESUBMIT_BLOCKS = 3
 SESSION_SWEEP_SECONDS = 60
+#: Each look-up may wait for a commit. One at a time, they would fall behind new sessions.
+SWEEP_AT_ONCE = 500
 REMEMBER_PAYOUT = 30 * 86400
 
 
@@ -60,6 +66,8 @@ class Settlement:
         if not directory.fresh or self._store.fault:
             # Nobody could pay, so nobody was idle.
             self._serving_since = time.time()
+            if directory.fresh:
+                await self._run(self._closes([tab for tab in self._tabs() if self._is_final(tab)]))
             return
         if not self._stored or not await self._gateway.leads(RAIL):
             self._fault = None
@@ -68,19 +76,27 @@ class Settlement:
         closing = [tab for tab in self._tabs() if tab.closing]
         listed = directory.channels
         gone = [tab for tab in closing if listed.get(tab.channel.channel_id) != tab.channel]
+        await self._run([*self._closes(closing), partial(self._confirm, gone, directory.height)])
+
+    def _is_final(self, tab: Tab) -> bool:
+        """Whether it can be closed with no write. Other replicas may still take its receipts."""
+        return tab.closing or (not self._store.shared and self._directory.near_expiry(tab.channel))
+
+    def _closes(self, closing: list[Tab]) -> list[Step]:
+        listed = self._directory.channels
         due = [tab for tab in closing if listed.get(tab.channel.channel_id) == tab.channel]
-        height, fault = directory.height, None
-        steps = [
-            partial(self._submit, tab)
-            for tab in sorted(due, key=lambda tab: tab.channel.expiry_height)
-        ]
-        for step in (*steps, partial(self._confirm, gone, height)):
+        due.sort(key=lambda tab: tab.channel.expiry_height)
+        return [partial(self._submit, tab) for tab in due]
+
+    async def _run(self, steps: list[Step]) -> None:
+        fault = None
+        for step in steps:
             try:
                 await step()
             except NodeError as error:
                 fault = f"cannot close a channel: {error}"
                 if error.status == 401:
-                    directory.doubt_token()
+                    self._directory.doubt_token()
                 if error.status in (None, 401):
                     break
         if fault and fault != self._fault:
@@ -122,19 +138,21 @@ class Settlement:
 
     async def _funding_sessions(self) -> set[str]:
         """The channels of running sessions. One that was paid far ahead is quiet, but not idle."""
-        orchestrator, busy, ended = self._gateway.orchestrator, set(), []
+        orchestrator, busy = self._gateway.orchestrator, set[str]()
         assert orchestrator is not None
-        for manifest_id, channel_id in (await self._store.scan(tabs.SESSIONS)).items():
-            if await orchestrator.terms(RAIL, manifest_id):
-                busy.add(channel_id.decode())
-            else:
-                ended.append(manifest_id)
+        channels = await self._store.scan(tabs.SESSIONS)
+        manifests = list(channels)
 
-        def forget(tx: Transaction) -> None:
+        def forget(ended: set[str], tx: Transaction) -> None:
             for manifest_id in ended:
                 tx.delete(f"{tabs.SESSIONS}/{manifest_id}")
 
-        await self._store.transact(forget)
+        for start in range(0, len(manifests), SWEEP_AT_ONCE):
+            some = manifests[start : start + SWEEP_AT_ONCE]
+            found = await asyncio.gather(*(orchestrator.terms(RAIL, each) for each in some))
+            running = {each for each, terms in zip(some, found, strict=True) if terms}
+            busy.update(channels[each].decode() for each in running)
+            await self._store.transact(partial(forget, set(some) - running))
         return busy
 
     async def _submit(self, tab: Tab) -> None:

@@ -87,7 +87,9 @@ def admit(tx: Transaction, tab: Tab, receipt: Receipt, terms: Terms) -> int:
     # Fixed-width and big-endian, so that the sorted set is searched without being decoded.
     seen = (tx.get(key) or b"") if tab.floor < tab.highest else b""
     mark = cumulative.to_bytes(_WIDTH)
-    at = _WIDTH * bisect_left(range(0, len(seen), _WIDTH), mark, key=lambda i: seen[i : i + _WIDTH])
+    at = len(seen)
+    if cumulative <= tab.highest:
+        at = _WIDTH * bisect_left(range(0, at, _WIDTH), mark, key=lambda i: seen[i : i + _WIDTH])
     if 0 < cumulative <= tab.floor or seen[at : at + _WIDTH] == mark:
         text = "the receipt has already been used, or later ones have replaced it"
         raise refused(403, "replay", text)

@@ -1,0 +1,72 @@
+"""Ways in which work could go unpaid, or a fee go to someone else."""
+
+import asyncio
+import dataclasses
+
+from ce_gateway_credits import tabs
+from ce_gateway_credits.identity import Identity
+from tests.credits.test_settlement import careless, ended, reason  # noqa: F401
+from tests.support.credits import CREDIT, FIXED
+from tests.support.programs import free_port
+from tests.support.waiting import eventually
+
+
+async def test_whoever_reopens_a_channels_id_cannot_take_its_unserved_fee(careless, app):  # noqa: F811
+    node, seller = careless.node, await careless.seller()
+    channel = node.open(1)
+    fields = {"runner_id": "late", "mode": "single-shot", "price_info": FIXED}
+    down = await seller.register(runner_url=f"http://127.0.0.1:{free_port()}", **fields)
+    assert (await seller.call(runner_id="late", headers=channel.receipt(1))).status == 502
+    await eventually(lambda: node.closes)
+    node.end(channel, paid=1)
+    await eventually(lambda: ended(seller, "confirmed"))
+    await seller.register(secret=down["heartbeat_secret"], **fields)
+
+    stranger = node.open(1, dataclasses.replace(channel, key=Identity.generate()))
+    # A receipt on a new channel makes the gateway read the list again.
+    assert (await seller.call(headers=node.open(5).receipt(1))).status == 200
+    answer = await seller.call(runner_id="late", headers=stranger.receipt(1))
+    assert (answer.status, len(app.requests)) == (403, 1)
+
+
+async def test_a_node_that_replays_its_ledger_revives_no_expired_channel(careless):  # noqa: F811
+    node = careless.node
+    node.height = 500
+    seller = await careless.seller()
+    assert (await seller.call()).status == 402
+    node.height = 5
+    assert await reason(seller.call(headers=node.open(5).receipt(1))) == "channel_expiring"
+
+
+async def test_a_channel_is_closed_before_it_expires_even_on_a_full_disk(careless, monkeypatch):  # noqa: F811
+    async def full(writes):
+        raise OSError("no space left")
+
+    node, seller = careless.node, await careless.seller()
+    expiring = node.open(5)
+    node.channels[(lasting := node.open(5)).id]["expiry_height"] = 10_000
+    for receipt in (expiring.receipt(2), lasting.receipt(1)):
+        assert (await seller.call(headers=receipt)).status == 200
+    monkeypatch.setattr(seller.gateway.store, "_save", full)
+    node.height += 50
+    assert await eventually(lambda: node.closes) == [str(2 * CREDIT)]
+    node.end(expiring, paid=2)
+    monkeypatch.undo()
+    await seller.gateway.store.secret("any write")
+    await eventually(lambda: ended(seller, "confirmed"))
+
+
+async def test_a_close_does_not_wait_for_each_past_session_in_turn(careless, monkeypatch):  # noqa: F811
+    async def behind_a_slow_disk(rail, manifest_id):
+        await asyncio.sleep(0.2)
+
+    def past_sessions(tx):
+        for index in range(1200):
+            tx.put(f"{tabs.SESSIONS}/{index}", b"channel")
+
+    node, seller = careless.node, await careless.seller()
+    monkeypatch.setattr(seller.gateway.orchestrator, "terms", behind_a_slow_disk)
+    await seller.gateway.store.transact(past_sessions)
+    await seller.call(headers=node.open(1).receipt(1))
+    await eventually(lambda: node.closes)
+    assert await seller.gateway.store.scan(tabs.SESSIONS) == {}
