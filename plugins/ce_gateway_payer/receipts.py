@@ -74,6 +74,7 @@ class Receipts(Wallet):
         self._capacity = int((settings.channel_capacity or settings.budget) * WHOLE)
         self._channels: list[_Channel] = []
         self._opening = asyncio.Lock()
+        self._left_alone: set[str] = set()
         gateway.every(POLL_SECONDS, self._tidy)
 
     async def introduce(self, runner: Runner) -> dict[str, str]:
@@ -93,6 +94,9 @@ class Receipts(Wallet):
             text = f"the runner's challenge is malformed: {error}"
             raise Unsuitable(502, text, reason="bad_challenge") from None
         offer.payment_url = runner.own(offer.payment_url, "payment_url")
+        if (runner.unit, offer.unit) == ("fixed", "seconds"):
+            text = "the runner is listed at a fixed fee, but its challenge's unit is seconds"
+            raise Unsuitable(502, text, reason="bad_challenge")
         self.budget.check_price(price)
         for channel in self._channels:
             channel.retired |= offer.channel_closed and channel.id == introduced.get(wire.CHANNEL)
@@ -168,14 +172,27 @@ class Receipts(Wallet):
         return int(status.free)
 
     async def _tidy(self) -> None:
-        """Take back what expired channels lock, those of earlier runs included."""
+        """Take back what our expired channels lock.
+
+        A reclaim voids the receipts that a host holds, and another program may be using the
+        node's other channels, so those are left to the user.
+        """
         async with self._opening:
             await self._review()
         with _asking_node():
             status = await self.node.status()
-            for channel in await self.node.channels():
-                if channel.payer == status.node_id and status.height > channel.expiry_height:
-                    await self.node.expire_channel(channel.channel_id)
+            expired = {
+                channel.channel_id
+                for channel in await self.node.channels()
+                if channel.payer == status.node_id and status.height > channel.expiry_height
+            }
+            ours = {channel.id for channel in self._channels}
+            for channel_id in expired - ours - self._left_alone:
+                text = "an expired channel locks credits; free them with POST %s/channels/%s/expire"
+                log.warning(text, self.node.url, channel_id)
+            self._left_alone = expired - ours
+            for channel_id in expired & ours:
+                await self.node.expire_channel(channel_id)
 
 
 class _Receipts(Purchase):

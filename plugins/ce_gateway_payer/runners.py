@@ -53,7 +53,7 @@ class Runner:
 
 
 def listed_unit(record: Mapping[str, Any]) -> str | None:
-    price = record.get("price_info")
+    price = record.get("price_info") or record.get("credits")
     unit = str(price.get("unit")).strip().lower() if isinstance(price, dict) else ""
     return {"seconds": "seconds", "hour": "seconds", "fixed": "fixed"}.get(unit)
 

@@ -57,10 +57,14 @@ class Sessions:
         """It goes on if the client leaves, or a paid session would be left running unseen."""
 
         async def once() -> Session:
-            async with self._changing:
+            try:
                 self._session = self.current or await self._reserve(runner, headers)
                 return self._session
+            finally:
+                self._changing.release()
 
+        # The wait is not shielded: nothing is bought for a client that left before its turn.
+        await self._changing.acquire()
         return await shielded(once())
 
     async def stop(self, session: Session) -> None:

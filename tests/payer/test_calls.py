@@ -6,6 +6,7 @@ import pytest
 from aiohttp import web
 
 from ce_gateway.testing import serving
+from ce_gateway_credits.client import NodeClient
 from tests.support.credits import payouts
 from tests.support.programs import free_port
 from tests.support.waiting import eventually
@@ -138,16 +139,29 @@ async def test_a_channel_is_reused_and_replaced_once_its_host_has_closed_it(cred
     assert proxy.budget.spent == 4 * credits.fee
 
 
-async def test_an_expired_channel_of_an_earlier_run_is_reclaimed(credits):
+async def test_it_reclaims_its_own_expired_channel_and_no_other(credits, http, monkeypatch, caplog):
+    async def listed():
+        return [channel["channel_id"] for channel in await credits.buyer.get("/channels")]
+
+    async def only_the_other():
+        return await listed() == [other]
+
+    async def open_briefly(node, host, capacity):
+        return await open_channel(node, host, capacity, expiry_height=1)
+
+    open_channel = NodeClient.open_channel
+    monkeypatch.setattr(NodeClient, "open_channel", open_briefly)
+    monkeypatch.setattr("ce_gateway_payer.receipts.POLL_SECONDS", 0.5)
+    monkeypatch.setattr("ce_gateway_payer.receipts.MIN_BLOCKS", -(10**6))
+    # Its host may still hold a receipt, which is good until the channel is reclaimed.
     body = {"host": credits.host.id, "capacity": "5", "expiry_height": 1}
-    await credits.buyer.post("/channels/open", body)
-    await eventually(lambda: credits.buyer.get("/channels"))
-    await credits.proxy(f"http://127.0.0.1:{free_port()}")
-
-    async def unlocked():
-        return not await credits.buyer.amount("locked_channels")
-
-    await eventually(unlocked)
+    other = (await credits.buyer.post("/channels/open", body))["channel_id"]
+    await eventually(listed)
+    proxy = await credits.proxy((await credits.seller()).runner_url)
+    await http.get(proxy.url)
+    await eventually(only_the_other)
+    assert proxy.budget.spent == credits.fee
+    assert caplog.text.count(f"/channels/{other}/expire") == 1
 
 
 async def test_a_web_page_cannot_spend(tickets, http, app):
@@ -159,8 +173,16 @@ async def test_a_web_page_cannot_spend(tickets, http, app):
         {"Origin": "http://127.0.0.1:1"},
         {"Origin": "null"},
         {"Sec-Fetch-Site": "cross-site"},
+        {"Host": "[::ffff:7f00:1]:8940"},
+        {"Referer": "https://shop.example/"},
+        {"Referer": f"{proxy.url}0/"},
+        {"Sec-Fetch-Site": "none", "Sec-Purpose": "prefetch"},
     ):
         assert (await http.get(proxy.url, headers=headers)).status == 403
     assert (proxy.budget.spent, app.requests) == (0, [])
-    for headers in ({"Origin": proxy.url}, {"Host": "LocalHost:1"}, {"Host": "[::1]:1"}):
+    for headers in (
+        {"Origin": proxy.url, "Referer": f"{proxy.url}/a"},
+        {"Host": "LocalHost:1"},
+        {"Host": "[::1]:1"},
+    ):
         assert (await http.get(proxy.url, headers=headers)).status == 200

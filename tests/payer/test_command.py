@@ -11,7 +11,9 @@ import pytest
 from aiohttp import web
 from click.testing import CliRunner
 
+from ce_gateway import hookimpl
 from ce_gateway.cli import main
+from ce_gateway.testing import serving
 from ce_gateway_tickets.network import network_of
 from tests.support.credits import payouts
 from tests.support.process import COMMAND
@@ -111,6 +113,60 @@ async def test_its_session_is_stopped_when_it_exits(tickets, pay, http):
     assert ended["reason"] == "client_stop"
 
 
+async def test_a_channel_locks_its_capacity_and_the_next_takes_over(credits, pay, http):
+    seller = await credits.seller()
+    limits = ("--budget", credits.fees(10), "--channel-capacity", credits.fees(2))
+    _, url = await pay(credits, "--url", seller.runner_url, *limits)
+    assert (await http.get(url)).status == 200
+    assert await credits.buyer.amount("locked_channels") == 2 * credits.fee
+    assert [(await http.get(url)).status for _ in range(2)] == [200, 200]
+    assert await eventually(lambda: payouts(credits.host)) == [2 * credits.fee]
+
+
+async def test_the_signers_authorization_goes_to_the_signer_alone(
+    tickets, pay, http, stack, monkeypatch
+):
+    class Watch:
+        @hookimpl
+        def quote_price(self, flow):
+            at_seller.append(flow.request.headers.get("Authorization"))
+
+    async def guarded_signer(request):
+        at_signer[request.path] = request.headers.get("Authorization")
+        if request.path == "/discover-orchestrators":
+            return web.json_response([{"runners": runners}])
+        answer = await http.post(
+            tickets.signer.urls["signer"] + request.path, json=await request.json()
+        )
+        return web.json_response(await answer.json(), status=answer.status)
+
+    at_signer, at_seller, front = {}, [], web.Application()
+    front.router.add_route("*", "/{path:.*}", guarded_signer)
+    signer = tickets.flags["signer"] = await stack.enter_async_context(serving(front))
+    seller = await tickets.seller(Watch())
+    runners = await seller.runners()
+    monkeypatch.setenv("CE_SIGNER_AUTHORIZATION", "Bearer k\r\n")
+    for discovery in (signer, seller.url):
+        _, url = await pay(tickets, "--app", "echo", "--discovery", discovery, "--budget", "1")
+        assert (await http.get(url)).status == 200
+    routes = ("/discover-orchestrators", "/sign-orchestrator-info", "/generate-live-payment")
+    assert (at_signer, set(at_seller)) == (dict.fromkeys(routes, "Bearer k"), {None})
+
+
+async def test_a_listed_private_address_needs_a_grant(tickets, start, http, app, monkeypatch):
+    # As if discovery were on another machine, so that loopback is not granted with it.
+    monkeypatch.setattr("ce_gateway_payer.runners._own_grants", lambda url: ())
+    proxies, seller = [], await tickets.seller()
+    monkeypatch.setattr("ce_gateway_payer.command.load_config", lambda *given: given[-1])
+    monkeypatch.setattr("ce_gateway_payer.command.serve", lambda made, ready: proxies.extend(made))
+    flags = f"pay --app echo --discovery {seller.url} --signer {tickets.flags['signer']} --budget 1"
+    for grants, served in (("", 0), ("10.0.0.0/8", 0), ("127.0.0.0/8 10.0.0.0/8", 1)):
+        words = [*flags.split(), "--listen=127.0.0.1:0", *(f"--grant={g}" for g in grants.split())]
+        assert CliRunner().invoke(main, words).exit_code == 0
+        answer = await http.get((await start({}, proxies[-1:])).urls["pay"])
+        assert (answer.status, len(app.requests)) == (200 if served else 502, served)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -119,6 +175,8 @@ async def test_its_session_is_stopped_when_it_exits(tickets, pay, http):
         ("--url U --signer U --budget 1 --max-price 0", "--max-price: must be at least"),
         ("--url U --signer U --budget 1 --listen 0.0.0.0:0", "--listen: whoever reaches it"),
         ("--url runner --signer U --budget 1", "--url: must be an absolute"),
+        ("--url U --signer U --budget 1 --grant gpu.lan", "--grant: "),
+        ("--url U --signer U --budget 1 --channel-capacity 1", "is for --node"),
         ("--url U --budget 1", "either --signer"),
         ("--app a --signer U --budget 1", "--discovery"),
         ("--url U --node U --budget 1", "CE_API_TOKEN"),

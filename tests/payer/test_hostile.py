@@ -141,3 +141,28 @@ async def test_a_receipt_is_sent_again_while_the_host_has_not_seen_its_channel(
     answer = await http.post((await credits.proxy(server.url)).url, data=chunks())
     assert await answer.read() == b"".join([chunk async for chunk in chunks()])
     assert server.proofs == [str(credits.fee)] * 2
+
+
+async def test_a_runner_listed_at_a_fixed_fee_cannot_charge_it_every_second(credits, greedy, http):
+    server = await greedy(credits, lambda offer: offer.update(unit="seconds"))
+    discovery = server.url.removesuffix("/apps/r1/app")
+    proxy = await credits.proxy(app="echo", discovery=discovery, max_price=credits.fees(1))
+    assert ((await http.get(proxy.url)).status, proxy.budget.spent) == (502, 0)
+
+
+async def test_no_session_is_bought_for_clients_that_left_while_waiting(rail, greedy, http):
+    async def paid(request):
+        await answering.wait()
+        return web.Response(status=500)
+
+    answering = asyncio.Event()
+    server = await greedy(rail, paid=paid)
+    proxy = await rail.proxy(server.url.removesuffix("app") + "session")
+    calls = [asyncio.ensure_future(http.get(proxy.url)) for _ in range(5)]
+    await eventually(lambda: server.proofs)
+    for call in calls:
+        call.cancel()
+    await asyncio.sleep(0.5)
+    answering.set()
+    assert (await http.get(proxy.url)).status == 500
+    assert int(proxy.budget.spent) == 2 * rail.fee
