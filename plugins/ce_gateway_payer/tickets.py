@@ -17,7 +17,7 @@ from ce_gateway import Refusal
 from ce_gateway.gateway import Gateway
 from ce_gateway.routing import shielded
 from ce_gateway_payer.budget import Budget, Unsuitable
-from ce_gateway_payer.control import Answer, NoAnswer, call
+from ce_gateway_payer.control import MAX_ANSWER, Answer, NoAnswer, call
 from ce_gateway_payer.runners import MAX_LISTING, Runner, listed_unit, records
 from ce_gateway_payer.settings import PaySettings
 from ce_gateway_payer.wallet import Proof, Purchase, Wallet
@@ -38,7 +38,7 @@ class Tickets(Wallet):
         self, gateway: Gateway, settings: PaySettings, budget: Budget, peers: aiohttp.ClientSession
     ) -> None:
         self.budget = budget
-        self.peers = peers
+        self._peers = peers
         self.address = ""
         self._url = settings.signer or ""
         self._http = gateway.client()
@@ -51,6 +51,14 @@ class Tickets(Wallet):
         return await call(
             self._http, "POST", url, json=body, headers=headers, seconds=SIGNING_SECONDS
         )
+
+    async def ask_runner(
+        self, method: str, url: str, body: object = None, limit: int = MAX_ANSWER
+    ) -> Answer:
+        try:
+            return await call(self._peers, method, url, json=body, limit=limit)
+        except NoAnswer as error:
+            raise Unsuitable(502, error.message, reason="runner_down") from None
 
     async def introduce(self, runner: Runner) -> dict[str, str]:
         if not self.address:
@@ -80,10 +88,12 @@ class Tickets(Wallet):
         if priced == price and monotonic() < until:
             return unit
         url, prefix = f"{_base(payment_url)}/discovery", payment_url.rpartition("session/")[0]
-        for record in records(await call(self.peers, "GET", url, limit=MAX_LISTING)):
+        for record in records(await self.ask_runner("GET", url, limit=MAX_LISTING)):
             named = record["url"] in (runner.url, f"{prefix}app", f"{prefix}session")
             if named and (found := listed_unit(record)):
-                self._units[runner.url] = found, price, monotonic() + UNIT_SECONDS
+                now = monotonic()
+                self._units = {key: kept for key, kept in self._units.items() if kept[2] > now}
+                self._units[runner.url] = found, price, now + UNIT_SECONDS
                 return found
         text = f"{url} does not say whether the runner's price is fixed or for a second"
         raise Unsuitable(502, text, reason="bad_challenge")
@@ -186,7 +196,7 @@ class _Tickets(Purchase):
     async def _refresh(self) -> None:
         old, url = self._offer, f"{_base(self.payment_url)}/refresh-payment"
         asked = {"sender": self._wallet.address, "manifest_id": old.manifest_id}
-        answer = await call(self._wallet.peers, "POST", url, json=asked)
+        answer = await self._wallet.ask_runner("POST", url, asked)
         if answer.status != 200:
             text = f"the runner gave no new ticket parameters: {answer.error}"
             raise Unsuitable(502 if answer.status >= 500 else 402, text, reason="refresh_refused")
@@ -209,7 +219,9 @@ def _header(answer: Answer, name: str) -> str:
 
 def _refused(answer: Answer) -> Refusal:
     text = f"the signer refused: {answer.error}"
-    if answer.status >= 500 or answer.status in (408, 429, REFRESH):
+    if answer.status == REFRESH:
+        return Unsuitable(502, text, reason="refresh_refused")
+    if answer.status >= 500 or answer.status in (408, 429):
         return Refusal(502, text, reason="signer_failed")
     # These two are about the runner's terms; the rest are about us.
     kind = Unsuitable if answer.status in (400, 481) else Refusal

@@ -8,6 +8,7 @@ from aiohttp import web
 
 from ce_gateway.testing import serving
 from ce_gateway_tickets import wire
+from ce_gateway_tickets.network import network_of
 from ce_gateway_tickets.wire_pb2 import OrchestratorInfo
 from tests.support.programs import free_port
 from tests.support.waiting import eventually
@@ -166,3 +167,31 @@ async def test_no_session_is_bought_for_clients_that_left_while_waiting(rail, gr
     answering.set()
     assert (await http.get(proxy.url)).status == 500
     assert int(proxy.budget.spent) == 2 * rail.fee
+
+
+@pytest.mark.parametrize("stall", ["unit", "refresh", "parameters"])
+async def test_a_runner_that_stalls_before_anything_is_signed_gives_way(
+    tickets, http, stack, stall
+):
+    async def handle(request):
+        if request.path == "/list/discovery":
+            return web.json_response([{"runners": [first, *await good.runners()]}])
+        if request.path == "/discovery" or (request.path, stall) == ("/refresh-payment", "refresh"):
+            return web.Response(body=bytes(17 << 20))
+        status = 200 if request.path == "/refresh-payment" else 402
+        return web.json_response(challenge, status=status)
+
+    good, application = await tickets.seller(), web.Application()
+    application.router.add_route("*", "/{path:.*}", handle)
+    url = await stack.enter_async_context(serving(application))
+    signed = await http.post(f"{tickets.flags['signer']}/sign-orchestrator-info", json={})
+    payer = {wire.PAYER: (await signed.json())["address"]}
+    challenge = await (await good.call(headers=payer)).json()
+    challenge["payment_url"] = challenge["payment_url"].replace(good.url, url)
+    for gateway in (good.gateway, tickets.signer):
+        (await network_of(gateway)).chain.advance(100)
+    first = {"app": "echo", "url": f"{url}/apps/r1/app"}
+    if stall != "unit":
+        first["price_info"] = {"unit": "fixed"}
+    proxy = await tickets.proxy(app="echo", discovery=f"{url}/list")
+    assert ((await http.get(proxy.url)).status, int(proxy.budget.spent)) == (200, tickets.fee)
