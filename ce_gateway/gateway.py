@@ -2,13 +2,9 @@
 
 import asyncio
 import fcntl
-import logging
 import os
-import socket
-import ssl
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, suppress
-from contextvars import Context
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
@@ -18,9 +14,11 @@ from aiohttp import web
 
 from ce_gateway.admin import Admin
 from ce_gateway.config import Config, load_config
+from ce_gateway.duties import Duties, Work
 from ce_gateway.edge import Edge
-from ce_gateway.errors import ConfigError, Refusal
+from ce_gateway.errors import ConfigError
 from ce_gateway.hooks import Hooks, Implementation
+from ce_gateway.listeners import Listeners
 from ce_gateway.loader import describe
 from ce_gateway.logs import without_secrets
 from ce_gateway.metrics import Metrics
@@ -30,15 +28,11 @@ from ce_gateway.proxy.guard import GuardedConnector, Purpose
 from ce_gateway.proxy.server import Route, Server
 from ce_gateway.replicas import Clock, Replicas
 from ce_gateway.routing import Router, limit_recursion
-from ce_gateway.settings import Address, Listener
+from ce_gateway.settings import Listener
 from ce_gateway.store import Store, StoreUnavailable
 from ce_gateway.store.local import FILE, LocalStore
 
 __all__ = ["Config", "Gateway", "load_config"]
-
-log = logging.getLogger(__name__)
-
-BACKLOG = 8192
 
 
 class Gateway:
@@ -55,13 +49,11 @@ class Gateway:
         config.plugins.bind(self.hooks, self.metrics)
         self.proxy = Proxy(config.core.proxy, self.hooks)
         self.orchestrator: Orchestrator | None = None
+        self._listeners = Listeners()
         #: Each listener's own URL, by role.
-        self.urls: dict[str, str] = {}
-        self.addresses: dict[str, Address] = {}
-        self._listeners: list[tuple[Server, socket.socket, ssl.SSLContext | None]] = []
-        self._accepting: list[asyncio.Server] = []
-        self._duties: list[Callable[[], Coroutine[Any, Any, None]]] | None = []
-        self._tasks: set[asyncio.Task[None]] = set()
+        self.urls = self._listeners.urls
+        self.addresses = self._listeners.addresses
+        self._duties = Duties()
         self._checks: dict[str, Callable[[], str | None]] = {}
         self._cleanup = AsyncExitStack()
         self._locks = AsyncExitStack()
@@ -116,29 +108,9 @@ class Gateway:
 
     def listen_directly(self, role: str, settings: Listener, route: Route, router: Router) -> str:
         """For the core's own proxies, which save the cost of aiohttp's request object."""
-        if settings.listen in self.addresses.values():
-            raise ConfigError(
-                f"{role}.listen: another role is on {settings.listen}; choose another"
-            )
-        family = socket.AF_INET6 if ":" in settings.listen.host else socket.AF_INET
-        try:
-            sock = self._locks.enter_context(socket.socket(family))
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            sock.bind(settings.listen)
-            # Alone, clients had better queue while we start. Among replicas, go to another.
-            if not self.store.shared:
-                sock.listen(BACKLOG)
-        except OSError as error:
-            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
-            raise ConfigError(
-                f"{role}.listen: cannot listen on {settings.listen} ({cause}); "
-                "stop what is using it, or choose another address"
-            ) from None
         server = Server(route, router.reject, self.config.core.proxy.request_header_timeout)
-        self._listeners.append((server, sock, settings.tls()))
-        self.addresses[role] = Address(settings.listen.host, sock.getsockname()[1])
-        self.urls[role] = f"{settings.scheme}://{self.addresses[role]}"
-        return self.urls[role]
+        # Alone, clients had better queue while we start. Among replicas, go to another.
+        return self._listeners.bind(role, settings, server, queue_clients=not self.store.shared)
 
     def client(self, purpose: Purpose | None = None, **options: Any) -> aiohttp.ClientSession:
         """An HTTP client that is closed for you. Give a `purpose` for URLs that peers supply."""
@@ -155,30 +127,13 @@ class Gateway:
         """Put a store's address out of reach of runner, proxy and health URLs."""
         await self.proxy.guard.protect(host, port)
 
-    def spawn(self, work: Callable[[], Awaitable[object]]) -> None:
+    def spawn(self, work: Work) -> None:
         """Run `work()` from the end of start-up until shutdown. If it raises, it is restarted."""
+        self._duties.spawn(work)
 
-        async def supervised() -> None:
-            while not await _succeeds(work):
-                await asyncio.sleep(1)
-
-        if self._duties is not None:
-            self._duties.append(supervised)
-        else:
-            self._run(supervised)
-
-    def every(
-        self, seconds: float, work: Callable[[], Awaitable[object]], delay: bool = False
-    ) -> None:
+    def every(self, seconds: float, work: Work, delay: bool = False) -> None:
         """Repeat `work()` with a pause between. With `delay`, the first pause comes first."""
-
-        async def repeat() -> None:
-            await asyncio.sleep(seconds * delay)
-            while True:
-                await _succeeds(work)
-                await asyncio.sleep(seconds)
-
-        self.spawn(repeat)
+        self._duties.every(seconds, work, delay)
 
     def readiness(self, name: str, check: Callable[[], str | None]) -> None:
         """`check` says what is wrong with a dependency, or returns None. It must not wait."""
@@ -212,12 +167,8 @@ class Gateway:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        for accepting in self._accepting:
-            accepting.close()
-        await asyncio.gather(*(server.close() for server, _, _ in self._listeners))
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._listeners.close()
+        await self._duties.stop()
         await self.hooks.flush(2)
         self.proxy.pool.close()
         async with self._locks:
@@ -271,20 +222,8 @@ class Gateway:
             self.every(core.settle_interval, partial(rail.call, {}, None))
 
         limit_recursion()
-        loop = asyncio.get_running_loop()
-        for server, sock, tls in self._listeners:
-            self._accepting.append(
-                await loop.create_server(
-                    server,
-                    sock=sock,
-                    ssl=tls,
-                    backlog=BACKLOG,
-                    ssl_handshake_timeout=10 if tls else None,
-                )
-            )
-        duties, self._duties = self._duties or [], None
-        for duty in duties:
-            self._run(duty)
+        await self._listeners.serve()
+        self._duties.start()
 
     async def _open_store(self) -> None:
         for plugin in self.hooks.open_store.implementations:
@@ -313,29 +252,8 @@ class Gateway:
     async def _sweep_connections(self) -> None:
         self.proxy.pool.sweep()
         # Idle clients must not use up the descriptors that heartbeats and payments need.
-        servers = [server for server, _, _ in self._listeners]
-        used = len(self.proxy.pool.connections) + sum(server.size for server in servers)
-        excess = used - self.proxy.descriptors - SPARE_DESCRIPTORS // 2
-        for server in sorted(servers, key=lambda server: -server.size) if excess > 0 else ():
-            excess = server.shed(excess)
+        room = self.proxy.descriptors + SPARE_DESCRIPTORS // 2 - len(self.proxy.pool.connections)
+        self._listeners.shed_idle(room)
 
     async def _fold_metrics(self) -> None:
         self.metrics.fold()
-
-    def _run(self, duty: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        # A context of its own, or its log lines would carry some request's id.
-        task = asyncio.create_task(duty(), context=Context())
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-
-
-async def _succeeds(work: Callable[[], Awaitable[object]]) -> bool:
-    try:
-        await work()
-    except Refusal as refusal:
-        log.debug("a background task will try again: %s", refusal.message)
-    except Exception:
-        log.exception("a background task failed, and will run again")
-    else:
-        return True
-    return False

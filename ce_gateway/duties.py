@@ -1,0 +1,63 @@
+"""Background work that runs from the end of start-up until shutdown, and outlives its failures."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextvars import Context
+
+from ce_gateway.errors import Refusal
+
+log = logging.getLogger(__name__)
+
+Work = Callable[[], Awaitable[object]]
+
+
+class Duties:
+    def __init__(self) -> None:
+        self._waiting: list[Work] | None = []
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def spawn(self, work: Work) -> None:
+        if self._waiting is not None:
+            self._waiting.append(work)
+            return
+        # A context of its own, or its log lines would carry some request's id.
+        task = asyncio.create_task(_until_done(work), context=Context())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def every(self, seconds: float, work: Work, delay: bool) -> None:
+        async def repeat() -> None:
+            await asyncio.sleep(seconds * delay)
+            while True:
+                await _succeeds(work)
+                await asyncio.sleep(seconds)
+
+        self.spawn(repeat)
+
+    def start(self) -> None:
+        waiting, self._waiting = self._waiting or [], None
+        for work in waiting:
+            self.spawn(work)
+
+    async def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+
+async def _until_done(work: Work) -> None:
+    while not await _succeeds(work):
+        await asyncio.sleep(1)
+
+
+async def _succeeds(work: Work) -> bool:
+    try:
+        await work()
+    except Refusal as refusal:
+        log.debug("a background task will try again: %s", refusal.message)
+    except Exception:
+        log.exception("a background task failed, and will run again")
+    else:
+        return True
+    return False
