@@ -127,7 +127,7 @@ def _runner(
     if fields.get("price_info") is not None:
         price = _named(fields["price_info"], PriceInfo.__struct_fields__, strict, "price_info")
         unreadable_price = "price" not in price and "price_per_unit" in fields["price_info"]
-        if "price" not in price and not unreadable_price and fields["price_info"]:
+        if price.get("price") is None and not unreadable_price and fields["price_info"]:
             raise InvalidRunner('price_info needs a "price", in USD')
         fields["price_info"] = None if unreadable_price else price
     spec = parse_spec(fields)

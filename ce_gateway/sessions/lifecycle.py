@@ -308,4 +308,5 @@ def _refund(tx: Transaction, session: Session) -> None:
         return
     if account is not None and tx.get(done) is None:
         ledger.leave_unserved(tx, account.terms, account.proof)
-        tx.put(done, b"", account.terms.expires_at + ledger.CLOCK_MARGIN)
+        if session.stored:
+            tx.put(done, b"", account.terms.expires_at + ledger.CLOCK_MARGIN)

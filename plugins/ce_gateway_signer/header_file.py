@@ -20,7 +20,7 @@ def parse_headers(secret: SecretStr | None) -> list[tuple[str, str]]:
     except csv.Error:
         raise ValueError('quote a whole entry, as in "X-List: a,b",X-Other: c') from None
     headers = []
-    for number, entry in enumerate(entries, 1):
+    for number, entry in enumerate(filter(str.strip, entries), 1):
         if not (found := _ENTRY.fullmatch(entry.strip())):
             raise ValueError(f'entry {number} is not "Name: value"; quote one that has a comma')
         # aiohttp keeps a repeated name's values only if it is spelt the same each time.

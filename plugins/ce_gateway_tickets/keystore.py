@@ -3,13 +3,11 @@
 import asyncio
 import json
 import logging
-import os
-import tempfile
 from pathlib import Path
 
 from ce_gateway import ConfigError
 from ce_gateway.gateway import Gateway
-from ce_gateway.settings import read_text
+from ce_gateway.settings import read_text, write_secret
 from ce_gateway_tickets.keys import Key, checksummed
 from ce_gateway_tickets.settings import KeySettings, require_chain
 
@@ -33,7 +31,7 @@ def read_keystore(path: Path, password: str) -> Key:
 
 
 def write_keystore(path: Path, key: Key, password: str, light: bool = False) -> None:
-    """Raises ValueError. It never replaces a file."""
+    """Raises `ConfigError`. It never replaces a file."""
     from ce_gateway_tickets.accounts import Account
 
     cost = LIGHT_COST if light else STANDARD_COST
@@ -78,18 +76,4 @@ async def load_key(gateway: Gateway, settings: KeySettings, section: str) -> Key
 
 
 def _create(path: Path, text: str) -> None:
-    """Owner-only, and whole or absent after a crash."""
-    try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
-            draft.write(text + "\n")
-            draft.flush()
-            os.fsync(draft.fileno())
-            os.link(draft.name, path)
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
-    except OSError as error:
-        raise ValueError(f"cannot create {path}: {error.strerror}") from None
+    write_secret(path, f"{text}\n".encode(), replace=False)

@@ -41,7 +41,7 @@ async def test_the_webhook_sees_the_clients_headers_and_the_proposed_state(
     signer, webhook, tmp_path
 ):
     file = tmp_path / "headers"
-    file.write_bytes(b'\xef\xbb\xbf"X-List: a,b",Authorization: Bearer c:d, x-list: e\r\n')
+    file.write_bytes(b'\xef\xbb\xbf"X-List: a,b",Authorization: Bearer c:d, x-list: e,\r\n')
     service = await signer(auth_webhook=webhook.url, auth_webhook_headers_file=str(file))
     headers = [("authorization", "Bearer client"), ("x-tag", "1"), ("x-tag", "2")]
     answer = await service.pay(challenge(2500), app="echo", headers=headers)
