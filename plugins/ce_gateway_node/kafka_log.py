@@ -15,11 +15,13 @@ from ce_gateway_kafka.broker import Broker
 from ce_gateway_node.log import BATCH, Appended, LogUnavailable
 
 #: A log that forgets cannot be replayed, and one with the writers' times cannot judge a seal.
+#: One batch in a codec that we cannot read would stop every node at it, for good.
 REQUIRED = {
     "cleanup.policy": "delete",
     "retention.ms": "-1",
     "retention.bytes": "-1",
     "message.timestamp.type": "LogAppendTime",
+    "compression.type": "uncompressed",
     "unclean.leader.election.enable": "false",
 }
 TIMEOUT_SECONDS = 15
@@ -126,8 +128,8 @@ class KafkaLog:
         actual = {entry[0]: entry[1] for entry in entries}
         if wrong := [f"{k}={v}" for k, v in REQUIRED.items() if actual.get(k, v) != v]:
             raise ConfigError(
-                f'node.log: topic "{topic}" could lose or misdate records; set {", ".join(wrong)}, '
-                "or name a new topic, and the node will make it"
+                f'node.log: topic "{topic}" could lose, misdate or compress records; '
+                f"set {', '.join(wrong)}, or name a new topic, and the node will make it"
             )
 
 

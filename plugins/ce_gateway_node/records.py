@@ -1,6 +1,8 @@
 """What the log holds. A record is a format byte, an Ed25519 signature, and the JSON it signs."""
 
+import re
 from hashlib import sha256
+from itertools import accumulate
 from typing import Annotated
 
 import msgspec
@@ -12,6 +14,8 @@ FORMAT = b"\x01"
 MAX_RECORD = 512 << 10
 MAX_PAYLOAD = 64 << 10
 MAX_GRANT = 32 << 10
+MAX_NESTING = 16
+MAX_DIGITS = 600
 #: What the first record is signed over, since it is what gives the network its id.
 NO_NETWORK = "00" * 32
 _DOMAIN = b"ce-gateway-log-v1"
@@ -231,6 +235,9 @@ class Unknown(Invalid):
 
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Record).decode
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_BRACKET = re.compile(rb"[][{}]")
+_DIGITS = re.compile(rb"[0-9]+")
 
 
 def record_id(data: bytes) -> str:
@@ -248,10 +255,23 @@ def parsed(data: bytes) -> Record:
         raise Invalid(f"a record is at most {MAX_RECORD >> 10} KiB; shorten cmd or env")
     if data[:1] != FORMAT:
         raise Invalid("the record has an unknown format")
+    _require_portable(data[65:])
     try:
         return _decode(data[65:])
-    except (ValueError, RecursionError, msgspec.MsgspecError) as error:
+    except (ValueError, msgspec.MsgspecError) as error:
         raise Invalid(f"malformed record: {error}") from None
+
+
+def _require_portable(text: bytes) -> None:
+    """The decoder's own limits vary with the stack's depth and the interpreter's settings, so one
+    node would apply a record that another skips. These are below any that it can have.
+    """
+    bare = _STRING.sub(b"", text)
+    depths = accumulate(1 if each in b"[{" else -1 for each in _BRACKET.findall(bare))
+    if max(depths, default=0) > MAX_NESTING:
+        raise Invalid(f"a record nests at most {MAX_NESTING} deep")
+    if max(map(len, _DIGITS.findall(bare)), default=0) > MAX_DIGITS:
+        raise Invalid(f"a number has at most {MAX_DIGITS} digits")
 
 
 def verified(data: bytes, network: str) -> Record:

@@ -244,11 +244,13 @@ async def test_three_nodes_reach_one_tip_after_a_kill_and_a_broker_restart(on_to
         ({"retention_ms": 1000}, "retention.ms=-1"),
         ({"retention_bytes": 10**9}, "retention.bytes=-1"),
         ({"message_timestamp_type": "CreateTime"}, "LogAppendTime"),
+        ({"compression_type": "lz4"}, "compression.type=uncompressed"),
         ({"partitions": 2}, "2 partitions"),
     ],
 )
 async def test_a_topic_that_could_lose_or_reorder_records_is_refused(network, kafka, wrong, named):  # noqa: F811
     right = {"retention_ms": -1, "message_timestamp_type": "LogAppendTime"}
+    right["compression_type"] = "uncompressed"
     with pytest.raises(ConfigError, match=named):
         await network.node(log=f"{kafka.url}/{await kafka.topic(**right | wrong)}")
 
