@@ -14,7 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 from ce_gateway import ConfigError
 from ce_gateway.commands import config_option, run_async
 from ce_gateway.gateway import Gateway, load_config
-from ce_gateway.settings import Address, Interval
+from ce_gateway.settings import Address, Interval, write_secret
 from ce_gateway_credits.values import parse_amount, parse_hex
 from ce_gateway_node.settings import NodeSettings
 
@@ -198,7 +198,7 @@ def backup(file: Path | None) -> None:
 def restore(file: Path | None) -> None:
     """Type a key in. The node must be stopped, and a key that it had is kept beside the new one."""
     from ce_gateway_node.archive import FILE
-    from ce_gateway_node.identity import KEY_FILE, Identity, write_secret
+    from ce_gateway_node.identity import KEY_FILE, Identity
 
     _require_terminal()
     # The gateway holds the lock on data_dir until this process ends.

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from ce_gateway import ConfigError
-from ce_gateway.settings import read_text
+from ce_gateway.settings import read_text, write_secret
 from ce_gateway_credits import identity as raw
 
 KEY_FILE = Path("identity", "node.key")
@@ -63,22 +63,3 @@ def api_token(data_dir: Path, identity: Identity) -> str:
         raise ConfigError(str(error)) from None
     write_secret(path, (token := identity.key.api_token()).encode())
     return token
-
-
-def write_secret(path: Path, content: bytes) -> None:
-    """Owner-only, on disk, and whole or not at all."""
-    draft = path.with_suffix(".new")
-    try:
-        path.parent.mkdir(mode=0o700, exist_ok=True)
-        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
-    except OSError as error:
-        raise ConfigError(f"cannot write {path}: {error.strerror}") from None
