@@ -4,6 +4,7 @@ and a restart picks up the containers that the last process left running.
 
 import asyncio
 import logging
+import time
 from contextlib import suppress
 
 from ce_gateway import Refusal
@@ -11,6 +12,7 @@ from ce_gateway_node import jobs
 from ce_gateway_node.books import Fact
 from ce_gateway_node.engine import Engine, EngineDown, EngineRefused
 from ce_gateway_node.grants import Denied, Use
+from ce_gateway_node.ledger import BlockFull
 from ce_gateway_node.log import LogUnavailable
 from ce_gateway_node.node import Node
 from ce_gateway_node.records import Entry, Heartbeat, Invalid, JobBid, JobClaim, JobEnd, JobStart
@@ -74,9 +76,7 @@ class Host:
             room = self._room()
             for job in list(node.state.jobs.values()):
                 if answer := self._answer(job, *room):
-                    # Another host was first, or the log is down: the next round sees which.
-                    with suppress(Invalid, LogUnavailable):
-                        await node.submit(answer)
+                    await self._insist(answer)
                     room = self._room()
             with suppress(TimeoutError):
                 async with asyncio.timeout(CHECK_SECONDS):
@@ -91,13 +91,32 @@ class Host:
         ]
         if len(found) != 1:
             raise Refusal(404, "this node runs no such job or container", reason="unknown")
-        if self.fault:
-            raise Refusal(503, self.fault, reason="no_engine")
+        if self.fault and not await self._reaches(found[0]):
+            raise Refusal(503, self.fault or "the engine did not answer", reason="no_engine")
+        if not self._under_way(found[0].id):
+            return
         run = self._adopt(found[0])
         self._stops[found[0].id].set()
         await asyncio.wait([run], timeout=60)
         if not run.done():
             raise Refusal(503, "the container is still being stopped", reason="no_engine")
+
+    async def _reaches(self, job: Job) -> bool:
+        """A busy engine can fail its check, and must still have its containers stopped."""
+        with suppress(EngineDown, EngineRefused):
+            if self._engine:
+                await self._engine.inspect(job.id)
+                return True
+        return False
+
+    async def _insist(self, answer: JobClaim | JobEnd) -> None:
+        """A claim of unknown fate may yet take up room, so no other is made until it is known."""
+        with suppress(Invalid):  # Another host was first, or an earlier try landed.
+            while True:
+                with suppress(LogUnavailable):
+                    await self._node.submit(answer)
+                    return
+                await asyncio.sleep(1)
 
     def _observe(self, entry: Entry, facts: list[Fact]) -> None:
         body = entry.record.body
@@ -175,8 +194,7 @@ class Host:
             except (EngineRefused, EngineDown) as error:
                 await submit(JobEnd(job.id, str(error)[:512]))
             else:
-                with suppress(Invalid):  # Withdrawn meanwhile.
-                    await submit(JobStart(job.id, container))
+                await self._report_start(engine, job, container)
         if job.stage == Stage.RUNNING:
             ran_ms = await self._supervise(engine, job)
             # First, so that no outage of the log keeps a container alive.
@@ -184,6 +202,19 @@ class Host:
             await self._report_end(job, ran_ms)
         else:
             await engine.remove(job.id)
+
+    async def _report_start(self, engine: Engine, job: Job, container: str) -> None:
+        """The container is running already, so its time runs out even while the log is down."""
+        due = time.monotonic() + job.workload.duration_secs
+        with suppress(Invalid):  # Withdrawn meanwhile, or an earlier try landed.
+            while True:
+                with suppress(LogUnavailable):
+                    await self._node.submit(JobStart(job.id, container))
+                    return
+                if self._stops[job.id].is_set() or time.monotonic() >= due:
+                    with suppress(EngineDown, EngineRefused):
+                        await engine.remove(job.id)
+                await asyncio.sleep(1)
 
     async def _supervise(self, engine: Engine, job: Job) -> int:
         """Bill until the container exits, is stopped or runs out of time. Returns its run time."""
@@ -208,7 +239,7 @@ class Host:
                 )
                 left = (job.started_ms + whole - node.journal.now_ms()) / 1000
                 if not done and left > 0:
-                    with suppress(LogUnavailable, TimeoutError):
+                    with suppress(LogUnavailable, BlockFull, TimeoutError):
                         async with asyncio.timeout(left):
                             await self._bill(job, node.journal.now_ms() - job.started_ms)
         finally:
@@ -221,10 +252,14 @@ class Host:
             try:
                 await self._bill(job, ran_ms)
                 await self._node.submit(JobEnd(job.id))
-            except LogUnavailable:
+            except (LogUnavailable, BlockFull):
                 await asyncio.sleep(1)
 
     async def _bill(self, job: Job, ran_ms: int) -> None:
         if job.deployed:
-            with suppress(Invalid):  # Nothing is due.
+            try:
                 await self._node.submit(Heartbeat(job.id, ran_ms))
+            except BlockFull:
+                raise
+            except Invalid:
+                pass  # Nothing is due.

@@ -103,6 +103,10 @@ class Journal:
                 "a retry with the same Idempotency-Key is safe"
             ) from None
 
+    def require_room(self) -> None:
+        if len(self._flights) >= MAX_IN_FLIGHT:
+            raise LogUnavailable(f"{MAX_IN_FLIGHT} records are waiting for the log; try again")
+
     async def refresh(self) -> bool:
         """Wait, briefly, to have read all that is in the log now. True if anything was read."""
         before = self.archive.position
@@ -150,8 +154,8 @@ class Journal:
     ) -> tuple[str, asyncio.Future[Exception | None]]:
         state, me = self.books.state, self.identity.id
         # A seal or signal may always go: one of them is what ends the flights after an outage.
-        if len(self._flights) >= MAX_IN_FLIGHT and not isinstance(body, records.Seal | Signal):
-            raise LogUnavailable(f"{MAX_IN_FLIGHT} records are waiting for the log; try again")
+        if not isinstance(body, records.Seal | Signal):
+            self.require_room()
         # From the clock, so that it passes any record that an earlier process left on its way.
         self._nonce = max(self._nonce + 1, state.accounts.view(me).nonce + 1, time.time_ns())
         data = records.signed(

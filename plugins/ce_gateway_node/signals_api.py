@@ -65,6 +65,8 @@ class SignalsApi:
             text = f"payload_hex: a payload is at most {MAX_PAYLOAD} bytes"
             raise Refusal(400, text, reason="bad_field")
         burn = hex_id("burn_tx_id_hex", asked.burn_tx_id_hex) if asked.burn_tx_id_hex else None
+        # The journal lets any signal past its limit, for the sake of announcements.
+        self._node.journal.require_room()
         signal = await self._node.signal(asked.capabilities or [], to, payload, burn)
         return json_response({"id": signal_id(self._node.id, signal), "nonce": signal.nonce}, 202)
 

@@ -264,3 +264,18 @@ async def test_a_grant_deploys_within_its_limits_until_it_is_revoked(still, paye
     revoked = await host.call("POST", "/capabilities/revoke", {"nonce": 7})
     assert (revoked.status, len(revoked.json["tx_id"])) == (201, 64)
     await refused("/mesh-deploy", work(), "revoked")
+
+
+async def test_a_host_announces_its_engine_and_jobs_and_never_runs_its_own_bid(
+    still, payer, podman
+):
+    host = await still.fund(await still.node(**podman.hosting, announce_interval="200ms"))
+    own = await bid(host, FOREVER)
+    await host.job(await bid(payer, FOREVER), "running")
+
+    async def busy():
+        return [each for each in await payer.get("/atlas") if each["running_jobs"]]
+
+    (entry,) = await eventually(busy)
+    assert (entry["running_jobs"], "docker" in entry["tags"]) == (1, True)
+    assert (await host.get(f"/jobs/{own}"))["status"] == "pending"
