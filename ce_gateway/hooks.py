@@ -7,7 +7,6 @@ for an answer.
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping
-from inspect import isawaitable
 from time import perf_counter
 from typing import Any
 
@@ -71,7 +70,7 @@ class Implementation:
             raise self.failure(error) from error
         finally:
             self._seconds.value += perf_counter() - began
-        return None if result is None or not isawaitable(result) else result
+        return result if result is not None and hasattr(result, "__await__") else None
 
     async def finish(self, pending: Awaitable[Any], limit: float | None = TIMEOUT) -> Any:
         began = perf_counter()
@@ -87,7 +86,7 @@ class Implementation:
 
     async def call(self, arguments: Mapping[str, object], limit: float | None = TIMEOUT) -> Any:
         result = self.start(arguments)
-        if result is not None and isawaitable(result):
+        if hasattr(result, "__await__"):
             return await self.finish(result, limit)
         return result
 
@@ -107,7 +106,10 @@ class Hook:
     async def first(self, **arguments: object) -> Any:
         """The first result that is not None."""
         for implementation in self.implementations:
-            if (result := await implementation.call(arguments)) is not None:
+            result = implementation.start(arguments)
+            if hasattr(result, "__await__"):
+                result = await implementation.finish(result)
+            if result is not None:
                 return result
         return None
 
@@ -122,7 +124,7 @@ class Hook:
                 result = implementation.start(arguments)
             except (Refusal, ConfigError):
                 continue
-            if result is not None and isawaitable(result):
+            if hasattr(result, "__await__"):
                 self._observe(implementation, result)
 
     def _observe(self, implementation: Implementation, pending: Awaitable[Any]) -> None:

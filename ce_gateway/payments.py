@@ -1,7 +1,6 @@
 """What a payment rail is given, and what it returns."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import TYPE_CHECKING
 
@@ -33,8 +32,7 @@ class Terms(msgspec.Struct, frozen=True):
     expires_at: int
 
 
-@dataclass(frozen=True, slots=True)
-class Quote:
+class Quote(msgspec.Struct, frozen=True):
     """The price of one request. `session` is set when it tops up an open session."""
 
     runner: "Runner"
@@ -66,8 +64,7 @@ def payment_url(service_url: str, terms: Terms) -> str:
     return f"{service_url}/apps/{terms.runner_id}/session/{terms.manifest_id}/payment"
 
 
-@dataclass(frozen=True, slots=True)
-class Payment:
+class Payment(msgspec.Struct, frozen=True):
     """A verified proof. The core commits all of it with the credit, or none of it.
 
     `proof` names these exact credentials, so that a request which never reached the app can be
@@ -81,8 +78,8 @@ class Payment:
     payer: str
     amount: Fraction | int
     proof: str
-    replay_keys: Mapping[str, int | None] = field(default_factory=dict)
-    records: Mapping[str, bytes] = field(default_factory=dict)
+    replay_keys: Mapping[str, int | None] = {}
+    records: Mapping[str, bytes] = {}
     update: Callable[[Transaction], Fraction | int | None] | None = None
-    reply: Mapping[str, object] = field(default_factory=dict)
+    reply: Mapping[str, object] = {}
     on_credit: Callable[[], None] | None = None

@@ -46,7 +46,8 @@ class Billing:
 
     async def verify(self, flow: Flow, runner: Runner) -> Payment | None:
         """The first payment for new work, or None if it is free. Raises the 402."""
-        price = await self._price(flow, runner)
+        quoting = self._hooks.quote_price.implementations
+        price = await self._price(flow, runner) if quoting else runner.price
         if not price.usd:
             return None
         if self._store.fault is not None:

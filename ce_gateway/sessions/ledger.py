@@ -11,6 +11,8 @@ from ce_gateway.store import Transaction
 
 #: Replay guards outlast what they guard, in case the wall clock steps back.
 CLOCK_MARGIN = 600
+#: Whole amounts stay `int`, whose arithmetic costs a small part of a fraction's.
+Amount = Fraction | int
 
 
 def proof_digest(payment: Payment) -> str:
@@ -18,7 +20,7 @@ def proof_digest(payment: Payment) -> str:
     return hashlib.blake2b(text.encode(errors="surrogateescape"), digest_size=20).hexdigest()
 
 
-def credit(tx: Transaction, payment: Payment, app: str) -> Fraction:
+def credit(tx: Transaction, payment: Payment, app: str) -> Amount:
     """Spend the proof, keep the rail's records, and return what it is worth."""
     for key, keep_until in payment.replay_keys.items():
         if tx.get(key) is not None:
@@ -26,16 +28,16 @@ def credit(tx: Transaction, payment: Payment, app: str) -> Fraction:
         tx.put(key, b"", None if keep_until is None else keep_until + CLOCK_MARGIN)
     updated = payment.update(tx) if payment.update else None
     amount = payment.amount if updated is None else updated
-    if not isinstance(amount, Fraction | int) or amount < 0:
+    if not isinstance(amount, (int, Fraction)) or amount.numerator < 0:
         raise TypeError("a payment's amount must be an int or a Fraction, and not negative")
     for key, value in payment.records.items():
         tx.put(key, value)
     earned = f"earned/{payment.terms.rail}/{app}"
     tx.put(earned, dump(load(tx.get(earned) or b"0") + amount))
-    return Fraction(amount)
+    return amount
 
 
-def admit(tx: Transaction, payment: Payment, proof: str, app: str) -> Fraction | None:
+def admit(tx: Transaction, payment: Payment, proof: str, app: str) -> Amount | None:
     """Take a session's first payment. None means that it was credited before, and not served."""
     terms = payment.terms
     owed = tx.get(f"unserved/{proof}")
@@ -80,8 +82,9 @@ def _manifest_key(terms: Terms) -> str:
     return f"manifest/{terms.expires_at}:{terms.manifest_id}"
 
 
-def _require_enough(terms: Terms, amount: Fraction | int) -> None:
-    if amount < terms.price if terms.unit == "fixed" else not amount:
+def _require_enough(terms: Terms, amount: Amount) -> None:
+    least = terms.price * amount.denominator if terms.unit == "fixed" else 1
+    if amount.numerator < least:
         raise Refusal(402, "the payment does not cover the price", reason="underpaid")
 
 
@@ -89,9 +92,12 @@ def _replay() -> Refusal:
     return Refusal(403, "this payment has already been used", reason="replay")
 
 
-def dump(amount: Fraction) -> bytes:
+def dump(amount: Amount) -> bytes:
     return b"%d/%d" % (amount.numerator, amount.denominator)
 
 
-def load(stored: bytes) -> Fraction:
-    return Fraction(*map(int, stored.split(b"/")))
+def load(stored: bytes) -> Amount:
+    numerator, _, denominator = stored.partition(b"/")
+    return (
+        int(numerator) if denominator in (b"", b"1") else Fraction(int(numerator), int(denominator))
+    )

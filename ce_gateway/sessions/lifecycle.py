@@ -7,7 +7,6 @@ among replicas. Any other lives in memory alone, so a free call never waits for 
 import asyncio
 import time
 from collections.abc import Callable, Coroutine
-from fractions import Fraction
 from typing import Any, TypeVar
 
 import msgspec
@@ -106,7 +105,7 @@ class Sessions:
         return session
 
     async def fund(self, session: Session, payment: Payment) -> None:
-        def add(tx: Transaction, record: SessionRecord) -> Fraction:
+        def add(tx: Transaction, record: SessionRecord) -> ledger.Amount:
             account = record.account
             if account is None or (account.terms, account.payer) != (payment.terms, payment.payer):
                 raise Refusal(403, "the session belongs to another payer", reason="wrong_payer")
@@ -216,13 +215,13 @@ class Sessions:
         if runner.mode == PERSISTENT and runner.spec.proxy:
             record.app_proxy = random_id(16)
 
-        def write(tx: Transaction) -> Fraction | None:
+        def write(tx: Transaction) -> ledger.Amount | None:
             amount = None
             if self._store.shared:
                 take_shared(tx, limits)
             if payment is not None and record.account is not None:
                 amount = ledger.admit(tx, payment, record.account.proof, record.app)
-                record.account.credited = ledger.dump(amount or Fraction(0)).decode()
+                record.account.credited = ledger.dump(amount or 0).decode()
             if session.stored:
                 record.started_at = record.active_at = self._clock.now()
                 tx.put(f"session/{record.id}", encode_record(record))
@@ -274,7 +273,7 @@ class Sessions:
             self._table.vanish(session, record)
             self._table.ended(session, record)
 
-    def _earned(self, session: Session, payment: Payment, amount: Fraction) -> None:
+    def _earned(self, session: Session, payment: Payment, amount: ledger.Amount) -> None:
         self._revenue.labels(session.record.app, payment.terms.rail).value += float(amount)
         if payment.on_credit is not None:
             payment.on_credit()

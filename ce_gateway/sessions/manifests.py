@@ -10,6 +10,7 @@ import os
 import re
 import time
 from collections.abc import Iterable
+from functools import lru_cache
 
 from ce_gateway.errors import Refusal
 from ce_gateway.money import Price, Unit
@@ -25,7 +26,8 @@ _FORM = re.compile(r"session_([A-Za-z0-9_-]{56,76})")
 
 class Manifests:
     def __init__(self, key: bytes) -> None:
-        self._key = key
+        self._mac = hashlib.blake2b(key=key, digest_size=12)
+        self._runner_tag = lru_cache(4096)(lambda runner_id: self._tag(6, "runner", runner_id))
 
     def issue(self, rail: str, runner: Runner, quoted: Price, price: int, holder: str) -> Terms:
         if not 0 < price <= MAX_PRICE:
@@ -37,7 +39,7 @@ class Manifests:
                 os.urandom(8),
                 expires_at.to_bytes(5),
                 bytes([quoted.unit == "fixed"]),
-                self._tag(6, "runner", runner.id),
+                self._runner_tag(runner.id),
                 self._quote_tag(runner, quoted),
                 price.to_bytes((price.bit_length() + 7) // 8),
             )
@@ -66,7 +68,7 @@ class Manifests:
         """The terms, if we issued this id to `holder` for one of `runners`."""
         body = _body(manifest_id)
         for runner_id in runners:
-            if body[15:21] == self._tag(6, "runner", runner_id) and hmac.compare_digest(
+            if body[15:21] == self._runner_tag(runner_id) and hmac.compare_digest(
                 # Whole ids are compared: Base64 has several spellings of the same bytes.
                 manifest_id,
                 self._sealed(body, rail, runner_id, holder),
@@ -82,11 +84,13 @@ class Manifests:
 
     def _quote_tag(self, runner: Runner, quoted: Price) -> bytes:
         # A list price may change under a challenge. A plugin's price holds for like requests only.
-        return _LIST_PRICE if quoted == runner.price else self._tag(8, "quote", str(quoted.usd))
+        is_listed = quoted is runner.price or quoted == runner.price
+        return _LIST_PRICE if is_listed else self._tag(8, "quote", str(quoted.usd))
 
     def _tag(self, size: int, *parts: str) -> bytes:
-        message = "\0".join(parts).encode(errors="replace")
-        return hashlib.blake2b(message, key=self._key, digest_size=size).digest()
+        mac = self._mac.copy()
+        mac.update("\0".join(parts).encode(errors="replace"))
+        return mac.digest()[:size]
 
 
 def _body(manifest_id: str) -> bytes:

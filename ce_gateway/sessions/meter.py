@@ -10,12 +10,12 @@ MAX_OVERDRAFT_MS = 60_000
 FUNDING_DELAY_MS = 5_000
 
 
-def runs_out_at(started_at: int, credited: Fraction, price: int) -> int:
+def runs_out_at(started_at: int, credited: Fraction | int, price: int) -> int:
     """The first moment at which the whole seconds used cost more than was credited."""
     return started_at + (credited // price + 1) * 1000
 
 
-def charged(started_at: int, now: int, credited: Fraction, price: int) -> int:
+def charged(started_at: int, now: int, credited: Fraction | int, price: int) -> int:
     """The whole seconds used, as far as the credit covers them."""
     return price * min(max(now - started_at, 0) // 1000, credited // price)
 

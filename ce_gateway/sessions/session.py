@@ -1,7 +1,6 @@
 """A session: its stored record, and what one process keeps beside it."""
 
 import asyncio
-from fractions import Fraction
 from time import perf_counter
 from typing import Protocol
 
@@ -68,8 +67,8 @@ class SessionRecord(msgspec.Struct, omit_defaults=True):
     charged: int = 0
 
     @property
-    def credited(self) -> Fraction:
-        return ledger.load(self.account.credited.encode()) if self.account else Fraction(0)
+    def credited(self) -> ledger.Amount:
+        return ledger.load(self.account.credited.encode()) if self.account else 0
 
     @property
     def runs_out_at(self) -> int | None:

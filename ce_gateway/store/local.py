@@ -32,6 +32,7 @@ FORGET_AT_ONCE = 2_000
 
 #: A key is bound as bytes, because it may hold a client's text, which need not be UTF-8.
 _KEY = "CAST(? AS TEXT)"
+_SELECT = f"SELECT value FROM entries WHERE key = {_KEY}"
 _Writes = dict[str, Entry | None]
 
 
@@ -115,7 +116,7 @@ class LocalStore(Store):
             if key in writes:
                 entry = writes[key]
                 return None if entry is None else entry.value
-        rows = self._query(f"SELECT value FROM entries WHERE key = {_KEY}", _stored(key))
+        rows = self._query(_SELECT, _stored(key))
         return rows[0][0] if rows else None
 
     def _entries(self, space: str) -> dict[str, bytes]:
