@@ -108,7 +108,9 @@ class Gateway:
 
     def listen_directly(self, role: str, settings: Listener, route: Route, router: Router) -> str:
         """For the core's own proxies, which save the cost of aiohttp's request object."""
-        server = Server(route, router.reject, self.config.core.proxy.request_header_timeout)
+        server = Server(
+            route, router.reject, self.config.core.proxy.request_header_timeout, self.proxy.writes
+        )
         # Alone, clients had better queue while we start. Among replicas, go to another.
         return self._listeners.bind(role, settings, server, queue_clients=not self.store.shared)
 

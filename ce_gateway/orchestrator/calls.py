@@ -165,9 +165,11 @@ class Calls:
         try:
             await self._forward(exchange, session, runner.target)
         finally:
-            reason = "completed" if exchange.delivered else "reservation_failed"
-            finishing = state.sessions.finish(session, reason, exchange.delivered)
-            task = asyncio.current_task() if finishing and not exchange.delivered else None
+            exchange.close()  # After this, a request that has not gone never will.
+            served = exchange.delivered
+            reason = "completed" if served else "reservation_failed"
+            finishing = state.sessions.finish(session, reason, served)
+            task = asyncio.current_task() if finishing and not served else None
             if finishing and task and not task.cancelling():
                 # The client may send the same payment again as soon as it has this answer.
                 await asyncio.wait([finishing], timeout=REFUND_WAIT)

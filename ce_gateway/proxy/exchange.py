@@ -31,11 +31,11 @@ class Exchange:
     __slots__ = (
         "_arrived",
         "_closed",
+        "_delivered",
         "_target",
         "_upload",
         "_upstream",
         "client",
-        "delivered",
         "flow",
         "front",
         "headers_at",
@@ -70,8 +70,7 @@ class Exchange:
         self.protocol = "http"
         self.stats: RunnerStats | None = None
         self.inward = UNCOUNTED
-        #: Whether any byte has been written to an upstream.
-        self.delivered = False
+        self._delivered = False
         #: Whether the `response` hook has fired.
         self.responded = False
         self.headers_at = 0.0
@@ -85,6 +84,11 @@ class Exchange:
     def request(self) -> web.BaseRequest:
         """The request as the client sent it."""
         return self.client.request()
+
+    @property
+    def delivered(self) -> bool:
+        """Whether any byte has been written to an upstream."""
+        return self._delivered or (self._upstream is not None and not self._upstream.unsent)
 
     def interrupt(self, cause: Exception) -> None:
         """Stop from outside. The client gets `cause` if nothing has been sent yet."""
@@ -123,25 +127,29 @@ class Exchange:
         began = perf_counter()
         upstream = pool.reuse(target, began)
         # The app may close a pooled connection just as it is reused.
-        repeat = upstream is not None and upload is None and request.method in _SAFE_TO_REPEAT
+        repeat = upstream is not None and upload is None
         while True:
             self._upstream = upstream = upstream or await pool.connect(target)
-            upstream.expect(request.method == "HEAD")
-            self.delivered = True
+            upstream.expect(head + whole if whole else head, request.method == "HEAD")
             if whole:
                 self.inward.value += len(whole)
-            upstream.transport.write(head + whole if whole else head)
             if upload is None:
+                self.front.writes.soon(upstream.flush)
                 upstream.deadline = began + self.front.patience + target.patience
             else:
+                upstream.flush()
                 self._upload = upload
                 upload.start(upstream, self.front.patience + target.patience)
             while not upstream.status and upstream.failure is None:
                 await upstream.changed()
             if upstream.status or upstream.failure is None:
                 break
-            if not repeat or upstream.head_bytes or upstream.failure.reason != "upstream_closed":
+            unanswered = upstream.failure.reason == "upstream_closed" and not upstream.head_bytes
+            if not (
+                repeat and unanswered and (upstream.unsent or request.method in _SAFE_TO_REPEAT)
+            ):
                 raise upstream.failure
+            self._release()
             upstream, repeat = None, False
 
         self.headers_at = perf_counter()
@@ -189,6 +197,12 @@ class Exchange:
             reply.whole(response, body, len(body))
         else:
             await relays.stream(reply, response, upstream, gate)
+
+    def start_over(self) -> None:
+        """Drop the attempt so far, so that `delivered` tells of the next one alone."""
+        if self._upstream is not None:
+            self._release()
+        self._delivered = False
 
     def close(self) -> None:
         self._closed = True
@@ -253,6 +267,8 @@ class Exchange:
     def _release(self) -> None:
         upstream, self._upstream = self._upstream, None
         assert upstream is not None
+        if not upstream.unsent:
+            self._delivered = True
         uploaded = True
         if self._upload is not None:
             uploaded, self._upload = self._upload.stop(), None

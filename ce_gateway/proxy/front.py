@@ -30,6 +30,7 @@ from ce_gateway.proxy.incoming import read_whole
 from ce_gateway.proxy.paths import climbs
 from ce_gateway.proxy.pool import Pool
 from ce_gateway.proxy.server import SENT, Client
+from ce_gateway.proxy.writes import Writes
 from ce_gateway.routing import CLIENT_LEFT, Operation, Router
 from ce_gateway.sections import ProxySettings
 
@@ -50,6 +51,7 @@ class Proxy:
         self.tls = cache(settings.client_tls)
         self.pool = Pool(self.guard, self.tls)
         self.trusted = trust_test(settings.trusted_proxies)
+        self.writes = Writes()
         self.draining = False
         self.streams = 0
         #: Streams that a drain waits for.
@@ -72,6 +74,7 @@ class Front:
     def __init__(self, proxy: Proxy, router: Router, ignored: Iterable[str] = ()) -> None:
         self.proxy = proxy
         self.pool = proxy.pool
+        self.writes = proxy.writes
         self.hooks = proxy.hooks
         self.settings = proxy.settings
         self.patience = proxy.settings.response_header_timeout

@@ -26,7 +26,7 @@ class Reply:
 
     def whole(self, response: Response, body: bytes, length: int | None) -> None:
         """Send all of it in one write. `length` may describe a body that a HEAD leaves out."""
-        status, transport = response.status_code, self.client.transport
+        status = response.status_code
         if status == 204 or status == 304 or self.client.message.method == "HEAD":
             body = b""
         head = self._head(response, None if status == 204 else length, "")
@@ -34,8 +34,8 @@ class Reply:
         self.ended = True
         if len(body) >= _ONE_WRITE:
             self._send([head, body])
-        elif transport is not None and not transport.is_closing():
-            transport.write(head + body)
+        else:
+            self.client.send_last(head + body)
 
     def start(self, response: Response, length: int | None) -> None:
         if length is None:

@@ -16,6 +16,7 @@ from aiohttp.web_protocol import MAX_MSG_QUEUE_SIZE, RequestPayloadError, _ErrIn
 from ce_gateway.errors import Refusal
 from ce_gateway.proxy.headers import Origin
 from ce_gateway.proxy.incoming import parser_cause, read_some
+from ce_gateway.proxy.writes import Writes
 
 MAX_LINE = 64 << 10
 MAX_HEADERS = 256
@@ -48,6 +49,7 @@ class Client(web.RequestHandler):
         "_head_bytes",
         "_head_timer",
         "_server",
+        "_unsent",
         "_wrapped",
         "body",
         "body_sink",
@@ -75,6 +77,7 @@ class Client(web.RequestHandler):
         self._server = server
         self._head_timer: asyncio.TimerHandle | None = None
         self._head_bytes = self._body_left = 0
+        self._unsent = b""
         self._wrapped: web.BaseRequest | None = None
         self.body: StreamReader = EMPTY_PAYLOAD
         self.body_sink: Callable[[bytes], None] | None = None
@@ -121,7 +124,8 @@ class Client(web.RequestHandler):
                     response = self._server.refuse(error)
                 if response is not SENT or (has_body and not self.body.is_eof()):
                     await self._finish(response)
-                if self._paused:
+                if queue or self._paused:
+                    self._flush()
                     await self.drain()
                 if not self.reusable:
                     return
@@ -142,6 +146,16 @@ class Client(web.RequestHandler):
                 self.message, self.body, self, writer, self.task, self._loop
             )
         return self._wrapped
+
+    def send_last(self, data: bytes) -> None:
+        """Write the end of an answer. It goes before anything that the next request writes."""
+        self._unsent = data
+        self._server.writes.soon(self._flush)
+
+    def _flush(self) -> None:
+        data, self._unsent = self._unsent, b""
+        if data and self.transport is not None and not self.transport.is_closing():
+            self.transport.write(data)
 
     async def _finish(self, response: web.StreamResponse) -> None:
         """Send an aiohttp response, and read past what is left of the request."""
@@ -229,6 +243,7 @@ class Client(web.RequestHandler):
             receive(early)
 
     def force_close(self) -> None:
+        self._flush()
         if self.transport is not None:
             close_soon(self.transport)
         super().force_close()
@@ -280,6 +295,7 @@ class Client(web.RequestHandler):
             self._head_timer = self._loop.call_later(limit, self._refuse_head, late)
 
     def _refuse_head(self, refusal: Refusal) -> None:
+        self._flush()
         if self.transport is not None:
             response = self._server.refuse(refusal)
             assert isinstance(response.body, bytes)
@@ -293,10 +309,15 @@ class Client(web.RequestHandler):
 
 class Server(web.Server):
     def __init__(
-        self, route: Route, refuse: Callable[[Exception], web.Response], header_timeout: float
+        self,
+        route: Route,
+        refuse: Callable[[Exception], web.Response],
+        header_timeout: float,
+        writes: Writes,
     ) -> None:
         super().__init__(self._unused, handler_cancellation=True)
         self.route = route
+        self.writes = writes
         self.refuse = refuse
         self.header_timeout = header_timeout
 

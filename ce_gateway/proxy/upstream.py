@@ -49,6 +49,7 @@ class Upstream(asyncio.Protocol):
         "trailers",
         "transport",
         "tunnel",
+        "unsent",
     )
 
     def __init__(self, on_lost: Callable[["Upstream"], None]) -> None:
@@ -61,11 +62,12 @@ class Upstream(asyncio.Protocol):
         self.failure: Refusal | None = None
         self.tunnel: Callable[[bytes], None] | None = None
         self.feeder: asyncio.Transport | None = None
-        self.expect(False)
+        self.expect(b"", False)
         self.complete = True
 
-    def expect(self, bodiless: bool) -> None:
-        """Get ready for the answer to a new request."""
+    def expect(self, request: bytes, bodiless: bool) -> None:
+        """Get ready for the answer to `request`, which the next `flush` sends."""
+        self.unsent = request
         self._bodiless = bodiless
         self._remaining = self._buffered = self.head_bytes = self.status = 0
         self.deadline = 0.0
@@ -75,6 +77,11 @@ class Upstream(asyncio.Protocol):
         self.trailers: CIMultiDict[str] | None = None
         self.parts: list[bytes] = []
         self.sink: Callable[[list[bytes]], None] | None = None
+
+    def flush(self) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(self.unsent)
+            self.unsent = b""
 
     def changed(self) -> asyncio.Future[None]:
         """Resolves at the headers, at body parts if there is no sink, and at the end."""
@@ -140,6 +147,9 @@ class Upstream(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         if self.tunnel is not None:
             self.tunnel(data)
+            return
+        if self.unsent:
+            self.fail(UpstreamFailed("closed", "the app spoke before it was asked"))
             return
         if self._remaining:
             self._count(data)

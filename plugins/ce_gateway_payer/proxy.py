@@ -113,7 +113,7 @@ class PayingProxy:
     async def _call(self, exchange: Exchange, upload: Upload, runner: Runner, spare: bool) -> None:
         """`spare` says whether there is another runner to try."""
         introduced = await self._wallet.introduce(runner)
-        exchange.delivered = False
+        exchange.start_over()
         try:
             async with asyncio.timeout(
                 CHALLENGE_SECONDS if spare and runner.priced and upload.brief else None

@@ -245,3 +245,13 @@ async def test_an_app_that_never_answers_is_a_502(via, raw, http):
     url = await via(await raw(silent), response_header_timeout="100ms")
     response = await http.get(url, timeout=aiohttp.ClientTimeout(30))
     assert (response.status, "in time" in await response.text()) == (502, True)
+
+
+async def test_pipelined_answers_keep_their_order_whoever_writes_them(sidecar, app):
+    url = await sidecar(app.url)
+    paths = ["/a", "/discovery", "/b", "/../c", "/d"]
+    async with connect(url) as (reader, writer):
+        writer.write(b"".join(request(url, f"GET {path}") for path in paths))
+        bodies = [(await read_message(reader))[1] for _ in paths]
+    for mark, body in zip((b'"/a"', b"runners", b'"/b"', b"segment", b'"/d"'), bodies, strict=True):
+        assert mark in body
