@@ -1,11 +1,14 @@
 """Random identifiers and secrets."""
 
 import hmac
+import io
 import os
 import re
 
 ID = re.compile(r"[A-Za-z0-9_-]{1,128}")
 _BASE32 = b"abcdefghijklmnopqrstuvwxyz234567" * 8
+_entropy = io.BytesIO()
+os.register_at_fork(after_in_child=lambda: _entropy.read())
 
 
 def base32(entropy: bytes) -> str:
@@ -13,8 +16,16 @@ def base32(entropy: bytes) -> str:
     return entropy.translate(_BASE32).decode()
 
 
+def random_bytes(size: int) -> bytes:
+    """From the system's generator, which is asked for a page at a time: each call needs some."""
+    global _entropy
+    while len(taken := _entropy.read(size)) < size:
+        _entropy = io.BytesIO(os.urandom(max(size, 4096)))
+    return taken
+
+
 def random_id(length: int) -> str:
-    return os.urandom(length).translate(_BASE32).decode()
+    return random_bytes(length).translate(_BASE32).decode()
 
 
 def same_secret(given: str, expected: str) -> bool:

@@ -6,13 +6,13 @@ Layout: version, nonce (8), expiry (5), unit, runner tag (6), quote tag (8), pri
 import base64
 import hashlib
 import hmac
-import os
 import re
 import time
 from collections.abc import Iterable
 from functools import lru_cache
 
 from ce_gateway.errors import Refusal
+from ce_gateway.ids import random_bytes
 from ce_gateway.money import Price, Unit
 from ce_gateway.payments import Terms
 from ce_gateway.runners.runner import Runner
@@ -36,7 +36,7 @@ class Manifests:
         body = b"".join(
             (
                 _VERSION,
-                os.urandom(8),
+                random_bytes(8),
                 expires_at.to_bytes(5),
                 bytes([quoted.unit == "fixed"]),
                 self._runner_tag(runner.id),

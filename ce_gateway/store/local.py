@@ -94,6 +94,7 @@ class LocalStore(Store):
             await self._writer
         if self._reader:
             self._reader.close()
+            self._reader = None
         if self._database:
             await self._database.close()
 
@@ -110,14 +111,23 @@ class LocalStore(Store):
                 )
             except sqlite3.Error:
                 raise StoreUnavailable from None
+            self._end_snapshot()
 
     def _read(self, key: str) -> bytes | None:
         for writes in self._next, self._saving:
             if key in writes:
                 entry = writes[key]
                 return None if entry is None else entry.value
+        if self._reader and not self._reader.in_transaction:
+            # One snapshot serves this turn of the loop: taking one costs several system calls.
+            self._query("BEGIN")
+            asyncio.get_running_loop().call_soon(self._end_snapshot)
         rows = self._query(_SELECT, _stored(key))
         return rows[0][0] if rows else None
+
+    def _end_snapshot(self) -> None:
+        if self._reader:
+            self._reader.rollback()
 
     def _entries(self, space: str) -> dict[str, bytes]:
         first, past = _stored(f"{space}/"), _stored(f"{space}0")
@@ -163,6 +173,7 @@ class LocalStore(Store):
                         done.set_exception(StoreUnavailable())
                 continue
             finally:
+                self._end_snapshot()
                 self._saving = {}
             for writes, done in group:
                 self._announce(writes)
