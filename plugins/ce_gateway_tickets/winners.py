@@ -72,7 +72,8 @@ def reveal(tx: Transaction, params: Params) -> None:
 
 
 def _guard(params: Params) -> str:
-    return f"ticket_nonces/{params.rand_hash.hex()}"
+    # The rand fixes the block, which keeps a group of commits on few pages of the store.
+    return f"ticket_nonces/{params.expiration_block}:{params.rand_hash.hex()}"
 
 
 class Winners:
