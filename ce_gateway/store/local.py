@@ -29,6 +29,8 @@ MIGRATIONS = [
 ]
 MAX_WAITING = 50_000
 FORGET_AT_ONCE = 2_000
+BUSY_GROUP = 3
+GATHER_MILLISECONDS = 8
 
 #: A key is bound as bytes, because it may hold a client's text, which need not be UTF-8.
 _KEY = "CAST(? AS TEXT)"
@@ -48,6 +50,7 @@ class LocalStore(Store):
         self._saving: _Writes = {}
         self._next: _Writes = {}
         self._waiting: list[tuple[_Writes, asyncio.Future[None]]] = []
+        self._last_group = 0
         self._writer: asyncio.Task[None] | None = None
 
     async def open(self) -> Database:
@@ -159,6 +162,9 @@ class LocalStore(Store):
 
     async def _write(self) -> None:
         while self._waiting:
+            if self._last_group >= BUSY_GROUP:
+                await self._gather()
+            self._last_group = len(self._waiting)
             group, self._waiting = self._waiting, []
             self._saving, self._next = self._next, {}
             try:
@@ -180,6 +186,15 @@ class LocalStore(Store):
                 if not done.cancelled():
                     done.set_result(None)
         self._writer = None
+
+    async def _gather(self) -> None:
+        """Under load, let a group grow while writes keep coming: a commit's cost is shared."""
+        size = 0
+        for _ in range(GATHER_MILLISECONDS):
+            if len(self._waiting) == size:
+                return
+            size = len(self._waiting)
+            await asyncio.sleep(0.001)
 
     async def _save(self, writes: _Writes) -> None:
         puts = [(_stored(key), *entry) for key, entry in writes.items() if entry]

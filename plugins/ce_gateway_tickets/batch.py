@@ -25,32 +25,43 @@ class Batch(NamedTuple):
     token: pb.AuthToken
     payment: pb.Payment
 
-    async def draw(self, long_batches: asyncio.Lock) -> tuple[int, list[Ticket]]:
-        """Verify each ticket. Returns a bit for each nonce, and the winners."""
-        if len(self.payment.ticket_sender_params) <= TICKETS_PER_TURN:
-            return await self._draw()
-        # One at a time, or every turn of the loop would run a slice of each.
-        async with long_batches:
-            return await self._draw()
+    @property
+    def is_long(self) -> bool:
+        return len(self.payment.ticket_sender_params) > TICKETS_PER_TURN
 
-    async def _draw(self) -> tuple[int, list[Ticket]]:
-        params, sender, nonces, winners = self.params, self.payment.sender, 0, []
-        signed = [(each.sender_nonce, each.sig) for each in self.payment.ticket_sender_params]
-        for nonce, _ in signed:
+    def nonces(self) -> int:
+        """A bit for each nonce."""
+        nonces = 0
+        for each in self.payment.ticket_sender_params:
+            nonce = each.sender_nonce
             _require(1 <= nonce <= MAX_NONCE, "bad_nonce", f"nonces run from 1 to {MAX_NONCE}")
             _require(not nonces >> nonce & 1, "replay", "a nonce is in the payment twice")
             nonces |= 1 << nonce
-        for start in range(0, len(signed), TICKETS_PER_TURN):
-            if start:
+        return nonces
+
+    def draw(self, start: int = 0) -> list[Ticket]:
+        """Verify one turn's worth of tickets, and return the winners."""
+        params, sender, winners = self.params, self.payment.sender, []
+        some = self.payment.ticket_sender_params[start : start + TICKETS_PER_TURN]
+        hashes = params.ticket_hashes(sender, [each.sender_nonce for each in some])
+        for each, ticket_hash in zip(some, hashes, strict=True):
+            signer = recover(ticket_hash, signature := each.sig)
+            _require(signer == sender, "bad_signature", "a ticket is not signed by the payer")
+            if params.wins(signature, self.rand):
+                winners.append(Ticket(params, sender, each.sender_nonce, signature, self.rand))
+        return winners
+
+    async def draw_in_turns(self, long_batches: asyncio.Lock) -> list[Ticket]:
+        if not self.is_long:
+            return self.draw()
+        # One at a time, or every turn of the loop would run a slice of each.
+        async with long_batches:
+            winners = self.draw()
+            count = len(self.payment.ticket_sender_params)
+            for start in range(TICKETS_PER_TURN, count, TICKETS_PER_TURN):
                 await asyncio.sleep(0)
-            some = signed[start : start + TICKETS_PER_TURN]
-            hashes = params.ticket_hashes(sender, [nonce for nonce, _ in some])
-            for (nonce, signature), ticket_hash in zip(some, hashes, strict=True):
-                signer = recover(ticket_hash, signature)
-                _require(signer == sender, "bad_signature", "a ticket is not signed by the payer")
-                if params.wins(signature, self.rand):
-                    winners.append(Ticket(params, sender, nonce, signature, self.rand))
-        return nonces, winners
+                winners += self.draw(start)
+        return winners
 
 
 def read_batch(

@@ -183,9 +183,8 @@ class Chain(ABC):
         Keys cost nothing, so strangers can fill the limit on reads. An `admitted` payer is exempt.
         """
         pair = sender, recipient
-        known = self._funds.get(pair)
-        if known is not None and monotonic() < known[0]:
-            return known[1]
+        if (known := self.known_funds(*pair)) is not None:
+            return known
         if pair not in self._reads:
             if len(self._reads) >= MAX_FUNDS_READS and not admitted:
                 raise ChainUnavailable("too many payers' funds are being read at once")
@@ -193,6 +192,11 @@ class Chain(ABC):
             # Its callers may all have left by the time it fails.
             read.add_done_callback(lambda _: read.cancelled() or read.exception())
         return await asyncio.shield(self._reads[pair])
+
+    def known_funds(self, sender: bytes, recipient: bytes) -> Funds | None:
+        """What `funds` would return without asking the chain."""
+        known = self._funds.get((sender, recipient))
+        return known[1] if known is not None and monotonic() < known[0] else None
 
     def forget_funds(self) -> None:
         self._funds.clear()

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Awaitable
 from contextlib import suppress
 from decimal import Decimal
 from math import ceil
@@ -18,14 +19,14 @@ from ce_gateway.routing import json_response, read_json
 from ce_gateway.store import Transaction
 from ce_gateway_tickets import wire
 from ce_gateway_tickets import wire_pb2 as pb
-from ce_gateway_tickets.batch import RAIL, read_batch
+from ce_gateway_tickets.batch import RAIL, Batch, read_batch
 from ce_gateway_tickets.chain import ChainUnavailable, Funds, Head
 from ce_gateway_tickets.issuer import Issuer
 from ce_gateway_tickets.keys import checksummed, parse_address
 from ce_gateway_tickets.network import Network
 from ce_gateway_tickets.rate import RateUnavailable
 from ce_gateway_tickets.settings import TicketSettings
-from ce_gateway_tickets.ticket import MAX_BATCH, M, Params, win_prob_for, worth
+from ce_gateway_tickets.ticket import MAX_BATCH, M, Params, Ticket, win_prob_for, worth
 from ce_gateway_tickets.winners import Winners, spend_nonces
 
 log = logging.getLogger(__name__)
@@ -117,7 +118,7 @@ class Rail:
         return json_response(self._challenge(terms))
 
     @hookimpl
-    async def accept_payment(self, flow: Flow, quote: Quote) -> Payment | None:
+    def accept_payment(self, flow: Flow, quote: Quote) -> Payment | Awaitable[Payment] | None:
         headers = flow.request.headers
         payment, segment = headers.get(wire.PAYMENT), headers.get(wire.SEGMENT)
         if not payment or not segment:
@@ -125,11 +126,26 @@ class Rail:
         if quote.session is None and self._rate.fault:
             raise RateUnavailable
         batch = read_batch(payment, segment, quote, self._issuer, time.time())
-        terms, params, sender = batch.terms, batch.params, batch.payment.sender
-        funds = await self._chain.funds(sender, params.recipient, quote.session is not None)
+        funds = self._chain.known_funds(batch.payment.sender, batch.params.recipient)
+        if funds is None or batch.is_long:
+            return self._accept_slowly(batch, quote)
         head = self._head(inactive=403)
-        _check_against_chain(params, head, funds)
-        nonces, won = await batch.draw(self._long_batches)
+        _check_against_chain(batch.params, head, funds)
+        return self._payment(batch, quote, head, funds, batch.nonces(), batch.draw())
+
+    async def _accept_slowly(self, batch: Batch, quote: Quote) -> Payment:
+        admitted = quote.session is not None
+        funds = await self._chain.funds(batch.payment.sender, batch.params.recipient, admitted)
+        head = self._head(inactive=403)
+        _check_against_chain(batch.params, head, funds)
+        nonces = batch.nonces()
+        won = await batch.draw_in_turns(self._long_batches)
+        return self._payment(batch, quote, head, funds, nonces, won)
+
+    def _payment(
+        self, batch: Batch, quote: Quote, head: Head, funds: Funds, nonces: int, won: list[Ticket]
+    ) -> Payment:
+        terms, params, sender = batch.terms, batch.params, batch.payment.sender
         count = nonces.bit_count()
         # Room for the winners to be expected, not for those drawn. A refusal that depended on the
         # draw would let a payer try tickets for nothing, and then pay with the losers.
