@@ -59,7 +59,7 @@ class _Route:
         if origin:
             try:
                 to_upstream = self._origin.join(URL(origin)).origin() == self._origin
-            except ValueError:
+            except (ValueError, IndexError):
                 return location
             to_us = self.target.preserve_host and origin.partition("//")[2].lower() == host.lower()
             if not to_upstream and not to_us:

@@ -79,7 +79,7 @@ def http_url(text: str) -> URL:
     try:
         url = URL(text.strip(), encoded=True)
         valid = url.scheme in ("http", "https") and url.raw_host and url.port
-    except ValueError:
+    except (ValueError, IndexError):  # yarl raises the second for "http://[]@/".
         valid = False
     if not valid or not re.fullmatch(r"[!-~]{1,4096}", text.strip()):
         raise ValueError("must be an absolute http(s) URL in ASCII, such as http://127.0.0.1:9000")

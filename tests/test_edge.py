@@ -60,6 +60,7 @@ async def test_redirects_stay_inside_the_prefix(edge, app, http):
         ("/p", f"{app.url}/login", "/p/login"),
         ("/p", f"//{app.address}", "/p/"),
         ("/p", "login", "login"),
+        ("/p", "http://[::1]@/a", "http://[::1]@/a"),
         ("/p", "?page=2", "?page=2"),
         ("/p", "https://other.example/login", "https://other.example/login"),
         ("/q", "/base/login", "/q/login"),

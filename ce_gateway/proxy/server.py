@@ -206,7 +206,13 @@ class Client(web.RequestHandler):
         awaiting_head = data and not self._messages and (self._waiter is not None or not seen)
         if awaiting_head and data[:4] not in _USUAL_STARTS and not self._head_bytes:
             self._admit_any_method(data)
-        web.RequestHandler.data_received(self, data)
+        try:
+            web.RequestHandler.data_received(self, data)
+        except IndexError:  # From yarl, for a target such as "http://[]@/".
+            if awaiting_head:
+                self._refuse_head(Refusal(400, "malformed request target", reason="bad_framing"))
+            self.force_close()
+            return
         if self._request_count != seen:
             if self._head_timer is not None:
                 self._head_timer.cancel()

@@ -42,7 +42,7 @@ class Health:
             async with self._turns, asyncio.timeout(TIMEOUT):
                 status = await self._status(http_url(static.health_url), static.health_code)
             fault = "" if status == static.health_code else f"it answered {status}"
-        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+        except (aiohttp.ClientError, TimeoutError, ValueError, IndexError) as error:
             fault = str(error) or f"no answer in {TIMEOUT} s"
         finally:
             del self._running[runner]

@@ -63,6 +63,7 @@ MALFORMED = {
     "star": (b"OPTIONS * HTTP/1.1\r\nHost: a\r\n\r\n", 400, b"path"),
     "tunnel": (b"CONNECT a:1 HTTP/1.1\r\nHost: a\r\n\r\n", 400, b"path"),
     "bad URL": (b"GET http://[ HTTP/1.1\r\nHost: a\r\n\r\n", 400, b"malformed"),
+    "no host": (b"POST http://[::1]@/a HTTP/1.1\r\nHost: a\r\n\r\n", 400, b"malformed"),
     "bad port": (b"GET http://a:b/ HTTP/1.1\r\nHost: a\r\n\r\n", 400, b"malformed"),
 }
 

@@ -94,6 +94,7 @@ BAD_FIELDS = [
     ({"runner_url": "ftp://host"}, "runner_url"),
     ({"runner_url": "http://host/a b"}, "runner_url"),
     ({"runner_url": "http://host:99999"}, "runner_url"),
+    ({"runner_url": "http://[::1]@/a"}, "runner_url"),
     ({"app": " "}, "app"),
     ({"app": "a\nb"}, "app"),
     ({"mode": "batch"}, "mode"),
