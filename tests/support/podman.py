@@ -1,6 +1,7 @@
 """A podman service of the tests' own, with one image made from the local busybox."""
 
 import os
+import re
 import shutil
 import signal
 import socket
@@ -57,8 +58,14 @@ class Podman:
     async def containers(self, job_id):
         """What the engine says of each container of a job."""
         async with self.client() as docker:
-            every = await docker.containers.list(all="true")
-            return [await c.show() for c in every if c["Labels"].get("ce.job_id") == job_id]
+            while True:
+                try:
+                    every = await docker.containers.list(all="true")
+                    return [await c.show() for c in every if c["Labels"].get("ce.job_id") == job_id]
+                except aiodocker.DockerError as error:
+                    # The node may remove one while it is being listed or shown.
+                    if not re.search("no such container|been removed", str(error)):
+                        raise
 
     def start(self):
         self._service = subprocess.Popen(
