@@ -29,7 +29,7 @@ class Directory:
         self.host = ""
         self.height = 0
         # A node that replays its ledger lists channels that have since been reclaimed.
-        self._greatest_height = 0
+        self.greatest_height = 0
         self.channels: dict[str, Channel] = {}
         self.fault: str | None = "the CE node has not answered yet"
         self._token_works = False
@@ -62,7 +62,7 @@ class Directory:
                 await self._next_poll.wait()
 
     def near_expiry(self, channel: Channel) -> bool:
-        return channel.expiry_height - self._greatest_height <= self._settings.expiry_margin
+        return channel.expiry_height - self.greatest_height <= self._settings.expiry_margin
 
     def doubt_token(self) -> None:
         """Take no payment that could not be redeemed."""
@@ -98,7 +98,7 @@ class Directory:
             self._token_works = True
         self.channels = {each.channel_id: each for each in await self.node.channels()}
         self.host, self.height = status.node_id, status.height
-        self._greatest_height = max(self._greatest_height, status.height)
+        self.greatest_height = max(self.greatest_height, status.height)
         self._good_until = began + MAX_AGE + settings.poll_interval
 
 

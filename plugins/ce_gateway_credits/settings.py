@@ -17,6 +17,7 @@ class CreditSettings(Section):
     credits_per_usd: Amount
     idle_timeout: Interval = written("10m")
     expiry_margin: int = Field(60, ge=3)
+    confirmations: int = Field(6, ge=1)
     poll_interval: Interval = written("2s")
 
     @model_validator(mode="after")

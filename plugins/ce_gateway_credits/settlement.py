@@ -10,8 +10,9 @@ from ce_gateway import hookimpl
 from ce_gateway.gateway import Gateway
 from ce_gateway.store import Transaction
 from ce_gateway_credits import tabs
-from ce_gateway_credits.client import NodeError, Row
+from ce_gateway_credits.client import NodeError
 from ce_gateway_credits.directory import Directory
+from ce_gateway_credits.payouts import Payouts
 from ce_gateway_credits.settings import CreditSettings
 from ce_gateway_credits.tabs import Tab
 from ce_gateway_credits.wire import RAIL
@@ -25,7 +26,6 @@ RESUBMIT_BLOCKS = 3
 SESSION_SWEEP_SECONDS = 60
 #: Each look-up may wait for a commit. One at a time, they would fall behind new sessions.
 SWEEP_AT_ONCE = 500
-REMEMBER_PAYOUT = 30 * 86400
 
 
 class Settlement:
@@ -37,7 +37,7 @@ class Settlement:
         # Undecoded, because a tab changes with every payment and is read once a round.
         self._stored: dict[str, bytes] = {}
         self._submitted: dict[str, int] = {}
-        self._searched: tuple[int, set[str]] = (-1, set())
+        self._payouts = Payouts(gateway, directory, settings.confirmations)
         self._serving_since = self._swept_at = time.time()
         self._fault: str | None = None
         metrics = gateway.metrics
@@ -47,8 +47,6 @@ class Settlement:
             ("rail",),
         ).labels(RAIL)
         self._count = metrics.gauge("credit_channels", "Channels that owe us.", ("state",))
-        closes = metrics.counter("credit_channel_closes_total", "Channels ended.", ("outcome",))
-        self._confirmed, self._lost = closes.labels("confirmed"), closes.labels("lost")
         metrics.on_scrape(self._report)
         gateway.readiness("credits", lambda: directory.fault or self._fault)
 
@@ -70,13 +68,16 @@ class Settlement:
                 await self._run(self._closes([tab for tab in self._tabs() if self._is_final(tab)]))
             return
         if not self._stored or not await self._gateway.leads(RAIL):
+            self._payouts.expect([])
             self._fault = None
             return
         await self._stop_taking()
         closing = [tab for tab in self._tabs() if tab.closing]
         listed = directory.channels
         gone = [tab for tab in closing if listed.get(tab.channel.channel_id) != tab.channel]
-        await self._run([*self._closes(closing), partial(self._confirm, gone, directory.height)])
+        self._payouts.expect(gone)
+        confirm = partial(self._payouts.confirm, gone, directory.height)
+        await self._run([*self._closes(closing), confirm])
 
     def _is_final(self, tab: Tab) -> bool:
         """Whether it can be closed with no write. Other replicas may still take its receipts."""
@@ -163,31 +164,6 @@ class Settlement:
             if channel_id in self._stored:
                 self._submitted[channel_id] = height
 
-    async def _confirm(self, gone: list[Tab], height: int) -> None:
-        """A reclaim removes a channel from the list too. Only a row shows that we were paid."""
-        search = (height, {tab.channel.channel_id for tab in gone})
-        if not gone or search == self._searched:
-            return
-        since = min(tab.height for tab in gone)
-        rows = await self._directory.node.transactions(self._directory.host, since)
-        payouts: dict[int, list[Row]] = {}
-        for row in sorted(rows, key=lambda row: row.height):
-            # Amounts are gross, so the burn, whatever its rate, plays no part.
-            if (row.kind, row.direction) == ("ChannelClose", "in"):
-                payouts.setdefault(int(row.amount), []).append(row)
-        # A row names no channel. One that cannot have been reclaimed has the first claim.
-        for tab in sorted(gone, key=lambda tab: (height > tab.channel.expiry_height, tab.height)):
-            ending = partial(_end, tab, payouts.get(tab.highest, []), height)
-            paid, worth = await self._store.transact(ending), tab.highest
-            if paid:
-                self._confirmed.value += 1
-                log.info("credits: channel %s paid %s base units", tab.channel.channel_id, worth)
-            elif paid is not None:
-                self._lost.value += 1
-                text = "credits: channel %s ended without paying its %s base units"
-                log.error(text, tab.channel.channel_id, worth)
-        self._searched = search
-
     def _changed(self, channel_id: str, stored: bytes | None) -> None:
         if stored is None:
             self._stored.pop(channel_id, None)
@@ -201,19 +177,3 @@ class Settlement:
         self._unredeemed.value = sum(tab.highest for tab in owing)
         self._count.labels("open").value = len(owing) - closing
         self._count.labels("closing").value = closing
-
-
-def _end(tab: Tab, payouts: list[Row], height: int, tx: Transaction) -> bool | None:
-    """Whether the channel paid, or None if that is not known yet or was recorded before."""
-    if tabs.load(tx, tab.channel.channel_id) is None:
-        return None
-    for row in payouts:
-        if row.height >= tab.height and tx.get(key := f"{tabs.PAYOUTS}/{row.tx_id}") is None:
-            tx.put(key, b"", int(time.time()) + REMEMBER_PAYOUT)
-            tabs.retire(tx, tab.channel)
-            return True
-    # Before its expiry it cannot have been reclaimed: the node may just be catching up.
-    if height <= tab.channel.expiry_height:
-        return None
-    tabs.retire(tx, tab.channel)
-    return False

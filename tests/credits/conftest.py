@@ -1,5 +1,9 @@
+from types import SimpleNamespace
+
 import pytest
 
+from ce_gateway.testing import serving
+from tests.credits.careless import CarelessNode
 from tests.support.credits import FIXED, LIVE, Channel, section
 from tests.support.node import still  # noqa: F401
 
@@ -33,3 +37,16 @@ async def market(still, orchestrator):  # noqa: F811
     buyer, host = await still.node(), await still.node()
     await still.fund(buyer, 500 * 10**18)
     return Market(still, buyer, host, orchestrator)
+
+
+@pytest.fixture
+async def careless(stack, tmp_path, orchestrator):
+    node = CarelessNode(tmp_path)
+    node.url = await stack.enter_async_context(serving(node.application))
+
+    async def seller():
+        made = await orchestrator(sections={"settle_interval": "20ms", "credits": section(node)})
+        await made.register(mode="single-shot", price_info=FIXED)
+        return made
+
+    return SimpleNamespace(node=node, seller=seller)

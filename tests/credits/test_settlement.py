@@ -1,24 +1,16 @@
 import asyncio
-import os
-from types import SimpleNamespace
 
 import pytest
-from aiohttp import web
 
 from ce_gateway import ConfigError
 from ce_gateway.gateway import load_config
-from ce_gateway.testing import serving
 from ce_gateway_credits.client import NodeClient
-from ce_gateway_credits.identity import Identity
-from tests.support.credits import CREDIT, FIXED, Channel, payouts, section
+from tests.credits.careless import buried, ended, reason
+from tests.support.credits import CREDIT, FIXED, payouts, section
 from tests.support.orchestrator import Orchestrator, metric
 from tests.support.programs import free_port
 from tests.support.valkey import valkey  # noqa: F401
 from tests.support.waiting import eventually
-
-
-async def reason(request):
-    return (await (await request).json()).get("reason")
 
 
 async def settled(market, *sellers):
@@ -125,75 +117,6 @@ async def test_replicas_serve_each_receipt_once_and_close_its_channel_once(marke
     assert sum(counts) == 1
 
 
-class CarelessNode:
-    """A node with the public one's habits: it answers 202 to any close, and may then drop it."""
-
-    def __init__(self, folder):
-        self.id, self.height, self.down = "ee" * 32, 5, False
-        self.channels, self.rows, self.closes = {}, [], []
-        self.token_file = folder / "api.token"
-        self.token_file.write_bytes(b"\xef\xbb\xbfright\r\n")
-        self.application = web.Application()
-        self.application.router.add_route("*", "/{path:.*}", self.handle)
-
-    def open(self, credits, channel=None):
-        channel = channel or Channel(os.urandom(32).hex(), self.id, Identity.generate())
-        self.channels[channel.id] = {
-            "channel_id": channel.id,
-            "payer": channel.key.id.hex(),
-            "host": self.id,
-            "capacity": str(credits * CREDIT),
-            "expiry_height": self.height + 100,
-        }
-        return channel
-
-    def end(self, channel, paid=None):
-        self.height += 1
-        del self.channels[channel.id]
-        if paid:
-            self.record("ChannelClose", paid * CREDIT)
-
-    def record(self, kind, amount):
-        row = {"tx_id": os.urandom(32).hex(), "height": self.height, "kind": kind}
-        self.rows.insert(0, row | {"amount": str(amount), "direction": "in"})
-
-    async def handle(self, request):
-        if self.down:
-            return web.Response(status=503)
-        if request.method == "POST" and request.headers["Authorization"] != "Bearer right":
-            return web.Response(status=401)
-        match request.path.split("/")[1:]:
-            case ["status"]:
-                return web.json_response({"node_id": self.id, "height": self.height, "free": "0"})
-            case ["channels"]:
-                return web.json_response(list(self.channels.values()))
-            case ["channels", "receipt"]:
-                return web.json_response({"payer_sig": "00" * 64})
-            case ["channels", _, "close"]:
-                self.closes.append((await request.json())["cumulative"])
-                return web.json_response({"status": "submitted"}, status=202)
-            case ["transactions", _]:
-                before = int(request.query.get("before", 10**9))
-                return web.json_response([r for r in self.rows if r["height"] < before][:500])
-
-
-@pytest.fixture
-async def careless(stack, tmp_path, orchestrator):
-    node = CarelessNode(tmp_path)
-    node.url = await stack.enter_async_context(serving(node.application))
-
-    async def seller():
-        made = await orchestrator(sections={"settle_interval": "20ms", "credits": section(node)})
-        await made.register(mode="single-shot", price_info=FIXED)
-        return made
-
-    return SimpleNamespace(node=node, seller=seller)
-
-
-def ended(seller, outcome):
-    return seller.metric("credit_channel_closes_total", outcome=outcome)
-
-
 async def test_a_close_is_sent_again_until_the_ledger_shows_it(careless):
     node, seller = careless.node, await careless.seller()
     channel = node.open(1)
@@ -203,7 +126,7 @@ async def test_a_close_is_sent_again_until_the_ledger_shows_it(careless):
     await eventually(lambda: len(node.closes) == 2)
     assert await seller.metric("unredeemed_value", rail="credits") == CREDIT
     node.end(channel, paid=1)
-    await eventually(lambda: ended(seller, "confirmed"))
+    await buried(node, seller, "confirmed")
     assert node.closes == [str(CREDIT)] * 2
 
     node.open(5, channel)
@@ -219,10 +142,10 @@ async def test_one_payout_confirms_one_channel_and_a_reclaimed_one_is_counted_lo
         await seller.call(headers=channel.receipt(1))
     await eventually(lambda: len(node.closes) == 2)
     node.end(paid, paid=1)
-    await eventually(lambda: ended(seller, "confirmed"))
+    await buried(node, seller, "confirmed")
     node.height += 200
     node.end(reclaimed)
-    await eventually(lambda: ended(seller, "lost"))
+    await buried(node, seller, "lost")
     assert await ended(seller, "confirmed") == 1
 
 
@@ -282,6 +205,7 @@ async def test_a_node_in_the_same_process_needs_no_token_setting(start, app, htt
     [
         ({}, "credits_per_usd: is required"),
         ({"credits_per_usd": "0"}, "more than zero"),
+        ({"credits_per_usd": "1", "confirmations": 0}, "confirmations"),
         ({"credits_per_usd": "1"}, "CE_API_TOKEN"),
         ({"credits_per_usd": "1", "node_token_file": "absent"}, "node_token_file: cannot read"),
     ],

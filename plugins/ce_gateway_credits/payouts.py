@@ -1,0 +1,89 @@
+"""Finds out whether a channel that has left the list paid us: a reclaim removes it too."""
+
+import logging
+import time
+from functools import partial
+
+from ce_gateway.gateway import Gateway
+from ce_gateway.store import Transaction
+from ce_gateway_credits import tabs
+from ce_gateway_credits.client import Row
+from ce_gateway_credits.directory import Directory
+from ce_gateway_credits.tabs import Tab
+
+log = logging.getLogger(__name__)
+
+REMEMBER_PAYOUT = 30 * 86400
+
+
+class Payouts:
+    """A public ledger's tip can be replaced, so a receipt is kept until its end is buried."""
+
+    def __init__(self, gateway: Gateway, directory: Directory, confirmations: int) -> None:
+        self._store = gateway.store
+        self._directory = directory
+        self._confirmations = confirmations
+        #: The height at which each channel was first missed.
+        self._gone_since: dict[str, int] = {}
+        self._searched: tuple[int, set[str]] = (-1, set())
+        closes = gateway.metrics.counter(
+            "credit_channel_closes_total", "Channels ended.", ("outcome",)
+        )
+        self._confirmed, self._lost = closes.labels("confirmed"), closes.labels("lost")
+
+    def expect(self, gone: list[Tab]) -> None:
+        """Name every closing channel that is not listed now. One that comes back starts again."""
+        height, ids = self._directory.greatest_height, (tab.channel.channel_id for tab in gone)
+        self._gone_since = {each: self._gone_since.get(each, height) for each in ids}
+
+    async def confirm(self, gone: list[Tab], height: int) -> None:
+        buried = height - self._confirmations
+        ripe = [tab for tab in gone if self._gone_since[tab.channel.channel_id] <= buried]
+        search = (height, {tab.channel.channel_id for tab in ripe})
+        if not ripe or search == self._searched:
+            return
+        closes = await self._closes(min(tab.height for tab in ripe), buried)
+        # A row names no channel. One that cannot have been reclaimed has the first claim.
+        for tab in sorted(ripe, key=lambda tab: (height > tab.channel.expiry_height, tab.height)):
+            channel_id, worth = tab.channel.channel_id, tab.highest
+            if await self._store.transact(partial(_claim, tab, closes.get(worth, []))):
+                self._confirmed.value += 1
+                log.info("credits: channel %s paid %s base units", channel_id, worth)
+            elif self._is_lost(tab, height) and await self._store.transact(partial(_drop, tab)):
+                self._lost.value += 1
+                text = "credits: channel %s ended without paying its %s base units"
+                log.error(text, channel_id, worth)
+        self._searched = search
+
+    async def _closes(self, since: int, until: int) -> dict[int, list[Row]]:
+        """By amount, oldest first. Amounts are gross, so the burn plays no part."""
+        rows = await self._directory.node.transactions(self._directory.host, since)
+        closes: dict[int, list[Row]] = {}
+        for row in sorted(rows, key=lambda row: row.height):
+            if (row.kind, row.direction) == ("ChannelClose", "in") and row.height <= until:
+                closes.setdefault(int(row.amount), []).append(row)
+        return closes
+
+    def _is_lost(self, tab: Tab, height: int) -> bool:
+        # Before its expiry it cannot have been reclaimed: the node may just be catching up.
+        if height <= tab.channel.expiry_height:
+            return False
+        # The height is read before the list, so a close may lie above where it was missed.
+        return height - self._gone_since[tab.channel.channel_id] >= 2 * self._confirmations
+
+
+def _claim(tab: Tab, closes: list[Row], tx: Transaction) -> bool:
+    for row in closes:
+        if row.height >= tab.height and tx.get(key := f"{tabs.PAYOUTS}/{row.tx_id}") is None:
+            if dropped := _drop(tab, tx):
+                tx.put(key, b"", int(time.time()) + REMEMBER_PAYOUT)
+            return dropped
+    return False
+
+
+def _drop(tab: Tab, tx: Transaction) -> bool:
+    """False if another replica has recorded its end."""
+    if tabs.load(tx, tab.channel.channel_id) is None:
+        return False
+    tabs.retire(tx, tab.channel)
+    return True
