@@ -1,26 +1,20 @@
-"""The signer's `GET /discover-orchestrators`, and the webhook that may supply its sources."""
+"""The signer's `GET /discover-orchestrators`."""
 
 import asyncio
-import logging
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import lru_cache
 
-import msgspec
 from aiohttp import web
 
 from ce_gateway import Refusal
 from ce_gateway.forwarding import Purpose
 from ce_gateway.gateway import Gateway
-from ce_gateway.settings import http_url
 from ce_gateway_discovery.collector import Collector
 from ce_gateway_discovery.records import Inventory, Record, entry_json
-from ce_gateway_discovery.settings import MAX_SOURCES, FinderSettings
-from ce_gateway_discovery.source import FETCH_ERRORS, FIRST_RETRY, HUNGRY_RETRY, Rules, fetch
+from ce_gateway_discovery.settings import FinderSettings
+from ce_gateway_discovery.source import Rules
+from ce_gateway_discovery.webhook import SourceWebhook
 
-log = logging.getLogger(__name__)
-
-WEBHOOK_TIMEOUT = 3.0
 #: Requests that wait for a first poll share the listener with payments, which need the rest.
 MAX_WAITING = 32
 FILTERS_KEPT = 16
@@ -107,65 +101,3 @@ class Finder:
             for address, records in runners.items()
             if records
         )
-
-
-class _Listed(msgspec.Struct):
-    address: str
-
-
-class SourceWebhook:
-    def __init__(
-        self,
-        gateway: Gateway,
-        collector: Collector,
-        url: str,
-        headers: Sequence[tuple[str, str]],
-        interval: float,
-    ) -> None:
-        self.tried = asyncio.Event()
-        self._collector = collector
-        self._url = url
-        self._headers = headers
-        self._interval = interval
-        self._http = gateway.client()
-        self._failing = False
-        self._has_sources = False
-        self._requests = gateway.metrics.counter(
-            "signer_orchestrator_webhook_requests_total", "Requests for sources.", ("outcome",)
-        )
-        gateway.spawn(self._follow)
-
-    async def _follow(self) -> None:
-        retry = FIRST_RETRY
-        while True:
-            try:
-                await self._refresh()
-            finally:
-                self.tried.set()
-            await asyncio.sleep(self._interval if self._has_sources else min(retry, self._interval))
-            retry = min(retry * 2, HUNGRY_RETRY)
-
-    async def _refresh(self) -> None:
-        try:
-            urls = _urls(await fetch(self._http, self._url, WEBHOOK_TIMEOUT, headers=self._headers))
-        except FETCH_ERRORS as error:
-            if not self._failing:
-                log.warning("signer: the orchestrator webhook failed; keeping its list: %s", error)
-            self._failing = True
-        else:
-            self._collector.follow(urls)
-            self._failing, self._has_sources = False, bool(urls)
-        self._requests.labels("error" if self._failing else "success").value += 1
-
-
-def _urls(body: bytes) -> list[str]:
-    listed = msgspec.json.decode(body, type=list[msgspec.Raw])
-    if len(listed) > MAX_SOURCES:
-        raise ValueError(f"it lists more than {MAX_SOURCES} sources")
-    urls = []
-    for raw in listed:
-        with suppress(*FETCH_ERRORS):
-            urls.append(str(http_url(msgspec.json.decode(raw, type=_Listed).address)))
-    if listed and not urls:
-        raise ValueError("none of its entries has an http(s) address")
-    return list(dict.fromkeys(urls))

@@ -7,9 +7,10 @@ from aiohttp import web
 from ce_gateway.forwarding import Purpose
 from ce_gateway.gateway import Gateway
 from ce_gateway_discovery.collector import Collector
+from ce_gateway_discovery.fetch import MAX_BODY
 from ce_gateway_discovery.records import Inventory, Record, encode, entry_json
 from ce_gateway_discovery.settings import DiscoverySettings
-from ce_gateway_discovery.source import MAX_BODY, Rules
+from ce_gateway_discovery.source import Rules
 
 log = logging.getLogger(__name__)
 

@@ -36,6 +36,19 @@ def _outlasts(max_age: float | None, interval: float, prefix: str) -> None:
         )
 
 
+def check_webhook(name: str, url: SecretStr | None, headers: SecretStr | None) -> None:
+    """Raises ValueError, with a message that quotes neither secret."""
+    if url is None:
+        if headers:
+            raise ValueError(f"{name}_headers_file needs {name}_file")
+        return
+    try:
+        if http_url(url.get_secret_value()).user is not None:
+            raise ValueError("must have no user name; put credentials in the headers file")
+    except ValueError as error:
+        raise ValueError(f"the URL in {name}_file {error}") from None
+
+
 class DiscoverySettings(Listener):
     listen: ListenAddress = written("127.0.0.1:8939")
     nodes: Sources = ()
@@ -69,17 +82,9 @@ class FinderSettings(Section):
     @model_validator(mode="after")
     def _sources_are_usable(self) -> Self:
         _outlasts(self.discovery_max_age, self.discovery_refresh_interval, "discovery_")
-        if self.orchestrator_webhook is None:
-            if self.orchestrator_webhook_headers:
-                raise ValueError(
-                    "orchestrator_webhook_headers_file needs orchestrator_webhook_file"
-                )
-            return self
-        if self.orchestrators:
+        if self.orchestrator_webhook and self.orchestrators:
             raise ValueError("set orchestrators or orchestrator_webhook_file, not both")
-        try:
-            if http_url(self.orchestrator_webhook.get_secret_value()).user is not None:
-                raise ValueError("must have no user name; put credentials in the headers file")
-        except ValueError as error:
-            raise ValueError(f"the URL in orchestrator_webhook_file {error}") from None
+        check_webhook(
+            "orchestrator_webhook", self.orchestrator_webhook, self.orchestrator_webhook_headers
+        )
         return self

@@ -1,7 +1,6 @@
-"""One polled URL: its fetches, its last good inventory, and its metrics."""
+"""One polled URL: its schedule, its last good inventory, and its metrics."""
 
 import asyncio
-import codecs
 import logging
 import time
 from collections.abc import Callable
@@ -10,20 +9,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
-from yarl import URL
 
 from ce_gateway.metrics import Family, Metrics, S
-from ce_gateway_discovery.records import MALFORMED, Inventory, read_inventory
+from ce_gateway_discovery.fetch import FETCH_ERRORS, fetch
+from ce_gateway_discovery.listing import read_inventory
+from ce_gateway_discovery.records import Inventory
 
 log = logging.getLogger(__name__)
 
-MAX_BODY = 1 << 20
 FIRST_RETRY = 0.25
 #: The longest pause while there is nothing at all to offer.
 HUNGRY_RETRY = 5.0
 MIN_DEFAULT_AGE = 900.0
 STATES = ("uninitialized", "healthy", "retained", "evicted")
-FETCH_ERRORS = (aiohttp.ClientError, OSError, *MALFORMED)
 
 
 @dataclass(frozen=True)
@@ -44,34 +42,6 @@ class Rules:
     def lifetime(self) -> float:
         """By default, long enough that eviction is what ends a silent source's records."""
         return self.max_age or max(MIN_DEFAULT_AGE, self.interval * (max(self.max_failures, 1) + 1))
-
-
-async def fetch(
-    http: aiohttp.ClientSession, url: str, timeout: float, redirects: int = 0, **options: Any
-) -> bytes:
-    """The body of a 200, or one of `FETCH_ERRORS`."""
-    body = bytearray()
-    try:
-        async with (
-            asyncio.timeout(timeout),
-            http.get(
-                URL(url, encoded=True),
-                allow_redirects=bool(redirects),
-                max_redirects=redirects + 1,
-                **options,
-            ) as response,
-        ):
-            if response.status != 200:
-                raise ValueError(f"it answered {response.status}")
-            async for chunk in response.content.iter_any():
-                body += chunk
-                if len(body) > MAX_BODY:
-                    raise ValueError("its answer is larger than 1 MiB")
-    except TimeoutError:
-        raise TimeoutError(f"it did not answer within {timeout:g} s") from None
-    except aiohttp.TooManyRedirects:
-        raise ValueError(f"it redirected more than {redirects} times") from None
-    return bytes(body).removeprefix(codecs.BOM_UTF8)
 
 
 class Source:

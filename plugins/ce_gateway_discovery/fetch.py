@@ -1,0 +1,45 @@
+"""One GET of a peer's URL, bounded in time, size and redirects."""
+
+import asyncio
+import codecs
+from collections.abc import Sequence
+
+import aiohttp
+from yarl import URL
+
+from ce_gateway_discovery.listing import MALFORMED
+
+MAX_BODY = 1 << 20
+FETCH_ERRORS = (aiohttp.ClientError, OSError, *MALFORMED)
+
+
+async def fetch(
+    http: aiohttp.ClientSession,
+    url: str,
+    timeout: float,
+    redirects: int = 0,
+    headers: Sequence[tuple[str, str]] = (),
+) -> bytes:
+    """The body of a 200, or one of `FETCH_ERRORS`."""
+    body = bytearray()
+    try:
+        async with (
+            asyncio.timeout(timeout),
+            http.get(
+                URL(url, encoded=True),
+                allow_redirects=bool(redirects),
+                max_redirects=redirects + 1,
+                headers=headers,
+            ) as response,
+        ):
+            if response.status != 200:
+                raise ValueError(f"it answered {response.status}")
+            async for chunk in response.content.iter_any():
+                body += chunk
+                if len(body) > MAX_BODY:
+                    raise ValueError("its answer is larger than 1 MiB")
+    except TimeoutError:
+        raise TimeoutError(f"it did not answer within {timeout:g} s") from None
+    except aiohttp.TooManyRedirects:
+        raise ValueError(f"it redirected more than {redirects} times") from None
+    return bytes(body).removeprefix(codecs.BOM_UTF8)
