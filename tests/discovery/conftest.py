@@ -5,6 +5,7 @@ import pytest
 from aiohttp import web
 
 from tests.support.orchestrator import metric
+from tests.support.signer import SIGNER
 from tests.support.waiting import eventually
 
 
@@ -60,6 +61,9 @@ class Listing:
         assert response.status == 200, await response.text()
         return await response.json()
 
+    async def unavailable(self):
+        return (await self.get()).status == 503
+
     async def shows(self, *expected):
         """Wait until these runners are listed, in this order."""
 
@@ -91,3 +95,17 @@ def discovery(start, http):
         return Listing(gateway, http, f"{gateway.urls['discovery']}/discovery")
 
     return discovery
+
+
+@pytest.fixture
+def finder(start, http):
+    async def finder(*sources, plugins=(), **settings):
+        defaults = {
+            "orchestrators": [each.url for each in sources],
+            "discovery_grants": ["127.0.0.1"],
+            "discovery_refresh_interval": "50ms",
+        }
+        gateway = await start(SIGNER | {"signer": SIGNER["signer"] | defaults | settings}, plugins)
+        return Listing(gateway, http, f"{gateway.urls['signer']}/discover-orchestrators")
+
+    return finder

@@ -5,23 +5,9 @@ import pytest
 from aiohttp import web
 
 from ce_gateway import ConfigError, hookimpl
-from tests.discovery.conftest import Listing, entry, names, runner
-from tests.support.signer import SIGNER, Signer
+from tests.discovery.conftest import entry, names, runner
+from tests.support.signer import Signer
 from tests.support.waiting import eventually
-
-
-@pytest.fixture
-def finder(start, http):
-    async def finder(*sources, plugins=(), **settings):
-        defaults = {
-            "orchestrators": [each.url for each in sources],
-            "discovery_grants": ["127.0.0.1"],
-            "discovery_refresh_interval": "50ms",
-        }
-        gateway = await start(SIGNER | {"signer": SIGNER["signer"] | defaults | settings}, plugins)
-        return Listing(gateway, http, f"{gateway.urls['signer']}/discover-orchestrators")
-
-    return finder
 
 
 async def test_only_known_fields_are_passed_on_and_a_missing_price_is_zero(source, finder):
@@ -102,11 +88,9 @@ async def test_it_answers_503_exactly_while_it_has_no_inventory(source, finder):
     await signer.shows()
     only.answer = 500
 
-    async def refused():
-        return (await signer.get()).status == 503
-
-    await eventually(refused)
-    assert (await (await finder()).get()).status == 503
+    await eventually(signer.unavailable)
+    response = await (await finder()).get()
+    assert response.status == 503 and (await response.json())["error"]["message"]
 
 
 async def test_last_seen_is_that_of_the_first_source_to_list_the_address(source, finder):
@@ -143,7 +127,7 @@ async def test_a_redirect_needs_a_grant_of_its_own(source, finder, app, orchestr
     assert await (await finder(source(away))).read() == []
 
 
-async def test_a_webhook_supplies_keeps_and_clears_the_sources(source, finder, caplog):
+async def test_a_webhook_supplies_keeps_and_clears_the_sources(source, finder):
     one, two = source([entry(runner("a"))]), source([entry(runner("b"))])
     listed = [{"address": f"{each.url}/discovery?key=hunter2"} for each in (one, two)]
     webhook = source([*listed, listed[0], {"address": "nonsense"}, 5])
@@ -167,11 +151,7 @@ async def test_a_webhook_supplies_keeps_and_clears_the_sources(source, finder, c
     assert await signer.metric("signer_discovery_cached_runners", source_index="0") is None
     assert await signer.metric("signer_discovery_cached_runners", source_index="1") == 1
     webhook.answer = []
-
-    async def refused():
-        return (await signer.get()).status == 503
-
-    await eventually(refused)
+    await eventually(signer.unavailable)
 
 
 async def test_a_hook_sees_the_signers_role_and_filters_apply_to_its_result(source, finder):

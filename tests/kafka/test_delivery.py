@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import random
 import signal
 import zlib
 from contextlib import suppress
@@ -169,7 +168,7 @@ async def test_kill_9_around_each_write_loses_no_returned_payment_and_leaks_no_s
         if moment:
             (tmp_path / moment).touch()
         else:
-            await asyncio.sleep(random.Random(1).random() / 2)
+            await asyncio.sleep(0.07)
             await process.kill()
         await clients
         assert await process.process.wait() == -signal.SIGKILL

@@ -7,11 +7,6 @@ from ce_gateway import ConfigError
 from ce_gateway_tickets.rate import Rate
 
 
-async def test_with_no_source_it_is_a_503_in_the_signers_shape(signer, http):
-    response = await http.get(f"{(await signer()).url}/discover-orchestrators")
-    assert response.status == 503 and (await response.json())["error"]["message"]
-
-
 async def test_it_lists_a_webhooks_orchestrators_even_without_a_rate(
     signer, orchestrator, app, http, monkeypatch
 ):

@@ -18,6 +18,8 @@ from tests.support.waiting import eventually
 
 SOURCE = ROOT / "tests" / "tickets" / "StandIn.sol"
 ETH = 10**18
+#: [chain] settings under which a gateway reads its node only when a test tells it to.
+BY_HAND = {"poll_interval": "1h", "max_head_age": "2h"}
 
 
 def bytecode():
@@ -98,6 +100,10 @@ class Anvil:
     async def set_funds(self, address, deposit, reserve):
         signature = "setFunds(address,uint256,uint256)"
         await self.send("TicketBroker", signature, address, deposit, reserve)
+
+    async def set_feed(self, round_id, answer, updated_at, answered_in):
+        signature = "setRound(uint80,int256,uint256,uint80)"
+        await self.send("Feed", signature, round_id, answer, updated_at, answered_in)
 
     async def mine(self, blocks=1):
         await self.rpc("anvil_mine", hex(blocks), "0x0")

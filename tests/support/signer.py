@@ -97,6 +97,9 @@ class Signer:
             body["state"] = after.body["state"]
         return await self.post(json=body | fields, headers=headers)
 
+    async def statuses(self, *infos, **fields):
+        return [(await self.pay(info, **fields)).status for info in infos]
+
     async def metric(self, name, **labels):
         return await metric(self.http, self.gateway.urls["admin"], name, **labels)
 

@@ -15,37 +15,7 @@ from ce_gateway_tickets.winners import decode_winner
 from tests.support.anvil import running_anvil
 from tests.support.tickets import Payer
 from tests.tickets.prices import CERTAIN, LIVE
-
-
-class Relay:
-    """Stands between a gateway and its node, to count its calls and to fail them."""
-
-    def __init__(self, node_url, http):
-        self.calls = []
-        self.down = False
-        #: By method: `async def(request, forward)` that returns the reply in the node's place.
-        self.intercept = {}
-        self._node_url = node_url
-        self._http = http
-
-    def sent(self):
-        return [
-            call["params"][0] for call in self.calls if call["method"] == "eth_sendRawTransaction"
-        ]
-
-    async def handle(self, request):
-        call = await request.json()
-        if self.down:
-            request.transport.abort()
-            return web.Response()
-        self.calls.append(call)
-
-        async def forward():
-            return await (await self._http.post(self._node_url, json=call)).json()
-
-        intercept = self.intercept.get(call["method"])
-        reply = await (intercept(call, forward) if intercept else forward())
-        return reply if isinstance(reply, web.Response) else web.json_response(reply)
+from tests.tickets.relay import Relay
 
 
 class World:
@@ -134,6 +104,11 @@ class World:
     async def winners(self, space="winner"):
         stored = await self.orch.gateway.store.scan(f"{space}_{self.chain.name}")
         return [decode_winner(value) for value in stored.values()]
+
+    async def readiness(self):
+        """Why the gateway is not ready, or nothing."""
+        response = await self.orch.http.get(f"{self.orch.admin_url}/readyz")
+        return "" if response.status == 200 else await response.text()
 
     async def settled(self, count=1):
         """The settled winners if there are `count`. Each look mines a block, towards finality."""

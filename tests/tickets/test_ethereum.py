@@ -1,9 +1,8 @@
-"""A chain behind a node: its faults, its clock and its price feed."""
+"""A chain behind a node: its faults and its clock."""
 
 import asyncio
 import sys
 import time
-from fractions import Fraction
 
 import pytest
 from aiohttp import web
@@ -11,17 +10,9 @@ from aiohttp import web
 from ce_gateway import ConfigError
 from ce_gateway_tickets.chain import ChainUnavailable
 from ce_gateway_tickets.keys import Key, checksummed
-from ce_gateway_tickets.rate import FeedRate, Observation, RateUnavailable
+from tests.support.anvil import BY_HAND
 from tests.support.waiting import eventually
 from tests.tickets.prices import CERTAIN, FACE
-
-SET_ROUND = "setRound(uint80,int256,uint256,uint80)"
-BY_HAND = {"poll_interval": "1h", "max_head_age": "2h"}
-
-
-async def readiness(world):
-    response = await world.orch.http.get(f"{world.orch.admin_url}/readyz")
-    return "" if response.status == 200 else await response.text()
 
 
 async def test_while_the_node_is_down_payers_get_503_and_nothing_is_lost(
@@ -35,7 +26,7 @@ async def test_while_the_node_is_down_payers_get_503_and_nothing_is_lost(
     assert (await ethereum.top_up(challenge, headers)).status == 503
     monkeypatch.setattr("ce_gateway_tickets.ethereum.monotonic", lambda: time.monotonic() + 61)
     await eventually(lambda: "cannot reach the node" in ethereum.chain.fault)
-    assert "cannot reach the node" in await readiness(ethereum)
+    assert "cannot reach the node" in await ethereum.readiness()
     assert (await ethereum.ask(ethereum.payer.headers)).status == 503
     assert (await http.post(f"{ethereum.orch.url}/refresh-payment", json=refresh)).status == 503
     await ethereum.passes()
@@ -51,7 +42,7 @@ async def test_a_node_that_has_been_killed_makes_the_gateway_unready(ethereum):
     await ethereum.open(chain={"rpc_url": ethereum.anvil.url, "max_head_age": "1s"})
     ethereum.anvil.process.kill()
     await eventually(lambda: "cannot reach the node" in (ethereum.chain.fault or ""))
-    assert "cannot reach the node" in await readiness(ethereum)
+    assert "cannot reach the node" in await ethereum.readiness()
 
 
 async def test_a_gateway_starts_without_its_node_and_catches_up(ethereum):
@@ -159,51 +150,4 @@ async def test_an_inactive_recipient_or_a_paused_protocol_takes_no_tickets(ether
         assert [
             (await ethereum.ask(h)).status for h in (ethereum.payer.headers, headers)
         ] == statuses
-        assert why in await readiness(ethereum)
-
-
-async def test_only_a_sound_observation_of_the_feed_is_a_rate(ethereum):
-    await ethereum.open(chain=BY_HAND)
-    anvil, observe, now = ethereum.anvil, ethereum.chain.observe_rate, int(time.time())
-    await anvil.send("Feed", SET_ROUND, 7, 3123_45678901, now - 5, 7)
-    assert await observe() == (Fraction(10**26, 3123_45678901), now - 5)
-    for unsound in ((0, 1, now, 0), (7, 0, now, 7), (7, -1, now, 7), (7, 1, 0, 7), (7, 1, now, 6)):
-        await anvil.send("Feed", SET_ROUND, *unsound)
-        with pytest.raises(ChainUnavailable):
-            await observe()
-    for updated_at, description in ((now + 3600, "ETH/USD"), (now, "BTC / USD")):
-        await anvil.send("Feed", SET_ROUND, 7, 1, updated_at, 7)
-        await anvil.send("Feed", "setDescription(string)", description)
-        with pytest.raises(ChainUnavailable):
-            await observe()
-
-
-async def test_a_stale_rate_hides_priced_runners_until_the_feed_moves(ethereum):
-    await ethereum.anvil.send("Feed", SET_ROUND, 2, 2000 * 10**8, int(time.time()) - 7300, 2)
-    orch = await ethereum.open()
-    assert await orch.runners() == []
-    assert (await ethereum.ask(ethereum.payer.headers)).status == 503
-    assert "eth_usd_max_age" in await readiness(ethereum)
-    await ethereum.anvil.send("Feed", SET_ROUND, 3, 4000 * 10**8, int(time.time()), 3)
-    assert (await eventually(orch.runners))[0]["price_info"]["price"] == 5 * 10**10
-
-
-async def test_the_feed_is_read_hourly_and_a_rate_lasts_two_hours_from_its_update():
-    now, reads, down = 10_000, [], False
-
-    async def observe():
-        reads.append(now)
-        if down:
-            raise ChainUnavailable("down")
-        return Observation(Fraction(len(reads)), now)
-
-    rate = FeedRate(observe, 7200, lambda: now)
-    for now, expected in ((10_000, 1), (13_599, 1), (13_600, 2)):
-        await rate.refresh()
-        assert rate.wei_per_usd() == expected, now
-    now, down = 13_600 + 7200, True
-    await rate.refresh()
-    assert rate.wei_per_usd() == 2
-    now += 1
-    with pytest.raises(RateUnavailable):
-        rate.wei_per_usd()
+        assert why in await ethereum.readiness()

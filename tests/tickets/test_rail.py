@@ -1,4 +1,4 @@
-"""Challenges and payments, as a payer meets them."""
+"""Which payments are credited, and which are refused."""
 
 import asyncio
 import base64
@@ -15,7 +15,7 @@ from ce_gateway_tickets.keys import Key
 from ce_gateway_tickets.ticket import M, minimal
 from tests.support.programs import free_port
 from tests.support.tickets import Payer
-from tests.tickets.prices import CERTAIN, FEE, FIXED, LIVE, PER_SECOND
+from tests.tickets.prices import CERTAIN, FEE, FIXED, PER_SECOND
 
 
 def edited(headers, name, edit):
@@ -27,17 +27,6 @@ def edited(headers, name, edit):
 async def credited(orch):
     earned = await orch.gateway.store.get("earned/tickets/echo") or b"0"
     return Fraction(earned.decode())
-
-
-async def test_discovery_gives_prices_in_wei_rounded_up(world):
-    orch = await world.open(LIVE)
-    await orch.register(runner_id="r2", price_info={"price": "1", "unit": "hour"})
-    await orch.register(runner_id="r3", price_info=FIXED)
-    assert [runner["price_info"] for runner in await orch.runners()] == [
-        {"price": PER_SECOND, "currency": "wei", "unit": "seconds", "price_usd": 0.0002},
-        {"price": 138888888889, "currency": "wei", "unit": "seconds", "price_usd": 1 / 3600},
-        {"price": FEE, "currency": "wei", "unit": "fixed", "price_usd": 0.001},
-    ]
 
 
 async def test_one_ticket_buys_one_fixed_call_and_the_app_sees_no_payment(world, app):
@@ -58,38 +47,6 @@ async def test_one_ticket_buys_one_fixed_call_and_the_app_sees_no_payment(world,
     assert not any(name in request.headers for name in headers)
     assert await credited(orch) == challenge.params.ev
     assert await orch.metric("tickets_accepted_total") == 1
-
-
-async def test_a_request_with_no_usable_address_gets_an_error_and_no_challenge(dev):
-    await dev.open()
-    half = {wire.PAYMENT: (await dev.challenge()).pay()[wire.PAYMENT]}
-    for headers in ({}, half, {wire.PAYER: "0x12"}, {wire.PAYER: "0x" + "g" * 40}):
-        response = await dev.ask(headers)
-        assert response.status == 402
-        assert list(await response.json()) == ["error"]
-    lower = await dev.payer.challenged(await dev.ask({wire.PAYER: dev.payer.address.lower()}))
-    assert (await dev.ask(lower.pay())).status == 200
-
-
-async def test_challenges_store_nothing_and_ask_the_node_nothing(ethereum):
-    orch = await ethereum.open(chain={"poll_interval": "1h", "max_head_age": "2h"})
-    store, transact, writes = orch.gateway.store, orch.gateway.store.transact, []
-
-    def noted(change):
-        def run(tx):
-            result = change(tx)
-            writes.extend(key for key in tx.writes if not key.startswith("clock/"))
-            return result
-
-        return transact(run)
-
-    store.transact, calls = noted, len(ethereum.relay.calls)
-    challenges = [await ethereum.challenge(Payer()) for _ in range(50)]
-    await challenges[0].refreshed(orch.http, orch.url)
-    assert len({challenge.params.rand_hash for challenge in challenges}) == 50
-    assert (writes, len(ethereum.relay.calls)) == ([], calls)
-    await ethereum.session()
-    assert writes and len(ethereum.relay.calls) > calls
 
 
 async def test_of_racing_copies_of_a_payment_one_is_credited(dev):
@@ -200,36 +157,6 @@ async def test_one_copy_of_the_creation_round_is_enough(dev):
         assert (await dev.top_up(challenge, headers)).status == 200
 
 
-async def test_a_refresh_renews_the_parameters_and_keeps_the_price(world, http):
-    orch = await world.open(tickets={"params_lifetime_blocks": 1000})
-    old = await world.session(20)
-    await orch.register(secret=world.secret, **world.runner | {"price_info": {"price": 1}})
-    new = await old.refreshed(http, orch.url)
-    assert (new.manifest_id, new.price) == (old.manifest_id, old.price)
-    assert new.params.rand_hash != old.params.rand_hash
-    assert (await world.top_up(new, new.pay())).status == 200
-    assert (await world.top_up(old, old.pay())).status == 200
-
-
-async def test_refresh_is_at_the_origin_too_and_refuses_strangers(orchestrator, http):
-    sections = {"chain": {"network": "dev"}, "tickets": {}}
-    orch = await orchestrator(sections=sections, service_url="http://gpu.example/lp")
-    origin, orch.url, payer = orch.url, f"{orch.url}/lp", Payer()
-    await orch.register(price_info=LIVE)
-    challenge = await payer.challenged(await orch.try_reserve(headers=payer.headers))
-    for base in (origin, orch.url):
-        assert (await challenge.refreshed(http, base)).payment_url == challenge.payment_url
-    for body, status in (
-        ({"sender": Payer().address, "manifest_id": challenge.manifest_id}, 404),
-        ({"sender": payer.address, "manifest_id": "session_\u00e9"}, 404),
-        ({"sender": payer.address, "manifest_id": ""}, 400),
-        ({"sender": "0x12", "manifest_id": challenge.manifest_id}, 400),
-        ({"sender": 1e300}, 400),
-        ([], 400),
-    ):
-        assert (await http.post(f"{origin}/refresh-payment", json=body)).status == status, body
-
-
 async def test_parameters_end_at_their_expiration_block(world):
     await world.open()
     challenge = await world.session(50)
@@ -277,19 +204,11 @@ async def test_a_disk_fault_answers_503_and_the_same_payment_then_counts(dev):
     assert await orch.metric("ticket_winners_total") == len(await dev.winners()) == 22
 
 
-async def test_no_ticket_is_taken_while_there_is_no_room_for_a_winner(dev, http):
-    orch = await dev.open(tickets=CERTAIN | {"max_winners": 20})
+async def test_no_ticket_is_taken_while_there_is_no_room_for_a_winner(dev):
+    await dev.open(tickets=CERTAIN | {"max_winners": 20})
     challenge = await dev.session(20)
     assert (await dev.top_up(challenge, challenge.pay())).status == 503
-    assert "max_winners" in await (await http.get(f"{orch.admin_url}/readyz")).text()
-
-
-async def test_a_price_that_payers_cannot_meet_is_pointed_out(dev, caplog):
-    orch = await dev.open()
-    assert "cannot make its first payment" not in caplog.text
-    await orch.register(runner_id="dear", price_info={"price": 100})
-    assert 'runner "dear": a signer with default limits cannot make' in caplog.text
-    assert (await orch.heartbeat(runner_id="r3", price_info={"price": 10**9})).status == 400
+    assert "max_winners" in await dev.readiness()
 
 
 @pytest.mark.parametrize("seed", range(3))
