@@ -127,6 +127,13 @@ async def test_a_redirect_needs_a_grant_of_its_own(source, finder, app, orchestr
     assert await (await finder(source(away))).read() == []
 
 
+async def test_grants_do_not_restrict_the_urls_that_are_listed(source, finder, app, orchestrator):
+    ungranted = (await orchestrator()).url
+    only = source([entry(runner("a", url=f"{ungranted}/a"), address=ungranted)])
+    (listed,) = await (await finder(only, discovery_grants=[app.address])).read()
+    assert (listed["address"], listed["runners"][0]["url"]) == (ungranted, f"{ungranted}/a")
+
+
 async def test_a_webhook_supplies_keeps_and_clears_the_sources(source, finder):
     one, two = source([entry(runner("a"))]), source([entry(runner("b"))])
     listed = [{"address": f"{each.url}/discovery?key=hunter2"} for each in (one, two)]
@@ -165,6 +172,12 @@ async def test_a_hook_sees_the_signers_role_and_filters_apply_to_its_result(sour
     assert names(await signer.read("?app=signer")) == ["a"]
 
 
-async def test_a_list_and_a_webhook_together_are_refused(source, finder):
-    with pytest.raises(ConfigError, match="not both"):
-        await finder(source([]), orchestrator_webhook="https://hook.test")
+async def test_unusable_webhook_settings_say_what_to_change(source, finder):
+    url = source([]).url
+    for settings, advice in (
+        ({"orchestrator_webhook": url, "orchestrators": [url]}, "not both"),
+        ({"orchestrator_webhook_headers": "A: b"}, "needs orchestrator_webhook_file"),
+        ({"orchestrator_webhook": url.replace("//", "//a:b@")}, "no user name"),
+    ):
+        with pytest.raises(ConfigError, match=advice):
+            await finder(**settings)

@@ -2,6 +2,7 @@
 
 import asyncio
 import gzip
+from datetime import UTC, datetime
 
 import pytest
 from aiohttp import web
@@ -132,3 +133,16 @@ async def test_a_private_source_needs_a_grant(source, discovery, caplog):
     assert not only.requests
     assert "discovery.grants" in caplog.text
     assert (await service.http.get(f"{service.gateway.urls['admin']}/readyz")).status == 200
+
+
+async def test_a_listing_dates_each_source_by_its_last_good_poll(source, discovery, finder):
+    only, began = source([entry(runner("a", 100))]), datetime.now(UTC)
+    service, signer = await discovery(only, source(500)), await finder(only)
+    for name in "ab":
+        only.answer = [entry(runner(name, 100))]
+        (node,) = (await service.shows(name))[0]["nodes"]
+        (listed,) = await signer.shows(name)
+        for stamp in node["queried_at"], listed["last_seen"]:
+            assert stamp.endswith("Z")
+            assert began <= datetime.fromisoformat(stamp) <= datetime.now(UTC)
+        began = datetime.now(UTC)

@@ -1,6 +1,9 @@
 """Which records a collector keeps, and in what form."""
 
 import json
+import time
+from datetime import datetime, timedelta
+from types import SimpleNamespace
 
 import pytest
 
@@ -91,3 +94,30 @@ async def test_undated_records_are_stamped_only_on_request(source, discovery, ca
     assert "go-livepeer" in caplog.text
     nodes, listed = await (await discovery(legacy, accept_undated=True)).shows("a")
     assert listed["runners"][0]["observed_at"] == nodes["nodes"][0]["queried_at"]
+
+
+@pytest.fixture(params=["discovery", "finder"])
+def collector(request):
+    return request.getfixturevalue(request.param)
+
+
+async def test_a_timestamp_must_be_valid_and_at_most_30_seconds_ahead(
+    source, collector, monkeypatch
+):
+    now = datetime.fromisoformat(ago(0)[:19] + "Z")
+    clock = SimpleNamespace(time=now.timestamp, perf_counter=time.perf_counter)
+    monkeypatch.setattr("ce_gateway_discovery.source.time", clock)
+    limit = (now + timedelta(seconds=30)).isoformat()[:19]
+    stamps = {"at": f"{limit}Z", "past": f"{limit}.001Z", "none": None, "bad": limit}
+    only = source([entry(*(runner(name, observed_at=stamp) for name, stamp in stamps.items()))])
+    assert (await (await collector(only)).shows("at"))[-1]["runners"][0]["observed_at"] == stamps[
+        "at"
+    ]
+
+
+async def test_within_a_source_a_tie_keeps_the_first_entry_and_the_first_runner(source, collector):
+    first = runner("a", version="first")
+    later = first | {"version": "later"}
+    only = source([entry(first, later, address="https://z.test"), entry(later)])
+    kept = (await (await collector(only)).shows("a"))[-1]
+    assert (kept["address"], kept["runners"][0]["version"]) == ("https://z.test", "first")

@@ -1,6 +1,7 @@
 """The outbox while no broker answers."""
 
 import asyncio
+import json
 import resource
 import sqlite3
 import stat
@@ -10,8 +11,10 @@ import pytest
 
 from ce_gateway import ConfigError
 from ce_gateway.gateway import Gateway, load_config
+from ce_gateway.routing import encode_json
+from ce_gateway_kafka.outbox import Outbox
 from tests.support.programs import free_port
-from tests.support.signer import SIGNER, Signer
+from tests.support.signer import SIGNER, Recorder, Signer, challenge
 from tests.support.waiting import eventually
 
 
@@ -43,12 +46,39 @@ async def test_a_full_outbox_refuses_payments_and_holds_every_one_it_returned(si
     assert await service.metric("signer_kafka_oldest_event_age_seconds") > 0
 
 
-@pytest.mark.parametrize(("quota", "app_size"), [("256MiB", (1 << 20) - 1500), (5000, 5000)])
-async def test_an_event_that_could_never_be_sent_is_a_413(signer, quota, app_size):
+@pytest.mark.parametrize(("quota", "largest"), [("256MiB", (1 << 20) - 1024), (5000, 5000)])
+async def test_an_event_that_could_never_be_sent_is_a_413(signer, signer_clock, quota, largest):
+    await (await signer(recorder := Recorder())).pay()
+    room = largest - len(encode_json(recorder.events[0]))
     service = await signer(sections=offline(outbox_max_bytes=quota))
-    answer = await service.pay(app="a" * app_size)
+    answer = await service.pay(app="a" * (room + 1))
     assert (answer.status, list(answer.body)) == (413, ["error"])
-    assert ((await service.readiness())[0], (await service.pay()).status) == (200, 200)
+    assert (await service.readiness())[0] == 200
+    assert (await service.pay(app="a" * room)).status == 200
+    assert await service.metric("signer_kafka_pending_bytes") == largest
+
+
+async def test_an_event_stays_though_its_client_has_left_and_a_retry_adds_another(
+    signer, monkeypatch
+):
+    service, info, store = await signer(sections=offline()), challenge(), Outbox._store
+    path, cut_off = service.gateway.data_dir / "events.sqlite", asyncio.Event()
+
+    async def stall_once_stored(*arguments):
+        await store(*arguments)
+        try:
+            await asyncio.Event().wait()
+        finally:
+            cut_off.set()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Outbox, "_store", stall_once_stored)
+        paying = asyncio.create_task(service.pay(info))
+        await eventually(lambda: service.metric("signer_kafka_pending_events"))
+        paying.cancel()
+        await cut_off.wait()
+    assert (await service.pay(info)).status == 200
+    assert len({json.loads(payload)["id"] for payload in stored(path)}) == 2
 
 
 async def test_a_disk_that_cannot_be_written_stops_payments_until_it_recovers(spawn, http):

@@ -1,6 +1,7 @@
-"""One process, killed with SIGKILL and started again on the same data_dir."""
+"""One process, killed and started again on the same data_dir."""
 
 import asyncio
+import signal
 import sqlite3
 from contextlib import closing, suppress
 
@@ -12,6 +13,7 @@ from ce_gateway.sessions.session import decode_record
 from tests.support.orchestrator import BOOTSTRAP, Orchestrator
 from tests.support.process import run_command
 from tests.support.programs import EXAMPLES, free_port
+from tests.support.sdk import sdk_script
 from tests.support.waiting import eventually
 
 PREPAID = {"X-Prepaid-Key": "key"}
@@ -29,7 +31,8 @@ def durable(spawn, http, app):
     async def durable(**settings):
         settings |= {"listen": f"127.0.0.1:{free_port()}", "runner_grants": ["127.0.0.1"]}
         plugins = {"paths": [EXAMPLES / "prepaid.py"]}
-        process = await spawn({"orchestrator": settings, "plugins": plugins}, env=ENV)
+        sections = {"orchestrator": settings, "plugins": plugins, "shutdown_timeout": "100ms"}
+        process = await spawn(sections, env=ENV)
         return process, Orchestrator(process.urls, http, app)
 
     return durable
@@ -67,6 +70,40 @@ async def test_urls_credentials_and_numbering_outlive_a_kill(durable, http):
     event = await http.get(f"{runner['o2r']['url']}/{last_event}")
     assert int(event.headers["Lp-Trickle-Seq"]) >= last_event
     assert (await event.json())["session"] == session.session_id
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM], ids=lambda stop: stop.name)
+async def test_the_sdks_trickle_reader_carries_on_or_subscribes_again(durable, http, stack, stop):
+    async def reader(**options):
+        script = await stack.enter_async_context(sdk_script("reader", url=channel, **options))
+        assert await script.next() == "subscribed"
+        return script
+
+    async def waiting(count):
+        async def counted():
+            return await orch.metric("http_requests_in_flight", operation="trickle") == count
+
+        await eventually(counted)
+
+    process, orch = await durable(heartbeat_ttl="1h")
+    await orch.register()
+    session = await orch.reserve()
+    channel = await session.channel()
+    # By default it tries for two seconds, which a start on a busy machine can outlast.
+    patient = await reader(max_retries=200)
+    await http.post(f"{channel}/0", data=b"before")
+    assert await patient.next() == [0, "before"]
+    await waiting(1)
+
+    await process.kill(stop)
+    await process.start()
+    orch.admin_url = process.urls["admin"]
+    returning = await reader()
+    await waiting(2)
+    await http.post(f"{channel}/1", data=b"after")
+    assert [await patient.next(), await returning.next()] == [[1, "after"]] * 2
+    await session.stop()
+    assert [await patient.next(), await returning.next()] == [None, None]
 
 
 async def test_downtime_is_neither_debited_nor_counted_against_a_ttl(durable, http):

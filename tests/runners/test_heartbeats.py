@@ -1,6 +1,7 @@
 import asyncio
 import re
 import sys
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -75,7 +76,9 @@ async def test_unregistering_takes_the_runners_own_secret(orchestrator, http):
         url = f"{orch.url}/runners/r1/unregister"
         return (await http.post(url, headers={"Authorization": credential})).status
 
-    assert [await unregister(each) for each in (BOOTSTRAP, secret, secret)] == [401, 200, 404]
+    other = (await orch.register(runner_id="r2"))["heartbeat_secret"]
+    assert [await unregister(each) for each in (BOOTSTRAP, other, "")] == [401] * 3
+    assert [await unregister(secret) for _ in range(2)] == [200, 404]
     assert await session.end_reason() == "runner_unregistered"
     assert await orch.metric("session_releases_total", reason="runner_unregistered") == 1
     assert 'runner_id="r1"' not in await (await http.get(f"{orch.admin_url}/metrics")).text()
@@ -168,6 +171,16 @@ async def test_discovery_describes_runners_and_lists_the_freest_first(orchestrat
         "gpu": {"id": "3"},
     }
     assert (b["url"], b["gpu"]) == (f"{orch.url}/apps/b/app", {"name": "L4"})
+
+
+async def test_discovery_stamps_a_runner_at_the_time_of_each_answer(orchestrator):
+    orch = await orchestrator()
+    await orch.register()
+    for _ in range(2):
+        await asyncio.sleep(0.01)
+        asked = datetime.now(UTC) - timedelta(milliseconds=1)
+        (runner,) = await orch.runners()
+        assert asked <= datetime.fromisoformat(runner["observed_at"]) <= datetime.now(UTC)
 
 
 async def test_deep_json_is_refused_after_a_library_raises_the_recursion_limit(orchestrator, http):

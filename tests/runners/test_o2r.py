@@ -52,7 +52,8 @@ async def test_single_shot_calls_are_announced_too(orchestrator, http):
 async def test_a_quiet_channel_is_kept_alive(orchestrator, http, monkeypatch):
     monkeypatch.setattr("ce_gateway.orchestrator.state.KEEP_ALIVE_SECONDS", 0.05)
     orch = await orchestrator()
-    assert await read(http, (await orch.register())["o2r"]["url"], 0) == {"keep": "alive"}
+    url = (await orch.register())["o2r"]["url"]
+    assert [await read(http, url, index) for index in range(3)] == [{"keep": "alive"}] * 3
 
 
 async def test_only_the_orchestrator_writes_the_channel(orchestrator, http):

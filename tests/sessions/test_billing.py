@@ -1,7 +1,10 @@
 """The core's side of payment, on a rail whose proofs the test writes by hand."""
 
 import asyncio
+import itertools
+import random
 from fractions import Fraction
+from types import SimpleNamespace
 
 import aiohttp
 import pytest
@@ -9,6 +12,7 @@ from aiohttp import web
 
 from ce_gateway import Price, Refusal, hookimpl
 from ce_gateway.payments import Payment
+from ce_gateway.sessions.session import decode_record
 from tests.support.programs import free_port
 from tests.support.waiting import eventually
 
@@ -161,6 +165,42 @@ async def test_a_live_session_lasts_as_long_as_its_credit(paid, rail, http):
     assert (await http.post(payment_url, **pay(quoted, 3, 100))).status == 404
 
 
+@pytest.mark.parametrize("seed", range(3))
+async def test_a_session_is_charged_for_its_seconds_and_nothing_after_its_release(
+    paid, rail, http, seed
+):
+    draw, orch = random.Random(seed), await paid(LIVE, "persistent")
+    now, serials, sessions = 1000, itertools.count(), []
+    orch.gateway.clock.now = lambda: now
+    for _ in range(6):
+        quoted, credit = await manifest(await orch.try_reserve()), draw.randrange(300, 3000)
+        url = (await orch.reserve(**pay(quoted, next(serials), credit))).control_url
+        sessions.append(SimpleNamespace(id=quoted, url=url, credit=credit, charged=None))
+
+    for step in range(60):
+        now += draw.randrange(1500) if step < 50 else 60_000
+        await orch.skip(0)
+        owed = (now - 1000) // 1000 * 100
+        for each in sessions:
+            if each.charged is None and owed > each.credit:
+                each.charged = each.credit // 100 * 100
+        chosen, amount = draw.choice(sessions), draw.randrange(1, 500)
+        if draw.random() < 0.15:
+            await http.post(f"{chosen.url}/stop")
+            chosen.charged = owed if chosen.charged is None else chosen.charged
+        else:
+            paying = await http.post(
+                f"{chosen.url}/payment", **pay(chosen.id, next(serials), amount)
+            )
+            assert paying.status == (200 if chosen.charged is None else 404)
+            chosen.credit += amount * (chosen.charged is None)
+
+    for each in sessions:
+        record = decode_record(await orch.gateway.store.get(f"session/{each.id}"))
+        assert (record.credited, record.charged) == (each.credit, each.charged)
+    assert sorted(charged for _, charged in rail.ended) == sorted(each.charged for each in sessions)
+
+
 async def test_a_top_up_must_fit_its_session(paid, http):
     orch = await paid(LIVE, "persistent")
     first, second = [await manifest(await orch.try_reserve()) for _ in range(2)]
@@ -250,6 +290,7 @@ async def test_without_a_rail_a_priced_runner_is_free_and_says_so(orchestrator, 
     await orch.register(price_info=LIVE)
     session = await orch.reserve()
     assert "no payment rail is on" in caplog.text
+    assert (await http.post(f"{orch.url}/refresh-payment", json={})).status == 404
     assert "price_info" not in (await orch.runners())[0]
     assert (await http.post(f"{session.control_url}/payment")).status == 404
 

@@ -42,6 +42,23 @@ async def test_bad_callbacks_are_refused(session):
     assert (await session.callback("proxy", {})).status == 401
 
 
+async def test_each_callback_takes_only_its_own_sessions_token(orchestrator, http):
+    orch = await orchestrator()
+    await orch.register(capacity=2)
+    session, other = await orch.reserve(), await orch.reserve()
+    kept, _ = await session.channel("kept"), await other.channel()
+    for session.seen["Livepeer-Session-Token"] in "", other.seen["Livepeer-Session-Token"]:
+        for method, route, body in (
+            ("POST", "channels", {"channels": [{"name": "new"}]}),
+            ("DELETE", "channels", {"channels": ["kept"]}),
+            ("POST", "proxy", {}),
+            ("POST", "stop", None),
+        ):
+            assert (await session.callback(route, body, method)).status == 401, (method, route)
+    assert (await http.post(f"{kept}/0", data=b"frame")).status == 200
+    assert await session.end_reason() is None
+
+
 async def test_the_channel_quota_answers_503(orchestrator):
     orch = await orchestrator(sections={"trickle": {"max_channels": 1}})
     await orch.register()

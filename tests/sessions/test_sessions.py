@@ -109,6 +109,16 @@ async def test_stopping_a_session_ends_its_open_streams(orchestrator, app, http,
     assert "ended: client_stop" in caplog.text and session.session_id not in caplog.text
 
 
+async def test_a_stop_ends_one_session_and_the_next_heartbeat_leaves_it_out(orchestrator, http):
+    orch = await orchestrator()
+    secret = (await orch.register(capacity=2))["heartbeat_secret"]
+    await orch.register(runner_id="r2")
+    stopped, kept = await orch.reserve(), await orch.reserve()
+    assert (await http.post(kept.control_url.replace("/r1/", "/r2/") + "/stop")).status == 404
+    await stopped.stop()
+    assert (await orch.register(secret=secret))["session_ids"] == [kept.session_id]
+
+
 @pytest.mark.parametrize("mode", ["persistent", "single-shot"])
 async def test_a_runner_that_stops_its_session_can_still_answer(orchestrator, app, http, mode):
     async def last(request):
@@ -153,6 +163,26 @@ async def test_a_single_shot_call_holds_its_slot_until_it_ends(orchestrator, app
     stream.close()
     await eventually(lambda: app.open_requests == 0)
     assert (await orch.call()).status == 200
+
+
+async def test_each_single_shot_call_is_a_session_of_its_own(orchestrator, app, http):
+    orch = await orchestrator()
+    await orch.register(mode="single-shot", capacity=2)
+    forged = {"Livepeer-Session-Id": "forged", "Livepeer-Session-Token": "forged"}
+    stopped, kept = [await orch.call("/events", headers=forged) for _ in range(2)]
+    first, second = (request.headers for request in app.requests)
+    for name in forged:
+        assert len({first[name], second[name], "forged"}) == 3
+    path = f"r1/session/{first['Livepeer-Session-Id']}"
+    assert first["Livepeer-Session-Control"] == f"{orch.url}/runner/{path}"
+    assert first["Livepeer-Runner-Route"] == "r1"
+
+    assert (await http.post(f"{orch.url}/apps/{path}/stop")).status == 200
+    with pytest.raises(aiohttp.ClientPayloadError):
+        await stopped.read()
+    await eventually(lambda: app.open_requests == 1)
+    kept.content.read_nowait()
+    assert await kept.content.readany()
 
 
 async def test_plugins_see_sessions_start_and_end(orchestrator):

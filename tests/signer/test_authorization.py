@@ -20,7 +20,9 @@ def webhook(app):
     hook = SimpleNamespace(url=f"{app.url}/hook?k=1", calls=[], decision={"status": 200})
 
     async def handle(request):
-        hook.calls.append(SimpleNamespace(sent=request.headers, **await request.json()))
+        hook.calls.append(
+            SimpleNamespace(method=request.method, sent=request.headers, **await request.json())
+        )
         if callable(hook.decision):
             return await hook.decision(request)
         return web.json_response(hook.decision)
@@ -46,6 +48,8 @@ async def test_the_webhook_sees_the_clients_headers_and_the_proposed_state(
     headers = [("authorization", "Bearer client"), ("x-tag", "1"), ("x-tag", "2")]
     answer = await service.pay(challenge(2500), app="echo", headers=headers)
     (call,) = webhook.calls
+    assert (call.method, call.sent["Content-Type"]) == ("POST", "application/json")
+    assert vars(call).keys() - {"method", "sent"} == {"headers", "state"}
     assert (call.headers["Authorization"], call.headers["X-Tag"]) == (["Bearer client"], ["1", "2"])
     assert (call.sent.getall("X-List"), call.sent["Authorization"]) == (["a,b", "e"], "Bearer c:d")
     assert call.state == answer.state | {"AuthPolicy": ""}
@@ -70,7 +74,7 @@ async def test_a_rejection_has_the_webhooks_status_and_nothing_is_signed(
     webhook.decision = {"status": status, "reason": "private"}
     answer = await service.pay()
     assert (answer.status, signed, recorder.events) == (status, [], [])
-    assert "private" not in answer.message
+    assert "private" not in str((answer.body, answer.headers))
     assert ("Livepeer-Orchestrator-URL" in answer.headers) == (status == 480)
 
 
@@ -91,6 +95,7 @@ async def test_a_webhook_that_gives_no_valid_decision_is_a_502(signer, webhook, 
         {"status": 200, "padding": "x" * (1 << 20)},
         raw(text="yes"),
         raw(status=403, text='{"status": 200}'),
+        raw(status=201, text='{"status": 200}'),
         raw(status=307, headers={"Location": "/yes"}),
     ]
     for webhook.decision in decisions:
@@ -111,6 +116,18 @@ async def test_without_a_future_expiry_every_payment_is_authorized(signer, webho
     first = await service.pay()
     webhook.decision = {"status": 402}
     assert (await service.pay(after=first)).status == 402
+
+
+async def test_an_approval_is_reused_until_its_expiry_and_no_longer(signer, webhook, monkeypatch):
+    service, clock = await signer(auth_webhook=webhook.url), SimpleNamespace(**vars(time))
+    monkeypatch.setattr("ce_gateway_signer.webhook.time", clock)
+    expiry = int(time.time()) + 600
+    webhook.decision = {"status": 200, "expiry": expiry}
+    first = await service.pay(headers=claiming("ann"))
+    webhook.decision = {"status": 401}
+    for now, status in (expiry - 1, 200), (expiry, 401):
+        clock.time = lambda now=now: now
+        assert (await service.pay(after=first)).status == status
 
 
 async def test_a_cached_approval_keeps_its_identity(signer, webhook):

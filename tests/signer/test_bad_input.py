@@ -30,6 +30,7 @@ async def test_each_malformed_body_is_a_400(signer):
     bodies = [
         *(b"", b"{", b"[]", b"null", b"7", b"\xff\xfe", b"[" * 100_000, b'{"app":"\\ud800"}'),
         body(padding="x" * (1 << 20)),
+        *(b'{"type":"fixed"}', json.dumps({"orchestrator": wire.encode(challenge())}).encode()),
         *(body(type=kind) for kind in ("lv2v", "", None, 1, ["live"], {})),
         *(body(orchestrator=text) for text in ("", None, 5, "!!!", "é", "AAAA", "/////w==")),
         *(body(app=5), body(ManifestID=[]), body(ManifestID="other"), body(capabilities="CAE=")),
@@ -45,6 +46,7 @@ async def test_each_malformed_body_is_a_400(signer):
         *(challenge(win_prob=0), challenge(win_prob=M), challenge(face_value=1 << 256)),
         *(challenge(rand_hash=b"short"), challenge(round_hash=bytes(32))),
         *(challenge(creation_round=0), challenge(expiration_block=0), challenge(win_prob=1)),
+        *(challenge(recipient=b"r" * 21), challenge(round_hash=b"short")),
     ]
     bodies += [body(orchestrator=wire.encode(info)) for info in challenges]
     edits = [
@@ -68,6 +70,20 @@ async def test_unknown_keys_nulls_and_any_letter_case_are_accepted(signer):
     fields = {"ORCHESTRATOR": wire.encode(challenge()), "Type": "fixed", "manifestid": ""}
     fields |= {"state": None, "maxPrice": None, "capabilities": "", "inPixels": [1]}
     assert (await (await signer()).post(json=fields)).state["ManifestID"] == "manifest-1"
+
+
+async def test_a_challenge_is_read_by_protobufs_rules(signer):
+    service, whole = await signer(), challenge(price=1000).SerializeToString()
+
+    async def paid(data):
+        return await service.pay(base64.b64encode(data).decode())
+
+    # A second price_info with only a price in it; then field 3 as a number, and field 99.
+    merged = await paid(whole + bytes.fromhex("1a 02 08 07"))
+    skipped = await paid(whole + bytes.fromhex("18 07 9a06 01 00"))
+    assert (merged.state["FeeWei"], skipped.state["FeeWei"]) == ("7", "1000")
+    not_utf8, past_the_end = bytes.fromhex("0a 01 ff"), bytes.fromhex("0a 05 61")
+    assert [(await paid(whole + tail)).status for tail in (not_utf8, past_the_end)] == [400, 400]
 
 
 async def test_state_is_bound_to_its_session_and_cannot_be_edited(signer):

@@ -5,7 +5,7 @@ import pytest
 from ce_gateway import hookimpl
 from ce_gateway_tickets.chain import ChainUnavailable
 from ce_gateway_tickets.network import network_of
-from tests.support.signer import SIGNER, challenge
+from tests.support.signer import SIGNER, Recorder, challenge
 from tests.support.waiting import eventually
 
 QUICK = {"chain": {**SIGNER["chain"], "poll_interval": "20ms"}}
@@ -31,9 +31,10 @@ def funded(signer, monkeypatch):
     return funded
 
 
-async def test_the_face_value_is_held_to_a_share_of_the_deposit(funded):
-    service = await funded(deposit_multiplier=4)
-    service.funds = service.funds._replace(deposit=20_000)
+@pytest.mark.parametrize(("settings", "deposit"), [({}, 5000), ({"deposit_multiplier": 4}, 20_000)])
+async def test_the_face_value_is_held_to_a_share_of_the_deposit(funded, settings, deposit):
+    service = await funded(**settings)
+    service.funds = service.funds._replace(deposit=deposit)
     assert await service.statuses(challenge(ev=1000), challenge(ev=1001)) == [200, 400]
 
 
@@ -82,3 +83,14 @@ async def test_funds_that_go_during_authorization_are_a_500(funded):
     service = await funded(Slow())
     answer = await service.pay()
     assert (answer.status, answer.message) == (500, "the payment could not be made")
+
+
+async def test_a_chain_that_is_lost_during_authorization_is_a_500(funded, monkeypatch):
+    class Slow:
+        @hookimpl
+        def authorize_signing(self):
+            service.funds = ChainUnavailable("it is down")
+            monkeypatch.setattr("ce_gateway_signer.funds.monotonic", lambda: float("inf"))
+
+    service = await funded(Slow(), recorder := Recorder())
+    assert ((await service.pay()).status, recorder.events) == (500, [])

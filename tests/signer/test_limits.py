@@ -1,9 +1,12 @@
 """Price ceilings and ticket limits."""
 
+from fractions import Fraction
+
 import pytest
 
+from ce_gateway import hookimpl
 from ce_gateway_tickets.rate import Rate
-from tests.support.signer import WEI_PER_USD, challenge
+from tests.support.signer import WEI_PER_USD, Recorder, challenge
 
 TRILLION = 10**12
 
@@ -41,8 +44,12 @@ async def test_the_default_ticket_limits(signer):
     assert await service.statuses(*tickets, *values, *counts) == [200, 400] * 3
 
 
-async def test_without_a_rate_only_payment_and_readiness_stop(signer, monkeypatch):
-    service = await signer()
-    monkeypatch.setattr(Rate, "fault", "stale")
-    assert ((await service.pay()).status, (await service.readiness())[0]) == (503, 503)
-    assert await service.address()
+async def test_an_event_uses_the_rate_that_the_price_was_held_to(signer, monkeypatch):
+    class RateDoubles:
+        @hookimpl
+        def authorize_signing(self):
+            monkeypatch.setattr(Rate, "wei_per_usd", lambda rate: Fraction(2 * WEI_PER_USD))
+
+    service = await signer(RateDoubles(), recorder := Recorder())
+    await service.statuses(*[challenge(TRILLION, TRILLION)] * 2)
+    assert [event["data"]["computed_fee_usd"] for event in recorder.events] == ["0.002", "0.001"]

@@ -16,7 +16,8 @@ from ce_gateway_tickets.keys import Key, checksummed, parse_address, recover
 from ce_gateway_tickets.keystore import write_keystore
 from ce_gateway_tickets.network import network_of
 from tests.support.programs import ROOT
-from tests.support.signer import RECIPIENT, Recorder, challenge
+from tests.support.signer import RECIPIENT, SIGNER, Recorder, challenge
+from tests.tickets.prices import LIVE
 
 VECTORS = json.loads((ROOT / "tests" / "tickets" / "vectors.json").read_text())["vectors"]
 
@@ -115,6 +116,15 @@ async def test_a_cycle_that_credit_covers_is_skipped_and_billed_with_the_next(si
     assert (await service.pay(smaller, "live", first)).state["FeeWei"] == "1000"
 
 
+async def test_credit_is_topped_up_to_one_tickets_value_though_it_covers_the_fee(signer):
+    service, info = await signer(), challenge(price=100, ev=1000)
+    first = await service.pay(info)
+    second = await service.pay(info, after=first)
+    assert (first.nonces, first.state["Balance"]) == ([1], "900")
+    assert (second.nonces, second.state["Balance"]) == ([2], "1800")
+    assert (await service.pay(info, after=second)).status == 482
+
+
 @pytest.mark.parametrize("seed", range(3))
 async def test_ten_minutes_cost_ten_minutes_and_the_opening_credit(signer, signer_clock, seed):
     draw, recorder = random.Random(seed), Recorder()
@@ -154,6 +164,28 @@ async def test_a_replica_with_the_key_continues_a_session_even_if_its_clock_is_b
     assert (await stranger.pay(info, "live", first)).status == 400
 
 
+async def test_tickets_signed_again_from_old_state_are_recorded_but_not_credited(
+    signer, orchestrator, http
+):
+    tickets = {"params_lifetime_blocks": 1000}
+    orch = await orchestrator(sections={"chain": SIGNER["chain"], "tickets": tickets})
+    orch.gateway.clock.now = lambda: 1
+    await orch.register(price_info=LIVE)
+    service = await signer(recorder := Recorder())
+    asked = await orch.try_reserve(headers={wire.PAYER: await service.address()})
+    offer = await asked.json()
+    info, named = offer["payment_params"], {"ManifestID": offer["manifest_id"]}
+    first = await service.pay(info, "live", **named)
+    await orch.reserve(headers=first.payment_headers)
+
+    once, again = [await service.pay(info, "live", first, **named) for _ in range(2)]
+    assert once.nonces[0] == again.nonces[0] == first.nonces[-1] + 1
+    assert len({event["id"] for event in recorder.events}) == 3
+    for answer, status in (once, 200), (again, 403):
+        top_up = await http.post(offer["payment_url"], headers=answer.payment_headers)
+        assert top_up.status == status
+
+
 async def test_new_randomness_resets_the_nonce_and_keeps_the_sequence_and_balance(signer):
     service = await signer()
     first = await service.pay(challenge(price=2500))
@@ -180,11 +212,14 @@ async def test_what_is_about_to_expire_needs_a_refresh(signer, signer_clock, mon
     chain = (await network_of(service.gateway)).chain
     head = chain.head()
     monkeypatch.setattr(chain, "head", lambda: head)
-    for info in challenge(auth_lasts=179), challenge(expiration_block=head.block + 1):
+    stale, fresh = challenge(), challenge()
+    stale.auth_token.expiration = int(signer_clock(0)) + 180
+    fresh.auth_token.expiration = stale.auth_token.expiration + 1
+    for info in stale, challenge(expiration_block=head.block + 1):
         answer = await service.pay(info)
         assert answer.status == 480
         assert answer.headers["Livepeer-Orchestrator-URL"] == "https://orch.example.com:8935"
-    for info in challenge(auth_lasts=181), challenge(expiration_block=head.block + 2):
+    for info in fresh, challenge(expiration_block=head.block + 2):
         assert (await service.pay(info)).status == 200
 
     hostile = challenge(auth_lasts=0)

@@ -132,11 +132,12 @@ def signer(start, http):
 
 @pytest.fixture
 def signer_clock(monkeypatch):
-    """Stops the clock of signers in this process. Call it to move on by some seconds."""
-    now = [datetime.now(UTC)]
+    """Stops the clock of signers in this process. Call it to move on; it returns Unix time."""
+    now = [datetime.now(UTC).replace(microsecond=0)]
     monkeypatch.setattr("ce_gateway_signer.signer.utc_now", lambda: now[0])
 
     def advance(seconds):
         now[0] += timedelta(seconds=seconds)
+        return now[0].timestamp()
 
     return advance

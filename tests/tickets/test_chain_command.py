@@ -62,10 +62,14 @@ async def test_funds_move_only_with_submit(world, operator):
     assert (await operator(*fund, "--submit"))[0] == 0
     assert (await funds())[:2] == (1000 * ETH + ETH // 10, 1002 * ETH)
     assert (await operator("unlock", "--submit"))[0] == 0
+    assert "Nothing was sent" in (await operator("cancel-unlock"))[1]
+    assert (await funds()).withdraw_round
     status, out = await operator("withdraw", "--submit")
     assert status == 1 and "account is locked" in out
     if world.anvil:
         await world.rounds(2)
+        assert "Nothing was sent" in (await operator("withdraw"))[1]
+        assert (await funds()).deposit
         assert (await operator("withdraw", "--submit"))[0] == 0
         assert (await funds())[:2] == (0, 0)
     else:
@@ -77,6 +81,7 @@ async def test_the_redeemers_key_is_used_only_knowingly(world, operator):
     assert "no fees" in (await operator("withdraw-fees"))[1]
     await world.blocks(1000)
     await eventually(world.settled)
+    assert "Nothing was sent" in (await operator("withdraw-fees"))[1]
     assert await world.chain.earned_fees(world.key.address) == FACE
     status, out = await operator("withdraw-fees", "--submit")
     assert status == 2 and "--beside-redeemer" in out

@@ -17,6 +17,16 @@ async def test_discovery_gives_prices_in_wei_rounded_up(world):
     ]
 
 
+async def test_a_prices_unit_and_currency_are_trimmed_and_lowercased(dev):
+    orch = await dev.open(LIVE | {"unit": " Hour ", "currency": "\tUSD "})
+    await orch.register(runner_id="r2", price_info=FIXED | {"unit": " FIXED\n", "currency": "Usd"})
+    prices = [runner["price_info"] for runner in await orch.runners()]
+    assert [(each["price"], each["unit"]) for each in prices] == [
+        (PER_SECOND, "seconds"),
+        (FEE, "fixed"),
+    ]
+
+
 async def test_a_request_with_no_usable_address_gets_an_error_and_no_challenge(dev):
     await dev.open()
     half = {wire.PAYMENT: (await dev.challenge()).pay()[wire.PAYMENT]}

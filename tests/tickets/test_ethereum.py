@@ -3,6 +3,7 @@
 import asyncio
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
@@ -11,6 +12,7 @@ from ce_gateway import ConfigError
 from ce_gateway_tickets.chain import ChainUnavailable
 from ce_gateway_tickets.keys import Key, checksummed
 from tests.support.anvil import BY_HAND
+from tests.support.signer import challenge as made_up_challenge
 from tests.support.waiting import eventually
 from tests.tickets.prices import CERTAIN, FACE
 
@@ -97,22 +99,35 @@ async def test_another_chain_or_controller_stops_start_up(ethereum):
             await ethereum.open(chain=chain)
 
 
-async def test_on_arbitrum_the_clock_is_the_l1_block_and_never_goes_back(ethereum):
-    l1, age = 24_000_000, 0
+@pytest.fixture
+def arbitrum(ethereum):
+    """Makes the node's blocks carry this L1 number, and be this many seconds old."""
+    block = SimpleNamespace(l1=24_000_000, age=0)
 
     async def as_arbitrum(call, forward):
-        reply = await forward()
-        reply["result"] |= {"l1BlockNumber": hex(l1), "timestamp": hex(int(time.time()) - age)}
+        reply, mined = await forward(), int(time.time()) - block.age
+        reply["result"] |= {"l1BlockNumber": hex(block.l1), "timestamp": hex(mined)}
         return reply
 
     ethereum.relay.intercept["eth_getBlockByNumber"] = as_arbitrum
+    return block
+
+
+async def test_on_arbitrum_a_signer_counts_l1_blocks_to_expiry(ethereum, arbitrum, signer):
+    sections = await ethereum.sections({"network": "arbitrum"})
+    service = await signer(sections={"chain": sections["chain"]}, **sections["tickets"])
+    offers = [made_up_challenge(expiration_block=arbitrum.l1 + left) for left in (1, 2)]
+    assert await service.statuses(*offers) == [480, 200]
+
+
+async def test_on_arbitrum_the_clock_is_the_l1_block_and_never_goes_back(ethereum, arbitrum):
     await ethereum.open(chain={"network": "arbitrum"})
     challenge = await ethereum.session(50)
     assert challenge.params.expiration_block == 24_000_040
-    for l1, status in ((24_000_039, 200), (24_000_040, 403), (24_000_000, 403)):
+    for arbitrum.l1, status in ((24_000_039, 200), (24_000_040, 403), (24_000_000, 403)):
         await ethereum.blocks(100)
-        assert (await ethereum.top_up(challenge, challenge.pay())).status == status, l1
-    age = 601
+        assert (await ethereum.top_up(challenge, challenge.pay())).status == status, arbitrum.l1
+    arbitrum.age = 601
     with pytest.raises(ChainUnavailable):
         await ethereum.chain.refresh()
 

@@ -49,6 +49,24 @@ async def test_one_ticket_buys_one_fixed_call_and_the_app_sees_no_payment(world,
     assert await orch.metric("tickets_accepted_total") == 1
 
 
+async def test_payment_headers_reach_no_app_by_a_session_a_proxy_or_a_free_call(dev, app, http):
+    orch = await dev.open()
+    await orch.register(runner_id="free", mode="single-shot", proxy=True)
+    challenge = await dev.session()
+    headers = challenge.pay()
+    for path in (f"apps/r1/session/{challenge.manifest_id}/app", "apps/free/app", "run/free"):
+        assert (await http.get(f"{orch.url}/{path}", headers=headers)).status == 200
+    assert [name for request in app.requests for name in headers if name in request.headers] == []
+
+
+async def test_of_racing_first_payments_for_one_manifest_one_buys_a_call(dev, app):
+    orch = await dev.open(FIXED, "single-shot")
+    challenge = await dev.challenge()
+    answers = await asyncio.gather(*map(dev.ask, [challenge.pay(), challenge.pay()] * 5))
+    assert sorted(answer.status for answer in answers) == [200] + [402] * 5 + [403] * 4
+    assert (len(app.requests), await credited(orch)) == (1, challenge.params.ev)
+
+
 async def test_of_racing_copies_of_a_payment_one_is_credited(dev):
     orch = await dev.open()
     challenge = await dev.session()
