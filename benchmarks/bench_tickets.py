@@ -57,10 +57,14 @@ async def in_parallel(jobs: Sequence[Callable[[], Awaitable[T]]], clients: int) 
     return results
 
 
-async def cpu_each(pid: int, jobs: Sequence[Callable[[], Awaitable[T]]]) -> tuple[float, list[T]]:
-    before = cpu_seconds(pid)
+async def cpu_each(
+    pid: int, jobs: Sequence[Callable[[], Awaitable[T]]], bare: Callable[[], float]
+) -> tuple[tuple[float, float], list[T]]:
+    """One job's CPU, and the bare cost on either side of it, since the machine's speed drifts."""
+    bare_before, before = bare(), cpu_seconds(pid)
     results = await in_parallel(jobs, CLIENTS)
-    return (cpu_seconds(pid) - before) / len(jobs), results
+    cpu = (cpu_seconds(pid) - before) / len(jobs)
+    return (cpu, (bare_before + bare()) / 2), results
 
 
 class Market:
@@ -152,17 +156,19 @@ async def measure(folder: Path) -> list[Result]:
         for tickets, (usd, count, target) in BATCHES.items():
             url = await market.offer(f"paid{tickets}", usd)
             rounds: dict[str, list[tuple[float, float]]] = {}
+            # Each ticket, the segment and the state are signed; the state is not sent on.
+            signing = partial(bare_seconds, tickets + 2, 0)
+            verifying = partial(bare_seconds, 0, tickets + 1)
             for _ in range(1 + ROUNDS):
-                # Each ticket, the segment and the state are signed; the state is not sent on.
-                signing, verifying = bare_seconds(tickets + 2, 0), bare_seconds(0, tickets + 1)
                 jobs = await market.signing_jobs(url, recording.urls["signer"], count)
-                recorded, _ = await cpu_each(recording.pid, jobs)
+                recorded, _ = await cpu_each(recording.pid, jobs, signing)
                 jobs = await market.signing_jobs(url, signer, count)
-                signed, payments = await cpu_each(tested.pid, jobs)
-                called, _ = await cpu_each(tested.pid, market.paid_calls(url, payments, tickets))
-                rounds.setdefault("signer request", []).append((signed, signing))
-                rounds.setdefault("signer request with outbox", []).append((recorded, signing))
-                rounds.setdefault("paid call", []).append((called, verifying))
+                signed, payments = await cpu_each(tested.pid, jobs, signing)
+                calls = market.paid_calls(url, payments, tickets)
+                called, _ = await cpu_each(tested.pid, calls, verifying)
+                rounds.setdefault("signer request", []).append(signed)
+                rounds.setdefault("signer request with outbox", []).append(recorded)
+                rounds.setdefault("paid call", []).append(called)
             for name, (_warm_up, *kept) in rounds.items():
                 what = f"{name}, {tickets} ticket{'s' * (tickets > 1)}: CPU"
                 micros = statistics.median(cpu for cpu, _ in kept) * 1e6

@@ -8,18 +8,19 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ce_gateway.errors import ConfigError
+from ce_gateway.groups import Groups, Outcome
 
 T = TypeVar("T")
-MAX_WAITING = 50_000
-_Job = tuple[Callable[[sqlite3.Connection], Any], asyncio.Future[Any]]
+_Work = Callable[[sqlite3.Connection], Any]
 
 
 class Database:
     def __init__(self, connection: sqlite3.Connection, thread: ThreadPoolExecutor) -> None:
         self._connection = connection
         self._thread = thread
-        self._waiting: list[_Job] = []
-        self._writer: asyncio.Task[None] | None = None
+        self._groups = Groups[_Work](
+            lambda jobs: asyncio.wrap_future(thread.submit(self._commit, jobs))
+        )
 
     @classmethod
     async def open(cls, path: Path, migrations: Sequence[Sequence[str]]) -> "Database":
@@ -36,42 +37,23 @@ class Database:
 
         Cancelling the caller does not stop it. A disk fault raises `sqlite3.Error`.
         """
-        if len(self._waiting) >= MAX_WAITING:
+        if self._groups.full:
             raise sqlite3.OperationalError("too many writes are waiting for the disk")
-        done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._waiting.append((work, done))
-        if self._writer is None:
-            self._writer = asyncio.create_task(self._write())
-        return await done
+        result: T = await self._groups.join(work)
+        return result
 
     async def close(self) -> None:
-        if self._writer:
-            await self._writer
+        await self._groups.idle()
         await asyncio.wrap_future(self._thread.submit(self._connection.close))
         self._thread.shutdown()
 
-    async def _write(self) -> None:
-        try:
-            while self._waiting:
-                jobs, self._waiting = self._waiting, []
-                outcomes = await asyncio.wrap_future(self._thread.submit(self._commit, jobs))
-                for (_, done), (result, error) in zip(jobs, outcomes, strict=True):
-                    if done.cancelled():
-                        continue
-                    if error is None:
-                        done.set_result(result)
-                    else:
-                        done.set_exception(error)
-        finally:
-            self._writer = None
-
-    def _commit(self, jobs: list[_Job]) -> list[tuple[Any, Exception | None]]:
+    def _commit(self, jobs: list[_Work]) -> list[Outcome]:
         db = self._connection
-        outcomes: list[tuple[Any, Exception | None]] = []
+        outcomes: list[Outcome] = []
         try:
             with db:
                 db.execute("BEGIN IMMEDIATE")
-                for work, _ in jobs:
+                for work in jobs:
                     db.execute("SAVEPOINT job")
                     try:
                         outcomes.append((work(db), None))

@@ -4,6 +4,7 @@ import hmac
 import io
 import os
 import re
+import time
 
 ID = re.compile(r"[A-Za-z0-9_-]{1,128}")
 _BASE32 = b"abcdefghijklmnopqrstuvwxyz234567" * 8
@@ -22,6 +23,14 @@ def random_bytes(size: int) -> bytes:
     while len(taken := _entropy.read(size)) < size:
         _entropy = io.BytesIO(os.urandom(max(size, 4096)))
     return taken
+
+
+def ordered_bytes(size: int) -> bytes:
+    """Random but for the first three, which tell the time within about four seconds.
+
+    Store keys that are made of them lie together, so a group of commits touches few pages.
+    """
+    return (time.time_ns() >> 8 & 0xFFFFFF).to_bytes(3) + random_bytes(size - 3)
 
 
 def random_id(length: int) -> str:

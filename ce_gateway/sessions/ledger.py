@@ -2,6 +2,7 @@
 
 import hashlib
 from fractions import Fraction
+from math import lcm
 
 import msgspec
 
@@ -33,7 +34,7 @@ def credit(tx: Transaction, payment: Payment, app: str) -> Amount:
     for key, value in payment.records.items():
         tx.put(key, value)
     earned = f"earned/{payment.terms.rail}/{app}"
-    tx.put(earned, dump(load(tx.get(earned) or b"0") + amount))
+    tx.put(earned, _plus(tx.get(earned) or b"0", amount))
     return amount
 
 
@@ -90,6 +91,14 @@ def _require_enough(terms: Terms, amount: Amount) -> None:
 
 def _replay() -> Refusal:
     return Refusal(403, "this payment has already been used", reason="replay")
+
+
+def _plus(stored: bytes, amount: Amount) -> bytes:
+    """Exact, but not in lowest terms: reducing a sum of tickets takes two 256-bit gcds."""
+    top, _, bottom = stored.partition(b"/")
+    ours, theirs = int(bottom or 1), amount.denominator
+    parts = lcm(ours, theirs)
+    return b"%d/%d" % (int(top) * (parts // ours) + amount.numerator * (parts // theirs), parts)
 
 
 def dump(amount: Amount) -> bytes:

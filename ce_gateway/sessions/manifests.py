@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from ce_gateway.errors import Refusal
-from ce_gateway.ids import random_bytes
+from ce_gateway.ids import ordered_bytes
 from ce_gateway.money import Price, Unit
 from ce_gateway.payments import Terms
 from ce_gateway.runners.runner import Runner
@@ -36,7 +36,7 @@ class Manifests:
         body = b"".join(
             (
                 _VERSION,
-                random_bytes(8),
+                ordered_bytes(8),
                 expires_at.to_bytes(5),
                 bytes([quoted.unit == "fixed"]),
                 self._runner_tag(runner.id),

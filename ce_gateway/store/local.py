@@ -1,10 +1,9 @@
 """The store of one process: SQLite, written off the event loop in group commits.
 
-A transaction reads by primary key on the loop, through the writes that are still on their way.
-In WAL mode a reader waits for no writer, and an hour of replay guards costs no memory.
+A group's transactions run back to back on the loop, reading by primary key from one snapshot. In
+WAL mode a reader waits for no writer, and an hour of replay guards costs no memory.
 """
 
-import asyncio
 import logging
 import sqlite3
 import time
@@ -15,6 +14,7 @@ from typing import Any
 
 from ce_gateway.database import Database
 from ce_gateway.errors import ConfigError
+from ce_gateway.groups import Groups, Outcome
 from ce_gateway.store import Entry, Store, StoreUnavailable, T, Transaction, Watcher
 
 log = logging.getLogger(__name__)
@@ -27,15 +27,13 @@ MIGRATIONS = [
         "CREATE INDEX lapsing ON entries (keep_until) WHERE keep_until IS NOT NULL",
     ]
 ]
-MAX_WAITING = 50_000
 FORGET_AT_ONCE = 2_000
-BUSY_GROUP = 3
-GATHER_MILLISECONDS = 8
 
 #: A key is bound as bytes, because it may hold a client's text, which need not be UTF-8.
 _KEY = "CAST(? AS TEXT)"
 _SELECT = f"SELECT value FROM entries WHERE key = {_KEY}"
 _Writes = dict[str, Entry | None]
+_Change = Callable[[Transaction], Any]
 
 
 class LocalStore(Store):
@@ -46,12 +44,7 @@ class LocalStore(Store):
         self._database: Database | None = None
         self._reader: sqlite3.Connection | None = None
         self._watchers: defaultdict[str, list[Watcher]] = defaultdict(list)
-        #: The writes that the disk has now, and those that wait for the next group.
-        self._saving: _Writes = {}
-        self._next: _Writes = {}
-        self._waiting: list[tuple[_Writes, asyncio.Future[None]]] = []
-        self._last_group = 0
-        self._writer: asyncio.Task[None] | None = None
+        self._groups = Groups[_Change](self._commit)
 
     async def open(self) -> Database:
         if self._database is None:
@@ -67,24 +60,17 @@ class LocalStore(Store):
         return self._database
 
     async def transact(self, change: Callable[[Transaction], T]) -> T:
-        tx = Transaction(self._read)
-        try:
-            result = change(tx)
-        except Exception:
-            # A refusal may rest on a write that is under way, and stands only if that does.
-            await self._commit({})
-            raise
-        writes = tx.writes.items()
-        await self._commit({k: entry for k, entry in writes if entry or self._read(k) is not None})
+        if self._groups.full:
+            raise StoreUnavailable
+        result: T = await self._groups.join(change)
         return result
 
     async def scan(self, space: str) -> dict[str, bytes]:
-        await self._commit({})
+        await self.transact(lambda tx: None)
         return self._entries(space)
 
     async def watch(self, space: str, watcher: Watcher) -> None:
-        while self._writer is not None:
-            await asyncio.shield(self._writer)
+        await self._groups.idle()
         self._watchers[space].append(watcher)
         for name, value in self._entries(space).items():
             watcher(name, value)
@@ -93,8 +79,7 @@ class LocalStore(Store):
         """Nobody else writes, and `transact` has already waited for the watchers."""
 
     async def close(self) -> None:
-        if self._writer:
-            await self._writer
+        await self._groups.idle()
         if self._reader:
             self._reader.close()
             self._reader = None
@@ -114,23 +99,6 @@ class LocalStore(Store):
                 )
             except sqlite3.Error:
                 raise StoreUnavailable from None
-            self._end_snapshot()
-
-    def _read(self, key: str) -> bytes | None:
-        for writes in self._next, self._saving:
-            if key in writes:
-                entry = writes[key]
-                return None if entry is None else entry.value
-        if self._reader and not self._reader.in_transaction:
-            # One snapshot serves this turn of the loop: taking one costs several system calls.
-            self._query("BEGIN")
-            asyncio.get_running_loop().call_soon(self._end_snapshot)
-        rows = self._query(_SELECT, _stored(key))
-        return rows[0][0] if rows else None
-
-    def _end_snapshot(self) -> None:
-        if self._reader:
-            self._reader.rollback()
 
     def _entries(self, space: str) -> dict[str, bytes]:
         first, past = _stored(f"{space}/"), _stored(f"{space}0")
@@ -148,53 +116,48 @@ class LocalStore(Store):
             self._fail(f"cannot read {FILE}: {error}")
             raise StoreUnavailable from None
 
-    async def _commit(self, writes: _Writes) -> None:
-        # A read waits too if a write is under way, since it may have seen that write.
-        if writes or self._writer is not None:
-            if len(self._waiting) >= MAX_WAITING:
-                raise StoreUnavailable
-            done = asyncio.get_running_loop().create_future()
-            self._next |= writes
-            self._waiting.append((writes, done))
-            if self._writer is None:
-                self._writer = asyncio.create_task(self._write())
-            await done
+    async def _commit(self, changes: list[_Change]) -> list[Outcome]:
+        try:
+            outcomes, writes = self._run(changes)
+            if writes:
+                await self._save(dict(writes))
+        except Exception as error:
+            # Reads and refusals fail as well, since they may rest on the lost writes.
+            self._fail(f"cannot write to {FILE}: {error}")
+            return [(None, StoreUnavailable()) for _ in changes]
+        for key, entry in writes:
+            self._announce(key, entry)
+        return outcomes
 
-    async def _write(self) -> None:
-        while self._waiting:
-            if self._last_group >= BUSY_GROUP:
-                await self._gather()
-            self._last_group = len(self._waiting)
-            group, self._waiting = self._waiting, []
-            self._saving, self._next = self._next, {}
-            try:
-                if self._saving:
-                    await self._save(self._saving)
-            except Exception as error:
-                # Later transactions may have read the lost writes, so they fail as well.
-                group, self._waiting, self._next = group + self._waiting, [], {}
-                self._fail(f"cannot write to {FILE}: {error}")
-                for _, done in group:
-                    if not done.cancelled():
-                        done.set_exception(StoreUnavailable())
-                continue
-            finally:
-                self._end_snapshot()
-                self._saving = {}
-            for writes, done in group:
-                self._announce(writes)
-                if not done.cancelled():
-                    done.set_result(None)
-        self._writer = None
+    def _run(self, changes: list[_Change]) -> tuple[list[Outcome], list[tuple[str, Entry | None]]]:
+        outcomes: list[Outcome] = []
+        writes: list[tuple[str, Entry | None]] = []
+        latest: dict[str, bytes | None] = {}
 
-    async def _gather(self) -> None:
-        """Under load, let a group grow while writes keep coming: a commit's cost is shared."""
-        size = 0
-        for _ in range(GATHER_MILLISECONDS):
-            if len(self._waiting) == size:
-                return
-            size = len(self._waiting)
-            await asyncio.sleep(0.001)
+        def read(key: str) -> bytes | None:
+            if key not in latest:
+                rows = self._query(_SELECT, _stored(key))
+                latest[key] = rows[0][0] if rows else None
+            return latest[key]
+
+        # One snapshot serves them all: taking one costs several system calls.
+        self._query("BEGIN")
+        try:
+            for change in changes:
+                tx = Transaction(read)
+                try:
+                    outcomes.append((change(tx), None))
+                except Exception as error:
+                    outcomes.append((None, error))
+                    continue
+                for key, entry in tx.writes.items():
+                    if entry or read(key) is not None:
+                        latest[key] = entry.value if entry else None
+                        writes.append((key, entry))
+        finally:
+            if self._reader:
+                self._reader.rollback()
+        return outcomes, writes
 
     async def _save(self, writes: _Writes) -> None:
         puts = [(_stored(key), *entry) for key, entry in writes.items() if entry]
@@ -221,14 +184,13 @@ class LocalStore(Store):
             log.error("%s", fault)
         self.fault = fault
 
-    def _announce(self, writes: _Writes) -> None:
-        for key, entry in writes.items():
-            space, _, name = key.partition("/")
-            for watcher in self._watchers.get(space, ()):
-                try:
-                    watcher(name, None if entry is None else entry.value)
-                except Exception:
-                    log.exception('a watcher of "%s" failed', space)
+    def _announce(self, key: str, entry: Entry | None) -> None:
+        space, _, name = key.partition("/")
+        for watcher in self._watchers.get(space, ()):
+            try:
+                watcher(name, None if entry is None else entry.value)
+            except Exception:
+                log.exception('a watcher of "%s" failed', space)
 
 
 def _stored(key: str) -> bytes:

@@ -2,6 +2,7 @@
 
 import hmac
 import os
+import time
 from hashlib import blake2b
 
 from ce_gateway.payments import Terms
@@ -43,7 +44,8 @@ class Issuer:
                 head.round_hash,
             )
 
-        seed = os.urandom(32)
+        # It starts with the time, which orders the guards on these parameters in the store.
+        seed = time.time_ns().to_bytes(8) + os.urandom(24)
         win_prob = win_prob_for(settings.face_value, settings.ticket_ev, terms.price, terms.unit)
         return (
             wire.write_params(params(keccak(self._rand(params(b""), token)))),

@@ -72,8 +72,9 @@ def reveal(tx: Transaction, params: Params) -> None:
 
 
 def _guard(params: Params) -> str:
-    # The rand fixes the block, which keeps a group of commits on few pages of the store.
-    return f"ticket_nonces/{params.expiration_block}:{params.rand_hash.hex()}"
+    # The rand fixes the seed's value, whose start keeps a group of commits on few pages.
+    issued = int.from_bytes(params.seed) >> 192
+    return f"ticket_nonces/{issued:x}:{params.rand_hash.hex()}"
 
 
 class Winners:

@@ -1,0 +1,70 @@
+"""Group commit: jobs wait in order, and those that wait together share one write to the disk."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextvars import Context
+from typing import Any, Generic, TypeVar
+
+Job = TypeVar("Job")
+#: A job's result, or what it raised.
+Outcome = tuple[Any, Exception | None]
+
+MAX_WAITING = 50_000
+MAX_GROUP = 512
+#: After a group of this size, the next may grow for `GATHER_STEPS` pauses.
+BUSY_GROUP = 3
+GATHER_STEPS = 5
+GATHER_PAUSE = 0.003
+
+
+class Groups(Generic[Job]):
+    """`commit` gets one group at a time, and returns each job's outcome. It must not raise."""
+
+    def __init__(self, commit: Callable[[list[Job]], Awaitable[list[Outcome]]]) -> None:
+        self._commit = commit
+        self._waiting: list[tuple[Job, asyncio.Future[Any]]] = []
+        self._last_size = 0
+        self._writer: asyncio.Task[None] | None = None
+
+    @property
+    def full(self) -> bool:
+        return len(self._waiting) >= MAX_WAITING
+
+    def join(self, job: Job) -> asyncio.Future[Any]:
+        """Cancelling the future does not stop the job."""
+        done = asyncio.get_running_loop().create_future()
+        self._waiting.append((job, done))
+        if self._writer is None:
+            self._writer = asyncio.create_task(self._write(), context=Context())
+        return done
+
+    async def idle(self) -> None:
+        while self._writer is not None:
+            await asyncio.shield(self._writer)
+
+    async def _write(self) -> None:
+        try:
+            while self._waiting:
+                if self._last_size >= BUSY_GROUP:
+                    await self._gather()
+                group, self._waiting = self._waiting[:MAX_GROUP], self._waiting[MAX_GROUP:]
+                self._last_size = len(group)
+                outcomes = await self._commit([job for job, _ in group])
+                for (_, done), (result, error) in zip(group, outcomes, strict=True):
+                    if done.cancelled():
+                        continue
+                    if error is None:
+                        done.set_result(result)
+                    else:
+                        done.set_exception(error)
+        finally:
+            self._writer = None
+
+    async def _gather(self) -> None:
+        """Wait while jobs keep coming: a synced commit costs as much CPU as several requests."""
+        size = 0
+        for _ in range(GATHER_STEPS):
+            if not size < len(self._waiting) < MAX_GROUP:
+                return
+            size = len(self._waiting)
+            await asyncio.sleep(GATHER_PAUSE)
