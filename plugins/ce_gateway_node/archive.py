@@ -13,12 +13,13 @@ from typing import Any, Self, TypeVar
 
 import msgspec
 from msgspec.json import decode, encode
+from msgspec.structs import replace
 
 from ce_gateway.database import Database
 from ce_gateway.routing import shielded
 from ce_gateway_node.books import Block, Fact, Transaction
 from ce_gateway_node.records import Attempt
-from ce_gateway_node.state import Chain, State
+from ce_gateway_node.state import Chain, Job, State
 
 T = TypeVar("T")
 
@@ -147,7 +148,7 @@ class Archive:
                 self._write(_NO_ROW, kind, key)
                 if table is self.state.jobs:
                     own = self._node in (value.payer, value.host)
-                    self._write(_CLOSED_JOB, value.position, key, own, encode(value))
+                    self._write(_CLOSED_JOB, value.position, key, own, encode(_brief(value)))
             table.changed.clear()
         self._write(_TIP, self._node, self.position, self.record, encode(self.state.chain))
         self._unsaved.append(self._writes)
@@ -167,6 +168,11 @@ class Archive:
             read = msgspec.json.Decoder(table.row).decode
             rows = db.execute("SELECT key, value FROM state WHERE kind = ?", (kind,))
             table.update((key, read(value)) for key, value in rows)
+
+
+def _brief(job: Job) -> Job:
+    """Without what may be large: closed jobs are listed by the thousand, and never run again."""
+    return replace(job, workload=replace(job.workload, cmd=None, env=None), grant=None)
 
 
 def _execute(writes: _Writes, db: sqlite3.Connection) -> None:

@@ -3,10 +3,12 @@
 from ce_gateway_node import records as r
 from ce_gateway_node.books import Books, Effect, between
 from ce_gateway_node.identity import receipt_message, signed_by
-from ce_gateway_node.records import Entry, Invalid, Unknown
+from ce_gateway_node.records import Entry, Invalid, NetworkFull, Unknown
 from ce_gateway_node.state import Channel
 
 DEFAULT_BLOCKS = 8640
+#: Every paid gateway reads the whole list, and takes no receipts if it is too long to read.
+MAX_OPEN = 100_000
 
 
 def open_(books: Books, entry: Entry, opening: r.ChannelOpen) -> Effect:
@@ -20,6 +22,8 @@ def open_(books: Books, entry: Entry, opening: r.ChannelOpen) -> Effect:
         raise Invalid("expiry_height must be below 2^64")
     books.require_free(payer, "capacity", capacity)
     books.require_room_to_lock(payer)
+    if len(books.state.channels) >= MAX_OPEN:
+        raise NetworkFull(f"the network has at most {MAX_OPEN} open channels; try again later")
 
     def effect() -> None:
         account = books.state.accounts.edit(payer)

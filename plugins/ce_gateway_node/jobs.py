@@ -6,12 +6,13 @@ is over when its container is. A job holds its lock for as long as it is in `sta
 """
 
 from ce_gateway_node import records as r
-from ce_gateway_node.books import Books, Effect, Leg, between
+from ce_gateway_node.books import Books, Effect, Leg, between, footprint
 from ce_gateway_node.identity import settlement_message, signed_by
 from ce_gateway_node.records import Entry, InsufficientFunds, Invalid, Unknown
 from ce_gateway_node.state import Job, Stage
 
 EXPIRY_BLOCKS = 1440
+_UNFINISHED = (Stage.PENDING, Stage.CLAIMED, Stage.RUNNING)
 
 
 def bid(books: Books, entry: Entry, offer: r.JobBid) -> Effect:
@@ -22,6 +23,7 @@ def bid(books: Books, entry: Entry, offer: r.JobBid) -> Effect:
     if offer.host is None and books.state.accounts.view(payer).balance <= 0:
         raise InsufficientFunds("the balance is zero")
     books.require_room_to_lock(payer)
+    books.require_room_to_bid(payer, footprint(offer.workload, offer.grant))
 
     def effect() -> None:
         account = books.state.accounts.edit(payer)
@@ -40,6 +42,7 @@ def bid(books: Books, entry: Entry, offer: r.JobBid) -> Effect:
             created_ms=entry.time_ms,
         )
         books.state.jobs.put(job.id, job)
+        books.count_bid(job, +1)
         books.post(entry, offer.bid, Leg(payer, "out", offer.host))
 
     return effect
@@ -164,9 +167,6 @@ def expired(books: Books, job: Job) -> bool:
     return books.height > job.height + EXPIRY_BLOCKS
 
 
-_UNFINISHED = (Stage.PENDING, Stage.CLAIMED, Stage.RUNNING)
-
-
 def _open(books: Books, job_id: str) -> Job:
     if job_id not in books.state.jobs:
         raise Unknown("no open job has this id")
@@ -181,7 +181,7 @@ def _hosted(books: Books, entry: Entry, job_id: str, *stages: Stage) -> Job:
 
 
 def _release(books: Books, job: Job) -> None:
-    books.state.jobs.retire(job.id)
+    books.count_bid(books.state.jobs.retire(job.id), -1)
     account = books.state.accounts.edit(job.payer)
     account.locked_bids -= job.bid - job.paid
     account.open_locks -= 1

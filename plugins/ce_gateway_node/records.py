@@ -229,6 +229,10 @@ class InsufficientFunds(Invalid):
     pass
 
 
+class NetworkFull(Invalid):
+    pass
+
+
 class Unknown(Invalid):
     pass
 
@@ -279,7 +283,3 @@ def verified(data: bytes, network: str) -> Record:
     if not signed_by(record.signer, _DOMAIN + network.encode() + data[65:], data[1:65]):
         raise Invalid("the record is not signed for this network")
     return record
-
-
-def kind_of(body: Body) -> str:
-    return type(body).__name__

@@ -26,7 +26,7 @@ from ce_gateway_node.log import FileLog, Log, LogUnavailable
 from ce_gateway_node.machine import Machine
 from ce_gateway_node.mesh import Mesh
 from ce_gateway_node.node import Node, read_roots
-from ce_gateway_node.records import Genesis, InsufficientFunds, Invalid, Unknown
+from ce_gateway_node.records import Genesis, InsufficientFunds, Invalid, NetworkFull, Unknown
 from ce_gateway_node.sealer import seal_forever
 from ce_gateway_node.settings import NodeSettings
 from ce_gateway_node.signals_api import SignalsApi
@@ -40,6 +40,7 @@ _STATUSES: dict[type[Exception], int] = {
     InsufficientFunds: 402,
     Unknown: 404,
     BlockFull: 503,
+    NetworkFull: 503,
     LogUnavailable: 503,
     sqlite3.Error: 503,
 }

@@ -9,6 +9,9 @@ from ce_gateway_credits.bincode import blob, option, sequence, text, uint
 from ce_gateway_node.books import Books, Effect
 from ce_gateway_node.identity import Identity, signed_by
 from ce_gateway_node.records import BurnProof, Entry, Invalid, Signal
+from ce_gateway_node.state import Peer, Table
+
+MAX_ATLAS = 1024
 
 
 def signed_bytes(sender: str, signal: Signal) -> bytes:
@@ -65,6 +68,8 @@ def receive(books: Books, entry: Entry, signal: Signal) -> Effect:
         peer.next_signal = signal.nonce + 1
         said = {each.name: each.version for each in signal.capabilities}
         if "cpu" in said and "mem_mb" in said:
+            if not peer.seen_ms:
+                _make_room(peers)
             peer.seen_ms = entry.time_ms
             peer.cpu_cores, peer.mem_mb = said["cpu"], said["mem_mb"]
             peer.running_jobs = said.get("jobs", 0)
@@ -72,3 +77,11 @@ def receive(books: Books, entry: Entry, signal: Signal) -> Effect:
             peer.tunnel_url = signal.tunnel_url
 
     return effect
+
+
+def _make_room(peers: Table[Peer]) -> None:
+    """A full atlas forgets its stalest entry, since a refusal would keep new nodes out for good."""
+    listed = [(peer.seen_ms, id_) for id_, peer in peers.items() if peer.seen_ms]
+    if len(listed) >= MAX_ATLAS:
+        _, stalest = min(listed)
+        peers.put(stalest, Peer(peers[stalest].next_signal))
