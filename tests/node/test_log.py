@@ -15,11 +15,12 @@ from ce_gateway import ConfigError
 from ce_gateway.gateway import Gateway, load_config
 from ce_gateway_kafka.broker import Broker
 from ce_gateway_node import records
-from ce_gateway_node.identity import Identity
+from ce_gateway_node.identity import Identity, settlement_message
 from ce_gateway_node.kafka_log import KafkaLog
 from ce_gateway_node.log import FileLog, LogUnavailable
 from tests.support.kafka import PASSWORD, USERNAME, kafka  # noqa: F401
 from tests.support.node import CREDIT, Network
+from tests.support.podman import IMAGE
 from tests.support.waiting import eventually
 
 NOBODY = "ab" * 32
@@ -234,6 +235,33 @@ async def test_three_nodes_reach_one_tip_after_a_kill_and_a_broker_restart(on_to
         assert await received(node) == sent[::-1]
     assert (await same_tip([one, two, three]))["height"] > height
     await eventually(lambda: not one.gateway.faults()["node"], within=60)
+
+
+@on_kafka
+async def test_jobs_are_bid_for_deployed_killed_and_paid_over_kafka(on_topic, podman):
+    payer = await on_topic.node()
+    await payer.funded()
+    host = await on_topic.node(**podman.hosting, roots=[payer.id], heartbeat_interval="200ms")
+    work = {"image": IMAGE, "cpu_cores": 1, "mem_mb": 64, "duration_secs": 600, "bid": CREDIT}
+
+    job = (await payer.post("/jobs/bid", work))["job_id"]
+    assert (await payer.job(job, "awaiting_settlement"))["host"] == host.id
+    signature = payer.identity.sign(settlement_message(job, host.id, 1000))
+    await host.post(f"/jobs/{job}/settle", {"cost": 1000, "payer_sig": signature.hex()})
+
+    deployment = work | {"node_id": host.id, "cmd": ["sleep", "600"]}
+    deployed = (await payer.post("/mesh-deploy", deployment))["job_id"]
+    assert [each["State"]["Running"] for each in await podman.containers(deployed)] == [True]
+    await payer.post("/mesh-kill", {"node_id": host.id, "job_id": deployed})
+    cost = int((await payer.job(deployed, "settled"))["cost"])
+    assert 0 < cost < CREDIT
+    assert await podman.containers(job) == await podman.containers(deployed) == []
+
+    await payer.next_block()
+    for node in (payer, host, await on_topic.node()):
+        await node.next_block()
+        assert (await node.get(f"/history/{payer.id}"))["spent"] == str(1000 + cost)
+    assert await payer.get("/jobs") == await host.get("/jobs")
 
 
 @on_kafka
