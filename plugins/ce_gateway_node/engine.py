@@ -5,7 +5,7 @@ import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from json import dumps
 from typing import Any
 
@@ -37,8 +37,9 @@ class Missing(EngineRefused):
 class Container:
     id: str
     started: bool
-    #: None until it has exited.
-    ran_ms: int | None
+    exited: bool = False
+    #: So far, if it is still running.
+    ran_ms: int = 0
 
 
 class Engine:
@@ -48,6 +49,7 @@ class Engine:
         self._labels = {"ce.host": node, "ce.network": network}
         self._pull = pull
         self._runtime: str | None = None
+        self._skew = timedelta()
 
     async def close(self) -> None:
         await self._docker.close()
@@ -56,6 +58,8 @@ class Engine:
         """Check that the engine can enforce limits, and choose the runtime."""
         async with self._call(10):
             info, version = await self._docker.system.info(), await self._docker.version()
+        # It dates containers by its own clock, which may be another machine's.
+        self._skew = datetime.fromisoformat(info["SystemTime"]) - datetime.now(UTC)
         # Podman reports no CPU quota even where it enforces one.
         no_quota = info.get("CpuCfsQuota") is False and not _is_podman(version)
         if no_quota or info.get("MemoryLimit") is False:
@@ -87,12 +91,14 @@ class Engine:
             return None
         if not self._owns(shown["Config"]["Labels"] or {}):
             return None
-        state, ran_ms = shown["State"], None
-        if state["Status"] in ("exited", "stopped", "dead"):
-            began, ended = (datetime.fromisoformat(state[at]) for at in ("StartedAt", "FinishedAt"))
-            ran_ms = max(0, round((ended - began).total_seconds() * 1000))
-        started = state["Status"] not in ("created", "configured", "initialized")
-        return Container(shown["Id"], started, ran_ms)
+        state = shown["State"]
+        if state["Status"] in ("created", "configured", "initialized"):
+            return Container(shown["Id"], started=False)
+        exited = state["Status"] in ("exited", "stopped", "dead")
+        now = datetime.now(UTC) + self._skew
+        until = datetime.fromisoformat(state["FinishedAt"]) if exited else now
+        ran = until - datetime.fromisoformat(state["StartedAt"])
+        return Container(shown["Id"], True, exited, max(0, round(ran.total_seconds() * 1000)))
 
     async def launch(self, job: Job) -> str:
         """Start the job's container, unless an earlier process did, and return its id."""
@@ -103,7 +109,7 @@ class Engine:
                 made = await self._docker.containers.create(
                     self._definition(job), name=self._name(job.id)
                 )
-            container = Container(made.id, False, None)
+            container = Container(made.id, started=False)
         if not container.started:
             async with self._call():
                 await self._docker.containers.container(container.id).start()

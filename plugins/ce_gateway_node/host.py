@@ -1,10 +1,9 @@
-"""Runs jobs. It acts on the ledger's present state, never on a record, so replay starts nothing
-and a restart picks up the containers that the last process left running.
+"""Chooses the jobs that run here. It acts on the ledger's present state, never on a record, so
+replay starts nothing and a restart picks up the containers that the last process left running.
 """
 
 import asyncio
 import logging
-import time
 from contextlib import suppress
 
 from ce_gateway import Refusal
@@ -12,17 +11,14 @@ from ce_gateway_node import jobs
 from ce_gateway_node.books import Fact
 from ce_gateway_node.engine import Engine, EngineDown, EngineRefused
 from ce_gateway_node.grants import Denied, Use
-from ce_gateway_node.ledger import BlockFull
-from ce_gateway_node.log import LogUnavailable
 from ce_gateway_node.node import Node
-from ce_gateway_node.records import Entry, Heartbeat, Invalid, JobBid, JobClaim, JobEnd, JobStart
+from ce_gateway_node.records import Entry, JobBid, JobClaim, JobEnd
+from ce_gateway_node.run import NOT_HOSTING, Run
 from ce_gateway_node.state import Job, Stage
 
 log = logging.getLogger(__name__)
 
-NOT_HOSTING = "this node hosts no jobs: node.host_jobs is false"
 CHECK_SECONDS = 5
-_UNDER_WAY = (Stage.CLAIMED, Stage.RUNNING)
 
 
 class Host:
@@ -34,13 +30,12 @@ class Host:
             self._engine = Engine(settings.engine, node.id, network, settings.pull_images)
         #: Why it takes no jobs.
         self.fault: str | None = "starting" if settings.host_jobs else NOT_HOSTING
-        self._runs: dict[str, asyncio.Task[None]] = {}
-        self._stops: dict[str, asyncio.Event] = {}
+        self._runs: dict[str, Run] = {}
         self._woken = asyncio.Event()
         node.journal.observers.append(self._observe)
 
     async def close(self) -> None:
-        runs = list(self._runs.values())
+        runs = [run.task for run in self._runs.values()]
         for run in runs:
             run.cancel()
         await asyncio.gather(*runs, return_exceptions=True)
@@ -76,7 +71,8 @@ class Host:
             room = self._room()
             for job in list(node.state.jobs.values()):
                 if answer := self._answer(job, *room):
-                    await self._insist(answer)
+                    # A claim of unknown fate may yet take up room, so the next one waits.
+                    await node.insist(answer)
                     room = self._room()
             with suppress(TimeoutError):
                 async with asyncio.timeout(CHECK_SECONDS):
@@ -96,9 +92,9 @@ class Host:
         if not self._under_way(found[0].id):
             return
         run = self._adopt(found[0])
-        self._stops[found[0].id].set()
-        await asyncio.wait([run], timeout=60)
-        if not run.done():
+        run.stopping.set()
+        await asyncio.wait([run.task], timeout=60)
+        if not run.task.done():
             raise Refusal(503, "the container is still being stopped", reason="no_engine")
 
     async def _reaches(self, job: Job) -> bool:
@@ -109,25 +105,16 @@ class Host:
                 return True
         return False
 
-    async def _insist(self, answer: JobClaim | JobEnd) -> None:
-        """A claim of unknown fate may yet take up room, so no other is made until it is known."""
-        with suppress(Invalid):  # Another host was first, or an earlier try landed.
-            while True:
-                with suppress(LogUnavailable):
-                    await self._node.submit(answer)
-                    return
-                await asyncio.sleep(1)
-
     def _observe(self, entry: Entry, facts: list[Fact]) -> None:
         body = entry.record.body
         if isinstance(body, JobBid | JobClaim):
             self._woken.set()
-        elif (job_id := getattr(body, "job", "")) in self._stops and not self._under_way(job_id):
-            self._stops[job_id].set()
+        elif (job_id := getattr(body, "job", "")) in self._runs and not self._under_way(job_id):
+            self._runs[job_id].stopping.set()
 
     def _under_way(self, job_id: str) -> bool:
         job = self._node.state.jobs.get(job_id)
-        return job is not None and job.stage in _UNDER_WAY
+        return job is not None and job.under_way
 
     def _room(self) -> tuple[int, int]:
         """Free cores and MiB."""
@@ -160,106 +147,12 @@ class Host:
             return f"the host has room for {cores} cores and {memory} MiB"
         return None
 
-    def _adopt(self, job: Job) -> asyncio.Task[None]:
-        if job.id not in self._runs:
-            self._stops[job.id] = asyncio.Event()
-            self._runs[job.id] = asyncio.create_task(self._run(job))
-        return self._runs[job.id]
-
-    async def _run(self, job: Job) -> None:
-        try:
-            while True:
-                try:
-                    await self._see_through(job)
-                    return
-                except (EngineDown, EngineRefused, LogUnavailable, Invalid) as error:
-                    log.debug("job %s will be tried again: %s", job.id, error)
-                except Exception:
-                    log.exception("job %s will be tried again", job.id)
-                await asyncio.sleep(1)
-        finally:
-            del self._runs[job.id], self._stops[job.id]
+    def _adopt(self, job: Job) -> Run:
+        def finished(_: object) -> None:
+            del self._runs[job.id]
             self._woken.set()
 
-    async def _see_through(self, job: Job) -> None:
-        """Safe to repeat from any point."""
-        engine, submit = self._engine, self._node.submit
-        if engine is None:
-            if job.stage in _UNDER_WAY:
-                await submit(JobEnd(job.id, NOT_HOSTING))
-            return
-        if job.stage == Stage.CLAIMED:
-            try:
-                container = await engine.launch(job)
-            except (EngineRefused, EngineDown) as error:
-                await submit(JobEnd(job.id, str(error)[:512]))
-            else:
-                await self._report_start(engine, job, container)
-        if job.stage == Stage.RUNNING:
-            ran_ms = await self._supervise(engine, job)
-            # First, so that no outage of the log keeps a container alive.
-            await engine.remove(job.id)
-            await self._report_end(job, ran_ms)
-        else:
-            await engine.remove(job.id)
-
-    async def _report_start(self, engine: Engine, job: Job, container: str) -> None:
-        """The container is running already, so its time runs out even while the log is down."""
-        due = time.monotonic() + job.workload.duration_secs
-        with suppress(Invalid):  # Withdrawn meanwhile, or an earlier try landed.
-            while True:
-                with suppress(LogUnavailable):
-                    await self._node.submit(JobStart(job.id, container))
-                    return
-                if self._stops[job.id].is_set() or time.monotonic() >= due:
-                    with suppress(EngineDown, EngineRefused):
-                        await engine.remove(job.id)
-                await asyncio.sleep(1)
-
-    async def _supervise(self, engine: Engine, job: Job) -> int:
-        """Bill until the container exits, is stopped or runs out of time. Returns its run time."""
-        node, stop = self._node, self._stops[job.id]
-        whole = job.workload.duration_secs * 1000
-        exited = asyncio.create_task(engine.wait(job.container or ""))
-        ends = [exited, asyncio.create_task(stop.wait())]
-        try:
-            while True:
-                container = await engine.inspect(job.id)
-                elapsed = max(0, node.journal.now_ms() - job.started_ms)
-                if container is None or container.ran_ms is not None:
-                    return (container and container.ran_ms) or 0
-                if stop.is_set() or elapsed >= whole:
-                    return elapsed
-                if exited.done():
-                    exited.result()
-                    raise EngineDown("the engine stopped waiting for a running container")
-                pause = min(node.settings.heartbeat_interval, (whole - elapsed) / 1000)
-                done, _ = await asyncio.wait(
-                    ends, timeout=pause, return_when=asyncio.FIRST_COMPLETED
-                )
-                left = (job.started_ms + whole - node.journal.now_ms()) / 1000
-                if not done and left > 0:
-                    with suppress(LogUnavailable, BlockFull, TimeoutError):
-                        async with asyncio.timeout(left):
-                            await self._bill(job, node.journal.now_ms() - job.started_ms)
-        finally:
-            for end in ends:
-                end.cancel()
-            await asyncio.gather(*ends, return_exceptions=True)
-
-    async def _report_end(self, job: Job, ran_ms: int) -> None:
-        while job.stage == Stage.RUNNING:
-            try:
-                await self._bill(job, ran_ms)
-                await self._node.submit(JobEnd(job.id))
-            except (LogUnavailable, BlockFull):
-                await asyncio.sleep(1)
-
-    async def _bill(self, job: Job, ran_ms: int) -> None:
-        if job.deployed:
-            try:
-                await self._node.submit(Heartbeat(job.id, ran_ms))
-            except BlockFull:
-                raise
-            except Invalid:
-                pass  # Nothing is due.
+        if job.id not in self._runs:
+            run = self._runs[job.id] = Run(self._node, self._engine, job)
+            run.task.add_done_callback(finished)
+        return self._runs[job.id]

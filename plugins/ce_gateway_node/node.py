@@ -13,9 +13,9 @@ from ce_gateway_node.grants import Denied, Target, Use
 from ce_gateway_node.journal import Journal
 from ce_gateway_node.log import LogUnavailable
 from ce_gateway_node.machine import Machine, listed
-from ce_gateway_node.records import Capability, Entry, Invalid, JobBid, Signal, Unknown
+from ce_gateway_node.records import AnyBody, Capability, Entry, Invalid, JobBid, Signal, Unknown
 from ce_gateway_node.settings import NodeSettings, node_id
-from ce_gateway_node.state import Job, Stage
+from ce_gateway_node.state import Job
 
 log = logging.getLogger(__name__)
 
@@ -59,8 +59,16 @@ class Node:
 
     def hosted(self) -> list[Job]:
         """The jobs that take up room here."""
-        busy = (Stage.CLAIMED, Stage.RUNNING)
-        return [j for j in self.state.jobs.values() if j.host == self.id and j.stage in busy]
+        return [job for job in self.state.jobs.values() if job.host == self.id and job.under_way]
+
+    async def insist(self, body: AnyBody) -> None:
+        """Send a record until the log has judged it, for one that cannot count twice."""
+        with suppress(Invalid):  # Another's record was first, or an earlier try landed.
+            while True:
+                with suppress(LogUnavailable):
+                    await self.submit(body)
+                    return
+                await asyncio.sleep(1)
 
     async def until(self, holds: Callable[[], object], timeout: float | None = None) -> bool:
         """Wait for something to become true of the jobs."""

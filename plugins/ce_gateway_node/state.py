@@ -107,6 +107,10 @@ class Job(Struct, kw_only=True):
     def waiting(self) -> bool:
         return self.stage in (Stage.PENDING, Stage.CLAIMED)
 
+    @property
+    def under_way(self) -> bool:
+        return self.stage in (Stage.CLAIMED, Stage.RUNNING)
+
 
 class Channel(Struct):
     payer: str

@@ -1,19 +1,30 @@
 """What podman cannot show: how the node treats Docker. The engine here is a stand-in."""
 
+import asyncio
 import re
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from aiohttp import web
 
 from ce_gateway.testing import serving
+from ce_gateway_node import records
+from ce_gateway_node.identity import Identity
+from tests.support.waiting import eventually
 
 CONTAINER = "c0" * 32
+
+
+def ago(seconds):
+    return (datetime.now(UTC) - timedelta(seconds=seconds)).strftime("%Y-%m-%dT%H:%M:%S.%f123Z")
 
 
 @pytest.fixture
 async def docker(stack):
     """An engine with no images, which notes what it is asked for and starts nothing."""
-    seen = {"info": {"DefaultRuntime": "runc", "Runtimes": {"runc": {}, "runsc": {}}}}
+    info = {"DefaultRuntime": "runc", "Runtimes": {"runc": {}, "runsc": {}}, "SystemTime": ago(0)}
+    killed = asyncio.Event()
+    seen = {"info": info, "more": {}, "killed": killed}
 
     async def answer(request):
         path = re.sub(r"^/v[0-9.]+", "", request.path)
@@ -21,12 +32,17 @@ async def docker(stack):
             seen["pull"] = dict(request.query)
         elif path == "/containers/create":
             seen["create"] = await request.json()
+        elif path.endswith("/wait"):
+            await killed.wait()
+        elif path.endswith("/kill"):
+            killed.set()
         known = {
             "/version": {"ApiVersion": "1.43", "Components": [{"Name": "Engine"}]},
             "/info": seen["info"],
             "/containers/json": [],
             "/images/create": {"status": "done"},
             "/containers/create": {"Id": CONTAINER},
+            **seen["more"],
         }
         found = path in known
         return web.json_response(
@@ -36,6 +52,7 @@ async def docker(stack):
     application = web.Application()
     application.router.add_route("*", "/{path:.*}", answer)
     seen["url"] = await stack.enter_async_context(serving(application))
+    stack.callback(killed.set)
     return seen
 
 
@@ -56,3 +73,28 @@ async def test_an_engine_that_cannot_enforce_limits_hosts_nothing(still, docker,
     docker["info"]["MemoryLimit"] = False
     await still.node(host_jobs=True, engine=docker["url"])
     assert "hosts no jobs: the container engine cannot enforce" in caplog.text
+
+
+@pytest.mark.parametrize(("age", "behind"), [(700, 0), (700, -3600), (10, 3600)])
+async def test_a_job_whose_start_is_logged_late_is_timed_from_its_container(
+    still, docker, age, behind
+):
+    """The container is from before an outage, and the engine's clock may be `behind` ours."""
+    key = Identity(bytes(32))
+    work = records.Workload(image="a", cpu_cores=1, mem_mb=8, duration_secs=600)
+    job = records.record_id(bid := still.record(records.JobBid(work, 10**18, key.id)))
+    still.append(bid, still.record(records.JobClaim(job), key))
+    docker["info"]["SystemTime"] = ago(behind)
+    docker["more"][f"/containers/ce-{key.id[:12]}-{job}/json"] = {
+        "Id": CONTAINER,
+        "Config": {"Labels": {"ce.host": key.id, "ce.network": still.id}},
+        "State": {"Status": "running", "StartedAt": ago(age + behind)},
+    }
+    host = await still.node(
+        seed=bytes(32), host_jobs=True, engine=docker["url"], heartbeat_interval="50ms"
+    )
+    if age > 600:
+        await host.job(job, "settled")
+    else:
+        await eventually(host.amount)
+    assert docker["killed"].is_set() == (age > 600)

@@ -39,13 +39,6 @@ async def inside(podman, container, script):
     return await asyncio.to_thread(podman.run, "exec", container, "sh", "-c", script)
 
 
-async def gone(podman, job):
-    async def removed():
-        return not await podman.containers(job)
-
-    await eventually(removed, within=60)
-
-
 @pytest.fixture
 async def host(still, podman):
     return await still.node(**podman.hosting, cpu_cores=2)
@@ -211,7 +204,7 @@ async def test_an_expired_bid_loses_its_container(still, payer, host, podman):
     await host.job(job, "running")
     await still.seal(1441)
     await payer.post(f"/jobs/{job}/expire")
-    await gone(podman, job)
+    await podman.gone(job)
 
 
 async def test_a_root_deploys_and_pays_by_heartbeat_until_it_kills(still, payer, podman):

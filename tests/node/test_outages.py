@@ -30,13 +30,6 @@ def withhold(monkeypatch, kind):
     return late
 
 
-async def gone(podman, job):
-    async def removed():
-        return not await podman.containers(job)
-
-    await eventually(removed, within=30)
-
-
 async def test_claims_that_land_late_do_not_overfill_the_host(still, podman, monkeypatch):
     host = await still.node(**podman.hosting, cpu_cores=1, log_timeout="2s")
     late = withhold(monkeypatch, "JobClaim")
@@ -56,10 +49,20 @@ async def test_a_job_whose_start_cannot_be_logged_is_stopped_at_its_duration_and
     late = withhold(monkeypatch, "JobStart")
     job = (await payer.post("/jobs/bid", WORK | {"duration_secs": 1, "bid": 1}))["job_id"]
     await eventually(lambda: late, within=60)
-    await gone(podman, job)
+    await podman.gone(job)
     monkeypatch.undo()
     ended = await payer.job(job, "awaiting_settlement")
     assert ended["container_id"] == records.parsed(late[0]).body.container
+
+
+async def test_a_job_is_stopped_at_its_duration_while_its_start_still_waits_for_the_log(
+    still, payer, podman, monkeypatch
+):
+    await still.node(**podman.hosting, log_timeout="1h")
+    late = withhold(monkeypatch, "JobStart")
+    job = (await payer.post("/jobs/bid", WORK | {"duration_secs": 1, "bid": 1}))["job_id"]
+    await eventually(lambda: late, within=60)
+    await podman.gone(job)
 
 
 async def test_a_full_block_delays_the_last_heartbeat_and_does_not_lose_it(
@@ -76,7 +79,7 @@ async def test_a_full_block_delays_the_last_heartbeat_and_does_not_lose_it(
     monkeypatch.setattr(ledger, "MAX_BLOCK_TRANSACTIONS", 2)
     deployment = WORK | {"node_id": host.id, "duration_secs": 1, "bid": CREDIT}
     job = (await payer.post("/mesh-deploy", deployment))["job_id"]
-    await gone(podman, job)
+    await podman.gone(job)
     await eventually(lambda: judged.count(records.Heartbeat) > 2 or records.JobEnd in judged)
     await still.seal()
     assert (await payer.job(job, "settled"))["cost"] == str(CREDIT)

@@ -16,6 +16,7 @@ import aiodocker
 import pytest
 
 from tests.support.programs import need
+from tests.support.waiting import eventually
 
 IMAGE = "localhost/busybox:test"
 # Podman's own ulimits fail where hard limits cannot be raised, and crun refuses hybrid cgroups.
@@ -66,6 +67,14 @@ class Podman:
                     # The node may remove one while it is being listed or shown.
                     if not re.search("no such container|been removed", str(error)):
                         raise
+
+    async def gone(self, job_id):
+        """Wait until the job has no container."""
+
+        async def removed():
+            return not await self.containers(job_id)
+
+        await eventually(removed, within=30)
 
     def start(self):
         self._service = subprocess.Popen(
