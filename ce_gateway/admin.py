@@ -6,18 +6,14 @@ from typing import TYPE_CHECKING
 
 from aiohttp import web
 
-from ce_gateway.ids import abridged
-from ce_gateway.orchestrator.state import State
+from ce_gateway.orchestrator.report import report
 from ce_gateway.routing import json_response
 from ce_gateway.sections import AdminSettings
-from ce_gateway.sessions import ledger
-from ce_gateway.store import StoreUnavailable
 
 if TYPE_CHECKING:
     from ce_gateway.gateway import Gateway
 
 LAG_PROBE_SECONDS = 0.1
-MAX_SESSIONS_LISTED = 1000
 
 
 class Admin:
@@ -40,7 +36,7 @@ class Admin:
         return web.Response(text="ok\n")
 
     async def readyz(self, request: web.BaseRequest) -> web.Response:
-        failing = {name: fault for name, fault in self._gateway.faults().items() if fault}
+        failing = self._failing()
         return json_response({"ready": not failing, "failing": failing}, 503 if failing else 200)
 
     async def metrics(self, request: web.BaseRequest) -> web.Response:
@@ -49,14 +45,17 @@ class Admin:
 
     async def status(self, request: web.BaseRequest) -> web.Response:
         gateway = self._gateway
-        report: dict[str, object] = {
+        status: dict[str, object] = {
             "version": self._version,
             "listeners": gateway.urls,
-            "failing": {name: fault for name, fault in gateway.faults().items() if fault},
+            "failing": self._failing(),
         }
         if gateway.orchestrator is not None:
-            report |= await _orchestrator_status(gateway.orchestrator.state)
-        return json_response(report)
+            status |= await report(gateway.orchestrator.state)
+        return json_response(status)
+
+    def _failing(self) -> dict[str, str]:
+        return {name: fault for name, fault in self._gateway.faults().items() if fault}
 
     def _refresh(self) -> None:
         self._streams.value = self._gateway.proxy.streams
@@ -69,48 +68,3 @@ class Admin:
             due = loop.time() + LAG_PROBE_SECONDS
             await asyncio.sleep(LAG_PROBE_SECONDS)
             self._lag.observe(max(loop.time() - due, 0))
-
-
-async def _orchestrator_status(state: State) -> dict[str, object]:
-    """Amounts are strings of the rail's smallest unit, rounded down."""
-    try:
-        earned = await state.store.scan("earned")
-    except StoreUnavailable:
-        earned = None
-    now, sessions = state.clock.now(), list(state.table.open.values())
-    return {
-        "runners": [
-            {
-                "id": runner.id,
-                "app": runner.app,
-                "mode": runner.mode,
-                "static": runner.registration is None,
-                "ready": state.registry.usable(runner) and not runner.retired,
-                "sessions": state.slots.used(runner),
-                "capacity": runner.spec.capacity,
-            }
-            for runner in state.registry.runners.values()
-        ],
-        "session_count": len(sessions),
-        "sessions": [
-            {
-                "id": abridged(session.id),
-                "runner_id": session.runner.id,
-                "streams": len(session.streams),
-                "rail": session.rail,
-                "payer": session.payer,
-                "credited": str(int(session.record.credited)),
-                "charged": str(session.record.charge(now, served=True)),
-            }
-            for session in sessions[:MAX_SESSIONS_LISTED]
-        ],
-        "earnings": None
-        if earned is None
-        else [
-            dict(
-                zip(("rail", "app"), name.split("/", 1), strict=True),
-                amount=str(int(ledger.load(value))),
-            )
-            for name, value in sorted(earned.items())
-        ],
-    }

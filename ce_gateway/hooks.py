@@ -59,17 +59,8 @@ class Implementation:
             self._seconds.value += perf_counter() - began
 
     def on_flow(self, flow: Flow) -> Awaitable[Any] | None:
-        """`start` for the hooks that every request meets. Returns what `finish` needs, if any."""
-        self._calls.value += 1
-        began = perf_counter()
-        try:
-            result = self.function(flow) if self.argnames else self.function()
-        except (Refusal, ConfigError):
-            raise
-        except (Exception, SystemExit) as error:
-            raise self.failure(error) from error
-        finally:
-            self._seconds.value += perf_counter() - began
+        """For the hooks that every request meets. Returns what `finish` needs, if anything."""
+        result = self.start({"flow": flow})
         return result if result is not None and hasattr(result, "__await__") else None
 
     async def finish(self, pending: Awaitable[Any], limit: float | None = TIMEOUT) -> Any:
@@ -106,10 +97,7 @@ class Hook:
     async def first(self, **arguments: object) -> Any:
         """The first result that is not None."""
         for implementation in self.implementations:
-            result = implementation.start(arguments)
-            if hasattr(result, "__await__"):
-                result = await implementation.finish(result)
-            if result is not None:
+            if (result := await implementation.call(arguments)) is not None:
                 return result
         return None
 

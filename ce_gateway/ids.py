@@ -34,7 +34,7 @@ def ordered_bytes(size: int) -> bytes:
 
 
 def random_id(length: int) -> str:
-    return random_bytes(length).translate(_BASE32).decode()
+    return base32(random_bytes(length))
 
 
 def same_secret(given: str, expected: str) -> bool:

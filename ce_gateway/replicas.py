@@ -1,59 +1,19 @@
-"""Service time, and which processes on the store are alive.
-
-Service time runs only while some gateway is up and can write to the store. Meters, heartbeat
-TTLs and idle timeouts all read it, so an outage is neither billed nor counted against anyone.
-"""
+"""Which processes on the store are alive. Their beats keep service time running."""
 
 import logging
-from collections.abc import Callable
 from contextlib import suppress
-from time import monotonic
 
 import msgspec
 
+from ce_gateway.clock import COAST_MS, Clock
 from ce_gateway.ids import random_id
 from ce_gateway.store import Store, StoreUnavailable, Transaction
 
 log = logging.getLogger(__name__)
 
-COAST_MS = 3000
 DEAD_AFTER_MS = 4000
 #: With no beat of its own for this long, a replica cannot tell who else has missed theirs.
 OUT_OF_TOUCH_SECONDS = 2
-
-
-class Clock:
-    """Milliseconds of service. It coasts for three seconds after each `confirm`, then stops."""
-
-    def __init__(self, source: Callable[[], float] = monotonic) -> None:
-        self._source = source
-        self._reading = 0
-        self._read_at = source()
-
-    def now(self) -> int:
-        return self._reading + min(int((self._source() - self._read_at) * 1000), COAST_MS)
-
-    @property
-    def unconfirmed_for(self) -> float:
-        return self._source() - self._read_at
-
-    def confirm(self, stored: int) -> None:
-        now = self.now()
-        if stored > now or self.unconfirmed_for * 1000 >= COAST_MS:
-            self._reading, self._read_at = max(stored, now), self._source()
-        else:
-            # Keep the fraction of a millisecond, or the clock would run slow.
-            self._read_at += (now - self._reading) / 1000
-            self._reading = now
-
-    def stop_at(self, stored: int) -> None:
-        """Show `stored` until the next `confirm`."""
-        self._reading = stored - COAST_MS
-        self._read_at = self._source() - COAST_MS / 1000 - 0.001
-
-    def advance(self, seconds: float) -> None:
-        """Skip ahead, for tests."""
-        self._reading += round(seconds * 1000)
 
 
 class _Beat(msgspec.Struct):

@@ -1,22 +1,37 @@
-"""Control routes: a small router, JSON in and out, and one place where errors become answers."""
+"""Control routes: a small router, and one place where errors become answers."""
 
 import asyncio
 import logging
 import re
-import sys
 from collections.abc import Awaitable, Callable, Mapping
-from decimal import Decimal
 from time import perf_counter
 from typing import Any, TypeVar
 
-import msgspec
 from aiohttp import web
 
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import request_id
+from ce_gateway.json_bodies import (
+    encode_json,
+    json_response,
+    parse_json,
+    read_answer,
+    read_body,
+    read_json,
+)
 from ce_gateway.logs import current_request
 from ce_gateway.metrics import Metrics, Series
-from ce_gateway.proxy.incoming import read_whole
+
+__all__ = [
+    "Router",
+    "encode_json",
+    "json_response",
+    "parse_json",
+    "read_answer",
+    "read_body",
+    "read_json",
+    "shielded",
+]
 
 log = logging.getLogger(__name__)
 access_log = logging.getLogger("ce_gateway.access")
@@ -24,53 +39,8 @@ access_log = logging.getLogger("ce_gateway.access")
 T = TypeVar("T")
 Handler = Callable[..., Awaitable[web.StreamResponse]]
 
-MAX_BODY = 1 << 20
-MAX_DEPTH = 1000
-BODY_TIMEOUT = 5.0
 CLIENT_LEFT = 499
 _METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"})
-
-encode_json = msgspec.json.Encoder(decimal_format="number").encode
-_decode_json = msgspec.json.Decoder(float_hook=Decimal).decode
-
-
-def json_response(
-    value: object, status: int = 200, headers: Mapping[str, str] | None = None
-) -> web.Response:
-    """`Decimal` is written as an exact JSON number."""
-    return web.Response(
-        body=encode_json(value), status=status, headers=headers, content_type="application/json"
-    )
-
-
-async def read_body(request: web.BaseRequest, limit: int = MAX_BODY, too_large: int = 400) -> bytes:
-    """Read a control body within five seconds, or raise `Refusal`."""
-    return await read_whole(request, limit, BODY_TIMEOUT, too_large)
-
-
-def limit_recursion() -> None:
-    """The recursion limit is all that bounds nesting in the C decoders.
-
-    Importing eth-account raises it so far that deep JSON would overflow the real stack.
-    """
-    if sys.getrecursionlimit() > MAX_DEPTH:
-        sys.setrecursionlimit(MAX_DEPTH)
-
-
-def parse_json(body: bytes, shape: type[T] | None = None) -> T | Any:
-    """Decode JSON, with fractions as `Decimal`, or raise a 400 `Refusal` that names the fault."""
-    limit_recursion()
-    try:
-        return _decode_json(body) if shape is None else msgspec.json.decode(body, type=shape)
-    except RecursionError:
-        raise Refusal(400, "the JSON is nested too deeply", reason="bad_json") from None
-    except (ValueError, ArithmeticError, msgspec.MsgspecError) as error:
-        raise Refusal(400, f"invalid JSON body: {error}", reason="bad_json") from None
-
-
-async def read_json(request: web.BaseRequest, shape: type[T]) -> T:
-    value: T = parse_json(await read_body(request), shape)
-    return value
 
 
 class Operation:

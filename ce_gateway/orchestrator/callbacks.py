@@ -125,7 +125,7 @@ class Callbacks:
         record = await self._state.table.record(runner_id, session_id)
         _require_token(request, record)
         if not record.reason:
-            await self._state.sessions.release(self._state.table.open[session_id], "runner_stop")
+            await self._state.endings.release(self._state.table.open[session_id], "runner_stop")
         return json_response(OK)
 
     async def _session(self, request: web.BaseRequest, runner_id: str, session_id: str) -> Session:

@@ -65,7 +65,7 @@ class Calls:
         exchange = Exchange(self._front, client, "call", prefix, path)
         registry = self._state.registry
         exchange.flow.runner = runner = registry.runners.get(runner_id)
-        if runner and runner.mode == SINGLE_SHOT and not runner.retired and registry.usable(runner):
+        if runner and runner.mode == SINGLE_SHOT and registry.on_offer(runner):
             return self._front.serve(exchange, self._single_shot, self._call_once)
         return self._find_and_call_once(exchange, runner_id)
 
@@ -156,19 +156,14 @@ class Calls:
         runner = flow.runner
         assert runner is not None
         runner.check_request(flow.request.method, flow.request.path)
-        is_free = not state.billing.enabled and runner.healthy and not runner.departure
-        if is_free and (session := state.sessions.open_at_once(runner)):
-            flow.session = session
-            runner.stats.reservations.value += 1
-        else:
-            session = await self._open(exchange)
+        session = await self._open(exchange)
         try:
             await self._forward(exchange, session, runner.target)
         finally:
             exchange.close()  # After this, a request that has not gone never will.
             served = exchange.delivered
             reason = "completed" if served else "reservation_failed"
-            finishing = state.sessions.finish(session, reason, served)
+            finishing = state.endings.finish(session, reason, served)
             task = asyncio.current_task() if finishing and not served else None
             if finishing and task and not task.cancelling():
                 # The client may send the same payment again as soon as it has this answer.
@@ -198,11 +193,7 @@ class Calls:
                 session.active_at = self._state.clock.now()
             stats.in_flight.value -= 1
             stats.call_duration.observe(perf_counter() - began)
-            if exchange.reply.ended and exchange.reply.status < 500 and target is runner.target:
-                stats.by_protocol[exchange.protocol].successes.value += 1
-                stats.answers.value += 1
-            else:
-                _count_outcome(exchange, stats, target, outcome)
+            _count_outcome(exchange, stats, target, outcome)
 
     def _gate(self, exchange: Exchange, session: Session) -> Gate | None:
         """The app has answered, so the call's leave to overdraw starts to run out."""

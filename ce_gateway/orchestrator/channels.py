@@ -18,7 +18,7 @@ from ce_gateway.proxy.pool import Target
 from ce_gateway.proxy.upstream import UpstreamFailed
 from ce_gateway.routing import Router
 from ce_gateway.sessions.session import Session, SessionEnded, SessionRecord
-from ce_gateway.store import Transaction
+from ce_gateway.store import StoreUnavailable, Transaction
 
 
 class _Attached:
@@ -67,7 +67,7 @@ class Channels:
         session = state.table.by_channel.get(name)
         if session is not None:
             if state.sweeper.cut_off(session):
-                raise Refusal(503, "the gateway's store is unavailable", reason="store_unavailable")
+                raise StoreUnavailable
             session.streams.add(attached)
         try:
             home = _home(session.record, name) if session else state.table.draining_at.get(name)

@@ -83,7 +83,7 @@ class Control:
     async def stop(self, request: web.BaseRequest, runner_id: str, session_id: str) -> web.Response:
         with suppress(SessionEnded):
             session = await self._state.table.find(runner_id, session_id)
-            await self._state.sessions.release(session, "client_stop")
+            await self._state.endings.release(session, "client_stop")
         return json_response(OK)
 
     async def payment(

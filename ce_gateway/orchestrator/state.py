@@ -15,6 +15,7 @@ from ce_gateway.runners.spec import PERSISTENT
 from ce_gateway.runners.static import static_runners
 from ce_gateway.sections import OrchestratorSettings
 from ce_gateway.sessions.billing import Billing
+from ce_gateway.sessions.endings import Endings
 from ce_gateway.sessions.lifecycle import Sessions
 from ce_gateway.sessions.slots import Slots
 from ce_gateway.sessions.sweep import Sweeper
@@ -47,9 +48,12 @@ class State:
         self.table = table = Table(
             store, clock, replicas.id, registry, slots, self.o2r, self.hub, hooks, metrics
         )
-        self.sessions = Sessions(store, clock, replicas, table, slots, self.o2r, metrics)
+        self.endings = endings = Endings(store, clock, table, self.o2r)
+        self.sessions = Sessions(store, clock, replicas, table, slots, endings, self.o2r, metrics)
         self.billing = Billing(urls.public, store, clock, hooks, registry, table)
-        self.sweeper = Sweeper(settings, store, clock, replicas, registry, table, self.sessions)
+        self.sweeper = Sweeper(
+            settings, store, clock, replicas, registry, table, self.sessions, endings
+        )
         self.relay_secret = ""
         self._health: Health | None = None
         self._runner_count = metrics.gauge("runners", "Known runners.").labels()
@@ -66,7 +70,7 @@ class State:
         await self.table.start()
         if self.store.shared:
             self.relay_secret = (await self.store.secret("relay")).hex()
-        gateway.on_close(self.sessions.close)
+        gateway.on_close(self.endings.close)
         # Wait briefly, so that a runner that is up is usable from the first request.
         if checks := self._check_health():
             await asyncio.wait(checks, timeout=1)
@@ -91,7 +95,7 @@ class State:
         for session in list(self.table.open.values()):
             if session.mode != PERSISTENT and session.record.owner == self.replicas.id:
                 with suppress(StoreUnavailable):
-                    await self.sessions.release(session, "shutdown")
+                    await self.endings.release(session, "shutdown")
         await asyncio.sleep(0.01)  # For their clients and runners to be told.
 
     async def sweep(self) -> None:
@@ -130,7 +134,7 @@ class State:
         self._runner_count.value = len(self.registry.runners)
         self._session_count.value = len(self.table.open)
         for runner in self.registry.runners.values():
-            stats, ready = runner.stats, self.registry.usable(runner) and not runner.retired
+            stats, ready = runner.stats, self.registry.on_offer(runner)
             stats["runner_registered",].value = 1
             stats["runner_ready",].value = ready
             stats["runner_capacity",].value = runner.spec.capacity

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable
 
 import msgspec
 
+from ce_gateway.clock import Clock
 from ce_gateway.errors import ConfigError, Refusal
 from ce_gateway.hooks import Hooks
 from ce_gateway.ids import ID, random_id, same_secret
 from ce_gateway.metrics import Metrics
-from ce_gateway.replicas import Clock
 from ce_gateway.runners.o2r import O2R
 from ce_gateway.runners.rules import check_fit, generated_id
 from ce_gateway.runners.runner import Registration, Runner
@@ -82,16 +82,19 @@ class Registry:
             and (registration is None or not self._expired(registration))
         )
 
+    def on_offer(self, runner: Runner) -> bool:
+        """Whether it takes new sessions."""
+        return not runner.retired and self.usable(runner)
+
     def listed(self) -> list[Runner]:
-        return [each for each in self.runners.values() if self.usable(each) and not each.retired]
+        return list(filter(self.on_offer, self.runners.values()))
 
     async def available(self, runner_id: str) -> Runner:
-        """The runner, if it takes new sessions."""
         runner = self.runners.get(runner_id)
         if runner is None or not self.usable(runner):
             await self._store.sync()
             runner = self.runners.get(runner_id)
-        if runner is None or runner.retired or not self.usable(runner):
+        if runner is None or not self.on_offer(runner):
             raise UnknownRunner("the runner is unknown or not ready")
         return runner
 
@@ -152,24 +155,22 @@ class Registry:
         registration = await self._store.transact(write)
         return runner_id, registration, secret if registration.o2r == o2r else ""
 
-    async def unregister(self, runner_id: str, credential: str) -> Runner:
+    async def unregister(self, runner_id: str, credential: str) -> None:
         await self._store.sync()
-        runner = self.runners.get(runner_id)
-        if runner is None:
+        if runner_id not in self.runners:
             raise UnknownRunner("the runner is unknown")
 
         def is_own(stored: Registration) -> bool:
             return same_secret(digest(credential), stored.secret_digest)
 
-        if not await self._remove(runner_id, "runner_unregistered", is_own):
+        if not await self._remove(runner_id, is_own):
             raise BadCredential("invalid authorization")
-        return runner
 
     async def sweep(self, in_use: Callable[[Runner], bool]) -> None:
         """Remove runners past their TTL, and retired ones whose last session has ended."""
         for runner in list(self.runners.values()):
             if runner.registration and self._expired(runner.registration):
-                await self._remove(runner.id, "runner_expired", self._expired)
+                await self._remove(runner.id, self._expired)
             elif runner.retired and not in_use(runner) and self.runners.get(runner.id) is runner:
                 self._depart(runner, "runner_unregistered")
 
@@ -212,9 +213,7 @@ class Registry:
     def _expired(self, registration: Registration) -> bool:
         return self._clock.now() - registration.seen_at > self._ttl
 
-    async def _remove(
-        self, runner_id: str, reason: str, allowed: Callable[[Registration], bool]
-    ) -> bool:
+    async def _remove(self, runner_id: str, allowed: Callable[[Registration], bool]) -> bool:
         def delete(tx: Transaction) -> bool:
             stored = tx.get(f"runner/{runner_id}")
             if stored is None or not allowed(_decode(stored)):

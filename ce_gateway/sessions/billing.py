@@ -4,12 +4,12 @@ import asyncio
 import time
 from collections.abc import Mapping
 
+from ce_gateway.clock import Clock
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Flow
 from ce_gateway.hooks import Hook, Hooks
 from ce_gateway.money import Price
 from ce_gateway.payments import Payment, Quote, Terms
-from ce_gateway.replicas import Clock
 from ce_gateway.runners.registry import Registry
 from ce_gateway.runners.runner import Runner
 from ce_gateway.sessions import ledger, meter

@@ -10,6 +10,7 @@ from ce_gateway.errors import Refusal
 from ce_gateway.payments import Terms
 from ce_gateway.runners.runner import Runner
 from ce_gateway.sessions import ledger, meter
+from ce_gateway.store import Transaction
 
 
 class UnknownSession(Exception):
@@ -141,3 +142,10 @@ class Session:
     def cut(self, cause: Exception) -> None:
         for stream in list(self.streams):
             stream.interrupt(cause)
+
+
+def stored_record(tx: Transaction, session: Session) -> SessionRecord | None:
+    """An unserved manifest may open a second session of the same id, so check the token."""
+    value = tx.get(f"session/{session.id}")
+    record = decode_record(value) if value else None
+    return record if record and record.token == session.record.token else None

@@ -1,17 +1,19 @@
 """Ends the sessions that nobody stops: idle, unpaid, or left by their runner or replica."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from typing import Any
 
+from ce_gateway.clock import Clock
 from ce_gateway.errors import Refusal
-from ce_gateway.replicas import Clock, Replicas
+from ce_gateway.replicas import Replicas
 from ce_gateway.runners.health import FAILURES_TO_HIDE
 from ce_gateway.runners.registry import Registry
 from ce_gateway.runners.runner import Runner
 from ce_gateway.runners.spec import PERSISTENT
 from ce_gateway.sections import OrchestratorSettings
 from ce_gateway.sessions import meter
+from ce_gateway.sessions.endings import Endings
 from ce_gateway.sessions.lifecycle import Sessions
 from ce_gateway.sessions.session import Session, SessionRecord
 from ce_gateway.sessions.table import Table
@@ -31,6 +33,7 @@ class Sweeper:
         registry: Registry,
         table: Table,
         sessions: Sessions,
+        endings: Endings,
     ) -> None:
         self._store = store
         self._clock = clock
@@ -38,6 +41,7 @@ class Sweeper:
         self._registry = registry
         self._table = table
         self._sessions = sessions
+        self._endings = endings
         self._grace = settings.store_grace
         self._idle = round(settings.session_idle_timeout * 1000) or NEVER
         # Replicas tell each other of traffic this often, and wait that much longer to be sure.
@@ -63,9 +67,9 @@ class Sweeper:
         table, now = self._table, self._clock.now()
         for session in list(table.unclaimed):
             table.unclaimed.discard(session)
-            self._sessions.finish(session, "reservation_failed", served=False)
+            self._endings.finish(session, "reservation_failed", served=False)
         work = [
-            self._sessions.release(session, reason) for session, reason in self._without_runner()
+            self._endings.release(session, reason) for session, reason in self._without_runner()
         ]
         for session in [each for each in table.stored.values() if each.due <= now]:
             if (step := self._review(session, now)) is not None:
@@ -90,18 +94,18 @@ class Sweeper:
         record, runner = session.record, session.runner
         ours = record.owner == self._replicas.id
         if runner.departure:
-            return self._sessions.release(session, runner.departure)
+            return self._endings.release(session, runner.departure)
         if record.pending and not ours:
             if not self._replicas.alive(record.owner):
                 session.due = now + 5000
-                self._sessions.finish(session, "reservation_failed", served=False)
+                self._endings.finish(session, "reservation_failed", served=False)
             return None
         if not ours and (record.mode != PERSISTENT or (runner.retired and not runner.static)):
             # Only its owner drives a call, or knows a runner that our file lacks.
             if self._replicas.alive(record.owner):
                 return None
             gone = "runner_unregistered" if record.mode == PERSISTENT else "gateway_lost"
-            return self._sessions.release(session, gone)
+            return self._endings.release(session, gone)
 
         def unpaid_at(record: SessionRecord) -> int:
             runs_out = record.runs_out_at
@@ -116,18 +120,15 @@ class Sweeper:
             return last + self._idle + self._idle_margin
 
         if unpaid_at(record) <= now:
-            return self._release_if(session, "insufficient_funds", lambda r: unpaid_at(r) <= now)
+            return self._endings.release(
+                session, "insufficient_funds", still=lambda r: unpaid_at(r) <= now
+            )
         if idle_at(record) <= now:
-            return self._release_if(session, "idle", lambda r: idle_at(r) <= now)
+            return self._endings.release(session, "idle", still=lambda r: idle_at(r) <= now)
         session.due = min(unpaid_at(record), idle_at(record), now + self._report_every)
         if self._store.shared and record.mode == PERSISTENT:
             return self._report_traffic(session, now)
         return None
-
-    def _release_if(
-        self, session: Session, reason: str, still: Callable[[SessionRecord], bool]
-    ) -> _Work:
-        return self._sessions.release(session, reason, still=still)
 
     def _report_traffic(self, session: Session, now: int) -> _Work | None:
         active_at = now if session.streams else session.active_at

@@ -7,10 +7,10 @@ from time import perf_counter
 
 import msgspec
 
+from ce_gateway.clock import Clock
 from ce_gateway.hooks import Hooks
 from ce_gateway.ids import abridged
 from ce_gateway.metrics import Metrics
-from ce_gateway.replicas import Clock
 from ce_gateway.runners import o2r
 from ce_gateway.runners.registry import Registry
 from ce_gateway.runners.runner import Runner

@@ -13,7 +13,7 @@ from pydantic import SecretStr
 from ce_gateway import Refusal, hookimpl
 from ce_gateway.gateway import Gateway
 from ce_gateway.money import MAX_DIGITS, decimal_text
-from ce_gateway.routing import MAX_BODY, encode_json, parse_json
+from ce_gateway.routing import encode_json, parse_json, read_answer
 from ce_gateway.settings import http_url
 from ce_gateway_signer.approval import AUTH_ID, Approval
 from ce_gateway_signer.header_file import parse_headers
@@ -85,7 +85,7 @@ class Webhook:
             ) as response:
                 if (status := response.status) != 200:
                     raise ValueError(f"it answered HTTP {status}; a decision needs HTTP 200")
-                decision = _decision(await _reply(response), state.type)
+                decision = _decision(parse_json(await read_answer(response)), state.type)
             outcome = "success" if decision.status == 200 else "denied"
             return decision
         except (aiohttp.ClientError, TimeoutError) as error:
@@ -95,14 +95,6 @@ class Webhook:
         finally:
             self._requests.labels(str(status), outcome).value += 1
             self._duration.observe(time.perf_counter() - began)
-
-
-async def _reply(response: aiohttp.ClientResponse) -> object:
-    body = b""
-    async for part in response.content.iter_any():
-        if len(body := body + part) > MAX_BODY:
-            raise ValueError("its answer is larger than 1 MiB")
-    return parse_json(body)
 
 
 def _decision(reply: object, kind: Kind) -> Decision:

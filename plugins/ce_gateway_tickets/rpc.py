@@ -8,6 +8,7 @@ import msgspec
 from eth_abi import abi
 from eth_abi.exceptions import DecodingError
 
+from ce_gateway.routing import read_answer
 from ce_gateway_tickets.chain import ChainUnavailable
 from ce_gateway_tickets.keys import keccak
 
@@ -84,17 +85,14 @@ class Node:
             raise ChainUnavailable(f"{to_hex(contract)} does not answer {signature}") from None
 
     async def _post(self, request: object) -> bytes:
-        body = bytearray()
         try:
             async with self._http.post(
                 self._url, json=request, timeout=TIMEOUT, allow_redirects=False
             ) as response:
                 if response.status != 200:
                     raise ChainUnavailable(f"the node answered HTTP {response.status}")
-                async for chunk in response.content.iter_any():
-                    body += chunk
-                    if len(body) > MAX_REPLY:
-                        raise ChainUnavailable("the node's answer is larger than 16 MiB")
+                return await read_answer(response, MAX_REPLY)
         except (aiohttp.ClientError, TimeoutError) as error:
             raise ChainUnavailable(f"cannot reach the node ({type(error).__name__})") from None
-        return bytes(body)
+        except ValueError as error:
+            raise ChainUnavailable(f"the node: {error}") from None

@@ -32,7 +32,7 @@ def _wei(value: object) -> int:
     return int(amount)
 
 
-def _rate(value: Fraction) -> Fraction:
+def _positive(value: Fraction) -> Fraction:
     if not value:
         raise ValueError("must be more than zero")
     return value
@@ -51,6 +51,7 @@ def _address(value: object) -> bytes:
     return address
 
 
+PositiveAmount = Annotated[Amount, AfterValidator(_positive)]
 Wei = Annotated[int, PlainValidator(_wei), PlainSerializer(str)]
 Account = Annotated[bytes, PlainValidator(_address), PlainSerializer(lambda a: f"0x{a.hex()}")]
 
@@ -60,7 +61,7 @@ class ChainSettings(Section):
     rpc_url: SecretStr | None = None
     chain_id: int | None = Field(None, ge=1)
     controller: Account | None = None
-    wei_per_usd: Annotated[Amount, AfterValidator(_rate)] | None = None
+    wei_per_usd: PositiveAmount | None = None
     eth_usd_feed: Account | None = None
     eth_usd_max_age: Interval = written("2h")
     poll_interval: Interval = written("5s")
