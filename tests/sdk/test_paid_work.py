@@ -11,9 +11,8 @@ from ce_gateway import Refusal, hookimpl
 from ce_gateway_tickets.keys import parse_address
 from ce_gateway_tickets.network import network_of
 from tests.support.anvil import running_anvil
-from tests.support.kafka import kafka  # noqa: F401
 from tests.support.sdk import sdk_script
-from tests.support.signer import SIGNER, Recorder, signer  # noqa: F401
+from tests.support.signer import SIGNER, Recorder
 from tests.support.waiting import eventually
 
 
@@ -36,7 +35,7 @@ async def sdk(scene, service, **arguments):
 
 
 @pytest.mark.xdist_group("kafka")
-async def test_fixed_and_live_work_is_paid_redeemed_and_accounted_for(paid, signer, kafka):  # noqa: F811
+async def test_fixed_and_live_work_is_paid_redeemed_and_accounted_for(paid, signer, kafka):
     # Most tickets win, and parameters expire in the middle of the live session.
     worth, topic = 10**11, await kafka.topic()
     orch = await paid(face_value=worth, ticket_ev=worth, params_lifetime_blocks=8)
@@ -80,10 +79,7 @@ async def test_fixed_and_live_work_is_paid_redeemed_and_accounted_for(paid, sign
 
 
 async def test_a_call_is_paid_and_its_winner_redeemed_over_json_rpc(
-    orchestrator,
-    signer,  # noqa: F811
-    stack,
-    tmp_path,
+    orchestrator, signer, stack, tmp_path
 ):
     anvil, worth = await stack.enter_async_context(running_anvil()), 5 * 10**11 + 1
     chain, files = anvil.section(rpc_url=anvil.url), [tmp_path / "payer", tmp_path / "payee"]
@@ -110,7 +106,7 @@ class LosesOnePayment:
                 raise Refusal(503, "lost on the way")
 
 
-async def test_a_live_session_survives_one_lost_payment_at_any_price(paid, signer):  # noqa: F811
+async def test_a_live_session_survives_one_lost_payment_at_any_price(paid, signer):
     prices = ["0.000000000001", "0.0003", "1", "3.7", "13", "100"]
     orch = await paid(network := LosesOnePayment(), ticket_ev=3 * 10**12)
     for number, usd in enumerate(prices):
@@ -122,7 +118,7 @@ async def test_a_live_session_survives_one_lost_payment_at_any_price(paid, signe
     assert all(network.top_ups[app] >= 3 for app in apps)
 
 
-async def test_a_streamed_call_survives_an_app_that_takes_30_s_to_answer(paid, signer, app):  # noqa: F811
+async def test_a_streamed_call_survives_an_app_that_takes_30_s_to_answer(paid, signer, app):
     async def slow(request):
         await asyncio.sleep(30)
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})

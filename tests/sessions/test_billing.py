@@ -95,7 +95,7 @@ async def test_of_racing_copies_one_is_served(paid, app):
     assert len(app.requests) == 1
 
 
-async def test_a_fee_for_a_request_that_never_reached_the_app_can_be_used_again(paid, app, rail):
+async def test_a_fee_for_a_request_that_never_reached_the_app_can_be_used_again(paid, rail):
     orch = await paid(FIXED, "single-shot", runner_url=f"http://127.0.0.1:{free_port()}")
     proof = pay(await manifest(await orch.call()), 1, 100)
     assert [(await orch.call(**proof)).status for _ in range(2)] == [502, 502]

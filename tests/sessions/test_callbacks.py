@@ -1,6 +1,9 @@
+import logging
 import re
 
 import pytest
+
+from tests.support.orchestrator import BOOTSTRAP
 
 
 @pytest.fixture
@@ -88,3 +91,22 @@ async def test_a_runners_proxy_needs_its_own_grant_even_for_the_runners_url(orch
     session = await orch.reserve()
     url = (await (await session.callback("proxy", {})).json())["url"]
     assert [(await session.get()).status, (await http.get(url)).status] == [200, 502]
+
+
+async def test_no_credential_of_a_runner_or_session_reaches_the_log(orchestrator, http, caplog):
+    caplog.set_level(logging.DEBUG, "ce_gateway")
+    orch = await orchestrator(sections={"log": {"access": True}})
+    runner = await orch.register()
+    session = await orch.reserve()
+    channel, proxy = await session.channel(), await (await session.callback("proxy")).json()
+    await http.post(f"{channel}/0", data=b"frame")
+    assert (await http.get(proxy["url"])).status == 502
+    assert (await orch.heartbeat(runner["heartbeat_secret"], runner_id="r2")).status == 401
+    await session.callback("stop")
+    assert "POST trickle 200" in caplog.text and "ended: runner_stop" in caplog.text
+    for secret in (
+        *(BOOTSTRAP, runner["heartbeat_secret"], runner["o2r"]["channel_name"]),
+        *(session.session_id, session.seen["Livepeer-Session-Token"]),
+        *(channel.rpartition("/")[2], proxy["proxy_id"]),
+    ):
+        assert secret not in caplog.text

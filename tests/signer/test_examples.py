@@ -100,7 +100,7 @@ async def test_the_key_must_be_that_of_the_named_account(signer):
         await signer(kms, account="0x" + "11" * 20)
 
 
-async def test_an_api_key_at_the_edge_names_who_pays(signer, http, tmp_path):
+async def test_an_api_key_at_the_edge_names_who_pays(signer, tmp_path):
     keys, address = tmp_path / "keys", f"127.0.0.1:{free_port()}"
     keys.write_bytes(b"\xef\xbb\xbfann key-a\r\n\r\nbob key-b\r\n")
     sections = {

@@ -15,6 +15,7 @@ from ce_gateway_tickets.winners import decode_winner
 from tests.support.anvil import running_anvil
 from tests.support.signer import signer  # noqa: F401
 from tests.support.tickets import Payer
+from tests.support.valkey import valkey  # noqa: F401
 from tests.tickets.prices import CERTAIN, LIVE
 from tests.tickets.relay import Relay
 

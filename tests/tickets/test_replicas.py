@@ -4,17 +4,12 @@ import asyncio
 import json
 
 from tests.support.process import run_command, toml
-from tests.support.valkey import valkey  # noqa: F401
 from tests.support.waiting import eventually
 from tests.tickets.prices import CERTAIN, FACE
 
 
 async def test_replicas_credit_a_ticket_once_and_redeem_it_once(
-    ethereum,
-    valkey,  # noqa: F811
-    orchestrator,
-    http,
-    tmp_path,
+    ethereum, valkey, orchestrator, http, tmp_path
 ):
     challenge = await ethereum.win(30, **valkey.sections())
     sections = await ethereum.sections(tickets=CERTAIN) | valkey.sections()
