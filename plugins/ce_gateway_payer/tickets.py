@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from fractions import Fraction
 from math import ceil
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 
@@ -29,8 +29,17 @@ OPENING_SECONDS = 10
 INTERVAL = 3
 SIGNING_SECONDS = 6
 MAX_REFRESHES = 3
-UNIT_SECONDS = 10
+LISTING_SECONDS = 10
 REFRESH, NOTHING_OWED = 480, 482
+
+
+class _Listing(NamedTuple):
+    """What discovery said of a runner while it asked `price`."""
+
+    unit: str
+    app: str
+    price: Fraction
+    until: float
 
 
 class Tickets(Wallet):
@@ -44,7 +53,7 @@ class Tickets(Wallet):
         self._http = gateway.client()
         secret = settings.signer_authorization
         self._headers = {"Authorization": secret.get_secret_value()} if secret else {}
-        self._units: dict[str, tuple[str, Fraction, float]] = {}
+        self._listings: dict[str, _Listing] = {}
 
     async def ask_signer(self, route: str, body: object) -> Answer:
         url, headers = f"{self._url}/{route}", self._headers
@@ -79,21 +88,25 @@ class Tickets(Wallet):
         payment_url = runner.own(challenge.get("payment_url"), "payment_url")
         offer = _Offer(challenge["payment_params"])
         self.budget.check_price(offer.price)
-        unit = runner.unit or await self._unit(runner, payment_url, offer.price)
-        return _Tickets(self, runner, payment_url, offer, live=unit != "fixed")
+        unit, app = runner.unit, runner.app
+        if unit is None:
+            listing = await self._look_up(runner, payment_url, offer.price)
+            unit, app = listing.unit, app or listing.app
+        return _Tickets(self, app, payment_url, offer, live=unit != "fixed")
 
-    async def _unit(self, runner: Runner, payment_url: str, price: Fraction) -> str:
+    async def _look_up(self, runner: Runner, payment_url: str, price: Fraction) -> _Listing:
         """A challenge does not say what its price is for. The orchestrator's discovery does."""
-        unit, priced, until = self._units.get(runner.url, ("", price, 0))
-        if priced == price and monotonic() < until:
-            return unit
+        known = self._listings.get(runner.url)
+        if known and known.price == price and monotonic() < known.until:
+            return known
         url, prefix = f"{_base(payment_url)}/discovery", payment_url.rpartition("session/")[0]
         for record in records(await self.ask_runner("GET", url, limit=MAX_LISTING)):
             named = record["url"] in (runner.url, f"{prefix}app", f"{prefix}session")
-            if named and (found := listed_unit(record)):
+            if named and (unit := listed_unit(record)):
                 now = monotonic()
-                self._units = {key: kept for key, kept in self._units.items() if kept[2] > now}
-                self._units[runner.url] = found, price, now + UNIT_SECONDS
+                found = _Listing(unit, str(record.get("app", "")), price, now + LISTING_SECONDS)
+                fresh = {key: kept for key, kept in self._listings.items() if kept.until > now}
+                self._listings = fresh | {runner.url: found}
                 return found
         text = f"{url} does not say whether the runner's price is fixed or for a second"
         raise Unsuitable(502, text, reason="bad_challenge")
@@ -116,12 +129,12 @@ class _Offer:
 
 class _Tickets(Purchase):
     def __init__(
-        self, wallet: Tickets, runner: Runner, payment_url: str, offer: _Offer, live: bool
+        self, wallet: Tickets, app: str, payment_url: str, offer: _Offer, live: bool
     ) -> None:
         self.live = live
         self.payment_url = payment_url
         self._wallet = wallet
-        self._app = runner.app
+        self._app = app
         self._offer = offer
         self._state: object = None
         #: No later than the signer's own time for the last payment.

@@ -5,6 +5,7 @@ import tracemalloc
 import pytest
 from aiohttp import web
 
+from ce_gateway import hookimpl
 from ce_gateway.testing import serving
 from ce_gateway_credits.client import NodeClient
 from tests.support.credits import payouts
@@ -43,6 +44,19 @@ async def test_http_sse_and_websocket_are_each_paid_for_once(rail, http, app):
     assert [request.method for request in app.requests] == ["POST", "GET", "GET", "HEAD"]
     assert int(proxy.budget.spent) == 4 * rail.fee
     assert await seller.metric("revenue_total") == pytest.approx(4 * rail.fee)
+
+
+async def test_the_signer_is_told_the_app_of_a_runner_given_by_its_url(tickets, start, http):
+    class Policy:
+        @hookimpl
+        def authorize_signing(self, state):
+            apps.append(state.app)
+
+    apps, sections = [], {"chain": {"network": "dev"}, "signer": {"listen": "127.0.0.1:0"}}
+    signer = (await start(sections, [Policy()])).urls["signer"]
+    proxy = await tickets.proxy((await tickets.seller()).runner_url, signer=signer)
+    assert [(await http.get(proxy.url)).status for _ in range(2)] == [200, 200]
+    assert apps == ["echo", "echo"]
 
 
 async def test_a_large_upload_survives_the_402_and_is_not_held_in_memory(rail, http, app):
