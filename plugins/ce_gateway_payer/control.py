@@ -10,6 +10,10 @@ from ce_gateway import Refusal
 from ce_gateway.routing import parse_json
 
 MAX_ANSWER = 1 << 20
+# What an orchestrator says when a request got no further than itself. `reason` will not do: a
+# forgotten session has none, and an app's own 404 may well have one.
+_RUNNER_DOWN = ("the runner is unknown", "the runner is not ready", "the app cannot be reached")
+_SESSION_OVER = ("the session has ended: ", "the session is unknown", "the proxy is unknown")
 
 
 class NoAnswer(Refusal):
@@ -40,6 +44,14 @@ class Answer(NamedTuple):
         error = self.fields.get("error")
         error = error.get("message") if isinstance(error, dict) else error
         return error[:500] if isinstance(error, str) else f"status {self.status}"
+
+    @property
+    def runner_down(self) -> bool:
+        return self.error.startswith(_RUNNER_DOWN)
+
+    @property
+    def session_over(self) -> bool:
+        return self.error.startswith(_SESSION_OVER)
 
 
 def origin(url: str) -> str:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import re
 from collections.abc import Mapping
 from contextlib import closing
 from time import monotonic
@@ -12,10 +11,10 @@ from aiohttp import web
 from ce_gateway import Refusal, Response, hookimpl
 from ce_gateway.forwarding import Exchange, Target, UpstreamFailed, split_target
 from ce_gateway.gateway import Gateway
-from ce_gateway.settings import Address
 from ce_gateway_credits.wire import HEADERS
 from ce_gateway_payer.budget import Budget, Unsuitable
 from ce_gateway_payer.control import MAX_ANSWER, Answer
+from ce_gateway_payer.door import require_local
 from ce_gateway_payer.runners import Runner, Runners
 from ce_gateway_payer.sessions import Session, Sessions
 from ce_gateway_payer.settings import PaySettings
@@ -27,9 +26,6 @@ log = logging.getLogger(__name__)
 CHALLENGE_SECONDS = 15
 _PROOF_HEADERS = (*HEADERS, "Livepeer-Payment", "Livepeer-Segment", "Livepeer-Payer-Address")
 _ABOUT_THE_CALL = ("content-", "accept", "sec-", "if-", "host", "range")
-# What an orchestrator says, unlike an app, when a request got no further than itself.
-_RUNNER_DOWN = ("the runner is unknown", "the runner is not ready", "the app cannot be reached")
-_SESSION_OVER = ("the session has ended: ", "the session is unknown", "the proxy is unknown")
 
 
 class PayingProxy:
@@ -64,33 +60,13 @@ class PayingProxy:
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         try:
-            self._require_local(request.headers)
+            require_local(request.headers)
             path, query = split_target(request.raw_path)
         except Refusal as refusal:
             self._operation.record(request.method, refusal.status, 0)
             return self._router.refuse(refusal)
         exchange = self._front.open(request, "edge", "", path + query)
         return await self._front.serve(exchange, self._operation, self._forward)
-
-    def _require_local(self, headers: Mapping[str, str]) -> None:
-        """A web page must not spend, by a cross-site request or a name that resolves to us."""
-        host = headers.get("Host", "").lower()
-        name = re.sub(r":\d*$", "", host).strip("[]")
-        # An IPv4-mapped address reaches us too, but browsers send it no Sec-Fetch-Site.
-        if not Address(name, 0).is_loopback or (":" in name and name != "::1"):
-            raise Refusal(403, "the Host header must be a loopback address", reason="foreign_host")
-        ours = f"http://{host}"
-        # A browser sends no Origin for an image or a link, but it does say where they came from.
-        site = headers.get("Sec-Fetch-Site", "none")
-        if (
-            headers.get("Origin", ours).lower() != ours
-            or not f"{headers.get('Referer', ours).lower()}/".startswith(f"{ours}/")
-            or site not in ("none", "same-origin")
-        ):
-            raise Refusal(403, "requests from another Origin are refused", reason="foreign_origin")
-        # A page can ask for a prefetch, which may then look like the user's own request.
-        if "Sec-Purpose" in headers:
-            raise Refusal(403, "a browser's prefetch is not paid for", reason="prefetch")
 
     async def _forward(self, exchange: Exchange) -> None:
         with closing(Upload(exchange.request)) as upload:
@@ -131,7 +107,7 @@ class PayingProxy:
             if status == 402 and is_challenge(answer.fields):
                 upload.hold()
                 return await self._call_paid(exchange, upload, runner, answer, introduced)
-            if status == 503 or answer.error.startswith(_RUNNER_DOWN):
+            if status == 503 or answer.runner_down:
                 raise Unsuitable(status, answer.error, reason="runner_down")
         await _relay(exchange, response, runner.url, runner.target)
 
@@ -187,13 +163,13 @@ class PayingProxy:
                     raise
                 return False
             if response.status_code in (404, 502):
-                error = (await _peek(exchange, response)).error
-                if error.startswith(_SESSION_OVER):
+                answer = await _peek(exchange, response)
+                if answer.session_over:
                     await self._sessions.stop(session)
                     if not new:
                         upload.hold()
                         return False
-                elif not new and error.startswith(_RUNNER_DOWN) and await self._leave(session):
+                elif not new and answer.runner_down and await self._leave(session):
                     return False
             await _relay(exchange, response, session.app_url, session.target)
             return True

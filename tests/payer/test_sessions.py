@@ -1,8 +1,11 @@
 import asyncio
+from contextlib import AsyncExitStack
 
 import pytest
+from aiohttp import web
 
 from ce_gateway import hookimpl
+from ce_gateway.testing import serving
 from ce_gateway_tickets.network import network_of
 from tests.support.credits import LIVE
 from tests.support.orchestrator import BOOTSTRAP, Orchestrator
@@ -43,6 +46,53 @@ async def test_requests_share_a_session_which_is_replaced_when_it_ends(rail, htt
     await http.post(f"{seller.runner_url}/{first}/stop")
     assert watch.started == [first] and await session_id(http, proxy) != first
     assert int(proxy.budget.spent) == 2 * rail.fee
+
+
+@pytest.mark.parametrize("generated", [False, True], ids=["session", "proxy"])
+async def test_a_session_that_the_orchestrator_has_forgotten_is_replaced(tickets, http, generated):
+    seller = await tickets.seller(mode="persistent", proxy=generated)
+    proxy = await tickets.proxy(seller.runner_url)
+    first = await session_id(http, proxy)
+    await seller.gateway.store.transact(lambda tx: tx.delete(f"session/{first}"))
+    assert await session_id(http, proxy) != first
+
+
+async def test_an_apps_404_that_has_a_reason_does_not_buy_another_session(tickets, http, app):
+    async def missing(request):
+        return web.json_response(own, status=404)
+
+    own, app.handlers["/worker"] = {"error": "the worker has gone", "reason": "idle"}, missing
+    proxy = await tickets.proxy((await tickets.seller(mode="persistent")).runner_url)
+    first = await session_id(http, proxy)
+    answer = await http.get(f"{proxy.url}/worker")
+    assert (answer.status, await answer.json()) == (404, own)
+    assert (await session_id(http, proxy), int(proxy.budget.spent)) == (first, tickets.fee)
+
+
+@pytest.mark.parametrize("fault", ["not ready", "unreachable"])
+async def test_a_session_whose_runner_goes_down_is_left_for_another_runner(tickets, http, fault):
+    async def route():
+        return (await (await http.get(proxy.url)).json())["headers"]["Livepeer-Runner-Route"]
+
+    async def first_app(request):
+        return web.json_response({"headers": dict(request.headers)})
+
+    seller, application = await tickets.seller(unit="free", app="other"), web.Application()
+    application.router.add_get("/", first_app)
+    async with AsyncExitStack() as running:
+        fields = {
+            "runner_id": "r2",
+            "runner_url": await running.enter_async_context(serving(application)),
+        }
+        secret = (await seller.register(**fields))["heartbeat_secret"]
+        await seller.register(runner_id="r3")
+        proxy = await tickets.proxy(app="echo", discovery=seller.url)
+        assert await route() == "r2"
+        if fault == "unreachable":
+            await running.aclose()
+        else:
+            await seller.register(secret=secret, status="busy", **fields)
+        assert await route() == "r3"
 
 
 async def test_a_live_session_is_funded_while_in_use_and_stopped_when_idle(rail, http):
