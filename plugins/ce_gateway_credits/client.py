@@ -5,6 +5,9 @@ from typing import Annotated, TypeVar
 import aiohttp
 import msgspec
 
+from ce_gateway import Refusal
+from ce_gateway.routing import parse_json
+
 T = TypeVar("T")
 Id = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}\Z")]
 Digits = Annotated[str, msgspec.Meta(pattern=r"^[0-9]{1,39}\Z")]
@@ -109,9 +112,10 @@ class NodeClient:
 
     async def _read(self, kind: type[T], path: str, body: object = None) -> T:
         try:
-            return msgspec.json.decode(await self._call(path, body), type=kind)
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            answer: T = parse_json(await self._call(path, body), kind)
+        except Refusal as error:
             raise NodeError(f"{self.url}{path} is not a CE node with a ledger: {error}") from None
+        return answer
 
     async def _call(self, path: str, body: object) -> bytes:
         content = bytearray()

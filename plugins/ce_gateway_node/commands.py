@@ -71,7 +71,7 @@ def show_id(file: Path | None) -> None:
 @click.option("--expires", type=_INTERVAL, help='From now, such as "12h" or "30d".')
 @click.option("--max-cpu", type=_U32, metavar="CORES")
 @click.option("--max-mem-mb", type=_U32, metavar="MIB")
-@click.option("--max-credits", type=_U64, metavar="AMOUNT", help="The largest bid.")
+@click.option("--max-credits", type=_U64, metavar="AMOUNT", help="The largest bid, in base units.")
 @click.option("--port", "ports", multiple=True, type=click.IntRange(1, 65535), metavar="PORT")
 @click.option("--nonce", type=_U64, metavar="N", help="What revokes it.  [default: random]")
 @click.option("--parent", metavar="GRANT", help="Pass on part of a grant that this node holds.")

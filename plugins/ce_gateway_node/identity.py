@@ -6,6 +6,7 @@ from pathlib import Path
 from ce_gateway import ConfigError
 from ce_gateway.settings import read_text, write_secret
 from ce_gateway_credits import identity as raw
+from ce_gateway_credits.settings import TOKEN_VARIABLE
 
 KEY_FILE = Path("identity", "node.key")
 TOKEN_FILE = "api.token"
@@ -53,7 +54,7 @@ def ensure_identity(data_dir: Path) -> Identity:
 
 
 def api_token(data_dir: Path, identity: Identity) -> str:
-    if token := os.environ.get("CE_API_TOKEN", "").strip():
+    if token := os.environ.get(TOKEN_VARIABLE, "").strip():
         return token
     path = data_dir / TOKEN_FILE
     try:

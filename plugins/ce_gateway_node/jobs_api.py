@@ -1,6 +1,5 @@
 """The routes for work: jobs, and deploying, killing and tunnelling on a chosen host."""
 
-from functools import partial
 from typing import Annotated
 
 from aiohttp import web
@@ -9,7 +8,7 @@ from msgspec import Meta, Struct
 from ce_gateway import Refusal
 from ce_gateway.routing import Router, json_response, read_json
 from ce_gateway.settings import base_url
-from ce_gateway_node import fields, history
+from ce_gateway_node import fields
 from ce_gateway_node import records as r
 from ce_gateway_node.fields import Amount, amount, hex_id
 from ce_gateway_node.host import Host
@@ -18,8 +17,6 @@ from ce_gateway_node.mesh import Mesh
 from ce_gateway_node.node import Node
 from ce_gateway_node.state import Job, Stage
 from ce_gateway_node.tunnel import Port, Tunnels
-
-LISTED_CLOSED_JOBS = 1000
 
 
 class _Bid(r.Workload, kw_only=True):
@@ -94,11 +91,7 @@ class JobsApi:
         return json_response(_shown(await self._node.job(hex_id("job_id", job_id))))
 
     async def list_jobs(self, request: web.BaseRequest) -> web.Response:
-        node = self._node
-        own = {j.position: j for j in node.state.jobs.values() if node.id in (j.payer, j.host)}
-        closed = await node.archive.read(partial(history.own_closed_jobs, LISTED_CLOSED_JOBS))
-        own |= {job.position: job for job in closed}
-        return json_response([_shown(own[position]) for position in sorted(own)])
+        return json_response([_shown(job) for job in await self._node.own_jobs()])
 
     async def stop_job(self, request: web.BaseRequest, job_id: str) -> web.Response:
         await self._host.stop(job_id.lower())
@@ -135,9 +128,6 @@ class JobsApi:
         url = fields.field("hint", base_url, asked.hint) if asked.hint else None
         if grant is None:
             raise Refusal(400, "caps: a tunnel needs a grant", reason="bad_field")
-        if url is None and self._node.state.peers.view(host).tunnel_url is None:
-            text = "node_id: that node announces no [node.tunnel]; give its URL as hint"
-            raise Refusal(404, text, reason="unknown")
         port = await self._tunnels.open(asked.local_port, host, asked.remote_port, grant, url)
         return json_response(
             {"local_port": port, "remote_port": asked.remote_port, "node_id": host}

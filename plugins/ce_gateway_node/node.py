@@ -19,6 +19,8 @@ from ce_gateway_node.state import Job
 
 log = logging.getLogger(__name__)
 
+LISTED_CLOSED_JOBS = 1000
+
 
 def read_roots(settings: NodeSettings, data_dir: Path) -> set[str]:
     """Raises ValueError."""
@@ -56,6 +58,13 @@ class Node:
         if job is None:
             raise Unknown("no job has this id")
         return job
+
+    async def own_jobs(self) -> list[Job]:
+        """As payer or host, oldest first. One that closes during the read is listed once."""
+        own = {j.position: j for j in self.state.jobs.values() if self.id in (j.payer, j.host)}
+        closed = await self.archive.read(partial(history.own_closed_jobs, LISTED_CLOSED_JOBS))
+        own |= {job.position: job for job in closed}
+        return [own[position] for position in sorted(own)]
 
     def hosted(self) -> list[Job]:
         """The jobs that take up room here."""

@@ -94,14 +94,14 @@ async def _open_log(gateway: Gateway, settings: NodeSettings, data_dir: Path) ->
 
 def _require_same_rules(node: Node) -> None:
     settings, chain = node.settings, node.state.chain
-    for name, differs, actual in (
-        ("block_interval", round(settings.block_interval * 1000) != chain.block_ms, "{0}ms"),
-        ("burn_bps", settings.burn_bps != chain.burn_bps, "{1}"),
+    block_ms = round(settings.block_interval * 1000)
+    for name, wanted, actual in (
+        ("block_interval", f"{block_ms}ms", f"{chain.block_ms}ms"),
+        ("burn_bps", settings.burn_bps, chain.burn_bps),
     ):
-        if differs and name in settings.model_fields_set:
+        if wanted != actual and name in settings.model_fields_set:
             raise ConfigError(
-                f"node.{name}: this network was founded with "
-                f"{actual.format(chain.block_ms, chain.burn_bps)}, which cannot change; "
+                f"node.{name}: this network was founded with {actual}, which cannot change; "
                 "remove the setting, or name a new log"
             )
 

@@ -1,13 +1,14 @@
 """The [node] section."""
 
 import re
-from pathlib import Path
+from contextlib import suppress
 from typing import Annotated, Self
 
 from pydantic import (
     AfterValidator,
     Field,
     SecretStr,
+    TypeAdapter,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -22,6 +23,7 @@ from ce_gateway.settings import (
     ListenAddress,
     Listener,
     LocalPath,
+    http_url,
     written,
 )
 from ce_gateway_kafka.broker import AuthMethod, Broker, topic_name
@@ -83,7 +85,7 @@ class NodeSettings(Listener):
             return log
         if not log.strip():
             raise ValueError('must be a file, or "kafka://HOST:PORT/TOPIC"')
-        return str((info.context or {}).get("base", Path.cwd()) / Path(log).expanduser())
+        return str(TypeAdapter(LocalPath).validate_python(log, context=info.context))
 
     @field_validator("block_interval")
     @classmethod
@@ -95,9 +97,12 @@ class NodeSettings(Listener):
     @field_validator("engine")
     @classmethod
     def _engine_url(cls, url: str) -> str:
-        if not re.fullmatch(r"(unix|tcp|https?)://\S+", url):
-            raise ValueError('must be a URL, such as "unix:///run/podman/podman.sock"')
-        return url
+        url = url.strip()
+        with suppress(ValueError):
+            if not re.fullmatch(r"unix://\S+", url):
+                http_url(re.sub("^tcp:", "http:", url))
+            return url
+        raise ValueError('must be a URL, such as "unix:///run/podman/podman.sock"')
 
     @model_validator(mode="after")
     def _topic_is_named(self) -> Self:

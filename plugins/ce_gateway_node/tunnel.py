@@ -18,10 +18,12 @@ from nacl.exceptions import CryptoError
 from nacl.public import Box, PrivateKey, PublicKey
 
 from ce_gateway import Refusal
+from ce_gateway.routing import parse_json
+from ce_gateway.settings import base_url
 from ce_gateway_node.grants import Denied, Use
 from ce_gateway_node.identity import signed_by
 from ce_gateway_node.node import Node
-from ce_gateway_node.records import Id, Signature, Token
+from ce_gateway_node.records import Id, Signature, Token, Unknown
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +33,7 @@ MAX_CONNECTIONS = 1024
 HANDSHAKE_SECONDS = 10
 _CHUNK = 64 << 10
 _SOCKET: dict[str, Any] = {"max_msg_size": 2 * _CHUNK}
-_BROKEN = (aiohttp.ClientError, OSError, CryptoError, ValueError, msgspec.MsgspecError)
+_BROKEN = (aiohttp.ClientError, OSError, CryptoError, ValueError, Refusal)
 
 Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]
 _Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
@@ -106,10 +108,10 @@ class Tunnels:
             connection.cancel()
         await asyncio.gather(*self._connections, return_exceptions=True)
 
-    async def open(
-        self, local_port: int, host: str, port: int, grant: str | None, url: str | None
-    ) -> int:
+    async def open(self, local_port: int, host: str, port: int, grant: str, url: str | None) -> int:
         """Listen on loopback until the node stops. Returns the port."""
+        if url is None and self._node.state.peers.view(host).tunnel_url is None:
+            raise Unknown("node_id: that node announces no [node.tunnel]; give its URL as hint")
         if len(self._servers) >= MAX_TUNNELS:
             raise Refusal(400, f"a node has at most {MAX_TUNNELS} tunnels", reason="busy")
 
@@ -142,7 +144,7 @@ class Tunnels:
             link, keys = _Link(socket, own, theirs, False), theirs + bytes(own.public_key)
             proof = node.identity.sign(self._transcript("host", node.id, keys))
             await socket.send_bytes(bytes(own.public_key) + proof)
-            asked = msgspec.json.decode(await link.receive(), type=_Request)
+            asked: _Request = parse_json(await link.receive(), _Request)
             try:
                 message = self._transcript("caller", node.id, keys)
                 if not signed_by(asked.caller, message, bytes.fromhex(asked.signature)):
@@ -163,13 +165,12 @@ class Tunnels:
         writer: asyncio.StreamWriter,
         host: str,
         port: int,
-        grant: str | None,
+        grant: str,
         url: str | None,
     ) -> None:
         try:
             with closing(writer):
-                if not (url := url or self._node.state.peers.view(host).tunnel_url):
-                    raise Denied("it announces no tunnel address")
+                url = url or self._announced(host)
                 async with asyncio.timeout(HANDSHAKE_SECONDS):
                     socket = await self._http.ws_connect(url + PATH, **_SOCKET)
                 async with socket:
@@ -177,9 +178,17 @@ class Tunnels:
                         link = await self._greet(socket, host, port, grant)
                     await link.carry(reader, writer)
         except (Denied, *_BROKEN) as error:
-            log.warning("the tunnel to port %d of %s failed: %r", port, host, error)
+            # Quoted, since it may be the other node's text.
+            cause = str(error) or type(error).__name__
+            log.warning("the tunnel to port %d of %s failed: %r", port, host, cause)
 
-    async def _greet(self, socket: _Socket, host: str, port: int, grant: str | None) -> _Link:
+    def _announced(self, host: str) -> str:
+        try:
+            return base_url(self._node.state.peers.view(host).tunnel_url or "")
+        except ValueError as error:
+            raise Denied(f"the tunnel address that it announces {error}") from None
+
+    async def _greet(self, socket: _Socket, host: str, port: int, grant: str) -> _Link:
         node, own = self._node, PrivateKey.generate()
         await socket.send_bytes(bytes(own.public_key))
         greeting = await _receive(socket)
@@ -189,7 +198,7 @@ class Tunnels:
         link = _Link(socket, own, greeting[:32], True)
         signature = node.identity.sign(self._transcript("caller", host, keys)).hex()
         await link.send(msgspec.json.encode(_Request(node.id, signature, port, grant)))
-        if refusal := msgspec.json.decode(await link.receive(), type=_Answer).refusal:
+        if refusal := parse_json(await link.receive(), _Answer).refusal:
             raise Denied(refusal[:512])
         return link
 

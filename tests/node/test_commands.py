@@ -73,6 +73,9 @@ def test_the_section_is_complete_with_an_api_port_alone():
         ({"burn_bps": 10_001}, "burn_bps"),
         ({"roots": ["abc"]}, "64 hex digits"),
         ({"engine": "/run/docker.sock"}, "unix://"),
+        ({"engine": "tcp://127.0.0.1:99999"}, "unix://"),
+        ({"engine": "tcp://[]@/"}, "unix://"),
+        ({"engine": "tcp://:2375"}, "unix://"),
         ({"tunnel": {"listen": "0.0.0.0:1"}}, "set url"),
     ],
 )

@@ -2,10 +2,12 @@ import asyncio
 import os
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
+from nacl.public import Box, PrivateKey, PublicKey
 
-from ce_gateway_node import grants
+from ce_gateway_node import grants, records, signals
 from ce_gateway_node.grants import ALL_TAGS, NODE, TAG, Denied, Link, Resource, Target, Use
 from ce_gateway_node.identity import Identity, settlement_message
 from tests.support.waiting import eventually
@@ -176,3 +178,24 @@ async def test_a_tunnel_goes_only_to_the_named_node_at_an_allowed_address(still,
     ungranted = await tunnel(closed, host, service, service)
     assert await through(ungranted.json["local_port"], b"ab") == b""
     await eventually(lambda: "node.tunnel_grants" in caplog.text)
+    await eventually(lambda: 'failed: "Cannot connect to host 127.0.0.1' in caplog.text)
+
+
+async def test_a_malformed_announced_address_is_named_in_the_log(still, service, caplog):
+    caller, bank = await still.node(), still.bank
+    said = [records.Capability("cpu", 1), records.Capability("mem_mb", 1)]
+    signal = records.Signal(None, said, b"", None, 0, tunnel_url="http://[]@")
+    still.append(still.record(signals.with_signature(bank, signal)))
+    await still.seal()
+    opened = await tunnel(caller, SimpleNamespace(id=bank.id, identity=bank), service, service)
+    assert await through(opened.json["local_port"], b"ab") == b""
+    await eventually(lambda: "must be an absolute http(s) URL" in caplog.text)
+
+
+async def test_a_greeting_that_nests_too_deeply_ends_the_tunnel_cleanly(still, http):
+    host, own = await still.node(tunnel={"listen": "127.0.0.1:0"}), PrivateKey.generate()
+    async with http.ws_connect(host.gateway.urls["node.tunnel"] + "/tunnel/v1") as socket:
+        await socket.send_bytes(bytes(own.public_key))
+        box = Box(own, PublicKey((await socket.receive_bytes())[:32]))
+        await socket.send_bytes(box.encrypt(b'{"x":' + b"[" * 100_000, (1).to_bytes(24)).ciphertext)
+        assert (await socket.receive()).data == 1000
