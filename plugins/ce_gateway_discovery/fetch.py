@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import aiohttp
 from yarl import URL
 
+from ce_gateway.routing import read_answer
 from ce_gateway_discovery.listing import MALFORMED
 
 MAX_BODY = 1 << 20
@@ -21,7 +22,6 @@ async def fetch(
     headers: Sequence[tuple[str, str]] = (),
 ) -> bytes:
     """The body of a 200, or one of `FETCH_ERRORS`."""
-    body = bytearray()
     try:
         async with (
             asyncio.timeout(timeout),
@@ -34,12 +34,8 @@ async def fetch(
         ):
             if response.status != 200:
                 raise ValueError(f"it answered {response.status}")
-            async for chunk in response.content.iter_any():
-                body += chunk
-                if len(body) > MAX_BODY:
-                    raise ValueError("its answer is larger than 1 MiB")
+            return (await read_answer(response, MAX_BODY)).removeprefix(codecs.BOM_UTF8)
     except TimeoutError:
         raise TimeoutError(f"it did not answer within {timeout:g} s") from None
     except aiohttp.TooManyRedirects:
         raise ValueError(f"it redirected more than {redirects} times") from None
-    return bytes(body).removeprefix(codecs.BOM_UTF8)
