@@ -64,7 +64,8 @@ async def test_the_key_can_live_in_another_process(signer, stack, tmp_path):
 
 def test_with_a_sign_ticket_plugin_a_real_network_needs_no_keystore():
     chain = {"network": "arbitrum", "rpc_url": "http://127.0.0.1:1"}
-    assert load_config(None, SIGNER | {"chain": chain}, [KEY_PROCESS]).core.signer
+    sections = {"chain": chain, "key_process": {"socket": "key.sock"}}
+    assert load_config(None, SIGNER | sections, [KEY_PROCESS]).core.signer
 
 
 class Kms:
