@@ -5,7 +5,7 @@ import hashlib
 from pydantic import SecretStr
 
 from ce_gateway import ConfigError, Flow, Response, hookimpl
-from ce_gateway.gateway import Gateway
+from ce_gateway.gateway import Config
 from ce_gateway.settings import Section
 
 
@@ -26,11 +26,14 @@ def declare_settings() -> dict[str, type[Section]]:
 
 
 @hookimpl
-def startup(gateway: Gateway) -> None:
-    settings = gateway.config.section(Settings)
-    if settings is None:
+def check_settings(config: Config) -> None:
+    if (settings := config.section(Settings)) is None:
         raise ConfigError("api_keys: add an [api_keys] section with keys_file")
-    known.update(map(digest, settings.keys.get_secret_value().split()))
+    for number, line in enumerate(settings.keys.get_secret_value().splitlines(), 1):
+        if (words := line.split()) and not words[0].startswith("#"):
+            if len(words) != 1:
+                raise ConfigError(f"api_keys.keys_file: line {number} needs one key alone")
+            known.add(digest(words[0]))
 
 
 @hookimpl

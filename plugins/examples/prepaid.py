@@ -10,7 +10,7 @@ import uuid
 from pydantic import SecretStr
 
 from ce_gateway import ConfigError, Flow, Price, Refusal, hookimpl
-from ce_gateway.gateway import Gateway
+from ce_gateway.gateway import Config, Gateway
 from ce_gateway.payments import Payment, Quote
 from ce_gateway.settings import Section
 from ce_gateway.store import Transaction
@@ -29,6 +29,20 @@ class Settings(Section):
 
 def account(key: str) -> str:
     return hashlib.sha256(key.encode(errors="surrogateescape")).hexdigest()[:32]
+
+
+def read_balances(config: Config) -> dict[str, int]:
+    if (settings := config.section(Settings)) is None:
+        raise ConfigError("prepaid: add a [prepaid] section with balances_file")
+    paid_in = {}
+    for number, line in enumerate(settings.balances.get_secret_value().splitlines(), 1):
+        if (words := line.split()) and not words[0].startswith("#"):
+            if len(words) != 2 or not words[1].isdecimal() or account(words[0]) in paid_in:
+                raise ConfigError(
+                    f"prepaid.balances_file: line {number} needs a new key and whole cents"
+                )
+            paid_in[account(words[0])] = int(words[1]) * PER_CENT
+    return paid_in
 
 
 class Prepaid:
@@ -73,12 +87,12 @@ def declare_settings() -> dict[str, type[Section]]:
 
 
 @hookimpl
+def check_settings(config: Config) -> None:
+    read_balances(config)
+
+
+@hookimpl
 def startup(gateway: Gateway) -> None:
-    settings = gateway.config.section(Settings)
-    if settings is None or gateway.orchestrator is None:
-        raise ConfigError("prepaid: add [prepaid] with balances_file, and [orchestrator] or --app")
-    rows = [line.split() for line in settings.balances.get_secret_value().splitlines()]
-    if any(len(row) != 2 or not row[1].isdecimal() for row in rows if row):
-        raise ConfigError("prepaid.balances_file: each line is a key, then whole cents")
-    gateway.orchestrator.withhold(HEADER)
-    gateway.register(Prepaid({account(row[0]): int(row[1]) * PER_CENT for row in rows if row}))
+    if gateway.orchestrator is not None:
+        gateway.orchestrator.withhold(HEADER)
+        gateway.register(Prepaid(read_balances(gateway.config)))

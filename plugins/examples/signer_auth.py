@@ -37,7 +37,7 @@ def check_settings(config: Config) -> None:
     if (signer := config.section(SignerSettings)) and not signer.listen.is_loopback:
         raise ConfigError("signer.listen: use loopback, or callers could name their own auth ID")
     for number, line in enumerate(settings.keys.get_secret_value().splitlines(), 1):
-        if words := line.split():
+        if (words := line.split()) and not words[0].startswith("#"):
             if len(words) != 2 or digest(words[1]) in owners:
                 raise ConfigError(f"signer_auth.keys_file: line {number} needs an ID and a new key")
             owners[digest(words[1])] = words[0]

@@ -1,5 +1,9 @@
 import json
 
+import pytest
+
+from ce_gateway import ConfigError
+from ce_gateway.gateway import load_config
 from ce_gateway.testing import Sandbox, call
 from tests.support.programs import EXAMPLES
 
@@ -53,10 +57,8 @@ async def test_prepaid_keys_are_a_whole_rail():
         challenge = await sandbox.request("GET", "/")
         keys = ["wrong", "key", "key", "key"]
         answers = [await sandbox.request("GET", "/", headers={"X-Prepaid-Key": k}) for k in keys]
-    assert (challenge.status_code, json.loads(challenge.content)["prepaid"]["price"]) == (
-        402,
-        2 * 10**6,
-    )
+    assert challenge.status_code == 402
+    assert json.loads(challenge.content)["prepaid"]["price"] == 2 * 10**6
     assert [answer.status_code for answer in answers] == [403, 200, 200, 402]
     assert b"Prepaid" not in answers[1].content
 
@@ -73,3 +75,41 @@ async def test_a_prepaid_key_funds_a_live_session(orchestrator, http):
     assert await session.end_reason() is None
     await orch.skip(9)
     assert await session.end_reason() == "insufficient_funds"
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "header", "refusal"),
+    [
+        ("api_keys", {"keys": "# 2026\nkey"}, "X-Api-Key", 401),
+        ("prepaid", {"balances": "# 2026\nkey 5"}, "X-Prepaid-Key", 403),
+    ],
+)
+async def test_a_comment_in_a_file_of_keys_is_no_key(name, settings, header, refusal):
+    sections = {name: settings, "sidecar": {"price": "0.01", "unit": "fixed"}}
+    async with Sandbox(EXAMPLES / f"{name}.py", settings=sections) as sandbox:
+        for key, status in (("#", refusal), ("2026", refusal), ("key", 200)):
+            assert (await sandbox.request("GET", "/", headers={header: key})).status_code == status
+
+
+async def test_a_comment_gives_nobody_an_auth_id(start, app, http):
+    edge = {"listen": "127.0.0.1:0", "routes": [{"upstream": app.url}]}
+    sections = {"edge": edge, "signer_auth": {"keys": "# staff\nann key-a"}}
+    url = (await start(sections, [EXAMPLES / "signer_auth.py"])).urls["edge"]
+    for key in ("staff", "key-a"):
+        await http.get(url, headers={"X-Api-Key": key})
+    assert [request.headers.get("Signer-Auth-Id") for request in app.requests] == [None, "ann"]
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "advice"),
+    [
+        ("api_keys", None, "add an"),
+        ("api_keys", {"keys": "first\nsecond  # ann"}, "line 2"),
+        ("prepaid", None, "add a"),
+        ("prepaid", {"balances": "key 5\nkey 7"}, "line 2"),
+        ("prepaid", {"balances": "key 0.5"}, "whole cents"),
+    ],
+)
+def test_an_examples_bad_settings_are_found_before_it_starts(name, settings, advice):
+    with pytest.raises(ConfigError, match=advice):
+        load_config(None, {name: settings} if settings else {}, [EXAMPLES / f"{name}.py"])
