@@ -5,6 +5,7 @@ import pytest
 
 from tests.support.process import GatewayProcess
 from tests.support.programs import ROOT, free_port
+from tests.support.valkey import valkey  # noqa: F401
 
 
 class Shipped:
