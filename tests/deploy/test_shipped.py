@@ -8,6 +8,7 @@ import trustme
 
 from ce_gateway import ConfigError
 from ce_gateway.gateway import load_config
+from ce_gateway_payer.settings import PaySettings
 from tests.support.orchestrator import metric
 from tests.support.process import run_command
 from tests.support.programs import ROOT
@@ -66,6 +67,14 @@ def test_each_file_is_valid_with_every_suggested_line_switched_on(file, tmp_path
 def test_opening_the_edge_to_the_world_takes_two_decisions_about_money(decided, advice):
     with pytest.raises(ConfigError, match=advice):
         load_config(ROOT / "config/edge.toml", {"edge": {"listen": "0.0.0.0:443"}, **decided})
+
+
+def test_files_that_run_side_by_side_share_no_port_with_each_other_or_with_pay():
+    ports = [PaySettings.model_fields["listen"].default]
+    for name in ("orchestrator", "signer", "discovery"):
+        sections = tomllib.loads((ROOT / "config" / f"{name}.toml").read_text())
+        ports += [sections[name]["listen"], sections["admin"]["listen"]]
+    assert len(set(map(str, ports))) == 7
 
 
 async def test_the_sidecar_serves_its_app(shipped, http):
