@@ -18,8 +18,9 @@ FREE = ("--listen", "127.0.0.1:0")
 async def test_the_demo_checks_what_it_shows_and_leaves_nothing(tmp_path):
     status, out, err = await run_command("demo", cwd=tmp_path)
     assert (status, err, list(tmp_path.iterdir())) == (0, "", []), out
-    for step in ("JSON call", "SSE", "WebSocket", "Trickle", "refusal", "Everything worked"):
-        assert step in out
+    free = ("JSON call", "SSE", "WebSocket", "Trickle", "refusal")
+    paid = ("Paid through the signer", "Winner redeemed", "No more payments", "Channel closed")
+    assert [step for step in (*free, *paid, "Everything worked") if step not in out] == []
 
 
 async def test_a_sidecar_keeps_three_paths_and_gives_the_app_the_rest(spawn, app, http):

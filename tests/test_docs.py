@@ -6,35 +6,68 @@ import sys
 from typing import get_args
 
 import pytest
+from pydantic import TypeAdapter
 
 from ce_gateway import hookspecs
 from ce_gateway.gateway import load_config
 from ce_gateway.runners.static import static_runners
 from ce_gateway.settings import Section
+from tests.support.manual import PAGES, blocks
 from tests.support.programs import EXAMPLES, ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MANUAL = "\n".join(page.read_text() for page in PAGES)
+SETTINGS = type(load_config().core)
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-
-
-def keys(annotation):
+def fields(annotation, place=()):
+    """Each setting's path and field, plugins' included."""
     if isinstance(annotation, type) and issubclass(annotation, Section):
         for name, field in annotation.model_fields.items():
-            yield name
-            yield from keys(field.annotation)
+            yield (*place, name), field
+            yield from fields(field.annotation, (*place, name))
     for inner in get_args(annotation):
-        yield from keys(inner)
+        yield from fields(inner, place)
+
+
+def stated_defaults(page):
+    """The rows of settings tables whose default is one literal value."""
+    for header, rows in re.findall(r"(?m)^(\|.* Default \|.*)\n((?:\|.*\n)+)", page.read_text()):
+        column = [cell.strip() for cell in header.split("|")].index("Default")
+        for cells in (row.split("|") for row in rows.splitlines()):
+            names = re.findall(r"`([\w.]+)`", cells[1])
+            literal = re.fullmatch(r' `"?([^`"]+)"?` | ([\d,]+) ', cells[column])
+            if header.split("|")[1].strip() != "Field" and len(names) == 1 and literal:
+                yield tuple(names[0].split(".")), literal[1] or literal[2].replace(",", "")
 
 
 def test_every_setting_hook_and_example_is_in_the_manual():
-    names = {*keys(type(load_config().core)), *(file.name for file in EXAMPLES.glob("*.py"))}
+    names = {path[-1] for path, _ in fields(SETTINGS)} | {f.name for f in EXAMPLES.glob("*.py")}
     names |= {name for name, each in vars(hookspecs).items() if hasattr(each, "ce_gateway_spec")}
     assert {"session_idle_timeout", "requestheaders", "api_keys.py"} <= names
     assert [name for name in names if not re.search(rf"\b{name}(_file)?\b", MANUAL)] == []
+
+
+def test_every_setting_that_the_guides_name_exists():
+    known = {".".join(path) for path, _ in fields(SETTINGS)}
+    text = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in ("switching", "deploy"))
+    named = set(re.findall(r"`([a-z]+\.(?!toml`)\w+)`", text))
+    assert len(named) > 50
+    assert [name for name in named if not {name, name.removesuffix("_file")} & known] == []
+
+
+def test_every_stated_default_is_the_products():
+    def is_default(field, text):
+        if field.is_required() or field.default is None:
+            return False
+        read = TypeAdapter(field.rebuild_annotation()).validate_python
+        return read([] if text == "[]" else text) == read(field.default)
+
+    derived = re.compile("data_dir|service_url")
+    stated = [row for page in PAGES for row in stated_defaults(page) if not derived.search(row[1])]
+    assert len(stated) > 70
+    for name, text in stated:
+        alike = [field for path, field in fields(SETTINGS) if path[-len(name) :] == name]
+        assert any(is_default(field, text) for field in alike), (name, text)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
