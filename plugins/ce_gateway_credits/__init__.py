@@ -15,8 +15,6 @@ def declare_settings() -> dict[str, type[Section]]:
 def check_settings(config: Config) -> None:
     if (settings := config.section(CreditSettings)) is None:
         return
-    if config.core.orchestrator is None:
-        raise ConfigError("credits: there is nothing to charge for; add [orchestrator] or --app")
     # A node in this process writes its token when it starts.
     if getattr(config.core, "node", None) is None:
         try:
@@ -29,6 +27,11 @@ def check_settings(config: Config) -> None:
 async def startup(gateway: Gateway) -> None:
     if (settings := gateway.config.section(CreditSettings)) is None:
         return
+    # Not in `check_settings`: other commands read the same file without `run`'s --app.
+    if gateway.config.core.orchestrator is None:
+        raise ConfigError("credits: there is nothing to charge for; add [orchestrator] or --app")
+    if "node" in gateway.urls and "node_url" not in settings.model_fields_set:
+        settings = settings.model_copy(update={"node_url": gateway.urls["node"]})
     from ce_gateway_credits.directory import Directory
     from ce_gateway_credits.rail import Rail
     from ce_gateway_credits.settlement import Settlement

@@ -8,7 +8,6 @@ from ce_gateway_credits.client import NodeClient
 from tests.credits.careless import buried, ended, reason
 from tests.support.credits import CREDIT, FIXED, payouts, section
 from tests.support.orchestrator import Orchestrator, metric
-from tests.support.programs import free_port
 from tests.support.valkey import valkey  # noqa: F401
 from tests.support.waiting import eventually
 
@@ -185,19 +184,25 @@ async def test_nothing_is_sold_until_the_node_can_be_used(careless, http, fault)
     assert (await seller.call(headers=channel.receipt(1))).status == 200
 
 
-async def test_a_node_in_the_same_process_needs_no_token_setting(start, app, http):
-    port = free_port()
+async def test_a_node_in_the_same_process_needs_no_url_or_token_setting(start, app, http):
     gateway = await start(
         {
-            "node": {"listen": f"127.0.0.1:{port}"},
+            "node": {"listen": "127.0.0.1:0"},
             "sidecar": {"app": app.url, "price": "1"},
             "orchestrator": {"listen": "127.0.0.1:0"},
-            "credits": {"node_url": f"http://127.0.0.1:{port}", "credits_per_usd": "36"},
+            "credits": {"credits_per_usd": "36"},
         }
     )
     offer = (await (await http.get(gateway.urls["orchestrator"])).json())["credits"]
     assert (offer["price"], offer["unit"]) == (str(CREDIT // 100), "seconds")
     assert await metric(http, gateway.urls["admin"], "unredeemed_value", rail="credits") == 0
+
+
+async def test_a_file_that_counts_on_app_can_be_read_but_not_run_without_it(start):
+    sections = {"node": {"listen": "127.0.0.1:0"}, "credits": {"credits_per_usd": "1"}}
+    assert load_config(None, sections).core.credits.credits_per_usd == 1
+    with pytest.raises(ConfigError, match="nothing to charge for"):
+        await start(sections)
 
 
 @pytest.mark.parametrize(
