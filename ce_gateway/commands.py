@@ -15,7 +15,10 @@ import uvloop
 
 from ce_gateway import logs
 from ce_gateway.config import Config
+from ce_gateway.errors import ConfigError
 from ce_gateway.gateway import Gateway
+from ce_gateway.store import Store, StoreUnavailable
+from ce_gateway.store.local import LocalStore
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +35,24 @@ config_option = click.option(
 
 def run_async(work: Coroutine[Any, Any, T]) -> T:
     return uvloop.run(work)
+
+
+async def read_store(config: Config, *spaces: str) -> dict[str, bytes]:
+    """These spaces' entries by name, while a gateway may be running. Raises `ConfigError`."""
+    # Never started, so it takes no lock and listens nowhere.
+    gateway = Gateway(config)
+    store: Store | None = None
+    try:
+        store = await gateway.hooks.open_store.first(gateway=gateway)
+        store = store or LocalStore.read_only(config.core.data_dir)
+        return {
+            name: value for space in spaces for name, value in (await store.scan(space)).items()
+        }
+    except StoreUnavailable:
+        raise ConfigError((store and store.fault) or "the shared store is unavailable") from None
+    finally:
+        if store is not None:
+            await store.close()
 
 
 def serve(config: Config, ready: Callable[[Gateway], None] | None = None) -> None:

@@ -66,6 +66,7 @@ def load_config(
     )
 
     model = _with_sections(loaded)
+    _refuse_stray_keys(model, written)
     _refuse_inline_secrets(model, written)
     values = _merged(written, _environment(model, strict=True), overrides)
     if "sidecar" in values:
@@ -108,6 +109,8 @@ def _environment(model: type[Section], strict: bool) -> dict[str, Any]:
             if keys and strict:
                 hint = suggestion(name, model.model_fields)
                 raise ConfigError(f'{variable}: there is no section "{name}"{hint}')
+            if strict and not text.startswith("tcp://"):
+                _refuse_one_underscore(model, variable, name)
             continue
         value: Any = text
         if text.lstrip().startswith(("[", "{")) and not set(keys) & _secrets(model, name):
@@ -119,11 +122,37 @@ def _environment(model: type[Section], strict: bool) -> dict[str, Any]:
     return values
 
 
+def _sections(model: type[Section]) -> dict[str, type[Section]]:
+    return {
+        name: kind
+        for name, field in model.model_fields.items()
+        for kind in get_args(field.annotation) or [field.annotation]
+        if isinstance(kind, type) and issubclass(kind, Section)
+    }
+
+
 def _secrets(model: type[Section], name: str) -> set[str]:
-    annotation = model.model_fields[name].annotation
-    section = next(iter(get_args(annotation)), annotation)
-    is_section = isinstance(section, type) and issubclass(section, Section)
-    return set(section.secret_names()) if section and is_section else set()
+    section = _sections(model).get(name)
+    return set(section.secret_names()) if section else set()
+
+
+def _refuse_one_underscore(model: type[Section], variable: str, name: str) -> None:
+    for title, section in _sections(model).items():
+        key = name.removeprefix(f"{title}_")
+        if key != name and key in section.key_names():
+            meant = f"{ENV_PREFIX}{title}__{key}".upper()
+            raise ConfigError(f"{variable}: put two underscores after the section: {meant}")
+
+
+def _refuse_stray_keys(model: type[Section], written: Mapping[str, Any]) -> None:
+    for key in written.keys() - model.key_names():
+        homes = [
+            f"[{name}]"
+            for name, each in _sections(model).items()
+            if key.lower() in each.key_names()
+        ]
+        if homes and not isinstance(written[key], dict):
+            raise ConfigError(f'"{key}" belongs under a section\'s heading: {", ".join(homes)}')
 
 
 def _refuse_inline_secrets(model: type[Section], written: Mapping[str, Any]) -> None:

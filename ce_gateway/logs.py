@@ -6,6 +6,7 @@ import re
 import sys
 from contextvars import ContextVar
 from datetime import UTC, datetime
+from time import monotonic
 
 current_request: ContextVar[str] = ContextVar("current_request", default="")
 
@@ -25,6 +26,21 @@ def without_secrets(text: str) -> str:
 def printable(text: str) -> str:
     """Users' text can neither start a line of its own nor drive the terminal."""
     return text.translate(_CONTROL)
+
+
+class Warnings:
+    """For a fault that every request meets: each text is logged once a minute at most."""
+
+    def __init__(self, logger: logging.Logger) -> None:
+        self._logger = logger
+        self._quiet_until: dict[str, float] = {}
+
+    def warn(self, text: str) -> None:
+        if len(self._quiet_until) > 1000:
+            self._quiet_until.clear()
+        if self._quiet_until.get(text, 0) <= monotonic():
+            self._quiet_until[text] = monotonic() + 60
+            self._logger.warning("%s", text)
 
 
 class Formatter(logging.Formatter):

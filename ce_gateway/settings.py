@@ -180,18 +180,21 @@ class Section(BaseModel):
             if SecretStr in (field.annotation, *get_args(field.annotation))
         ]
 
+    @classmethod
+    def key_names(cls) -> list[str]:
+        return [*cls.model_fields, *(f"{name}_file" for name in cls.secret_names())]
+
     @model_validator(mode="before")
     @classmethod
     def _read_keys(cls, given: Any, info: ValidationInfo) -> Any:
         if not isinstance(given, dict):
             return given
         values = dict(given)
-        secrets = cls.secret_names()
-        known = [*cls.model_fields, *(f"{name}_file" for name in secrets)]
+        known = cls.key_names()
         for key in values:
             if key not in known:
                 raise ValueError(f'unknown key "{key}"{suggestion(key, known)}')
-        for name in secrets:
+        for name in cls.secret_names():
             file = values.pop(f"{name}_file", None)
             if file is not None and name not in values:
                 try:

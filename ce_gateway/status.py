@@ -27,8 +27,9 @@ async def fetch(settings: CoreSettings, url: str | None) -> dict[str, Any]:
         ):
             report: dict[str, Any] = await response.json()
     except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+        cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
         raise ConfigError(
-            f"no gateway status at {url} ({error}); is it running, with an [admin] section?"
+            f"no gateway status at {url} ({cause}); is it running, with an [admin] section?"
         ) from None
     if not isinstance(report, dict) or "listeners" not in report:
         raise ConfigError(f"{url} is not a gateway's admin listener")
@@ -58,10 +59,12 @@ def _table(console: Console, title: str, rows: Sequence[dict[str, object]]) -> N
         return
     table = Table(box=None, caption="more with --json" if len(rows) > MAX_ROWS else None)
     for name in rows[0]:
-        table.add_column(name.replace("_", " "), overflow="fold")
+        table.add_column(name.replace("_", " "), no_wrap=True)
     for row in rows[:MAX_ROWS]:
         table.add_row(*(Text(_cell(value)) for value in row.values()))
-    console.print(table)
+    # At its full width, since an amount that is folded or cut reads as another.
+    table.width = console.measure(table, options=console.options.update_width(10_000)).maximum
+    console.print(table, crop=False)
 
 
 def _cell(value: object) -> str:

@@ -5,7 +5,6 @@ import logging
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
-from time import monotonic
 from typing import Any
 
 import aiohttp
@@ -14,6 +13,7 @@ from aiohttp.abc import ResolveResult
 from ce_gateway.destination import IP, Destination, Grant, join_address, parse_ip
 from ce_gateway.errors import Refusal
 from ce_gateway.hooks import Hooks
+from ce_gateway.logs import Warnings
 from ce_gateway.proxy.upstream import UpstreamFailed
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class Guard:
     def __init__(self, hooks: Hooks) -> None:
         self._hooks = hooks
         self._protected: set[tuple[IP, int]] = set()
-        self._warned: dict[str, float] = {}
+        self._warnings = Warnings(log)
 
     async def protect(self, host: str, port: int) -> None:
         """Put one of our listeners or stores out of reach of runner, proxy and health URLs."""
@@ -48,6 +48,7 @@ class Guard:
         try:
             ips = await resolve(host, port)
         except (OSError, ValueError):
+            self._warnings.warn(f'the host name "{host}" does not resolve')
             raise UpstreamFailed("unreachable", "the app's host name does not resolve") from None
         for ip in ips:
             address = join_address(ip, port)
@@ -68,11 +69,7 @@ class Guard:
             return False
 
     def _denied(self, advice: str) -> UpstreamFailed:
-        if len(self._warned) > 1000:
-            self._warned.clear()
-        if self._warned.get(advice, 0) <= monotonic():
-            self._warned[advice] = monotonic() + 60
-            log.warning("%s", advice)
+        self._warnings.warn(advice)
         return UpstreamFailed("denied", "the destination policy refuses the app's address")
 
 

@@ -11,6 +11,7 @@ from time import perf_counter
 from urllib.parse import unquote
 
 from ce_gateway.errors import Refusal
+from ce_gateway.logs import Warnings
 from ce_gateway.proxy.guard import Guard, Purpose
 from ce_gateway.proxy.upstream import Upstream, UpstreamFailed
 from ce_gateway.settings import http_url
@@ -62,6 +63,7 @@ class Pool:
     def __init__(self, guard: Guard, tls: Callable[[], ssl.SSLContext]) -> None:
         self._guard = guard
         self._tls = tls
+        self._warnings = Warnings(log)
         self._idle: dict[str, list[Upstream]] = {}
         self.connections: set[Upstream] = set()
 
@@ -88,11 +90,13 @@ class Pool:
                         continue
                 return await self._dial(target, str(last))
         except ssl.SSLError as error:
-            log.warning("TLS to %s failed: %s; see proxy.ca_file", target.authority, error)
+            self._warnings.warn(f"TLS to {target.authority} failed: {error}; see proxy.ca_file")
             raise UpstreamFailed("tls", "the TLS handshake with the app failed") from None
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE):
                 raise Refusal(503, "too many open streams", reason="too_many_streams") from None
+            cause = error.strerror or "no answer in time"
+            self._warnings.warn(f"cannot reach {target.authority}: {cause}; is the app running?")
             raise UpstreamFailed("unreachable", "the app cannot be reached") from None
 
     def give_back(self, target: Target, upstream: Upstream, now: float) -> None:

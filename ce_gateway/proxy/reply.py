@@ -1,12 +1,16 @@
 """Writes one answer to the client's transport."""
 
+from typing import TYPE_CHECKING
+
 from aiohttp import HttpVersion11
 from multidict import CIMultiDict
 
 from ce_gateway.flow import Response
 from ce_gateway.metrics import Series
 from ce_gateway.proxy.headers import HOP_BY_HOP, SESSION_TOKEN, STATUS_LINES, Names, serialize
-from ce_gateway.proxy.server import Client
+
+if TYPE_CHECKING:
+    from ce_gateway.proxy.server import Client
 
 _OURS = Names([*HOP_BY_HOP, "content-length", SESSION_TOKEN])
 _ONE_WRITE = 64 << 10
@@ -18,7 +22,7 @@ class Reply:
 
     __slots__ = ("_chunked", "_ends_by_close", "client", "counted", "ended", "status")
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: "Client") -> None:
         self.client = client
         self.status = 0
         self.ended = self._chunked = self._ends_by_close = False

@@ -8,14 +8,17 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from aiohttp import EMPTY_PAYLOAD, StreamReader, web
+from aiohttp.helpers import rfc822_formatted_time
 from aiohttp.http import HttpRequestParser, RawRequestMessage, StreamWriter
 from aiohttp.http_exceptions import LineTooLong
 from aiohttp.http_parser import HttpRequestParserPy
 from aiohttp.web_protocol import MAX_MSG_QUEUE_SIZE, RequestPayloadError, _ErrInfo
 
 from ce_gateway.errors import Refusal
+from ce_gateway.flow import Response
 from ce_gateway.proxy.headers import Origin
 from ce_gateway.proxy.incoming import parser_cause, read_some
+from ce_gateway.proxy.reply import Reply
 from ce_gateway.proxy.writes import Writes
 
 MAX_LINE = 64 << 10
@@ -159,7 +162,12 @@ class Client(web.RequestHandler):
 
     async def _finish(self, response: web.StreamResponse) -> None:
         """Send an aiohttp response, and read past what is left of the request."""
-        if response is not SENT:
+        if type(response) is web.Response and isinstance(response.body, bytes):
+            self.reusable &= response.keep_alive is not False
+            response.headers["Date"] = rfc822_formatted_time()
+            whole = Response(response.status, response.headers)
+            Reply(self).whole(whole, response.body, len(response.body))
+        elif response is not SENT:
             if not self.reusable:
                 response.force_close()
             _, lost = await self.finish_response(self.request(), response, None)

@@ -50,15 +50,14 @@ class Manifests:
     def verify(
         self, rail: str, manifest_id: str, runner: Runner, quoted: Price, holder: str
     ) -> Terms:
-        terms = self.read(rail, manifest_id, holder, [runner.id])
+        body = _body(manifest_id)
+        terms = self._terms(body, rail, manifest_id, holder, runner.id)
         if terms is None:
             text = "the manifest was not issued for this runner and payer"
             raise Refusal(403, text, reason="wrong_manifest")
         if time.time() > terms.expires_at:
             raise Refusal(403, "the manifest has expired", reason="manifest_expired")
-        if terms.unit != quoted.unit or _body(manifest_id)[21:29] != self._quote_tag(
-            runner, quoted
-        ):
+        if terms.unit != quoted.unit or body[21:29] != self._quote_tag(runner, quoted):
             raise Refusal(403, "the manifest was quoted at another price", reason="wrong_price")
         return terms
 
@@ -67,16 +66,20 @@ class Manifests:
     ) -> Terms | None:
         """The terms, if we issued this id to `holder` for one of `runners`."""
         body = _body(manifest_id)
-        for runner_id in runners:
-            if body[15:21] == self._runner_tag(runner_id) and hmac.compare_digest(
-                # Whole ids are compared: Base64 has several spellings of the same bytes.
-                manifest_id,
-                self._sealed(body, rail, runner_id, holder),
-            ):
-                price, expires_at = int.from_bytes(body[29:]), int.from_bytes(body[9:14])
-                unit: Unit = "fixed" if body[14] else "seconds"
-                return Terms(rail, manifest_id, runner_id, holder, price, unit, expires_at)
-        return None
+        found = (self._terms(body, rail, manifest_id, holder, each) for each in runners)
+        return next(filter(None, found), None)
+
+    def _terms(
+        self, body: bytes, rail: str, manifest_id: str, holder: str, runner_id: str
+    ) -> Terms | None:
+        if body[15:21] != self._runner_tag(runner_id):
+            return None
+        # Whole ids are compared: Base64 has several spellings of the same bytes.
+        if not hmac.compare_digest(manifest_id, self._sealed(body, rail, runner_id, holder)):
+            return None
+        price, expires_at = int.from_bytes(body[29:]), int.from_bytes(body[9:14])
+        unit: Unit = "fixed" if body[14] else "seconds"
+        return Terms(rail, manifest_id, runner_id, holder, price, unit, expires_at)
 
     def _sealed(self, body: bytes, rail: str, runner_id: str, holder: str) -> str:
         mac = self._tag(12, "manifest", rail, runner_id, body.hex(), holder)

@@ -46,6 +46,18 @@ class LocalStore(Store):
         self._watchers: defaultdict[str, list[Watcher]] = defaultdict(list)
         self._groups = Groups[_Change](self._commit)
 
+    @classmethod
+    def read_only(cls, data_dir: Path) -> "LocalStore":
+        """For scanning another process's store."""
+        store, path = cls(lambda: data_dir), data_dir / FILE
+        try:
+            if path.exists():
+                uri = f"{path.as_uri()}?mode=ro"
+                store._reader = sqlite3.connect(uri, uri=True, isolation_level=None)
+        except sqlite3.Error as error:
+            raise ConfigError(f"cannot read {path}: {error}") from error
+        return store
+
     async def open(self) -> Database:
         if self._database is None:
             self._database = await Database.open(self._data_dir() / FILE, MIGRATIONS)

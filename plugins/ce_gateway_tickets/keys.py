@@ -5,7 +5,7 @@ import re
 from functools import lru_cache
 
 from coincurve import PrivateKey, PublicKey
-from Crypto.Hash.keccak import Keccak_Hash
+from sha3 import keccak_256
 
 #: The contract refuses the upper half, where each signature has a twin with another draw.
 MAX_S = 0x7FFFFFFFFFFFFFFFFFFFFFFFFFFFFFFF5D576E7357A4501DDFE92F46681B20A0
@@ -13,7 +13,8 @@ _ADDRESS = re.compile(r"0[xX]([0-9a-fA-F]{40})")
 
 
 def keccak(data: bytes) -> bytes:
-    return Keccak_Hash(data, 32, False).digest()
+    digest: bytes = keccak_256(data).digest()
+    return digest
 
 
 def parse_address(text: str) -> bytes:

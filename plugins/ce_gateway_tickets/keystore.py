@@ -66,7 +66,9 @@ def open_key(settings: KeySettings, section: str, data_dir: Path, make: bool) ->
             return key
         return read_keystore(path, password) if settings.keystore_file else read_private_key(path)
     except ValueError as error:
-        raise ConfigError(f"{section}.keystore_file: {error}") from None
+        forgotten = settings.keystore_file and not password
+        advice = f"; {section}.keystore_password_file is not set" if forgotten else ""
+        raise ConfigError(f"{section}.keystore_file: {error}{advice}") from None
 
 
 async def load_key(gateway: Gateway, settings: KeySettings, section: str) -> Key:

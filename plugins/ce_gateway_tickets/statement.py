@@ -1,17 +1,15 @@
 """What `ce-gateway chain status` shows. Wei are strings, since JSON readers round large numbers."""
 
-import sqlite3
-from contextlib import closing, suppress
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 
-from ce_gateway import ConfigError
-from ce_gateway.gateway import Config, Gateway
+from ce_gateway.commands import read_store
+from ce_gateway.gateway import Config
 from ce_gateway.money import decimal_text
-from ce_gateway.store import StoreUnavailable
 from ce_gateway_tickets.chain import Chain
 from ce_gateway_tickets.keys import checksummed
 from ce_gateway_tickets.rate import RateUnavailable
@@ -33,7 +31,9 @@ async def gather(config: Config) -> dict[str, Any]:
         with suppress(RateUnavailable):
             wei_per_usd = decimal_text(rate.wei_per_usd(), 6)
         accounts = [await _account(chain, *each) for each in addresses.items()]
-        winners = await _stored_winners(config, Winners(chain.name)) if tickets else []
+        spaces = Winners(chain.name)
+    stored = await read_store(config, spaces.open_space, spaces.settled_space) if tickets else {}
+    winners = list(map(decode_winner, stored.values()))
     winners.sort(key=lambda winner: (winner.state not in OPEN_STATES, -winner.won_at))
     unsettled = [winner for winner in winners if winner.state in OPEN_STATES]
     return {
@@ -76,31 +76,6 @@ def _winner(winner: Winner) -> dict[str, object]:
         "transaction": f"0x{winner.attempts[-1].hash.hex()}" if winner.attempts else None,
         "note": winner.note,
     }
-
-
-async def _stored_winners(config: Config, winners: Winners) -> list[Winner]:
-    spaces = winners.open_space, winners.settled_space
-    # Never started, so it takes no lock and listens nowhere.
-    gateway = Gateway(config)
-    try:
-        if (store := await gateway.hooks.open_store.first(gateway=gateway)) is not None:
-            try:
-                found = await store.scan(spaces[0]) | await store.scan(spaces[1])
-            finally:
-                await store.close()
-            return [decode_winner(value) for value in found.values()]
-    except StoreUnavailable:
-        raise ConfigError("cannot read the winners: the shared store is unavailable") from None
-    path = config.core.data_dir / "state.sqlite"
-    if not path.exists():
-        return []
-    query = "SELECT value FROM entries WHERE CAST(key AS TEXT) GLOB ? OR CAST(key AS TEXT) GLOB ?"
-    try:
-        with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as db:
-            rows = db.execute(query, [f"{space}/*" for space in spaces]).fetchall()
-    except sqlite3.Error as error:
-        raise ConfigError(f"cannot read {path}: {error}") from None
-    return [decode_winner(value) for (value,) in rows]
 
 
 def show(statement: dict[str, Any]) -> None:

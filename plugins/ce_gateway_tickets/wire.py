@@ -1,6 +1,6 @@
 """Payment messages as they travel: Base64 of protobuf."""
 
-import base64
+import binascii
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -12,6 +12,7 @@ from ce_gateway_tickets.ticket import EMPTY_HASH, M, Params, minimal
 PAYMENT = "Livepeer-Payment"
 SEGMENT = "Livepeer-Segment"
 PAYER = "Livepeer-Payer-Address"
+_FIELD_SIZES = frozenset(range(1, 33))
 
 T = TypeVar("T", bound=Message)
 
@@ -22,41 +23,43 @@ class Malformed(ValueError):
 
 def decode(shape: type[T], text: str) -> T:
     try:
-        return shape.FromString(base64.b64decode(text, validate=True))
+        return shape.FromString(binascii.a2b_base64(text, strict_mode=True))
     except (ValueError, DecodeError):
         raise Malformed(f"not Base64 of a protobuf {shape.__name__}") from None
 
 
 def encode(message: Message) -> str:
-    return base64.b64encode(message.SerializeToString()).decode()
+    return binascii.b2a_base64(message.SerializeToString(), newline=False).decode()
 
 
 def read_params(message: pb.TicketParams, copy: pb.TicketExpirationParams | None = None) -> Params:
     """`copy` is a payment's own copy of the creation round, if it has one."""
-    creation = message.expiration_params
-    if copy is not None:
-        if message.HasField("expiration_params") and _round(copy) != _round(creation):
-            raise Malformed("the two copies of the expiration parameters differ")
-        creation = copy
+    creation_round, round_hash = _round(message.expiration_params if copy is None else copy)
+    if (
+        copy is not None
+        and message.HasField("expiration_params")
+        and _round(message.expiration_params) != (creation_round, round_hash)
+    ):
+        raise Malformed("the two copies of the expiration parameters differ")
+    recipient, rand_hash, seed = message.recipient, message.recipient_rand_hash, message.seed
     numbers = (message.face_value, message.win_prob, message.expiration_block)
-    if not all(1 <= len(field) <= 32 for field in (*numbers, message.seed)):
+    if not _FIELD_SIZES.issuperset(map(len, (*numbers, seed))):
         raise Malformed("face_value, win_prob, seed and expiration_block must be 1 to 32 bytes")
     face_value, win_prob, expiration_block = map(int.from_bytes, numbers)
     if not (face_value and expiration_block and 0 < win_prob < M):
         raise Malformed("face_value, win_prob or expiration_block is out of range")
-    if len(message.recipient) != 20 or not any(message.recipient):
+    if len(recipient) != 20 or not any(recipient):
         raise Malformed("the ticket recipient must be 20 bytes, and not zero")
-    if len(message.recipient_rand_hash) != 32:
+    if len(rand_hash) != 32:
         raise Malformed("recipient_rand_hash must be 32 bytes")
-    creation_round, round_hash = _round(creation)
     if creation_round <= 0 or len(round_hash) != 32 or not any(round_hash):
         raise Malformed("the creation round must be positive, with a 32-byte hash that is not zero")
     return Params(
-        message.recipient,
+        recipient,
         face_value,
         win_prob,
-        message.recipient_rand_hash,
-        message.seed,
+        rand_hash,
+        seed,
         expiration_block,
         creation_round,
         round_hash,

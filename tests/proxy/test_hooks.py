@@ -65,9 +65,13 @@ async def test_a_flow_gets_its_hooks_in_order_and_one_ending(via, app, http):
     await eventually(lambda: seen.calls == [*start, "response"])
 
 
-async def test_an_unreachable_app_is_an_error_that_hides_its_address(via, http):
+async def test_an_unreachable_app_is_an_error_that_hides_its_address(via, http, caplog):
     seen, port = Recorder(), free_port()
-    response = await http.get(await via(f"http://127.0.0.1:{port}", seen))
+    url = await via(f"http://127.0.0.1:{port}", seen)
+    await http.get(url)
+    response = await http.get(url)
+    assert caplog.text.count(f"cannot reach 127.0.0.1:{port}: Connection refused") == 1
+    assert "Server" not in response.headers and response.headers["Date"].endswith("GMT")
     assert response.status == 502 and str(port) not in await response.text()
     assert response.headers["X-Request-Id"] == seen.flow.id
     assert seen.calls[-1] == "error upstream_unreachable" and "response" not in seen.calls
