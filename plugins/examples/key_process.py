@@ -13,12 +13,18 @@ import aiohttp
 from aiohttp import web
 
 from ce_gateway import ConfigError, Refusal, hookimpl
-from ce_gateway.gateway import Gateway
+from ce_gateway.gateway import Config, Gateway
 from ce_gateway.settings import LocalPath, Section, read_text
 
 
 class Settings(Section):
     socket: LocalPath
+
+
+def socket_path(config: Config) -> str:
+    if (settings := config.section(Settings)) is None:
+        raise ConfigError("key_process: add a [key_process] section with socket")
+    return str(settings.socket)
 
 
 client: aiohttp.ClientSession
@@ -30,12 +36,15 @@ def declare_settings() -> dict[str, type[Section]]:
 
 
 @hookimpl
+def check_settings(config: Config) -> None:
+    socket_path(config)
+
+
+@hookimpl
 def startup(gateway: Gateway) -> None:
     global client
-    if (settings := gateway.config.section(Settings)) is None:
-        raise ConfigError("key_process: add a [key_process] section with socket")
     client = aiohttp.ClientSession(
-        connector=aiohttp.UnixConnector(str(settings.socket)),
+        connector=aiohttp.UnixConnector(socket_path(gateway.config)),
         timeout=aiohttp.ClientTimeout(5),
         raise_for_status=True,
     )

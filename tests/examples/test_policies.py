@@ -105,6 +105,7 @@ async def test_a_comment_gives_nobody_an_auth_id(start, app, http):
     [
         ("api_keys", None, "add an"),
         ("api_keys", {"keys": "first\nsecond  # ann"}, "line 2"),
+        ("key_process", None, "add a"),
         ("prepaid", None, "add a"),
         ("prepaid", {"balances": "key 5\nkey 7"}, "line 2"),
         ("prepaid", {"balances": "key 0.5"}, "whole cents"),
