@@ -8,8 +8,10 @@ import aiohttp
 import pytest
 from aiohttp import web
 
+from ce_gateway_tickets.keys import Key
+from ce_gateway_tickets.keystore import write_keystore
 from tests.support.process import run_command
-from tests.support.programs import EXAMPLES
+from tests.support.programs import EXAMPLES, free_port
 from tests.support.waiting import eventually
 
 FREE = ("--listen", "127.0.0.1:0")
@@ -37,6 +39,22 @@ async def test_a_sidecar_keeps_three_paths_and_gives_the_app_the_rest(spawn, app
     async with http.get(f"{url}/events"):
         assert (await http.get(url)).status == 503
     assert not (process.folder / "data").exists()
+
+
+async def test_an_app_that_is_down_is_named_in_the_log_once(spawn, http):
+    address = f"127.0.0.1:{free_port()}"
+    process = await spawn({}, "--app", f"http://{address}", *FREE)
+    assert [(await http.get(process.urls["orchestrator"])).status for _ in range(3)] == [502] * 3
+    assert process.log.count(f"cannot reach {address}: Connection refused") == 1
+
+
+async def test_a_keystore_without_its_password_file_names_that_setting(tmp_path):
+    write_keystore(tmp_path / "key.json", Key.generate(), "hunter2", light=True)
+    (tmp_path / "gateway.toml").write_text(
+        '[chain]\nnetwork = "dev"\n[tickets]\nkeystore_file = "key.json"'
+    )
+    status, _, err = await run_command("run", "--config", "gateway.toml", cwd=tmp_path)
+    assert (status, "tickets.keystore_password_file is not set" in err) == (2, True)
 
 
 async def test_start_up_faults_are_one_line_with_no_traceback(tmp_path, app):

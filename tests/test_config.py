@@ -47,7 +47,10 @@ def test_the_environment_beats_the_file_and_flags_beat_both(load, monkeypatch):
         "ORCHESTRATOR__HEALTH_GRANTS": '["10.0.0.0/8"]',
         "ORCHESTRATOR__MAX_RUNNERS": "7",
         "ADMIN__LISTEN": "127.0.0.1:2",
+        # Kubernetes sets these for services named ce-gateway and ce-gateway-node-api.
         "PORT": "tcp://10.0.0.1:80",
+        "SERVICE_HOST": "10.0.0.1",
+        "NODE_API_PORT": "tcp://10.0.0.2:8844",
     }.items():
         monkeypatch.setenv(f"CE_GATEWAY_{name}", value)
     core = load(FILE).core
@@ -67,6 +70,8 @@ def test_the_environment_beats_the_file_and_flags_beat_both(load, monkeypatch):
         ("ORCHESTRATR__LISTEN", "x", 'did you mean "orchestrator"'),
         ("ORCHESTRATOR__LISEN", "x", 'did you mean "listen"'),
         ("ORCHESTRATOR__RUNNER_GRANTS", "10.0.0.1,10.0.0.2", "list"),
+        ("SIGNER_MAX_FIXED_PRICE", "1", "two underscores.*CE_GATEWAY_SIGNER__MAX_FIXED_PRICE"),
+        ("CHAIN_RPC_URL_FILE", "rpc", "two underscores.*CE_GATEWAY_CHAIN__RPC_URL_FILE"),
     ],
 )
 def test_a_bad_variable_is_named(load, monkeypatch, name, value, message):
@@ -77,6 +82,7 @@ def test_a_bad_variable_is_named(load, monkeypatch, name, value, message):
 
 FAULTS = [
     ("[orchestrater]", 'unknown key "orchestrater"; did you mean "orchestrator"'),
+    ('Listen = "127.0.0.1:1"', r'"Listen" belongs under a section.*\[orchestrator\]'),
     ("[Orchestrator]", 'did you mean "orchestrator"'),
     ('[orchestrator]\nServiceURL = "http://a"', 'orchestrator: .* did you mean "service_url"'),
     ("[orchestrator]\nlisten = 8935", "orchestrator.listen: must be HOST:PORT"),

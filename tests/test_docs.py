@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import tomllib
 from typing import get_args
 
 import pytest
@@ -90,12 +91,31 @@ def test_the_first_plugin_passes_its_five_line_test(tmp_path):
     assert "1 passed" in output
 
 
-def test_the_configuration_pages_examples_load(tmp_path):
-    pools, runners, edge = blocks("docs/configuration.md", "toml")
-    (tmp_path / "gateway.toml").write_text(pools + edge)
+EXAMPLE_FILES = {
+    f"{page.stem}-{number}": text
+    for page in PAGES
+    for number, text in enumerate(blocks(page, "toml"))
+    if "[[Runners]]" not in text
+}
+#: What the text around an example tells the reader to add it to.
+ADDED_TO = {"credits-0": "[node]", "kafka-0": '[signer]\n[chain]\nnetwork = "dev"'}
+
+
+@pytest.mark.parametrize("name", EXAMPLE_FILES)
+def test_each_example_of_a_configuration_passes_check(name, tmp_path):
+    text = EXAMPLE_FILES[name] + ADDED_TO.get(name, "")
+    (tmp_path / "gateway.toml").write_text(text)
+    for secret in re.findall(r'_file = "(.*?)"', text):
+        (tmp_path / secret).write_text("https://secret.test/\n")
+    core = load_config(tmp_path / "gateway.toml").core
+    assert core.model_fields_set == tomllib.loads(text).keys()
+
+
+def test_the_examples_of_static_runners_load(tmp_path):
+    (runners,) = (text for text in blocks("docs/configuration.md", "toml") if "[[Runners]]" in text)
     (tmp_path / "vendor.headers").write_text("Authorization: Bearer key")
     (tmp_path / "runners.toml").write_text(runners)
     (tmp_path / "runners.json").write_text(blocks("docs/configuration.md", "json")[0])
     for file, runner_id in (("runners.toml", "chat"), ("runners.json", "llama-3.1")):
-        config = load_config(tmp_path / "gateway.toml", {"orchestrator": {"runners_file": file}})
+        config = load_config(None, {"orchestrator": {"runners_file": tmp_path / file}})
         assert [runner.id for runner in static_runners(config.core)] == [runner_id]

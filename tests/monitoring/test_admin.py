@@ -67,7 +67,7 @@ async def test_status_shows_runners_sessions_and_exact_earnings(orchestrator):
 
     (_, text, _), (status, table, err) = await asyncio.gather(
         run_command("status", "--url", running.admin_url, "--json"),
-        run_command("status", "--url", running.admin_url, env={"COLUMNS": "160"}),
+        run_command("status", "--url", running.admin_url, env={"COLUMNS": "40"}),
     )
     report = json.loads(text)
     assert report["earnings"] == [{"rail": "tickets", "app": name, "amount": wei}]
@@ -76,6 +76,7 @@ async def test_status_shows_runners_sessions_and_exact_earnings(orchestrator):
     assert await running.metric("revenue_total", app=name, rail="tickets") >= int(wei)
     assert (status, err) == (0, "")
     assert ["tickets", "[red]a/b:smile:\\x9b2J", wei] in [row.split() for row in table.splitlines()]
+    assert table.split().count(wei) == 3, "credited, charged and earned, each in one piece"
     assert session.session_id not in text + table
 
 
@@ -90,7 +91,7 @@ async def test_status_finds_the_listener_in_the_file_and_explains_a_wrong_one(sp
         (("--url", app.url), "not a gateway's admin listener"),
     ):
         status, _, err = await run_command("status", *arguments)
-        assert (status, advice in err, "Traceback" in err) == (2, True, False)
+        assert (status, advice in err, "object at" in err, err.count("\n")) == (2, True, False, 1)
 
 
 PLUGIN = """
