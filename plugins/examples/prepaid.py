@@ -93,6 +93,7 @@ def check_settings(config: Config) -> None:
 
 @hookimpl
 def startup(gateway: Gateway) -> None:
-    if gateway.orchestrator is not None:
-        gateway.orchestrator.withhold(HEADER)
-        gateway.register(Prepaid(read_balances(gateway.config)))
+    if gateway.orchestrator is None:
+        raise ConfigError("prepaid: there is nothing to charge for; add [orchestrator] or --app")
+    gateway.orchestrator.withhold(HEADER)
+    gateway.register(Prepaid(read_balances(gateway.config)))
