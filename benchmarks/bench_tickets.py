@@ -1,192 +1,135 @@
 """CPU per signer request and per paid call, against the signatures that they cannot avoid."""
 
 import asyncio
+import json
 import os
-import statistics
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack
+from collections import defaultdict
+from collections.abc import Awaitable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from statistics import median, quantiles
 
-import aiohttp
 import uvloop
-from aiohttp import web
 
-from benchmarks.measure import LOAD_CORE, TESTED_CORE, Result, cpu_seconds, free_port, gateway
-from ce_gateway.testing import serving
+from benchmarks import app, peers
+from benchmarks.measure import GatewayUnderTest, Result, free_port, gateway, seconds_each
+from benchmarks.prepared import Cost, measured, request, send
 from ce_gateway_tickets import wire, wire_pb2
 from ce_gateway_tickets.keys import Key, recover
 
-T = TypeVar("T")
-
-CLIENTS = 32
-ROUNDS = 5
+ROUNDS = 7
 TICKET_EV = 10**9
 #: Tickets in a payment: the price in USD that needs as many, requests in a round, and the target.
-BATCHES = {1: ("0.000001", 640, 5), 100: ("0.000199", 64, 2)}
+BATCHES = {1: ("0.000001", 2000, 5), 100: ("0.000199", 128, 2)}
 CHAIN = {"network": "dev"}
-SECRET = "bench"
+LOCAL = {"listen": "127.0.0.1:0"}
 
 
-def bare_seconds(signs: int, recoveries: int) -> float:
-    """CPU for that many Ethereum signature operations on 32 bytes, on the tested core."""
-    key, message, repeats = Key.generate(), os.urandom(32), 500
-    os.sched_setaffinity(0, {TESTED_CORE})
-    try:
-        began = time.thread_time()
-        signatures = [key.sign(message) for _ in range(repeats)]
-        middle = time.thread_time()
-        signers = [recover(message, signature) for signature in signatures]
-        ended = time.thread_time()
-    finally:
-        os.sched_setaffinity(0, {LOAD_CORE})
-    assert set(signers) == {key.address}
-    return (signs * (middle - began) + recoveries * (ended - middle)) / repeats
+def bare_signing(count: int) -> float:
+    return count * seconds_each(partial(Key.generate().sign, os.urandom(32)))
 
 
-async def in_parallel(jobs: Sequence[Callable[[], Awaitable[T]]], clients: int) -> list[T]:
-    queue, results = iter(jobs), list[T]()
+def bare_recovery(count: int) -> float:
+    message = os.urandom(32)
+    return count * seconds_each(partial(recover, message, Key.generate().sign(message)))
 
-    async def client() -> None:
-        for job in queue:
-            results.append(await job())
 
-    await asyncio.gather(*(client() for _ in range(clients)))
+def offer(orchestrator: str, app_url: str, name: str, usd: str) -> str:
+    runner = {"runner_id": name, "app": name, "runner_url": app_url, "capacity": 1000}
+    priced = runner | {"mode": "single-shot", "price_info": {"price": usd, "unit": "fixed"}}
+    peers.post(f"{orchestrator}/runners/heartbeat", priced, {"Authorization": peers.SECRET})
+    return f"{orchestrator}/apps/{name}/app/small"
+
+
+async def orders(url: str, signer: str, count: int) -> list[bytes]:
+    """Requests for the signer, each to pay a challenge of its own."""
+    payer = {wire.PAYER: peers.post(f"{signer}/sign-orchestrator-info")["address"]}
+    challenges = map(json.loads, await send(url, [request(url, payer)] * count, 402))
+    bodies = ({"type": "fixed", "orchestrator": each["payment_params"]} for each in challenges)
+    return [request(f"{signer}/generate-live-payment", body=body) for body in bodies]
+
+
+def paid_calls(url: str, payments: list[bytes], tickets: int) -> list[bytes]:
+    calls = []
+    for signed in map(json.loads, payments):
+        assert len(wire.decode(wire_pb2.Payment, signed["payment"]).ticket_sender_params) == tickets
+        calls.append(
+            request(url, {wire.PAYMENT: signed["payment"], wire.SEGMENT: signed["segCreds"]})
+        )
+    return calls
+
+
+async def costs(
+    both: GatewayUnderTest, recording: GatewayUnderTest, url: str, tickets: int
+) -> list[Result]:
+    _, count, target = BATCHES[tickets]
+    # Each ticket, the segment and the state are signed; the state is not sent on.
+    signing, verifying = partial(bare_signing, tickets + 2), partial(bare_recovery, tickets + 1)
+    rounds: defaultdict[str, list[Cost]] = defaultdict(list)
+    for _ in range(1 + ROUNDS):
+        for name, tested in ("signer request with outbox", recording), ("signer request", both):
+            signer = tested.urls["signer"]
+            asked = await orders(url, signer, count)
+            cost, payments = await measured(tested.pid, signer, asked, signing)
+            calls = paid_calls(url, payments, tickets)
+            rounds[name].append(cost)
+        cost, answers = await measured(both.pid, url, calls, verifying)
+        assert set(answers) == {app.SMALL}
+        rounds["paid call"].append(cost)
+    results = []
+    for name, (_warm_up, *kept) in rounds.items():
+        what = f"{name}, {tickets} ticket{'s' * (tickets > 1)}: CPU"
+        ratio = median(cost.whole / cost.bare for cost in kept)
+        results.append(Result(what, median(cost.whole for cost in kept) * 1e6, "µs"))
+        results.append(Result(f"{what} over bare signatures", ratio, "x", at_most=target))
     return results
 
 
-async def cpu_each(
-    pid: int, jobs: Sequence[Callable[[], Awaitable[T]]], bare: Callable[[], float]
-) -> tuple[tuple[float, float], list[T]]:
-    """One job's CPU, and the bare cost on either side of it, since the machine's speed drifts."""
-    bare_before, before = bare(), cpu_seconds(pid)
-    results = await in_parallel(jobs, CLIENTS)
-    cpu = (cpu_seconds(pid) - before) / len(jobs)
-    return (cpu, (bare_before + bare()) / 2), results
+async def p99(name: str, url: str, beside: Awaitable[object]) -> Result:
+    """The latency of one client's small requests, for as long as `beside` lasts."""
+    load, seconds = asyncio.ensure_future(beside), []
 
-
-class Market:
-    def __init__(self, http: aiohttp.ClientSession, orchestrator: str, app_url: str) -> None:
-        self._http = http
-        self._orchestrator = orchestrator
-        self._app_url = app_url
-
-    async def post(self, url: str, status: int = 200, **options: Any) -> Any:
-        async with self._http.post(url, **options) as response:
-            if response.status != status:
-                raise RuntimeError(f"{url} answered {response.status}: {await response.text()}")
-            return await response.json()
-
-    async def offer(self, name: str, usd: str) -> str:
-        runner = {"runner_id": name, "app": name, "runner_url": self._app_url, "capacity": 1000}
-        runner |= {"mode": "single-shot", "price_info": {"price": usd, "unit": "fixed"}}
-        heartbeat = f"{self._orchestrator}/runners/heartbeat"
-        await self.post(heartbeat, json=runner, headers={"Authorization": SECRET})
-        return f"{self._orchestrator}/apps/{name}/app/"
-
-    async def signing_jobs(
-        self, url: str, signer: str, count: int
-    ) -> list[Callable[[], Awaitable[Any]]]:
-        """Each asks the signer to pay a challenge of its own."""
-        payer = {wire.PAYER: (await self.post(f"{signer}/sign-orchestrator-info"))["address"]}
-        asks = [partial(self.post, url, 402, headers=payer)] * count
-        return [
-            partial(
-                self.post,
-                f"{signer}/generate-live-payment",
-                json={"type": "fixed", "orchestrator": challenge["payment_params"]},
-            )
-            for challenge in await in_parallel(asks, CLIENTS)
-        ]
-
-    def paid_calls(
-        self, url: str, payments: Sequence[Mapping[str, str]], tickets: int
-    ) -> list[Callable[[], Awaitable[Any]]]:
-        for signed in payments:
-            payment = wire.decode(wire_pb2.Payment, signed["payment"])
-            assert len(payment.ticket_sender_params) == tickets
-        return [
-            partial(
-                self.post,
-                url,
-                headers={wire.PAYMENT: signed["payment"], wire.SEGMENT: signed["segCreds"]},
-            )
-            for signed in payments
-        ]
-
-    async def p99_ms(self, url: str, beside: Sequence[Callable[[], Awaitable[Any]]]) -> float:
-        """The latency of one client's small requests, for as long as `beside` lasts."""
-        load, seconds = asyncio.ensure_future(in_parallel(beside, 4)), []
+    def timed() -> Iterator[bytes]:
         while not load.done():
             began = time.perf_counter()
-            await self.post(url)
+            yield request(url)
             seconds.append(time.perf_counter() - began)
-        await load
-        return statistics.quantiles(seconds, n=100, method="inclusive")[98] * 1000
+
+    assert set(await send(url, timed(), connections=1)) == {app.SMALL}
+    await load
+    slow = quantiles(seconds, n=100, method="inclusive")[98]
+    return Result(f"small proxied request, p99, {name}", slow * 1000, "ms")
 
 
-async def small_answer(request: web.Request) -> web.Response:
-    return web.json_response({"ok": True})
-
-
-async def measure(folder: Path) -> list[Result]:
-    app = web.Application()
-    app.router.add_post("/", small_answer)
-    async with AsyncExitStack() as stack:
-        app_url = await stack.enter_async_context(serving(app))
-        http = await stack.enter_async_context(aiohttp.ClientSession())
-        listener = {"listen": "127.0.0.1:0"}
-        settings = {
-            "chain": CHAIN,
-            "tickets": {"ticket_ev": TICKET_EV, "params_lifetime_blocks": 3000},
-            "orchestrator": listener | {"runner_grants": ["127.0.0.1"], "heartbeat_ttl": "1h"},
-            "signer": listener,
-        }
-        secret = {"CE_GATEWAY_ORCHESTRATOR__BOOTSTRAP_SECRET": SECRET}
-        tested = stack.enter_context(gateway(folder / "both", settings, secret))
-        # No broker answers, so this one shows what the synced write adds.
-        kafka = {"broker": f"kafka://127.0.0.1:{free_port()}", "topic": "bench"}
-        settings = {"chain": CHAIN, "signer": listener, "kafka": kafka}
-        recording = stack.enter_context(gateway(folder / "recording", settings))
-        market, signer = Market(http, tested.urls["orchestrator"], app_url), tested.urls["signer"]
-
-        results: list[Result] = []
-        for tickets, (usd, count, target) in BATCHES.items():
-            url = await market.offer(f"paid{tickets}", usd)
-            rounds: dict[str, list[tuple[float, float]]] = {}
-            # Each ticket, the segment and the state are signed; the state is not sent on.
-            signing = partial(bare_seconds, tickets + 2, 0)
-            verifying = partial(bare_seconds, 0, tickets + 1)
-            for _ in range(1 + ROUNDS):
-                jobs = await market.signing_jobs(url, recording.urls["signer"], count)
-                recorded, _ = await cpu_each(recording.pid, jobs, signing)
-                jobs = await market.signing_jobs(url, signer, count)
-                signed, payments = await cpu_each(tested.pid, jobs, signing)
-                calls = market.paid_calls(url, payments, tickets)
-                called, _ = await cpu_each(tested.pid, calls, verifying)
-                rounds.setdefault("signer request", []).append(signed)
-                rounds.setdefault("signer request with outbox", []).append(recorded)
-                rounds.setdefault("paid call", []).append(called)
-            for name, (_warm_up, *kept) in rounds.items():
-                what = f"{name}, {tickets} ticket{'s' * (tickets > 1)}: CPU"
-                micros = statistics.median(cpu for cpu, _ in kept) * 1e6
-                ratio = statistics.median(cpu / bare for cpu, bare in kept)
-                results.append(Result(what, micros, "us"))
-                results.append(Result(f"{what} over bare signatures", ratio, "x", at_most=target))
-
-        free, jobs = await market.offer("free", "0"), await market.signing_jobs(url, signer, 300)
-        calls = market.paid_calls(url, await in_parallel(jobs, CLIENTS), 100)
-        for name, beside in (
-            ("alone", [partial(asyncio.sleep, 2)]),
-            ("while 100-ticket payments are signed", jobs),
-            ("while 100-ticket payments arrive", calls),
-        ):
-            p99 = await market.p99_ms(free, beside)
-            results.append(Result(f"small proxied request, p99, {name}", p99, "ms"))
-        return results
+async def latencies(free: str, paid: str, signer: str) -> list[Result]:
+    asked = await orders(paid, signer, 300)
+    calls = paid_calls(paid, await send(signer, asked), 100)
+    return [
+        await p99("alone", free, asyncio.sleep(2)),
+        await p99("while 100-ticket payments are signed", free, send(signer, asked, connections=4)),
+        await p99("while 100-ticket payments arrive", free, send(paid, calls, connections=4)),
+    ]
 
 
 def run(folder: Path) -> Iterator[Result]:
-    yield from uvloop.run(measure(folder))
+    with ExitStack() as stack:
+        app_url = stack.enter_context(peers.app(folder))
+        settings = {
+            "chain": CHAIN,
+            "tickets": {"ticket_ev": TICKET_EV, "params_lifetime_blocks": 3000},
+            "orchestrator": LOCAL | {"runner_grants": ["127.0.0.1"], "heartbeat_ttl": "1h"},
+            "signer": LOCAL,
+        }
+        secret = {"CE_GATEWAY_ORCHESTRATOR__BOOTSTRAP_SECRET": peers.SECRET}
+        both = stack.enter_context(gateway(folder / "both", settings, secret))
+        # No broker answers, so this one shows what the synced write adds.
+        kafka = {"broker": f"kafka://127.0.0.1:{free_port()}", "topic": "bench"}
+        settings = {"chain": CHAIN, "signer": LOCAL, "kafka": kafka}
+        recording = stack.enter_context(gateway(folder / "recording", settings))
+        sell = partial(offer, both.urls["orchestrator"], app_url)
+        urls = {tickets: sell(f"paid{tickets}", usd) for tickets, (usd, _, _) in BATCHES.items()}
+        for tickets, url in urls.items():
+            yield from uvloop.run(costs(both, recording, url, tickets))
+        yield from uvloop.run(latencies(sell("free", "0"), urls[100], both.urls["signer"]))

@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,6 +40,18 @@ def cpu_seconds(pid: int) -> float:
     if ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
         raise ProcessLookupError(pid)
     return time.clock_gettime(clock.value)
+
+
+def seconds_each(operation: Callable[[], object], repeats: int = 1000) -> float:
+    """One call's CPU in a tight loop, on the tested core."""
+    os.sched_setaffinity(0, {TESTED_CORE})
+    try:
+        began = time.thread_time()
+        for _ in range(repeats):
+            operation()
+        return (time.thread_time() - began) / repeats
+    finally:
+        os.sched_setaffinity(0, {LOAD_CORE})
 
 
 def resident_bytes(pid: int) -> int:

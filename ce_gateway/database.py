@@ -2,6 +2,7 @@
 
 import asyncio
 import sqlite3
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,7 +11,10 @@ from typing import Any, TypeVar
 from ce_gateway.errors import ConfigError
 from ce_gateway.groups import Groups, Outcome
 
+__all__ = ["Database", "Groups", "Outcome"]
+
 T = TypeVar("T")
+LOCK_TIMEOUT = 5
 _Work = Callable[[sqlite3.Connection], Any]
 
 
@@ -19,7 +23,8 @@ class Database:
         self._connection = connection
         self._thread = thread
         self._groups = Groups[_Work](
-            lambda jobs: asyncio.wrap_future(thread.submit(self._commit, jobs))
+            lambda jobs: asyncio.wrap_future(thread.submit(self._commit, jobs)),
+            overflow=lambda: sqlite3.OperationalError("too many writes are waiting for the disk"),
         )
 
     @classmethod
@@ -37,8 +42,6 @@ class Database:
 
         Cancelling the caller does not stop it. A disk fault raises `sqlite3.Error`.
         """
-        if self._groups.full:
-            raise sqlite3.OperationalError("too many writes are waiting for the disk")
         result: T = await self._groups.join(work)
         return result
 
@@ -50,30 +53,27 @@ class Database:
     def _commit(self, jobs: list[_Work]) -> list[Outcome]:
         db = self._connection
         outcomes: list[Outcome] = []
-        try:
-            with db:
-                db.execute("BEGIN IMMEDIATE")
-                for work in jobs:
-                    db.execute("SAVEPOINT job")
-                    try:
-                        outcomes.append((work(db), None))
-                    except Exception as error:
-                        if not db.in_transaction:
-                            raise  # A full disk has rolled the whole group back.
-                        db.execute("ROLLBACK TO job")
-                        outcomes.append((None, error))
-                    db.execute("RELEASE job")
-        except Exception as error:
-            return [(None, error)] * len(jobs)
+        with db:
+            db.execute("BEGIN IMMEDIATE")
+            for work in jobs:
+                db.execute("SAVEPOINT job")
+                try:
+                    outcomes.append((work(db), None))
+                except Exception as error:
+                    if not db.in_transaction:
+                        raise  # A full disk has rolled the whole group back.
+                    db.execute("ROLLBACK TO job")
+                    outcomes.append((None, error))
+                db.execute("RELEASE job")
         return outcomes
 
 
 def _connect(path: Path, migrations: Sequence[Sequence[str]]) -> sqlite3.Connection:
     if not path.exists():
         path.touch(mode=0o600)
-    db = sqlite3.connect(path, isolation_level=None, timeout=5)
+    db = sqlite3.connect(path, isolation_level=None, timeout=LOCK_TIMEOUT)
     try:
-        db.execute("PRAGMA journal_mode = WAL")
+        _use_wal(db)
         db.execute("PRAGMA synchronous = FULL")
         with db:
             db.execute("BEGIN IMMEDIATE")
@@ -91,3 +91,16 @@ def _connect(path: Path, migrations: Sequence[Sequence[str]]) -> sqlite3.Connect
         db.close()
         raise
     return db
+
+
+def _use_wal(db: sqlite3.Connection) -> None:
+    """SQLite does not wait for this lock, which another process that makes the file may hold."""
+    deadline = time.monotonic() + LOCK_TIMEOUT
+    while True:
+        try:
+            db.execute("PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+        time.sleep(0.01)

@@ -18,21 +18,25 @@ GATHER_PAUSE = 0.003
 
 
 class Groups(Generic[Job]):
-    """`commit` gets one group at a time, and returns each job's outcome. It must not raise."""
+    """`commit` gets one group at a time, and returns each job's outcome."""
 
-    def __init__(self, commit: Callable[[list[Job]], Awaitable[list[Outcome]]]) -> None:
+    def __init__(
+        self,
+        commit: Callable[[list[Job]], Awaitable[list[Outcome]]],
+        overflow: Callable[[], Exception],
+    ) -> None:
+        self._overflow = overflow
         self._commit = commit
         self._waiting: list[tuple[Job, asyncio.Future[Any]]] = []
         self._last_size = 0
         self._writer: asyncio.Task[None] | None = None
 
-    @property
-    def full(self) -> bool:
-        return len(self._waiting) >= MAX_WAITING
-
     def join(self, job: Job) -> asyncio.Future[Any]:
         """Cancelling the future does not stop the job."""
         done = asyncio.get_running_loop().create_future()
+        if len(self._waiting) >= MAX_WAITING:
+            done.set_exception(self._overflow())
+            return done
         self._waiting.append((job, done))
         if self._writer is None:
             self._writer = asyncio.create_task(self._write(), context=Context())
@@ -49,7 +53,10 @@ class Groups(Generic[Job]):
                     await self._gather()
                 group, self._waiting = self._waiting[:MAX_GROUP], self._waiting[MAX_GROUP:]
                 self._last_size = len(group)
-                outcomes = await self._commit([job for job, _ in group])
+                try:
+                    outcomes = await self._commit([job for job, _ in group])
+                except Exception as fault:
+                    outcomes = [(None, fault)] * len(group)
                 for (_, done), (result, error) in zip(group, outcomes, strict=True):
                     if done.cancelled():
                         continue

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 import msgspec
@@ -77,9 +77,10 @@ class Endings:
                 return None
         return self._in_background(self._finish(session, reason, served))
 
-    def abandon(self, session: Session, opened: asyncio.Task[None]) -> None:
-        """The client left, or the store failed, while the session was being opened."""
-        self._in_background(self._abandon(session, opened))
+    def abandon(self, session: Session, commit: asyncio.Future[Any]) -> None:
+        """The client left, or a step failed, while `commit` was opening the session."""
+        if not commit.done() or _succeeded(commit):
+            self._in_background(self._abandon(session, commit))
 
     async def catch_up(self) -> None:
         """Wait briefly for the releases that are under way."""
@@ -92,9 +93,9 @@ class Endings:
             for task in late:
                 task.cancel()
 
-    async def _abandon(self, session: Session, opened: asyncio.Task[None]) -> None:
-        await asyncio.wait([opened])
-        if not opened.cancelled() and opened.exception() is None:
+    async def _abandon(self, session: Session, commit: asyncio.Future[Any]) -> None:
+        await asyncio.wait([commit])
+        if _succeeded(commit):
             await self._finish(session, "reservation_failed", served=False)
 
     async def _finish(self, session: Session, reason: str, served: bool) -> None:
@@ -105,7 +106,7 @@ class Endings:
         if is_fixed and not served:
             await self._retry(lambda: self._store.transact(lambda tx: _refund(tx, session)))
 
-    async def _retry(self, attempt: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    async def _retry(self, attempt: Callable[[], Awaitable[None]]) -> None:
         while True:
             try:
                 return await attempt()
@@ -124,6 +125,10 @@ class Endings:
         self._finishing.add(task)
         task.add_done_callback(self._finishing.discard)
         return task
+
+
+def _succeeded(commit: asyncio.Future[Any]) -> bool:
+    return not commit.cancelled() and commit.exception() is None
 
 
 def _is_pending(record: SessionRecord) -> bool:

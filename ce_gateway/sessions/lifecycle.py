@@ -6,6 +6,7 @@ among replicas. Any other lives in memory alone, so a free call never waits for 
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 from ce_gateway.clock import Clock
@@ -34,6 +35,8 @@ from ce_gateway.sessions.table import Table, reserved
 from ce_gateway.store import Store, Transaction
 
 T = TypeVar("T")
+#: Gives the amount credited, if any was.
+_Commit = asyncio.Future[ledger.Amount | None]
 #: How long another replica may take to free the slot of a call that it has just answered.
 RELEASE_LAG = 0.03
 
@@ -74,23 +77,27 @@ class Sessions:
 
     async def open(self, runner: Runner, payment: Payment | None) -> Session:
         """Take a slot and the payment together, or neither."""
-        if not self._slots.free(runner):
-            raise CapacityExhausted
         metered = payment is not None and payment.terms.unit != "fixed"
         stored = runner.mode == PERSISTENT or metered or self._store.shared
+        if stored:
+            await self._replicas.wake()
+        if not self._slots.free(runner):
+            raise CapacityExhausted
         session = self._take_slot(runner, payment.terms.manifest_id if payment else "", stored)
         if payment is None and not stored:
             self._table.appear(session)
             self._table.started(session)
             return session
-        opened = asyncio.create_task(self._commit(session, payment))
+        # The commit and what follows it go on if the client leaves, which cancels only `opened`.
+        opened = asyncio.get_running_loop().create_future()
+        commit = self._commit(session, payment)
+        commit.add_done_callback(partial(self._committed, session, payment, opened))
         try:
-            await asyncio.shield(opened)
+            await opened
             if session.record.pending:
                 await self.change(session, _confirm)
         except BaseException:
-            if not opened.done() or (not opened.cancelled() and opened.exception() is None):
-                self._endings.abandon(session, opened)
+            self._endings.abandon(session, commit)
             raise
         return session
 
@@ -144,8 +151,8 @@ class Sessions:
         self._slots.take(runner.slots)
         return Session(record, runner, stored)
 
-    async def _commit(self, session: Session, payment: Payment | None) -> None:
-        record, runner, table = session.record, session.runner, self._table
+    def _commit(self, session: Session, payment: Payment | None) -> _Commit:
+        record, runner = session.record, session.runner
         limits = runner.limits
         if payment is not None:
             record.account = Account(payment.terms, payment.payer, ledger.proof_digest(payment))
@@ -166,11 +173,29 @@ class Sessions:
                 self._o2r.stage(tx, runner.id, reserved(record))
             return amount
 
-        table.opening[record.token] = session
+        self._table.opening[record.token] = session
+        return asyncio.ensure_future(self._store.transact(write))
+
+    def _committed(
+        self,
+        session: Session,
+        payment: Payment | None,
+        opened: asyncio.Future[None],
+        commit: _Commit,
+    ) -> None:
         try:
-            if session.stored:
-                await self._replicas.wake()
-            amount = await self._store.transact(write)
+            self._take_up(session, payment, commit)
+        except (Exception, asyncio.CancelledError) as error:
+            if not opened.done():
+                opened.set_exception(error)
+        else:
+            if not opened.done():
+                opened.set_result(None)
+
+    def _take_up(self, session: Session, payment: Payment | None, commit: _Commit) -> None:
+        record, table = session.record, self._table
+        try:
+            amount = commit.result()
         except BaseException:
             if table.opening.pop(record.token, None):
                 self._slots.give_back(record.slots)
@@ -179,9 +204,9 @@ class Sessions:
             raise
         if not session.stored:
             table.appear(table.opening.pop(record.token))
+        table.started(session)
         if payment is not None and amount is not None:
             self._earned(session, payment, amount)
-        table.started(session)
 
     def _earned(self, session: Session, payment: Payment, amount: ledger.Amount) -> None:
         self._revenue.labels(session.record.app, payment.terms.rail).value += float(amount)

@@ -6,7 +6,7 @@ rules are Python functions over a `Transaction`, so they are written once for ev
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple, TypeVar
 
 from ce_gateway.errors import Refusal
@@ -64,10 +64,10 @@ class Store(ABC):
     fault: str | None = None
 
     @abstractmethod
-    async def transact(self, change: Callable[[Transaction], T]) -> T:
+    def transact(self, change: Callable[[Transaction], T]) -> Awaitable[T]:
         """Run `change` atomically; return its result once it is durable and watchers have run.
 
-        `change` may run several times, on stale values too, so it must have no other effect.
+        `change` runs later, and maybe several times, on stale values too: give it no other effect.
         Cancelling the caller does not undo it. Raises what `change` raises, or `StoreUnavailable`.
         """
 

@@ -8,7 +8,7 @@ import logging
 import sqlite3
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +44,7 @@ class LocalStore(Store):
         self._database: Database | None = None
         self._reader: sqlite3.Connection | None = None
         self._watchers: defaultdict[str, list[Watcher]] = defaultdict(list)
-        self._groups = Groups[_Change](self._commit)
+        self._groups = Groups[_Change](self._commit, overflow=StoreUnavailable)
 
     @classmethod
     def read_only(cls, data_dir: Path) -> "LocalStore":
@@ -71,11 +71,8 @@ class LocalStore(Store):
                 raise ConfigError(f"cannot read {self._data_dir() / FILE}: {error}") from error
         return self._database
 
-    async def transact(self, change: Callable[[Transaction], T]) -> T:
-        if self._groups.full:
-            raise StoreUnavailable
-        result: T = await self._groups.join(change)
-        return result
+    def transact(self, change: Callable[[Transaction], T]) -> Awaitable[T]:
+        return self._groups.join(change)
 
     async def scan(self, space: str) -> dict[str, bytes]:
         await self.transact(lambda tx: None)

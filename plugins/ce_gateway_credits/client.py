@@ -6,7 +6,7 @@ import aiohttp
 import msgspec
 
 from ce_gateway import Refusal
-from ce_gateway.routing import parse_json
+from ce_gateway.routing import parse_json, read_answer
 
 T = TypeVar("T")
 Id = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}\Z")]
@@ -118,7 +118,6 @@ class NodeClient:
         return answer
 
     async def _call(self, path: str, body: object) -> bytes:
-        content = bytearray()
         try:
             async with self._http.request(
                 "GET" if body is None else "POST",
@@ -128,17 +127,16 @@ class NodeClient:
                 timeout=_TIMEOUT,
                 allow_redirects=False,
             ) as answer:
-                async for chunk in answer.content.iter_any():
-                    content += chunk
-                    if len(content) > MAX_ANSWER_BYTES:
-                        raise NodeError(f"the CE node's answer to {path} is larger than 64 MiB")
+                content = await read_answer(answer, MAX_ANSWER_BYTES)
         except (aiohttp.ClientError, TimeoutError) as error:
             cause = type(error).__name__
             raise NodeError(f"cannot reach the CE node at {self.url} ({cause})") from None
+        except ValueError as error:
+            raise NodeError(f"the CE node, at {path}: {error}") from None
         if answer.status == 401:
             raise NodeError(f"the CE node at {self.url} refuses the API token", 401)
         if answer.status >= 300:
             said = content[:200].decode(errors="replace")
             text = f"the CE node answered {answer.status} to {path}: {said!r}"
             raise NodeError(text, answer.status)
-        return bytes(content)
+        return content

@@ -6,11 +6,13 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, closing, contextmanager, suppress
+from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
 from ce_gateway import ConfigError, Refusal, hookimpl
-from ce_gateway.database import Database
+from ce_gateway.database import Database, Groups, Outcome
 from ce_gateway.gateway import Gateway
 from ce_gateway.routing import encode_json
 from ce_gateway_kafka.metrics import KafkaMetrics
@@ -38,6 +40,8 @@ MIGRATIONS = [
     ]
 ]
 _DEPTH = "SELECT events, bytes, (SELECT stored_at FROM events ORDER BY position) FROM outbox"
+#: An event's id, its time and its JSON.
+_Row = tuple[str, float, bytes]
 
 
 class Event(NamedTuple):
@@ -61,6 +65,7 @@ class Outbox:
         self._path = path
         self._quota = settings.outbox_max_bytes
         self._destination = (str(settings.connection.address), settings.topic)
+        self._arrivals = Groups[_Row](self._store, overflow=_unwritable)
         self._depth = Depth()
         self._refused_size = 0
         self._disk_fault: str | None = None
@@ -74,6 +79,7 @@ class Outbox:
         database = await Database.open(path, MIGRATIONS)
         held.push_async_callback(database.close)
         outbox = cls(database, path, settings, metrics)
+        held.push_async_callback(outbox._arrivals.idle)
         gateway.readiness("outbox", outbox.fault)
         gateway.metrics.on_scrape(outbox._report)
         gateway.every(1, outbox._retry_disk)
@@ -103,8 +109,11 @@ class Outbox:
     # Last, so that Kafka hears of no payment that another recorder refused.
     @hookimpl(optionalhook=True, trylast=True)
     async def record_payment(self, event: Mapping[str, Any]) -> None:
+        payload = encode_json(event)
         try:
-            await self._store(event["id"], encode_json(event))
+            if len(payload) > min(self._quota, MAX_EVENT_BYTES):
+                raise Refusal(413, "the accounting event is too large", reason="event_too_large")
+            await self._arrivals.join((event["id"], time.time(), payload))
         except Refusal:
             self._metrics.enqueue_errors.value += 1
             raise
@@ -129,27 +138,13 @@ class Outbox:
                 update = "UPDATE outbox SET checked_at = ?"
                 await self._run(lambda db: db.execute(update, [time.time()]).rowcount)
 
-    async def _store(self, event_id: str, payload: bytes) -> None:
-        if len(payload) > min(self._quota, MAX_EVENT_BYTES):
-            raise Refusal(413, "the accounting event is too large", reason="event_too_large")
-        now = time.time()
-        row = (event_id, now, payload, self._quota - len(payload))
-        insert = (
-            "INSERT INTO events (id, stored_at, payload)"
-            " SELECT ?, ?, ? FROM outbox WHERE bytes <= ?"
-        )
+    async def _store(self, rows: list[_Row]) -> list[Outcome]:
         try:
-            stored = await self._database.run(lambda db: db.execute(insert, row).rowcount)
-        except sqlite3.Error as error:
-            self._failed(error)
-            raise Refusal(503, "the outbox cannot be written", reason="outbox_failed") from None
-        self._refused_size = 0 if stored else len(payload)
-        if not stored:
-            raise Refusal(503, "the outbox is full", reason="outbox_full")
-        # Counted here to save a query for each payment. The relay's next read corrects any drift.
-        events, size, oldest = self._depth
-        self._depth = Depth(events + 1, size + len(payload), oldest or now)
-        self._disk_fault = None
+            stored = await self._run(partial(_insert, rows, self._quota))
+        except sqlite3.Error:
+            return [(None, _unwritable()) for _ in rows]
+        self._refused_size = 0 if stored[-1] else len(rows[-1][2])
+        return [(None, None if fitted else _full()) for fitted in stored]
 
     async def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
         def measured(db: sqlite3.Connection) -> tuple[T, Depth, bool]:
@@ -194,6 +189,26 @@ def _exclusive(path: Path) -> Iterator[None]:
         except OSError as error:
             raise ConfigError(f"kafka.outbox_file: cannot use {path}: {error.strerror}") from None
         yield
+
+
+def _unwritable() -> Refusal:
+    return Refusal(503, "the outbox cannot be written", reason="outbox_failed")
+
+
+def _full() -> Refusal:
+    return Refusal(503, "the outbox is full", reason="outbox_full")
+
+
+def _insert(rows: list[_Row], quota: int, db: sqlite3.Connection) -> list[bool]:
+    """Says of each row whether it fitted."""
+    (used,) = db.execute("SELECT bytes FROM outbox").fetchone()
+    fitted = []
+    for _, _, payload in rows:
+        fitted.append(used + len(payload) <= quota)
+        used += len(payload) * fitted[-1]
+    insert = "INSERT INTO events (id, stored_at, payload) VALUES (?, ?, ?)"
+    db.executemany(insert, compress(rows, fitted))
+    return fitted
 
 
 def _first_batch(db: sqlite3.Connection) -> list[Event]:

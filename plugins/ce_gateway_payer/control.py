@@ -7,7 +7,7 @@ import aiohttp
 from yarl import URL
 
 from ce_gateway import Refusal
-from ce_gateway.routing import parse_json
+from ce_gateway.routing import parse_json, read_answer
 
 MAX_ANSWER = 1 << 20
 # What an orchestrator says when a request got no further than itself. `reason` will not do: a
@@ -68,7 +68,6 @@ async def call(
     seconds: float = 5,
     limit: int = MAX_ANSWER,
 ) -> Answer:
-    body = bytearray()
     try:
         async with http.request(
             method,
@@ -79,12 +78,13 @@ async def call(
             # aiohttp would round a timeout of this length up to a whole second.
             timeout=aiohttp.ClientTimeout(total=seconds, ceil_threshold=seconds + 1),
         ) as response:
-            async for chunk in response.content.iter_any():
-                body += chunk
-                if len(body) > limit:
-                    raise NoAnswer(f"{origin(url)} answered with over {limit} bytes", sent=True)
+            try:
+                return Answer(response.status, await read_answer(response, limit))
+            except ValueError:
+                raise NoAnswer(
+                    f"{origin(url)} answered with over {limit} bytes", sent=True
+                ) from None
     except aiohttp.ClientConnectorError as error:
         raise NoAnswer(f"cannot reach {origin(url)}: {error.strerror}", sent=False) from None
     except (aiohttp.ClientError, TimeoutError, ValueError) as error:
         raise NoAnswer(f"{origin(url)} did not answer: {type(error).__name__}", sent=True) from None
-    return Answer(response.status, bytes(body))

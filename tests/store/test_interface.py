@@ -87,7 +87,7 @@ async def test_concurrent_transactions_run_in_order_and_watchers_see_each(store)
 
 
 async def test_cancelling_the_caller_does_not_undo_its_transaction(store):
-    caller = asyncio.create_task(store.transact(increment))
+    caller = asyncio.ensure_future(store.transact(increment))
     await asyncio.sleep(0)
     caller.cancel()
     assert await store.get("count/n") == b"1"

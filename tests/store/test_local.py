@@ -22,7 +22,7 @@ async def test_a_full_disk_fails_the_write_and_whatever_rested_on_it(stack, tmp_
 
     outcomes = await asyncio.gather(
         store.transact(lambda tx: tx.put("a/big", bytes(1 << 20))),
-        store.get("a/big"),
+        store.transact(lambda tx: tx.get("a/big")),
         store.transact(refuse),
         return_exceptions=True,
     )
