@@ -153,12 +153,11 @@ async def test_no_kill_loses_money_or_leaks_a_slot(deployment, valkey, auditor, 
     secret = await auditor.secret(f"tickets_{anvil.chain_id}")
     issuer = Issuer(TicketSettings.model_validate(TICKETS), deployment.key.address, secret)
     guards, earned, won, tally = await auditor.scan("ticket_nonces"), 0, set(), Counter()
+    guards = {name.partition(":")[2]: bits for name, bits in guards.items()}
     for client in clients:
         challenge, key = client.challenge, client.payer.key
         params, record = challenge.params, history.records.get(challenge.manifest_id)
-        bits = int.from_bytes(
-            guards.get(f"{params.expiration_block}:{params.rand_hash.hex()}", b"")
-        )
+        bits = int.from_bytes(guards.get(params.rand_hash.hex(), b""))
         credited = {nonce for nonce in range(bits.bit_length()) if bits >> nonce & 1}
         assert client.acknowledged <= credited <= set(range(1, challenge.last_nonce + 1))
         assert (record.credited if record else 0) == len(credited) * params.ev

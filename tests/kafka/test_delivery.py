@@ -125,8 +125,9 @@ def around(name):
     write = getattr(Outbox, name)
     async def watched(*arguments):
         crash_if_asked("before_" + name.strip("_"))
-        await write(*arguments)
+        result = await write(*arguments)
         crash_if_asked("after_" + name.strip("_"))
+        return result
     setattr(Outbox, name, watched)
 
 @hookimpl

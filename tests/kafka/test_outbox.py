@@ -61,22 +61,26 @@ async def test_an_event_that_could_never_be_sent_is_a_413(signer, signer_clock, 
 async def test_an_event_stays_though_its_client_has_left_and_a_retry_adds_another(
     signer, monkeypatch
 ):
-    service, info, store = await signer(sections=offline()), challenge(), Outbox._store
-    path, cut_off = service.gateway.data_dir / "events.sqlite", asyncio.Event()
+    store, go_on = Outbox._store, asyncio.Event()
 
     async def stall_once_stored(*arguments):
-        await store(*arguments)
-        try:
-            await asyncio.Event().wait()
-        finally:
-            cut_off.set()
+        outcomes = await store(*arguments)
+        await go_on.wait()
+        return outcomes
 
-    with monkeypatch.context() as patch:
-        patch.setattr(Outbox, "_store", stall_once_stored)
+    async def client_is_gone():
+        return await service.metric("http_requests_total", status="499")
+
+    monkeypatch.setattr(Outbox, "_store", stall_once_stored)
+    service, info = await signer(sections=offline()), challenge()
+    path = service.gateway.data_dir / "events.sqlite"
+    try:
         paying = asyncio.create_task(service.pay(info))
         await eventually(lambda: service.metric("signer_kafka_pending_events"))
         paying.cancel()
-        await cut_off.wait()
+        await eventually(client_is_gone)
+    finally:
+        go_on.set()
     assert (await service.pay(info)).status == 200
     assert len({json.loads(payload)["id"] for payload in stored(path)}) == 2
 
