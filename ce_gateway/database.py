@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ce_gateway.errors import ConfigError
-from ce_gateway.groups import Groups, Outcome
+from ce_gateway.groups import Groups, Outcome, deliver
 
-__all__ = ["Database", "Groups", "Outcome"]
+__all__ = ["Database", "Groups", "Outcome", "deliver"]
 
 T = TypeVar("T")
 LOCK_TIMEOUT = 5

@@ -17,6 +17,21 @@ GATHER_STEPS = 5
 GATHER_PAUSE = 0.003
 
 
+def deliver(done: asyncio.Future[Any], outcome: Outcome) -> None:
+    result, error = outcome
+    if done.cancelled():
+        return
+    if error is None:
+        done.set_result(result)
+    elif isinstance(error, StopIteration):
+        # A future refuses this one, which would strand the rest of the group.
+        wrapped = RuntimeError("a job raised StopIteration")
+        wrapped.__cause__ = error
+        done.set_exception(wrapped)
+    else:
+        done.set_exception(error)
+
+
 class Groups(Generic[Job]):
     """`commit` gets one group at a time, and returns each job's outcome."""
 
@@ -57,13 +72,8 @@ class Groups(Generic[Job]):
                     outcomes = await self._commit([job for job, _ in group])
                 except Exception as fault:
                     outcomes = [(None, fault)] * len(group)
-                for (_, done), (result, error) in zip(group, outcomes, strict=True):
-                    if done.cancelled():
-                        continue
-                    if error is None:
-                        done.set_result(result)
-                    else:
-                        done.set_exception(error)
+                for (_, done), outcome in zip(group, outcomes, strict=True):
+                    deliver(done, outcome)
         finally:
             self._writer = None
 

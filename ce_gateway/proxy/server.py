@@ -162,7 +162,7 @@ class Client(web.RequestHandler):
 
     async def _finish(self, response: web.StreamResponse) -> None:
         """Send an aiohttp response, and read past what is left of the request."""
-        if type(response) is web.Response and isinstance(response.body, bytes):
+        if type(response) is web.Response and type(response.body) is bytes and _is_plain(response):
             self.reusable &= response.keep_alive is not False
             response.headers["Date"] = rfc822_formatted_time()
             whole = Response(response.status, response.headers)
@@ -372,6 +372,12 @@ def close_soon(transport: asyncio.Transport) -> None:
         if transport.get_write_buffer_size():
             asyncio.get_running_loop().call_later(FLUSH_TIMEOUT, transport.abort)
         transport.close()
+
+
+def _is_plain(response: web.Response) -> bool:
+    """Whether aiohttp would add nothing to it but a date and its framing."""
+    changed = response.prepared or response._cookies or response.compression
+    return not changed and "Content-Type" in response.headers
 
 
 def _malformed(error: BaseException) -> Refusal:

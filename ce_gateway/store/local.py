@@ -44,6 +44,7 @@ class LocalStore(Store):
         self._database: Database | None = None
         self._reader: sqlite3.Connection | None = None
         self._watchers: defaultdict[str, list[Watcher]] = defaultdict(list)
+        self._closed = False
         self._groups = Groups[_Change](self._commit, overflow=StoreUnavailable)
 
     @classmethod
@@ -89,6 +90,7 @@ class LocalStore(Store):
 
     async def close(self) -> None:
         await self._groups.idle()
+        self._closed = True
         if self._reader:
             self._reader.close()
             self._reader = None
@@ -126,6 +128,8 @@ class LocalStore(Store):
             raise StoreUnavailable from None
 
     async def _commit(self, changes: list[_Change]) -> list[Outcome]:
+        if self._closed:
+            raise StoreUnavailable  # With no reader, it would pass for an empty store.
         try:
             outcomes, writes = self._run(changes)
             if writes:

@@ -43,9 +43,17 @@ class Payouts:
         if not ripe or search == self._searched:
             return
         closes = await self._closes(min(tab.height for tab in ripe), buried)
-        # A row names no channel. One that cannot have been reclaimed has the first claim.
+        # A row names no channel. One that cannot have been reclaimed has the first claim, also
+        # while it is not ripe yet.
+        spoken_for = {
+            tab.highest
+            for tab in gone
+            if tab.channel.channel_id not in search[1] and height <= tab.channel.expiry_height
+        }
         for tab in sorted(ripe, key=lambda tab: (height > tab.channel.expiry_height, tab.height)):
             channel_id, worth = tab.channel.channel_id, tab.highest
+            if height > tab.channel.expiry_height and worth in spoken_for:
+                continue
             if await self._store.transact(partial(_claim, tab, closes.get(worth, []))):
                 self._confirmed.value += 1
                 log.info("credits: channel %s paid %s base units", channel_id, worth)

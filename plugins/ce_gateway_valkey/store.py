@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextvars import Context
 from typing import Any, NamedTuple
 
+from ce_gateway.database import Outcome, deliver
 from ce_gateway.store import Store, StoreUnavailable, T, Transaction, Watcher
 from ce_gateway_valkey.mirror import ABSENT, Mirror, stored, value_of
 from ce_gateway_valkey.server import FAULTS, Mode, Reply, Server, Write
@@ -39,7 +40,7 @@ class _Run:
         self.reads: dict[str, bytes] = {}
         self.writes: list[Write] = []
         self.latest: dict[str, bytes] = {}
-        self.outcomes: list[tuple[Any, Exception | None]] = []
+        self.outcomes: list[Outcome] = []
         for job in jobs:
             tx = Transaction(self._read)
             try:
@@ -118,16 +119,11 @@ class ValkeyStore(Store):
                 jobs += self._waiting
                 self._waiting.clear()
                 outcomes = [(None, StoreUnavailable()) for _ in jobs]
-            for job, (result, raised) in zip(jobs, outcomes, strict=True):
-                if job.done.cancelled():
-                    continue
-                if raised is None:
-                    job.done.set_result(result)
-                else:
-                    job.done.set_exception(raised)
+            for job, outcome in zip(jobs, outcomes, strict=True):
+                deliver(job.done, outcome)
         self._writer = None
 
-    async def _commit(self, jobs: list[_Job]) -> list[tuple[Any, Exception | None]]:
+    async def _commit(self, jobs: list[_Job]) -> list[Outcome]:
         learnt: dict[str, bytes] = {}
 
         def believed(key: str) -> bytes:

@@ -79,6 +79,14 @@ async def test_a_transaction_that_raises_writes_nothing_and_spares_its_neighbour
     assert await store.get("other/x") is None
 
 
+async def test_a_change_that_raises_stop_iteration_strands_nobody(store):
+    changes = map(store.transact, (lambda tx: next(iter(())), increment))
+    outcomes = asyncio.gather(*changes, return_exceptions=True)
+    failure, count = await asyncio.wait_for(outcomes, 30)
+    assert (type(failure), count) == (RuntimeError, 1)
+    assert await store.transact(increment) == 2
+
+
 async def test_concurrent_transactions_run_in_order_and_watchers_see_each(store):
     seen = []
     await store.watch("count", lambda name, value: seen.append(int(value)))
