@@ -19,7 +19,8 @@ class Clock:
         self._read_at = source()
 
     def now(self) -> int:
-        return self._reading + min(int((self._source() - self._read_at) * 1000), COAST_MS)
+        coasted = int((self._source() - self._read_at) * 1000)
+        return self._reading + (coasted if coasted < COAST_MS else COAST_MS)
 
     @property
     def unconfirmed_for(self) -> float:

@@ -8,10 +8,9 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ce_gateway.errors import ConfigError, Refusal
-from ce_gateway.flow import Flow
 from ce_gateway.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -46,22 +45,23 @@ class Implementation:
         )
 
     def start(self, arguments: Mapping[str, object]) -> Any:
-        """Call the function. If the result is awaitable, pass it to `finish`."""
+        return self.invoke(*map(arguments.__getitem__, self.argnames))
+
+    def invoke(self, *values: object) -> Any:
+        """Call the function. If the result is awaitable, pass it to `finish`.
+
+        `values` follow `argnames`. For a hook of one argument, pass it whether or not it is taken.
+        """
         self._calls.value += 1
         began = perf_counter()
         try:
-            return self.function(*map(arguments.__getitem__, self.argnames))
+            return self.function(*values) if self.argnames else self.function()
         except (Refusal, ConfigError):
             raise
         except (Exception, SystemExit) as error:
             raise self.failure(error) from error
         finally:
             self._seconds.value += perf_counter() - began
-
-    def on_flow(self, flow: Flow) -> Awaitable[Any] | None:
-        """For the hooks that every request meets. Returns what `finish` needs, if anything."""
-        result = self.start({"flow": flow})
-        return result if result is not None and hasattr(result, "__await__") else None
 
     async def finish(self, pending: Awaitable[Any], limit: float | None = TIMEOUT) -> Any:
         began = perf_counter()
@@ -142,8 +142,9 @@ class Hooks:
         hook: Hook = vars(self).setdefault(name, Hook(self._observers))
         return hook
 
-    def __getattr__(self, name: str) -> Hook:
-        raise AttributeError(f'no plugin declares the hook "{name}"')
+    if TYPE_CHECKING:  # A real one would slow the lookup of every hook.
+
+        def __getattr__(self, name: str) -> Hook: ...
 
     async def flush(self, limit: float) -> None:
         """Give running observers a last chance to finish."""

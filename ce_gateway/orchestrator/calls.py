@@ -156,7 +156,11 @@ class Calls:
         runner = flow.runner
         assert runner is not None
         runner.check_request(flow.request.method, flow.request.path)
-        session = await self._open(exchange)
+        if not state.billing.enabled and (session := state.sessions.open_at_once(runner)):
+            flow.session = session
+            runner.stats.reservations.value += 1
+        else:
+            session = await self._open(exchange)
         try:
             await self._forward(exchange, session, runner.target)
         finally:
@@ -213,6 +217,10 @@ class Calls:
 
 def _count_outcome(exchange: Exchange, stats: RunnerStats, target: Target, failure: str) -> None:
     reply, outcome = exchange.reply, failure
+    if reply.ended and reply.status < 500 and target.purpose.name == "runner":
+        stats.by_protocol[exchange.protocol].successes.value += 1
+        stats.answers.value += 1
+        return
     if reply.ended:
         outcome = "success" if reply.status < 500 else "app_error"
     elif reply.status:

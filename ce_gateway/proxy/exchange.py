@@ -1,6 +1,7 @@
 """One request on its way to an upstream, and the answer on its way back."""
 
 from collections.abc import AsyncIterator
+from inspect import isawaitable
 from time import perf_counter
 from typing import TYPE_CHECKING
 
@@ -176,7 +177,7 @@ class Exchange:
             self.protocol = "sse" if is_sse else "http"
         flow.response = response
         for plugin in hooks.responseheaders.implementations:
-            if (pending := plugin.on_flow(flow)) is not None:
+            if (pending := plugin.invoke(flow)) is not None and isawaitable(pending):
                 await plugin.finish(pending)
         if flow.response is not response or response.content is not None:
             return self.answer(flow.response)

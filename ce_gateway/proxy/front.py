@@ -5,6 +5,7 @@ import re
 import resource
 from collections.abc import Awaitable, Callable, Iterable
 from functools import cache
+from inspect import isawaitable
 from time import perf_counter
 from typing import cast
 
@@ -114,7 +115,7 @@ class Front:
             if proxy.streams > proxy.surely_fits or proxy.draining:
                 self._admit(flow, awaited)
             for plugin in hooks.requestheaders.implementations if screened else ():
-                if (pending := plugin.on_flow(flow)) is not None:
+                if (pending := plugin.invoke(flow)) is not None and isawaitable(pending):
                     await plugin.finish(pending)
                 if flow.response is not None:
                     break  # No later plugin may undo a refusal.

@@ -38,10 +38,25 @@ class ProtocolStats:
     def __init__(self, stats: "RunnerStats", protocol: str) -> None:
         self.inward = stats["stream_transfer_bytes_total", protocol, "in"]
         self.outward = stats["stream_transfer_bytes_total", protocol, "out"]
+        self.successes = stats["app_calls_total", protocol, "success"]
 
 
 class RunnerStats(dict[tuple[str, ...], Series]):
     """`stats["session_ends_total", reason]` is that series of this runner."""
+
+    __slots__ = (
+        "_bound",
+        "_metrics",
+        "answers",
+        "by_protocol",
+        "call_duration",
+        "header_duration",
+        "in_flight",
+        "labels",
+        "reservations",
+        "session_duration",
+        "upstream_duration",
+    )
 
     def __init__(self, metrics: Metrics, app: str, runner_id: str, mode: str) -> None:
         self._metrics = metrics
@@ -51,13 +66,8 @@ class RunnerStats(dict[tuple[str, ...], Series]):
         self.by_protocol = {
             name: ProtocolStats(self, name) for name in ("http", "sse", "websocket")
         }
-        # These start at zero, or Prometheus would miss their first increase.
-        for key in (
-            ("upstream_requests_total", "runner", "success"),
-            ("session_reservations_total", "success"),
-            *(("app_calls_total", protocol, "success") for protocol in self.by_protocol),
-        ):
-            self[key].value += 0
+        self.answers = self["upstream_requests_total", "runner", "success"]
+        self.reservations = self["session_reservations_total", "success"]
         self.call_duration = self._histogram("app_call_duration_seconds")
         self.header_duration = self._histogram("app_response_header_duration_seconds")
         self.upstream_duration = self._histogram("upstream_response_header_duration_seconds")

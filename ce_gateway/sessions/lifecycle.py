@@ -75,6 +75,12 @@ class Sessions:
         if not self._slots.free(runner):
             raise CapacityExhausted
 
+    def open_at_once(self, runner: Runner) -> Session | None:
+        """A free single-shot call's session, unless that takes a wait or a refusal."""
+        if self._store.shared or runner.departure or not runner.healthy:
+            return None
+        return self._open_in_memory(runner) if self._slots.free(runner) else None
+
     async def open(self, runner: Runner, payment: Payment | None) -> Session:
         """Take a slot and the payment together, or neither."""
         metered = payment is not None and payment.terms.unit != "fixed"
@@ -83,11 +89,9 @@ class Sessions:
             await self._replicas.wake()
         if not self._slots.free(runner):
             raise CapacityExhausted
-        session = self._take_slot(runner, payment.terms.manifest_id if payment else "", stored)
         if payment is None and not stored:
-            self._table.appear(session)
-            self._table.started(session)
-            return session
+            return self._open_in_memory(runner)
+        session = self._take_slot(runner, payment.terms.manifest_id if payment else "", stored)
         # The commit and what follows it go on if the client leaves, which cancels only `opened`.
         opened = asyncio.get_running_loop().create_future()
         commit = self._commit(session, payment)
@@ -135,6 +139,12 @@ class Sessions:
             return result
 
         return await self._store.transact(write)
+
+    def _open_in_memory(self, runner: Runner) -> Session:
+        session = self._take_slot(runner, "", stored=False)
+        self._table.appear(session)
+        self._table.started(session)
+        return session
 
     def _take_slot(self, runner: Runner, session_id: str, stored: bool) -> Session:
         text = random_id(68)
