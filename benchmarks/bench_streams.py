@@ -6,6 +6,7 @@ from pathlib import Path
 
 from benchmarks import loads, peers
 from benchmarks.measure import Result
+from benchmarks.turns import interleaved
 
 WORK: list[tuple[str, loads.Load, str, float, float]] = [
     ("download", loads.download, "s/GiB", 1, 0.7),
@@ -25,7 +26,7 @@ def run(folder: Path) -> Iterator[Result]:
             "session": stack.enter_context(peers.ours(folder, app)),
         }
         for work, load, unit, scale, limit in WORK:
-            cost = loads.interleaved(running, load)
-            for name, seconds in cost.items():
-                yield Result(f"{work}: {name}", seconds * scale, unit)
-            yield Result(f"{work} / Caddy", cost["session"] / cost["Caddy"], "x", at_most=limit)
+            cost = interleaved(running, load)
+            for name in running:
+                yield Result(f"{work}: {name}", cost.of(name) * scale, unit)
+            yield Result(f"{work} / Caddy", cost.ratio("session", "Caddy"), "x", at_most=limit)

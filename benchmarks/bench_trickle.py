@@ -8,9 +8,10 @@ import aiohttp
 import uvloop
 
 from benchmarks import peers
-from benchmarks.loads import GIB, interleaved
+from benchmarks.loads import GIB
 from benchmarks.measure import Result
 from benchmarks.trickle import new_channel
+from benchmarks.turns import interleaved
 
 READERS = 50
 SEGMENTS = 10
@@ -50,4 +51,4 @@ def run(folder: Path) -> Iterator[Result]:
     with peers.app(folder) as app, peers.ours(folder, app) as peer:
         root = peer.urls[0].partition("/apps/")[0]
         cost = interleaved({"ours": peer}, lambda _: uvloop.run(broadcast(new_channel(root, app))))
-    yield Result("trickle to 50 readers, per GiB delivered", cost["ours"], "s/GiB")
+    yield Result("trickle to 50 readers, per GiB delivered", cost.of("ours"), "s/GiB")

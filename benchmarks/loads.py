@@ -6,15 +6,13 @@ import re
 import socket
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from statistics import median
 from urllib.parse import urlsplit
 
 import uvloop
 
 from benchmarks import app
-from benchmarks.measure import cpu_seconds
 from benchmarks.peers import HERE, Peer, program
 
 GIB = 1 << 30
@@ -22,22 +20,11 @@ CONNECTIONS = 64
 Load = Callable[[Peer], float]
 
 
-def interleaved(peers: Mapping[str, Peer], load: Load, rounds: int = 5) -> dict[str, float]:
-    """Each peer's median CPU seconds for one unit of work, after a round to warm up."""
-    costs: dict[str, list[float]] = {name: [] for name in peers}
-    for _ in range(rounds + 1):
-        for name, peer in peers.items():
-            before = cpu_seconds(peer.pid)
-            units = load(peer)
-            costs[name].append((cpu_seconds(peer.pid) - before) / units)
-    return {name: median(each[1:]) for name, each in costs.items()}
-
-
 def small_requests(peer: Peer) -> float:
     with tempfile.NamedTemporaryFile("w") as paths:
         paths.writelines(f"{urlsplit(url).path}/small\n" for url in peer.urls)
         paths.flush()
-        options = ["-t1", f"-c{CONNECTIONS}", "-d2s", "--timeout", "10s", "-s", HERE / "check.lua"]
+        options = ["-t1", f"-c{CONNECTIONS}", "-d12s", "--timeout", "10s", "-s", HERE / "check.lua"]
         command = [program("wrk"), *map(str, options), peer.urls[0], "--", paths.name]
         report = subprocess.check_output(command, text=True)
     counts = re.search(r"answers (\d+) wrong 0\b", report)

@@ -1,6 +1,5 @@
 """One client request and its answer, as hooks see them. Names follow mitmproxy's."""
 
-import itertools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
@@ -9,7 +8,7 @@ from urllib.parse import parse_qsl, unquote
 from multidict import CIMultiDict, MultiDict, MultiDictProxy
 
 from ce_gateway.errors import Refusal
-from ce_gateway.ids import random_id
+from ce_gateway.ids import next_serial, request_id
 
 if TYPE_CHECKING:
     from ce_gateway.runners.runner import Runner
@@ -17,13 +16,6 @@ if TYPE_CHECKING:
 
 Kind = Literal["call", "reservation", "trickle", "edge", "relay", "payment", "discovery"]
 Stream = bool | Callable[[bytes], bytes]
-
-_PROCESS = random_id(6)
-_serial = itertools.count(1)
-
-
-def request_id() -> str:
-    return f"{_PROCESS}-{next(_serial)}"
 
 
 class Request:
@@ -78,18 +70,18 @@ class Flow:
     __slots__ = (
         "client_ip",
         "error",
-        "id",
         "kind",
         "metadata",
         "prefix",
         "request",
         "response",
         "runner",
+        "serial",
         "session",
     )
 
     def __init__(self, kind: Kind, request: Request, client_ip: str, prefix: str = "") -> None:
-        self.id = request_id()
+        self.serial = next_serial()
         self.kind = kind
         self.request = request
         self.client_ip = client_ip
@@ -99,6 +91,10 @@ class Flow:
         self.runner: Runner | None = None
         self.session: Session | None = None
         self.metadata: dict[str, Any] = {}
+
+    @property
+    def id(self) -> str:
+        return request_id(self.serial)
 
 
 @dataclass(slots=True)

@@ -2,6 +2,7 @@
 
 import hmac
 import io
+import itertools
 import os
 import re
 import time
@@ -35,6 +36,15 @@ def ordered_bytes(size: int) -> bytes:
 
 def random_id(length: int) -> str:
     return base32(random_bytes(length))
+
+
+_PROCESS = random_id(6)
+#: Numbers requests. Few are ever logged or refused, so the id's text is made only then.
+next_serial = itertools.count(1).__next__
+
+
+def request_id(serial: int) -> str:
+    return f"{_PROCESS}-{serial}"
 
 
 def same_secret(given: str, expected: str) -> bool:

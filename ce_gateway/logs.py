@@ -8,7 +8,10 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 from time import monotonic
 
-current_request: ContextVar[str] = ContextVar("current_request", default="")
+from ce_gateway.ids import request_id
+
+#: The serial number of the request being served.
+current_request: ContextVar[int] = ContextVar("current_request", default=0)
 
 # Paths, queries and user names of URLs hold API keys and session ids, also in libraries' errors.
 _URL = re.compile(
@@ -51,7 +54,7 @@ class Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         message = without_secrets(record.getMessage())
-        request = current_request.get()
+        request = request_id(serial) if (serial := current_request.get()) else ""
         trace = without_secrets(self.formatException(record.exc_info)) if record.exc_info else ""
         if self._as_json:
             fields = {

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from aiohttp import web
 
 from ce_gateway.errors import Refusal
-from ce_gateway.flow import request_id
+from ce_gateway.ids import next_serial, request_id
 from ce_gateway.json_bodies import (
     encode_json,
     json_response,
@@ -112,7 +112,7 @@ class Router:
     async def __call__(
         self, request: web.BaseRequest, path: str | None = None
     ) -> web.StreamResponse:
-        current_request.set(request_id())
+        current_request.set(next_serial())
         began, status, operation = perf_counter(), CLIENT_LEFT, self._unmatched
         try:
             try:
@@ -144,7 +144,10 @@ class Router:
         self.count_refusal(refusal.reason)
         # A message may quote bytes of the request that are not UTF-8.
         message = refusal.message.encode(errors="replace").decode()
-        headers = {"X-Request-Id": current_request.get() or request_id(), **(refusal.headers or {})}
+        headers = {
+            "X-Request-Id": request_id(current_request.get() or next_serial()),
+            **(refusal.headers or {}),
+        }
         response = json_response(refusal.fields or self._body(message), refusal.status, headers)
         if refusal.reason in ("body_timeout", "body_too_large", "bad_framing", "draining"):
             response.force_close()
@@ -152,7 +155,7 @@ class Router:
 
     def reject(self, error: Exception) -> web.Response:
         """Refuse a request that got no further than routing."""
-        current_request.set(request_id())
+        current_request.set(next_serial())
         response = self.refuse(error)
         self._unmatched.record("OTHER", response.status, 0)
         return response

@@ -116,42 +116,29 @@ class Exchange:
         if self._upstream is not None:
             self._release()
         self._target = target
-        request, pool, stats = self.flow.request, self.front.pool, self.stats
+        front, stats = self.front, self.stats
         if self.unusual:
             extra += self._negotiate()
         if stats is not None:
             self.inward = stats.by_protocol[self.protocol].inward
-        whole = self._whole_body() if body is None else None
-        upload = None if whole is not None else Upload(self, body)
-        head = self._head(target, extra, len(whole or b"") if upload is None else upload.length)
-
         began = perf_counter()
-        upstream = pool.reuse(target, began)
-        # The app may close a pooled connection just as it is reused.
-        repeat = upstream is not None and upload is None
-        while True:
-            self._upstream = upstream = upstream or await pool.connect(target)
-            upstream.expect(head + whole if whole else head, request.method == "HEAD")
-            if whole:
-                self.inward.value += len(whole)
-            if upload is None:
-                self.front.writes.soon(upstream.flush)
-                upstream.deadline = began + self.front.patience + target.patience
-            else:
-                upstream.flush()
-                self._upload = upload
-                upload.start(upstream, self.front.patience + target.patience)
-            while not upstream.status and upstream.failure is None:
+        if body is not None or (whole := self._whole_body()) is None:
+            upstream = await self._start_upload(target, extra, Upload(self, body))
+            pooled = None
+        else:
+            message = self._head(target, extra, len(whole)) + whole
+            pooled = front.pool.reuse(target, began)
+            upstream = pooled or await front.pool.connect(target)
+            self._send(upstream, message, began)
+            self.inward.value += len(whole)
+        while not upstream.status:
+            if (failure := upstream.failure) is None:
                 await upstream.changed()
-            if upstream.status or upstream.failure is None:
-                break
-            unanswered = upstream.failure.reason == "upstream_closed" and not upstream.head_bytes
-            if not (
-                repeat and unanswered and (upstream.unsent or request.method in _SAFE_TO_REPEAT)
-            ):
-                raise upstream.failure
-            self._release()
-            upstream, repeat = None, False
+            elif upstream is pooled and self._may_repeat(upstream):
+                self._release()
+                self._send(upstream := await front.pool.connect(target), message, began)
+            else:
+                raise failure
 
         self.headers_at = perf_counter()
         if stats is not None:
@@ -209,6 +196,27 @@ class Exchange:
         self._closed = True
         if self._upstream is not None:
             self._release()
+
+    def _send(self, upstream: Upstream, message: bytes, began: float) -> None:
+        self._upstream = upstream
+        upstream.expect(message, self.flow.request.method == "HEAD")
+        upstream.deadline = began + self.front.patience + self._target.patience
+        self.front.writes.soon(upstream.flush)
+
+    async def _start_upload(self, target: Target, extra: str, upload: Upload) -> Upstream:
+        head, pool = self._head(target, extra, upload.length), self.front.pool
+        self._upstream = upstream = pool.reuse(target, perf_counter()) or await pool.connect(target)
+        upstream.expect(head, self.flow.request.method == "HEAD")
+        upstream.flush()
+        self._upload = upload
+        upload.start(upstream, self.front.patience + target.patience)
+        return upstream
+
+    def _may_repeat(self, upstream: Upstream) -> bool:
+        """The app may close a pooled connection just as it is reused."""
+        closed = upstream.failure is not None and upstream.failure.reason == "upstream_closed"
+        harmless = bool(upstream.unsent) or self.flow.request.method in _SAFE_TO_REPEAT
+        return closed and harmless and not upstream.head_bytes
 
     def _negotiate(self) -> str:
         """The hop-by-hop lines that go on. Other upgrades, such as h2c, would dodge the hooks."""

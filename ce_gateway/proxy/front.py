@@ -104,7 +104,7 @@ class Front:
         proxy, hooks, flow, reply = self.proxy, self.hooks, exchange.flow, exchange.reply
         request = flow.request
         method, path = request.method, request.path
-        current_request.set(flow.id)
+        current_request.set(flow.serial)
         began = perf_counter()
         proxy.streams += 1
         proxy.work += awaited
