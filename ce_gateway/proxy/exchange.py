@@ -184,7 +184,7 @@ class Exchange:
             body = b"".join(upstream.take())
             reply.whole(response, body, len(body))
         else:
-            await relays.stream(reply, response, upstream, gate)
+            await relays.stream(self, response, upstream, gate)
 
     def start_over(self) -> None:
         """Drop the attempt so far, so that `delivered` tells of the next one alone."""

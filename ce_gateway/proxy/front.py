@@ -31,6 +31,7 @@ from ce_gateway.proxy.incoming import read_whole
 from ce_gateway.proxy.paths import climbs
 from ce_gateway.proxy.pool import Pool
 from ce_gateway.proxy.server import SENT, Client
+from ce_gateway.proxy.splice import Splicer
 from ce_gateway.proxy.writes import Writes
 from ce_gateway.routing import CLIENT_LEFT, Operation, Router
 from ce_gateway.sections import ProxySettings
@@ -53,6 +54,7 @@ class Proxy:
         self.pool = Pool(self.guard, self.tls)
         self.trusted = trust_test(settings.trusted_proxies)
         self.writes = Writes()
+        self.splicer = Splicer()
         self.draining = False
         self.streams = 0
         #: Streams that a drain waits for.

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from ce_gateway.flow import Response
 from ce_gateway.proxy import bodies, sse
-from ce_gateway.proxy.reply import Reply
 from ce_gateway.proxy.tunnel import MessageRelay, pass_bytes
 from ce_gateway.proxy.upstream import Upstream
 
@@ -18,22 +17,36 @@ if TYPE_CHECKING:
 Gate = Callable[[], Awaitable[bool]]
 
 
-async def stream(reply: Reply, response: Response, upstream: Upstream, gate: Gate | None) -> None:
+async def stream(
+    exchange: "Exchange", response: Response, upstream: Upstream, gate: Gate | None
+) -> None:
     """From the upstream's protocol straight to the client's transport, with no task between."""
+    reply = exchange.reply
     reply.start(response, upstream.length)
     while gate is not None and (chunk := await upstream.read()):
         gate = None if await gate() else gate
         reply.write([chunk])
         await reply.client.drain()
-    parts = upstream.take()
-    reply.client.feeder = upstream.transport
-    reply.write(parts)
+    reply.write(upstream.take())
+    if upstream.remaining and upstream.failure is None:
+        await _splice(exchange, upstream)
+    reply.client.fed_by(upstream.transport)
     upstream.sink = reply.write
     while not upstream.complete:
         if upstream.failure is not None:
             raise upstream.failure
         await upstream.changed()
     reply.end(upstream.trailers)
+
+
+async def _splice(exchange: "Exchange", upstream: Upstream) -> None:
+    def taken(count: int) -> None:
+        exchange.reply.counted.value += count
+        upstream.remaining -= count
+
+    if (client := exchange.client.transport) is not None:
+        move = exchange.front.proxy.splicer.move
+        await move(upstream.transport, client, upstream.remaining, taken, upstream.changed())
 
 
 async def through_plugins(

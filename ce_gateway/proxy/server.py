@@ -48,13 +48,13 @@ class Client(web.RequestHandler):
     """`message`, `body` and `reusable` are those of the request being served."""
 
     __slots__ = (
-        "_body_left",
         "_head_bytes",
         "_head_timer",
         "_server",
         "_unsent",
         "_wrapped",
         "body",
+        "body_left",
         "body_sink",
         "feeder",
         "ip",
@@ -79,7 +79,7 @@ class Client(web.RequestHandler):
         )
         self._server = server
         self._head_timer: asyncio.TimerHandle | None = None
-        self._head_bytes = self._body_left = 0
+        self._head_bytes = self.body_left = 0
         self._unsent = b""
         self._wrapped: web.BaseRequest | None = None
         self.body: StreamReader = EMPTY_PAYLOAD
@@ -187,7 +187,7 @@ class Client(web.RequestHandler):
         """Pass the rest of a sized body to `sink` unparsed, and so uncopied, if none is queued."""
         if self.body.is_eof() or self.body._buffer or self._reading_paused:
             return False
-        self._body_left, self.body_sink = length - self.body.total_bytes, sink
+        self.body_left, self.body_sink = length - self.body.total_bytes, sink
         self._parser = self._new_parser(HttpRequestParser)
         return True
 
@@ -207,7 +207,7 @@ class Client(web.RequestHandler):
         if self.tunnel is not None:
             self.tunnel(data)
             return
-        if self._body_left:
+        if self.body_left:
             self._pass_body(data)
             return
         seen = self._request_count
@@ -232,6 +232,11 @@ class Client(web.RequestHandler):
                     self.body.set_exception(RequestPayloadError(message.message))
         elif awaiting_head:
             self._watch_partial_head(len(data))
+
+    def fed_by(self, feeder: asyncio.Transport) -> None:
+        self.feeder = feeder
+        if self._paused:
+            self.pause_writing()
 
     def pause_writing(self) -> None:
         self._paused = True
@@ -273,11 +278,11 @@ class Client(web.RequestHandler):
         self.force_close()
 
     def _pass_body(self, data: bytes) -> None:
-        ours, next_request = data[: self._body_left], data[self._body_left :]
-        self._body_left -= len(ours)
+        ours, next_request = data[: self.body_left], data[self.body_left :]
+        self.body_left -= len(ours)
         if self.body_sink is not None:
             self.body_sink(ours)
-        if not self._body_left:
+        if not self.body_left:
             self.body_sink = None
             self.body.feed_eof()
             self.data_received(next_request)

@@ -57,9 +57,22 @@ class Upload:
         while chunk := await read_some(client.body):
             yield chunk
             if self._untouched and self.length and client.divert_body(self.length, self._write):
+                await self._splice()
                 self._upstream.feeder = client.transport
                 await client.body.wait_eof()
         exchange.front.hooks.request.notify(flow=exchange.flow)
+
+    async def _splice(self) -> None:
+        exchange, client = self._exchange, self._exchange.client
+
+        def taken(count: int) -> None:
+            exchange.inward.value += count
+            client.body_left -= count
+
+        if client.transport is not None:
+            move, app = exchange.front.proxy.splicer.move, self._upstream.transport
+            stopped = asyncio.get_running_loop().create_future()
+            await move(client.transport, app, client.body_left, taken, stopped)
 
     def _write(self, chunk: bytes) -> None:
         transport = self._upstream.transport

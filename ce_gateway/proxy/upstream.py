@@ -31,7 +31,6 @@ class Upstream(asyncio.Protocol):
         "_new_future",
         "_on_lost",
         "_parser",
-        "_remaining",
         "_waiter",
         "chunked",
         "complete",
@@ -43,6 +42,7 @@ class Upstream(asyncio.Protocol):
         "idle_since",
         "length",
         "parts",
+        "remaining",
         "reusable",
         "sink",
         "status",
@@ -69,7 +69,7 @@ class Upstream(asyncio.Protocol):
         """Get ready for the answer to `request`, which the next `flush` sends."""
         self.unsent = request
         self._bodiless = bodiless
-        self._remaining = self._buffered = self.head_bytes = self.status = 0
+        self.remaining = self._buffered = self.head_bytes = self.status = 0
         self.deadline = 0.0
         self.complete = self.reusable = self.chunked = False
         self.length: int | None = None
@@ -151,7 +151,7 @@ class Upstream(asyncio.Protocol):
         if self.unsent:
             self.fail(UpstreamFailed("closed", "the app spoke before it was asked"))
             return
-        if self._remaining:
+        if self.remaining:
             self._count(data)
         elif self.status == 101:
             self.on_body(data)
@@ -171,12 +171,12 @@ class Upstream(asyncio.Protocol):
 
     def _count(self, data: bytes) -> None:
         """A body of known length needs no parsing, and so no copy."""
-        surplus = len(data) > self._remaining
+        surplus = len(data) > self.remaining
         if surplus:
-            data = data[: self._remaining]
+            data = data[: self.remaining]
         self.on_body(data)
-        self._remaining -= len(data)
-        if not self._remaining:
+        self.remaining -= len(data)
+        if not self.remaining:
             self.complete = True
             self.reusable = self.reusable and not surplus
 
@@ -199,7 +199,7 @@ class Upstream(asyncio.Protocol):
         if self._bodiless:
             self._parser = None  # It would wait for the body that the headers describe.
         elif self.length is not None and not self.complete:
-            self._remaining = self.length - self._buffered
+            self.remaining = self.length - self._buffered
             self._parser = None
         return True
 
