@@ -197,3 +197,25 @@ async def test_urgent_data_in_an_upload_hands_it_back_to_the_transports(front, a
             twin.send(b"!", socket.MSG_OOB)
         writer.write(DATA[10:])
         assert (await read_message(reader))[1] == DATA
+
+
+async def test_what_a_transport_still_holds_goes_before_spliced_bytes():
+    loop, counts = asyncio.get_running_loop(), []
+    (sender, inward), (outward, receiver) = socket.socketpair(), socket.socketpair()
+    source, _ = await loop.create_connection(asyncio.Protocol, sock=inward)
+    sink, _ = await loop.create_connection(asyncio.Protocol, sock=outward)
+    (_, writer), (reader, idle) = [
+        await asyncio.open_connection(sock=s) for s in (sender, receiver)
+    ]
+    sink.write(DATA[: 3 * MIB])
+    rest = DATA[3 * MIB :]
+    moving = asyncio.ensure_future(
+        splice.Splicer().move(source, sink, len(rest), counts.append, loop.create_future())
+    )
+    await asyncio.sleep(0)
+    writer.write(rest)
+    assert await reader.readexactly(len(DATA) - 1) == DATA[:-1]
+    await moving
+    assert sum(counts) == len(rest) - 1
+    for each in (source, sink, writer, idle):
+        each.close()
