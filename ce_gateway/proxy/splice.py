@@ -7,6 +7,7 @@ so that they meet every end of input and every error in their ordinary way.
 import asyncio
 import fcntl
 import os
+import select
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -28,22 +29,23 @@ class Splicer:
         size: int,
         taken: Callable[[int], None],
         stopped: asyncio.Future[None],
-    ) -> None:
+    ) -> bool:
         """Pass on some of the next `size` bytes, maybe none, unless `stopped` resolves first.
 
-        `taken` gets each count that leaves `source`.
+        `taken` gets each count that leaves `source`. False says that `sink` broke; its transport
+        will report a plain close, on a later turn of the loop.
         """
         if size < MIN_BYTES or self.running >= MAX_AT_ONCE or not (_fits(source) and _fits(sink)):
-            return
+            return True
         with ExitStack() as stack:
             try:
                 pump = _Pump(source, sink, size - 1, taken, stopped, stack)
             except OSError:
-                return
+                return True
             self.running += 1
             source.pause_reading()
             try:
-                await pump.run()
+                return await pump.run()
             finally:
                 self.running -= 1
                 if not source.is_closing():
@@ -76,10 +78,12 @@ class _Pump:
         # The loop will not watch a descriptor that belongs to a transport.
         self._from = owned(os.dup(source.get_extra_info("socket").fileno()))
         self._to = owned(os.dup(sink.get_extra_info("socket").fileno()))
+        self._faults = select.poll()
+        self._faults.register(self._from, select.POLLERR)
         with suppress(OSError):
             fcntl.fcntl(self._pipe_in, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
 
-    async def run(self) -> None:
+    async def run(self) -> bool:
         self._loop.add_writer(self._to, self._writable)
         try:
             await self._stopped
@@ -87,6 +91,7 @@ class _Pump:
             self._stop()
             if self._in_pipe:
                 self._sink.abort()  # Whatever it sent next would follow a gap.
+        return not self._in_pipe
 
     def _readable(self) -> None:
         try:
@@ -97,7 +102,8 @@ class _Pump:
             count = 0
         if not count:
             return self._stop()
-        self._left -= count
+        # uvloop calls a watcher only once more after a reset, however many bytes come before it.
+        self._left = 0 if self._faults.poll(0) else self._left - count
         self._in_pipe = count
         self._taken(count)
         if not self._drain() and not self._stopped.done():

@@ -72,7 +72,8 @@ class Upload:
         if client.transport is not None:
             move, app = exchange.front.proxy.splicer.move, self._upstream.transport
             stopped = asyncio.get_running_loop().create_future()
-            await move(client.transport, app, client.body_left, taken, stopped)
+            if not await move(client.transport, app, client.body_left, taken, stopped):
+                self._upstream.was_reset = True
 
     def _write(self, chunk: bytes) -> None:
         transport = self._upstream.transport

@@ -50,6 +50,7 @@ class Upstream(asyncio.Protocol):
         "transport",
         "tunnel",
         "unsent",
+        "was_reset",
     )
 
     def __init__(self, on_lost: Callable[["Upstream"], None]) -> None:
@@ -59,6 +60,8 @@ class Upstream(asyncio.Protocol):
         self._waiter: asyncio.Future[None] | None = None
         self._drained: asyncio.Future[None] | None = None
         self.idle_since = 0.0
+        #: A splice met the error, so the transport will not report it.
+        self.was_reset = False
         self.failure: Refusal | None = None
         self.tunnel: Callable[[bytes], None] | None = None
         self.feeder: asyncio.Transport | None = None
@@ -124,7 +127,8 @@ class Upstream(asyncio.Protocol):
         self.resume_writing()
         if not self.complete and self.failure is None:
             framed = self.length is not None or self.chunked
-            if self.status == 101 or (self.status and not framed and exc is None):
+            closed = exc is None and not self.was_reset
+            if self.status == 101 or (self.status and not framed and closed):
                 self.complete = True
             elif self.status:
                 self.failure = UpstreamFailed("broken", "the app's answer broke off")

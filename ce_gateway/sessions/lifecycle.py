@@ -77,7 +77,12 @@ class Sessions:
 
     def open_at_once(self, runner: Runner) -> Session | None:
         """A free single-shot call's session, unless that takes a wait or a refusal."""
-        if self._store.shared or runner.departure or not runner.healthy:
+        if (
+            self._store.shared
+            or runner.mode == PERSISTENT
+            or runner.departure
+            or not runner.healthy
+        ):
             return None
         return self._open_in_memory(runner) if self._slots.free(runner) else None
 
