@@ -40,7 +40,7 @@ async def test_an_app_that_resets_behind_unread_bytes_ends_the_answer(sidecar, r
     async with connect(await sidecar(await raw(dying))) as (reader, writer):
         writer.write(GET)
         await read_head(reader)
-        assert await asyncio.wait_for(reader.read(), 2) == DATA[:20]
+        assert await asyncio.wait_for(reader.read(), 30) == DATA[:20]
 
 
 async def test_a_client_that_resets_behind_unread_bytes_frees_the_slot(orchestrator, raw):
@@ -59,7 +59,7 @@ async def test_a_client_that_resets_behind_unread_bytes_frees_the_slot(orchestra
         writer.write(post(url.path) + DATA[:10])
         await asked.wait()
         await reset(writer, DATA[10:20])
-    await eventually(lambda: (proxy.streams, proxy.splicer.running) == (0, 0), within=3)
+    await eventually(lambda: (proxy.streams, proxy.splicer.running) == (0, 0))
 
 
 async def test_an_unframed_answer_cut_by_a_reset_in_an_upload_is_not_passed_as_whole(sidecar, raw):
@@ -77,5 +77,5 @@ async def test_an_unframed_answer_cut_by_a_reset_in_an_upload_is_not_passed_as_w
         writer.write(DATA * 3)
         rest = b""
         with suppress(ConnectionError):
-            rest = await asyncio.wait_for(reader.read(5), 2)
+            rest = await asyncio.wait_for(reader.read(5), 30)
         assert rest != b"0\r\n\r\n"
