@@ -19,7 +19,7 @@ from benchmarks.prepared import Cost, measured, request, send
 from ce_gateway_tickets import wire, wire_pb2
 from ce_gateway_tickets.keys import Key, recover
 
-ROUNDS = 7
+ROUNDS = 11
 TICKET_EV = 10**9
 #: Tickets in a payment: the price in USD that needs as many, requests in a round, and the target.
 BATCHES = {1: ("0.000001", 2000, 5), 100: ("0.000199", 128, 2)}

@@ -6,6 +6,7 @@ another speed, so they all start together and are stopped and continued in turn.
 
 import os
 import signal
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from multiprocessing import get_context
@@ -53,6 +54,7 @@ def _round(peers: Mapping[str, Peer], load: Load) -> dict[str, float]:
                 os.killpg(group, signal.SIGCONT)
                 if not units.poll(TURN_SECONDS):
                     os.killpg(group, signal.SIGSTOP)
+                    _until_idle(peers[name].pid)
                     continue
                 # A load that met a wrong answer has printed it and sent nothing: EOFError.
                 costs[name] = (cpu_seconds(peers[name].pid) - before) / units.recv()
@@ -62,6 +64,15 @@ def _round(peers: Mapping[str, Peer], load: Load) -> dict[str, float]:
             with suppress(ProcessLookupError):
                 os.killpg(group, signal.SIGKILL)
     return costs
+
+
+def _until_idle(pid: int) -> None:
+    """mitmproxy takes most of a turn to finish what is in flight, on the next proxy's core."""
+    for _ in range(200):
+        before = cpu_seconds(pid)
+        time.sleep(0.004)
+        if cpu_seconds(pid) - before < 0.001:
+            return
 
 
 def _work(load: Load, peer: Peer, units: Connection) -> None:
