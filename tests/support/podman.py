@@ -48,7 +48,12 @@ class Podman:
 
     def run(self, *arguments):
         done = subprocess.run(
-            [*self._command, *arguments], env=self._env, capture_output=True, text=True, timeout=90
+            [*self._command, *arguments],
+            cwd=self.folder,
+            env=self._env,
+            capture_output=True,
+            text=True,
+            timeout=90,
         )
         assert done.returncode == 0, done.stderr
         return done.stdout
@@ -79,6 +84,7 @@ class Podman:
     def start(self):
         self._service = subprocess.Popen(
             [*self._command, "system", "service", "--time=0", self.url],
+            cwd=self.folder,  # conmon leaves a file named "oom" where it runs.
             env=self._env,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
