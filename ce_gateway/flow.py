@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 from urllib.parse import parse_qsl, unquote
 
+import msgspec
 from multidict import CIMultiDict, MultiDict, MultiDictProxy
 
 from ce_gateway.errors import Refusal
@@ -18,17 +19,21 @@ Kind = Literal["call", "reservation", "trickle", "edge", "relay", "payment", "di
 Stream = bool | Callable[[bytes], bytes]
 
 
-class Request:
+class _Record(msgspec.Struct, eq=False):
+    """A struct, because each request makes three and its constructor runs no Python."""
+
+    def __repr__(self) -> str:
+        return object.__repr__(self)  # Fields hold credentials, and a plugin may log a flow.
+
+
+class Request(_Record):
     """`path` is the app's own path and query, exactly as the client encoded them."""
 
-    __slots__ = ("content", "headers", "method", "path", "stream")
-
-    def __init__(self, method: str, path: str, headers: CIMultiDict[str]) -> None:
-        self.method = method
-        self.path = path
-        self.headers = headers
-        self.content: bytes | None = None
-        self.stream: Stream = True
+    method: str
+    path: str
+    headers: CIMultiDict[str]
+    content: bytes | None = None
+    stream: Stream = True
 
     @property
     def path_components(self) -> tuple[str, ...]:
@@ -42,16 +47,11 @@ class Request:
         return MultiDictProxy(MultiDict(pairs))
 
 
-class Response:
-    __slots__ = ("content", "headers", "status_code", "stream")
-
-    def __init__(
-        self, status_code: int, headers: CIMultiDict[str], content: bytes | None = None
-    ) -> None:
-        self.status_code = status_code
-        self.headers = headers
-        self.content = content
-        self.stream: Stream = True
+class Response(_Record):
+    status_code: int
+    headers: CIMultiDict[str]
+    content: bytes | None = None
+    stream: Stream = True
 
     @classmethod
     def make(
@@ -66,31 +66,17 @@ class Response:
         return cls(status_code, CIMultiDict(headers), body)
 
 
-class Flow:
-    __slots__ = (
-        "client_ip",
-        "error",
-        "kind",
-        "metadata",
-        "prefix",
-        "request",
-        "response",
-        "runner",
-        "serial",
-        "session",
-    )
-
-    def __init__(self, kind: Kind, request: Request, client_ip: str, prefix: str = "") -> None:
-        self.serial = next_serial()
-        self.kind = kind
-        self.request = request
-        self.client_ip = client_ip
-        self.prefix = prefix
-        self.response: Response | None = None
-        self.error: Refusal | None = None
-        self.runner: Runner | None = None
-        self.session: Session | None = None
-        self.metadata: dict[str, Any] = {}
+class Flow(_Record):
+    kind: Kind
+    request: Request
+    client_ip: str
+    prefix: str = ""
+    response: Response | None = None
+    error: Refusal | None = None
+    runner: "Runner | None" = None
+    session: "Session | None" = None
+    metadata: dict[str, Any] = msgspec.field(default_factory=dict)
+    serial: int = msgspec.field(default_factory=next_serial)
 
     @property
     def id(self) -> str:

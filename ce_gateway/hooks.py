@@ -34,6 +34,7 @@ class Implementation:
         self.hook = hook
         self.function = function
         self.argnames = argnames
+        self._unary = function if argnames else lambda _: function()
         labels = ("plugin", "hook")
         self._seconds, self._calls, self._errors = (
             metrics.counter(f"plugin_{name}_total", text, labels).labels(plugin, hook)
@@ -45,17 +46,18 @@ class Implementation:
         )
 
     def start(self, arguments: Mapping[str, object]) -> Any:
-        return self.invoke(*map(arguments.__getitem__, self.argnames))
+        """Call the function. If the result is awaitable, pass it to `finish`."""
+        return self.invoke(arguments, self._by_name)
 
-    def invoke(self, *values: object) -> Any:
-        """Call the function. If the result is awaitable, pass it to `finish`.
+    def _by_name(self, arguments: Mapping[str, object]) -> Any:
+        return self.function(*map(arguments.__getitem__, self.argnames))
 
-        `values` follow `argnames`. For a hook of one argument, pass it whether or not it is taken.
-        """
+    def invoke(self, argument: Any, through: Callable[[Any], Any] | None = None) -> Any:
+        """Like `start`, for a hook of one argument."""
         self._calls.value += 1
         began = perf_counter()
         try:
-            return self.function(*values) if self.argnames else self.function()
+            return (through or self._unary)(argument)
         except (Refusal, ConfigError):
             raise
         except (Exception, SystemExit) as error:

@@ -6,6 +6,7 @@ each update, which a proxied request would pay a dozen times, so it only adds th
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any, Generic, TypeVar
 
 PREFIX = "livepeer_"
@@ -25,20 +26,24 @@ class Series:
 class Histogram:
     """Call `observe(seconds)`. It only notes the value: sorting many at once costs far less."""
 
-    __slots__ = ("_noted", "count", "observe", "total", "within")
+    __slots__ = ("_noted", "by_bucket", "count", "observe", "total")
 
     def __init__(self) -> None:
         self._noted: list[float] = []
         self.observe: Callable[[float], None] = self._noted.append
-        self.within = [0] * len(BUCKETS)
+        self.by_bucket = [0] * len(BUCKETS)
         self.count = 0
         self.total = 0.0
 
     def fold(self) -> None:
         if noted := self._noted:
             noted.sort()
+            counted = 0
             for bucket, bound in enumerate(BUCKETS):
-                self.within[bucket] += bisect_right(noted, bound)
+                within = bisect_right(noted, bound)
+                self.by_bucket[bucket] += within - counted
+                if (counted := within) == len(noted):
+                    break
             self.count += len(noted)
             self.total += sum(noted)
             noted.clear()
@@ -129,7 +134,7 @@ def _exposition(name: str, family: Family[Any]) -> str:
             lines.append(f"{name}{braced} {float(series.value)}\n")
             continue
         bucket = f"{name}_bucket{{{labels}{labels and ','}"
-        counts = zip(_BOUNDS, [*series.within, series.count], strict=True)
+        counts = zip(_BOUNDS, [*accumulate(series.by_bucket), series.count], strict=True)
         lines += [f"{bucket}{bound}}} {count}\n" for bound, count in counts]
         lines.append(f"{name}_count{braced} {series.count}\n{name}_sum{braced} {series.total}\n")
     return "".join(lines)

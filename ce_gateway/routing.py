@@ -52,7 +52,7 @@ class Operation:
         self._requests = metrics.counter(
             "http_requests_total", "Requests answered.", ("operation", "method", "status")
         )
-        self._counts: dict[tuple[str, int], Series] = {}
+        self._counts: dict[str, dict[int, Series]] = {each: {} for each in (*_METHODS, "OTHER")}
         self._duration = metrics.histogram(
             "http_request_duration_seconds", "Time to the end of the answer.", ("operation",)
         ).labels(name)
@@ -61,15 +61,16 @@ class Operation:
         ).labels(name)
 
     def record(self, method: str, status: int, seconds: float) -> None:
-        key = (method if method in _METHODS else "OTHER", status)
-        count = self._counts.get(key)
-        if count is None:
-            count = self._counts[key] = self._requests.labels(self._name, key[0], str(status))
-        count.value += 1
+        if method not in _METHODS:
+            method = "OTHER"
+        counts = self._counts[method]
+        if status not in counts:
+            counts[status] = self._requests.labels(self._name, method, str(status))
+        counts[status].value += 1
         self._duration.observe(seconds)
         if self._logged:
             # No path: session, proxy and channel URLs are credentials.
-            access_log.info("%s %s %d %.1f ms", key[0], self._name, status, seconds * 1000)
+            access_log.info("%s %s %d %.1f ms", method, self._name, status, seconds * 1000)
 
 
 class Router:

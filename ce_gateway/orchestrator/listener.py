@@ -47,7 +47,7 @@ class Orchestrator:
         # The base is matched atomically, so that the longer one is removed even if it then fails.
         bases = "|".join(f"{re.escape(base)}(?=/)" for base in self._urls.bases)
         self._call_route = re.compile(
-            rf"((?>{bases})/(?:apps/([^/]+)(?:/session/([^/]+))?/app|(?:run|proxy)/([^/]+)))(/.*)?"
+            rf"((?>{bases})/(?:apps/([^/]+)/(?:session/([^/]+)/|)app|(?:run|proxy)/([^/]+)))(/.*|)"
         ).fullmatch
         Control(self.state, self._front, self.routes)
         Callbacks(self.state, self.routes)

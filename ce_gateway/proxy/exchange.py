@@ -6,6 +6,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING
 
 from aiohttp import EMPTY_PAYLOAD, web
+from aiohttp.hdrs import CONTENT_LENGTH, CONTENT_TYPE, HOST
 
 from ce_gateway.flow import Flow, Kind, Request, Response
 from ce_gateway.proxy import bodies, relays
@@ -58,7 +59,7 @@ class Exchange:
         if self.unusual:
             keep_end_to_end(headers, front.ignored)
         origin = client.origin
-        if origin is None or origin.host != headers.get("Host"):
+        if origin is None or origin.host != headers.get(HOST):
             origin = front.proxy.origin_of(client)
             # A proxy in front of us that passes a base path on reports the one that we stripped.
             if origin.prefix and strip_prefix(prefix, origin.prefix) is None:
@@ -160,7 +161,7 @@ class Exchange:
         assert upstream is not None
         status = upstream.status
         if status != 101:
-            is_sse = response.headers.get("Content-Type", "")[:17].lower() == "text/event-stream"
+            is_sse = response.headers.get(CONTENT_TYPE, "")[:17].lower() == "text/event-stream"
             self.protocol = "sse" if is_sse else "http"
         flow.response = response
         for plugin in hooks.responseheaders.implementations:
@@ -254,8 +255,8 @@ class Exchange:
         request, origin, prefix = self.flow.request, self.origin, self.flow.prefix
         # A copy, so that hooks still see what the client sent, and never an upstream's secrets.
         headers = request.headers.copy()
-        headers.popall("Host", None)
-        if headers.popall("Content-Length", None) or length != 0:
+        headers.popall(HOST, None)
+        if headers.popall(CONTENT_LENGTH, None) or length != 0:
             chunked = length is None
             extra += (
                 "Transfer-Encoding: chunked\r\n" if chunked else f"Content-Length: {length}\r\n"

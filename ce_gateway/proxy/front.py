@@ -121,10 +121,11 @@ class Front:
                     await plugin.finish(pending)
                 if flow.response is not None:
                     break  # No later plugin may undo a refusal.
-            if request.stream is not True and flow.kind == "trickle":
-                request.stream = True  # Segments go to readers as they are.
-            elif request.stream is False and flow.response is None:
-                await self._buffer(exchange)
+            if request.stream is not True:
+                if flow.kind == "trickle":
+                    request.stream = True  # Segments go to readers as they are.
+                elif request.stream is False and flow.response is None:
+                    await self._buffer(exchange)
             if flow.response is not None:
                 if flow.response.status_code >= 400:
                     self._router.count_refusal("plugin")

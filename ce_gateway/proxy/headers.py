@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache
 from http import HTTPStatus
 
-from multidict import CIMultiDict, MultiMapping
+from multidict import CIMultiDict, MultiMapping, istr
 
 from ce_gateway.destination import Grant, parse_ip
 from ce_gateway.errors import Refusal
@@ -39,6 +39,9 @@ TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 STATUS_LINES = {code: f"HTTP/1.1 {code} {_PHRASES.get(code, '')}\r\n" for code in range(100, 1000)}
 _MAX_REMEMBERED = 2000
+_LONGEST_REMEMBERED = 100
+#: Header names that `spelled` has met, so that each is decoded, lowered and hashed once.
+SPELLINGS: dict[bytes, istr] = {}
 _join_header = ": ".join
 
 
@@ -65,10 +68,19 @@ class Names:
                 headers.popall(header, None)
             elif not TOKEN.fullmatch(header):
                 raise Refusal(500, "a gateway plugin made a bad header name", reason="plugin_error")
-            elif len(header) < 100:
+            elif len(header) < _LONGEST_REMEMBERED:
                 if len(self.harmless) >= _MAX_REMEMBERED:
                     self.harmless.clear()
                 self.harmless.add(header)
+
+
+def spelled(raw: bytes) -> istr:
+    name = istr(raw.decode())
+    if len(raw) < _LONGEST_REMEMBERED:
+        if len(SPELLINGS) >= _MAX_REMEMBERED:
+            SPELLINGS.clear()
+        SPELLINGS[raw] = name
+    return name
 
 
 def keep_end_to_end(headers: CIMultiDict[str], dropped: Names) -> None:
@@ -84,17 +96,15 @@ def serialize(headers: CIMultiDict[str], dropped: Names) -> str:
     """Header lines. A line break from a plugin would forge a header, so it is refused."""
     if not dropped.harmless.issuperset(headers):
         dropped.remove_from(headers := headers.copy())
-    if not headers:
-        return ""
     try:
-        text = "\r\n".join(map(_join_header, headers.items()))
+        lines = [*map(_join_header, headers.items()), ""]
     except TypeError:
         return serialize(
             CIMultiDict((name, str(value)) for name, value in headers.items()), dropped
         )
-    if not text.count("\n") == text.count("\r") == len(headers) - 1:
+    if "\n" in (run_together := "".join(lines)) or "\r" in run_together:
         raise Refusal(500, "a gateway plugin put a line break in a header", reason="plugin_error")
-    return text + "\r\n"
+    return "\r\n".join(lines)
 
 
 class Origin:

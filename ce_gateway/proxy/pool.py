@@ -6,6 +6,7 @@ import errno
 import logging
 import math
 import ssl
+from collections import defaultdict
 from collections.abc import Callable
 from time import perf_counter
 from urllib.parse import unquote
@@ -64,11 +65,11 @@ class Pool:
         self._guard = guard
         self._tls = tls
         self._warnings = Warnings(log)
-        self._idle: dict[str, list[Upstream]] = {}
+        self._idle: defaultdict[str, list[Upstream]] = defaultdict(list)
         self.connections: set[Upstream] = set()
 
     def reuse(self, target: Target, now: float) -> Upstream | None:
-        idle = self._idle.get(target.key)
+        idle = self._idle[target.key]
         while idle:
             upstream = idle.pop()
             if upstream.reusable and now - upstream.idle_since < MAX_IDLE_SECONDS:
@@ -100,7 +101,7 @@ class Pool:
             raise UpstreamFailed("unreachable", "the app cannot be reached") from None
 
     def give_back(self, target: Target, upstream: Upstream, now: float) -> None:
-        idle = self._idle.setdefault(target.key, [])
+        idle = self._idle[target.key]
         if len(idle) < MAX_IDLE_PER_TARGET:
             upstream.idle_since = now
             idle.append(upstream)

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from aiohttp import HttpVersion11
+from aiohttp.hdrs import CONTENT_LENGTH
 from multidict import CIMultiDict
 
 from ce_gateway.flow import Response
@@ -78,10 +79,10 @@ class Reply:
             framing += "Connection: keep-alive\r\n"
         if length is not None:
             framing += f"Content-Length: {length}\r\n"
-        stated = headers.pop("Content-Length", None)
+        stated = headers.pop(CONTENT_LENGTH, None)
         head = f"{STATUS_LINES[response.status_code]}{serialize(headers, _OURS)}{framing}\r\n"
         if stated is not None:
-            headers["Content-Length"] = stated  # Hooks that follow may read it.
+            headers[CONTENT_LENGTH] = stated  # Hooks that follow may read it.
         encoded = head.encode("utf-8", "surrogateescape")
         self.status = response.status_code
         return encoded

@@ -4,10 +4,12 @@ import asyncio
 from collections.abc import Callable
 from typing import cast
 
+from aiohttp.hdrs import CONTENT_LENGTH, TRANSFER_ENCODING
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 from multidict import CIMultiDict
 
 from ce_gateway.errors import Refusal
+from ce_gateway.proxy.headers import SPELLINGS, spelled
 
 MAX_HEAD = 256 << 10
 MAX_BUFFERED = 256 << 10
@@ -219,7 +221,7 @@ class Upstream(asyncio.Protocol):
     def on_header(self, name: bytes, value: bytes) -> None:
         text = value.decode("utf-8", "surrogateescape")
         if not self.status:
-            self.headers.add(name.decode(), text)
+            self.headers.add(SPELLINGS.get(name) or spelled(name), text)
             return
         if self.trailers is None:
             self.trailers = CIMultiDict()
@@ -234,11 +236,11 @@ class Upstream(asyncio.Protocol):
         if status < 200 and status != 101:
             self.headers = CIMultiDict()
             return
-        if "Transfer-Encoding" in self.headers:
-            if [c.strip().lower() for c in self.headers.getall("Transfer-Encoding")] != ["chunked"]:
+        if TRANSFER_ENCODING in self.headers:
+            if [c.strip().lower() for c in self.headers.getall(TRANSFER_ENCODING)] != ["chunked"]:
                 raise ValueError("a transfer coding that cannot be passed on")
             self.chunked = True
-        elif (length := self.headers.get("Content-Length")) is not None and status != 101:
+        elif (length := self.headers.get(CONTENT_LENGTH)) is not None and status != 101:
             self.length = int(length)
         self.status = status
         self.deadline = 0.0
