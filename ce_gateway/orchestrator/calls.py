@@ -203,13 +203,15 @@ class Calls:
         """The app has answered, so the call's leave to overdraw starts to run out."""
         if session.record.runs_out_at is None:
             return None
-        session.headers_at, session.due = self._state.clock.now(), 0
+        session.headers_at = self._state.clock.now()
+        self._state.table.agenda.hasten(session)
 
         async def gate() -> bool:
             for_good = await self._state.billing.paid_up(session)
             if exchange.protocol == "websocket":
                 # A tunnel cannot be held again, so it may not overdraw again.
-                session.headers_at, session.due = -meter.FUNDING_DELAY_MS, 0
+                session.headers_at = -meter.FUNDING_DELAY_MS
+                self._state.table.agenda.hasten(session)
             return for_good
 
         return gate

@@ -71,7 +71,7 @@ class Sweeper:
         work = [
             self._endings.release(session, reason) for session, reason in self._without_runner()
         ]
-        for session in [each for each in table.stored.values() if each.due <= now]:
+        for session in table.agenda.due(now):
             if (step := self._review(session, now)) is not None:
                 work.append(step)
         for outcome in await asyncio.gather(*work, return_exceptions=True):

@@ -15,6 +15,7 @@ from ce_gateway.runners import o2r
 from ce_gateway.runners.registry import Registry
 from ce_gateway.runners.runner import Runner
 from ce_gateway.runners.spec import PERSISTENT, RunnerSpec
+from ce_gateway.sessions.agenda import Agenda
 from ce_gateway.sessions.session import (
     Session,
     SessionEnded,
@@ -67,6 +68,7 @@ class Table:
         )
         self.open: dict[str, Session] = {}
         self.stored: dict[str, Session] = {}
+        self.agenda = Agenda(self.stored)
         #: Sessions that hold a slot here while their transaction runs, by token.
         self.opening: dict[str, Session] = {}
         #: Sessions that the store took although their transaction reported a fault.
@@ -113,6 +115,7 @@ class Table:
         self.open[session.id] = session
         if session.stored:
             self.stored[session.id] = session
+            self.agenda.hasten(session)
             session.active_at = self._clock.now()
             self._index(session, None, session.record)
 
@@ -163,7 +166,7 @@ class Table:
 
     def update(self, session: Session, record: SessionRecord) -> None:
         old, session.record = session.record, record
-        session.due = 0
+        self.agenda.hasten(session)
         self._index(session, old, record)
         if session.funded is not None:
             session.funded.set()
