@@ -131,7 +131,8 @@ class Exchange:
             pooled = front.pool.reuse(target, began)
             upstream = pooled or await front.pool.connect(target)
             self._send(upstream, message, began)
-            self.inward.value += len(whole)
+            if whole:
+                self.inward.value += len(whole)
         while not upstream.status:
             if (failure := upstream.failure) is None:
                 await upstream.changed()

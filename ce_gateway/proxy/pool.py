@@ -28,6 +28,20 @@ MAX_IDLE_PER_TARGET = 1024
 class Target:
     """An upstream URL, parsed once. `headers` replace any that the client sent by those names."""
 
+    __slots__ = (
+        "authority",
+        "headers",
+        "host",
+        "key",
+        "path",
+        "patience",
+        "port",
+        "preserve_host",
+        "purpose",
+        "query",
+        "tls",
+    )
+
     def __init__(
         self,
         url: str,

@@ -35,6 +35,8 @@ _HISTOGRAMS = {
 class ProtocolStats:
     """The series that every call of one protocol touches."""
 
+    __slots__ = ("inward", "outward", "successes")
+
     def __init__(self, stats: "RunnerStats", protocol: str) -> None:
         self.inward = stats["stream_transfer_bytes_total", protocol, "in"]
         self.outward = stats["stream_transfer_bytes_total", protocol, "out"]

@@ -193,6 +193,35 @@ async def test_a_failure_in_a_deciding_hook_refuses_the_request(sidecar, app, ht
     assert not app.requests
 
 
+@pytest.mark.parametrize("end", ["\n", "\r", "\r\n"])
+@pytest.mark.parametrize("side", ["request", "response"])
+async def test_a_plugin_cannot_put_a_line_break_in_a_header(sidecar, app, http, side, end):
+    def edit(flow):
+        getattr(flow, side).headers["X-User"] = f"a{end}X-Forged: b"
+
+    response = await http.get(await sidecar(app.url, plugin(**{f"{side}headers": edit})))
+    assert response.status == 500 and "X-Forged" not in response.headers
+    assert len(app.requests) == (side == "response")
+
+
+async def test_a_hook_need_not_take_the_flow(sidecar, app, http):
+    calls = []
+    url = await sidecar(app.url, plugin(requestheaders=lambda: calls.append("called")))
+    assert ((await http.get(url)).status, calls) == (200, ["called"])
+
+
+async def test_a_printed_flow_shows_no_credentials(sidecar, app, http):
+    printed = []
+
+    def responseheaders(flow):
+        flow.response.headers["Set-Cookie"] = "hunter2"
+        printed.append(f"{flow} {flow.request} {flow.response!r}")
+
+    url = await sidecar(app.url, plugin(responseheaders=responseheaders))
+    await http.get(f"{url}/?key=hunter2", headers={"Authorization": "hunter2"})
+    assert "Flow" in printed[0] and "hunter2" not in printed[0]
+
+
 async def test_a_failure_while_editing_the_answer_hides_it(sidecar, app, http):
     def buffer(flow):
         flow.response.stream = False

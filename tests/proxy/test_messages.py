@@ -11,6 +11,7 @@ import trustme
 from aiohttp import web
 from yarl import URL
 
+from ce_gateway.proxy.headers import SPELLINGS
 from tests.support.wire import connect, read_head, read_message, send, status
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
@@ -71,6 +72,16 @@ async def test_headers_cross_whole_apart_from_hop_by_hop_ones(via, raw):
     added = ("Host:", "X-Forwarded-", "Livepeer-", "Content-Length:")
     assert [line for line in lines if not line.startswith(added)] == kept
     assert seen[0][1] == packed
+
+
+async def test_header_names_keep_their_spelling_and_few_are_remembered(sidecar, raw):
+    long = "X-" + "n" * 100
+    names = [["x-a", "X-A", long, *(f"X-{n}-{m}" for m in range(50))] for n in range(45)]
+    heads = [OK[:17] + "".join(f"{name}: 1\r\n" for name in each).encode() for each in names]
+    url = await sidecar(await raw(scripted([], *(head + OK[17:] for head in heads))))
+    for head in heads:
+        assert (await send(url, request(url)))[0].startswith(head)
+    assert len(SPELLINGS) <= 2000 and long.encode() not in SPELLINGS
 
 
 async def test_answers_without_a_body_keep_the_connections_in_step(via, raw):
