@@ -23,7 +23,7 @@ def run(folder: Path) -> Iterator[Result]:
             FLEET: peers.ours(folder, app, runners=256, sessions=10_000),
         }
         running = {name: stack.enter_context(start) for name, start in starts.items()}
-        cost = interleaved(running, small_requests)
+        cost = interleaved(running, small_requests, rounds=9)
     for name in running:
         yield Result(f"1 KiB request: {name}", cost.of(name) * 1e6, "µs")
     for way, limit in (("session", 0.75), ("edge", 0.75), ("single-shot", 1)):

@@ -4,14 +4,21 @@ A series is a bare number that the event loop alone changes. prometheus-client t
 each update, which a proxied request would pay a dozen times, so it only adds the process's.
 """
 
+from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
 PREFIX = "livepeer_"
 MAX_SERIES = 20_000
+WORTH_FOLDING = 256
 BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800, 7200)
+
+if TYPE_CHECKING:  # `array` takes a type argument at run time only from Python 3.12.
+    _Floats = array[float]
+else:
+    _Floats = array
 
 
 class Series:
@@ -23,30 +30,34 @@ class Series:
         self.value: float = 0
 
 
-class Histogram:
-    """Call `observe(seconds)`. It only notes the value: sorting many at once costs far less."""
+class Histogram(_Floats):
+    """Call `observe(seconds)`. It only notes the value: sorting many at once costs far less.
 
-    __slots__ = ("_noted", "by_bucket", "count", "observe", "total")
+    It is its own array since, among many runners, each further object is a cache miss.
+    """
+
+    __slots__ = ("by_bucket", "observed", "total")
+
+    def __new__(cls) -> Self:
+        return cast(Self, super().__new__(cls, "d"))
 
     def __init__(self) -> None:
-        self._noted: list[float] = []
-        self.observe: Callable[[float], None] = self._noted.append
         self.by_bucket = [0] * len(BUCKETS)
-        self.count = 0
+        self.observed = 0
         self.total = 0.0
 
+    observe = _Floats.append
+
     def fold(self) -> None:
-        if noted := self._noted:
-            noted.sort()
-            counted = 0
-            for bucket, bound in enumerate(BUCKETS):
-                within = bisect_right(noted, bound)
-                self.by_bucket[bucket] += within - counted
-                if (counted := within) == len(noted):
-                    break
-            self.count += len(noted)
-            self.total += sum(noted)
-            noted.clear()
+        noted, counted = sorted(self), 0
+        for bucket, bound in enumerate(BUCKETS):
+            within = bisect_right(noted, bound)
+            self.by_bucket[bucket] += within - counted
+            if (counted := within) == len(noted):
+                break
+        self.observed += len(noted)
+        self.total += sum(noted)
+        del self[:]
 
 
 S = TypeVar("S", Series, Histogram)
@@ -99,19 +110,20 @@ class Metrics:
         """Run `refresh` before each scrape, to set gauges from live state."""
         self._refreshers.append(refresh)
 
-    def fold(self) -> None:
-        """Count what histograms have noted. The gateway does so each second."""
+    def fold(self, at_least: int = WORTH_FOLDING) -> None:
+        """Count the values of histograms that have noted so many. The gateway does each second."""
         for family in self._families.values():
             if family.make is Histogram:
                 for histogram in family.series.values():
-                    histogram.fold()
+                    if len(histogram) >= at_least:
+                        histogram.fold()
 
     def render(self) -> bytes:
         from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
         for refresh in self._refreshers:
             refresh()
-        self.fold()
+        self.fold(at_least=1)
         registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         ours = "".join(_exposition(PREFIX + name, each) for name, each in self._families.items())
@@ -134,7 +146,7 @@ def _exposition(name: str, family: Family[Any]) -> str:
             lines.append(f"{name}{braced} {float(series.value)}\n")
             continue
         bucket = f"{name}_bucket{{{labels}{labels and ','}"
-        counts = zip(_BOUNDS, [*accumulate(series.by_bucket), series.count], strict=True)
+        counts = zip(_BOUNDS, [*accumulate(series.by_bucket), series.observed], strict=True)
         lines += [f"{bucket}{bound}}} {count}\n" for bound, count in counts]
-        lines.append(f"{name}_count{braced} {series.count}\n{name}_sum{braced} {series.total}\n")
+        lines.append(f"{name}_count{braced} {series.observed}\n{name}_sum{braced} {series.total}\n")
     return "".join(lines)

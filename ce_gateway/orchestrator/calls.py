@@ -220,8 +220,7 @@ class Calls:
 def _count_outcome(exchange: Exchange, stats: RunnerStats, target: Target, failure: str) -> None:
     reply, outcome = exchange.reply, failure
     if reply.ended and reply.status < 500 and target.purpose.name == "runner":
-        stats.by_protocol[exchange.protocol].successes.value += 1
-        stats.answers.value += 1
+        stats.by_protocol[exchange.protocol].successes += 1
         return
     if reply.ended:
         outcome = "success" if reply.status < 500 else "app_error"

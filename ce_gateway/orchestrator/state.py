@@ -135,6 +135,7 @@ class State:
         self._session_count.value = len(self.table.open)
         for runner in self.registry.runners.values():
             stats, ready = runner.stats, self.registry.on_offer(runner)
+            stats.publish()
             stats["runner_registered",].value = 1
             stats["runner_ready",].value = ready
             stats["runner_capacity",].value = runner.spec.capacity

@@ -9,6 +9,7 @@ from aiohttp import EMPTY_PAYLOAD, web
 from aiohttp.hdrs import CONTENT_LENGTH, CONTENT_TYPE, HOST
 
 from ce_gateway.flow import Flow, Kind, Request, Response
+from ce_gateway.metrics import Series
 from ce_gateway.proxy import bodies, relays
 from ce_gateway.proxy.headers import HOP_BY_HOP, Names, Origin, keep_end_to_end, serialize
 from ce_gateway.proxy.paths import strip_prefix
@@ -42,7 +43,6 @@ class Exchange:
         "front",
         "headers_at",
         "interruption",
-        "inward",
         "origin",
         "protocol",
         "reply",
@@ -71,7 +71,6 @@ class Exchange:
         self.flow = Flow(kind, Request(message.method, path, headers), origin.client_ip, prefix)
         self.protocol = "http"
         self.stats: RunnerStats | None = None
-        self.inward = UNCOUNTED
         self._delivered = False
         #: Whether the `response` hook has fired.
         self.responded = False
@@ -86,6 +85,13 @@ class Exchange:
     def request(self) -> web.BaseRequest:
         """The request as the client sent it."""
         return self.client.request()
+
+    @property
+    def inward(self) -> Series:
+        """The series that counts the request's bytes. SSE describes an answer only."""
+        if self.stats is None:
+            return UNCOUNTED
+        return self.stats.by_protocol["http" if self.protocol == "sse" else self.protocol].inward
 
     @property
     def delivered(self) -> bool:
@@ -120,8 +126,6 @@ class Exchange:
         front, stats = self.front, self.stats
         if self.unusual:
             extra += self._negotiate()
-        if stats is not None:
-            self.inward = stats.by_protocol[self.protocol].inward
         began = perf_counter()
         if body is not None or (whole := self._whole_body()) is None:
             upstream = await self._start_upload(target, extra, Upload(self, body))

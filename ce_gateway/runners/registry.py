@@ -74,12 +74,11 @@ class Registry:
         return bool(self._credentials)
 
     def usable(self, runner: Runner) -> bool:
-        registration = runner.registration
         return (
             runner.healthy
             and not runner.departure
-            and runner.spec.status == "ready"
-            and (registration is None or not self._expired(registration))
+            and runner.ready
+            and (runner.registration is None or self._clock.now() <= runner.expires_at)
         )
 
     def on_offer(self, runner: Runner) -> bool:
@@ -168,8 +167,9 @@ class Registry:
 
     async def sweep(self, in_use: Callable[[Runner], bool]) -> None:
         """Remove runners past their TTL, and retired ones whose last session has ended."""
+        now = self._clock.now()
         for runner in list(self.runners.values()):
-            if runner.registration and self._expired(runner.registration):
+            if runner.expires_at < now:
                 await self._remove(runner.id, self._expired)
             elif runner.retired and not in_use(runner) and self.runners.get(runner.id) is runner:
                 self._depart(runner, "runner_unregistered")
@@ -241,7 +241,7 @@ class Registry:
             self._credentials.add(registration.secret_digest)
             self._o2r.open(runner_id, registration)
             log.info('runner "%s" registered for app "%s"', runner_id, registration.spec.app)
-        runner.registration = registration
+        runner.registration, runner.expires_at = registration, registration.seen_at + self._ttl
         if old is None or old.spec != registration.spec:
             runner.describe(registration.spec)
         runner.stats["runner_events_total", "heartbeat" if old else "registered"].value += 1

@@ -1,5 +1,8 @@
 """A runner as the gateway knows it now."""
 
+import math
+from functools import lru_cache
+
 import msgspec
 
 from ce_gateway.errors import Refusal
@@ -12,6 +15,8 @@ from ce_gateway.runners.spec import RunnerSpec
 from ce_gateway.runners.static import StaticRunner
 from ce_gateway.runners.stats import RunnerStats
 from ce_gateway.sections import OrchestratorSettings
+
+_purpose = lru_cache(Purpose)
 
 
 class MethodNotAllowed(Refusal):
@@ -38,6 +43,29 @@ class Registration(msgspec.Struct):
 class Runner:
     """Plugins may read `id`, `app`, `mode`, `price` and `metadata`."""
 
+    # A call reads these slots alone: among many runners, each further object is a cache miss.
+    __slots__ = (
+        "_metrics",
+        "_settings",
+        "app",
+        "departure",
+        "expires_at",
+        "failed_checks",
+        "healthy",
+        "id",
+        "limits",
+        "metadata",
+        "mode",
+        "price",
+        "ready",
+        "registration",
+        "retired",
+        "slots",
+        "spec",
+        "static",
+        "stats",
+        "target",
+    )
     stats: RunnerStats
 
     def __init__(self, runner_id: str, settings: OrchestratorSettings, metrics: Metrics) -> None:
@@ -45,6 +73,8 @@ class Runner:
         self._settings = settings
         self._metrics = metrics
         self.registration: Registration | None = None
+        #: The service time after which its registration has lapsed.
+        self.expires_at = math.inf
         self.static: StaticRunner | None = None
         self.healthy = True
         self.failed_checks = 0
@@ -56,12 +86,12 @@ class Runner:
     def describe(self, spec: RunnerSpec) -> None:
         self.spec = spec
         self.app, self.mode, self.metadata = spec.app, spec.mode, spec.metadata
-        self.price = spec.price
+        self.price, self.ready = spec.price, spec.status == "ready"
         self.limits = slot_limits(self.id, spec, self._settings)
         self.slots = tuple(self.limits)
-        purpose = Purpose("runner", "orchestrator.runner_grants", self._settings.runner_grants)
+        purpose = _purpose("runner", "orchestrator.runner_grants", self._settings.runner_grants)
         if self.static and self.static.granted:
-            purpose = Purpose("runner")
+            purpose = _purpose("runner")
         self.target = Target(spec.runner_url, purpose, self.static.headers if self.static else ())
         labels = (spec.app, self.id, spec.mode)
         old: RunnerStats | None = getattr(self, "stats", None)

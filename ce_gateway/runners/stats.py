@@ -40,7 +40,8 @@ class ProtocolStats:
     def __init__(self, stats: "RunnerStats", protocol: str) -> None:
         self.inward = stats["stream_transfer_bytes_total", protocol, "in"]
         self.outward = stats["stream_transfer_bytes_total", protocol, "out"]
-        self.successes = stats["app_calls_total", protocol, "success"]
+        #: Good answers from the runner itself, until `publish` adds them to their two series.
+        self.successes = 0
 
 
 class RunnerStats(dict[tuple[str, ...], Series]):
@@ -49,7 +50,6 @@ class RunnerStats(dict[tuple[str, ...], Series]):
     __slots__ = (
         "_bound",
         "_metrics",
-        "answers",
         "by_protocol",
         "call_duration",
         "header_duration",
@@ -68,7 +68,6 @@ class RunnerStats(dict[tuple[str, ...], Series]):
         self.by_protocol = {
             name: ProtocolStats(self, name) for name in ("http", "sse", "websocket")
         }
-        self.answers = self["upstream_requests_total", "runner", "success"]
         self.reservations = self["session_reservations_total", "success"]
         self.call_duration = self._histogram("app_call_duration_seconds")
         self.header_duration = self._histogram("app_response_header_duration_seconds")
@@ -82,6 +81,12 @@ class RunnerStats(dict[tuple[str, ...], Series]):
         declare = self._metrics.counter if counts else self._metrics.gauge
         series = self[key] = self._bind(declare(name, text, (*_LABELS, *labels)), *values)
         return series
+
+    def publish(self) -> None:
+        for name, protocol in self.by_protocol.items():
+            self["app_calls_total", name, "success"].value += protocol.successes
+            self["upstream_requests_total", "runner", "success"].value += protocol.successes
+            protocol.successes = 0
 
     def drop(self) -> None:
         for family, values in self._bound or ():

@@ -14,7 +14,7 @@ def test_a_bucket_counts_every_value_up_to_its_bound(seed):
         values.append(rng.choice([0, rng.choice(BUCKETS), 10 ** rng.uniform(-4, 5)]))
         histogram.observe(values[-1])
         if rng.random() < 0.3:
-            metrics.fold()
+            metrics.fold(at_least=rng.choice([1, 5, 1000]))
     *_, family = text_string_to_metric_families(metrics.render().decode())
     *buckets, count, total = family.samples
     assert [(float(each.labels["le"]), each.value) for each in buckets] == [
