@@ -1,3 +1,15 @@
-from ce_gateway.cli import main
+import gc
 
-main()
+
+def main() -> None:
+    # Imports leave next to no garbage, and looking for it would be a twelfth of start-up.
+    gc.disable()
+    from ce_gateway import cli
+
+    gc.freeze()
+    gc.enable()
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()

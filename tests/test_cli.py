@@ -100,6 +100,15 @@ def test_absent_sections_import_nothing_heavy():
     assert "ce_gateway_tickets" in loaded and not heavy.intersection(loaded)
 
 
+async def test_plugins_run_with_the_garbage_collector_on(tmp_path):
+    (plugin := tmp_path / "collector.py").write_text(
+        "import gc\nfrom ce_gateway import hookimpl\nprint('collecting:', gc.isenabled())\n"
+        "@hookimpl\ndef response(flow): ...\n"
+    )
+    status, out, _ = await run_command("plugins", "--plugin", plugin)
+    assert (status, out.splitlines()[0]) == (0, "collecting: True")
+
+
 async def test_sigterm_finishes_open_calls_and_refuses_new_ones(spawn, app, http):
     finish = asyncio.Event()
 
