@@ -11,7 +11,7 @@ LEFT, CADDY_WIDTH, LONGEST, ROW = 110, 260, 1.8, 19
 
 def panels(report: str) -> dict[str, dict[str, tuple[float, str]]]:
     found: dict[str, dict[str, tuple[float, str]]] = {}
-    for work, peer, value, unit in re.findall(r"(?m)^  ([^:]+): (\S+) +([\d.]+) (\S+)$", report):
+    for work, peer, value, unit in re.findall(r"(?m)^  (.+?): (\S+) +([\d.]+) (\S+)$", report):
         found.setdefault(work, {})[peer] = float(value), unit
     return {work: bars for work, bars in found.items() if "Caddy" in bars}
 
