@@ -56,6 +56,15 @@ async def test_clients_add_no_series_and_a_departed_runner_leaves_none(orchestra
     assert not [word for word in ("marker", "PROPFIND", "leaver") if word in text]
 
 
+async def test_a_good_answer_counts_once_however_often_it_is_scraped(orchestrator):
+    running = await orchestrator()
+    await running.register(mode="single-shot")
+    for calls in (1, 2):
+        await running.call()
+        for name in ("app_calls_total", "upstream_requests_total"):
+            assert await running.metric(name, outcome="success") == calls
+
+
 async def test_status_shows_runners_sessions_and_exact_earnings(orchestrator):
     running = await orchestrator(sections={"chain": {"network": "dev"}, "tickets": {}})
     name = "[red]a/b:smile:\x9b2J"
