@@ -1,6 +1,6 @@
 """What a plugin author imports."""
 
-from ce_gateway.destination import Destination
+from ce_gateway.addresses.destination import Destination
 from ce_gateway.errors import ConfigError, Refusal
 from ce_gateway.flow import Flow, Request, Response, SseEvent, WebSocketMessage
 from ce_gateway.hookspecs import hookimpl, hookspec

@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 import click
 import uvloop
 
-from ce_gateway import logs
 from ce_gateway.config import Config
 from ce_gateway.errors import ConfigError
 from ce_gateway.gateway import Gateway
+from ce_gateway.runtime import logs
 from ce_gateway.store import Store, StoreUnavailable
 from ce_gateway.store.local import LocalStore
 

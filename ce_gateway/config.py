@@ -15,10 +15,10 @@ from pydantic_core import ErrorDetails
 from yarl import URL
 
 from ce_gateway.errors import ConfigError
-from ce_gateway.loader import Plugins
+from ce_gateway.plugins.loader import Plugins
 from ce_gateway.runners.static import static_runners
-from ce_gateway.sections import CoreSettings, PluginSettings
 from ce_gateway.settings import Listener, Section, read_text, suggestion
+from ce_gateway.settings.sections import CoreSettings, PluginSettings
 
 ENV_PREFIX = "CE_GATEWAY_"
 S = TypeVar("S", bound=Section)

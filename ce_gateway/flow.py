@@ -9,7 +9,7 @@ import msgspec
 from multidict import CIMultiDict, MultiDict, MultiDictProxy
 
 from ce_gateway.errors import Refusal
-from ce_gateway.ids import next_serial, request_id
+from ce_gateway.runtime.ids import next_serial, request_id
 
 if TYPE_CHECKING:
     from ce_gateway.runners.runner import Runner

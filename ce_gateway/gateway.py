@@ -12,27 +12,27 @@ from typing import Any, Self
 import aiohttp
 from aiohttp import web
 
-from ce_gateway.admin import Admin
-from ce_gateway.clock import Clock
+from ce_gateway.admin.listener import Admin
 from ce_gateway.config import Config, load_config
-from ce_gateway.duties import Duties, Work
-from ce_gateway.edge import Edge
+from ce_gateway.edge.listener import Edge
 from ce_gateway.errors import ConfigError
-from ce_gateway.hooks import Hooks, Implementation
-from ce_gateway.json_bodies import limit_recursion
-from ce_gateway.listeners import Listeners
-from ce_gateway.loader import describe
-from ce_gateway.logs import without_secrets
 from ce_gateway.metrics import Metrics
 from ce_gateway.orchestrator.listener import Orchestrator
+from ce_gateway.plugins.dispatch import Hooks, Implementation
+from ce_gateway.plugins.loader import describe
+from ce_gateway.proxy.destinations import GuardedConnector, Purpose
 from ce_gateway.proxy.front import SPARE_DESCRIPTORS, Front, Proxy
-from ce_gateway.proxy.guard import GuardedConnector, Purpose
-from ce_gateway.proxy.server import Route, Server
-from ce_gateway.replicas import Replicas
+from ce_gateway.proxy.http1.server import Route, Server
 from ce_gateway.routing import Router
+from ce_gateway.routing.json_bodies import limit_recursion
+from ce_gateway.runtime.clock import Clock
+from ce_gateway.runtime.listeners import Listeners
+from ce_gateway.runtime.logs import without_secrets
+from ce_gateway.runtime.tasks import Duties, Work
 from ce_gateway.settings import Listener
 from ce_gateway.store import Store, StoreUnavailable
 from ce_gateway.store.local import FILE, LocalStore
+from ce_gateway.store.replicas import Replicas
 
 __all__ = ["Config", "Gateway", "load_config"]
 

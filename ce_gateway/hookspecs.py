@@ -12,9 +12,9 @@ import pluggy
 if TYPE_CHECKING:
     import click
 
+    from ce_gateway.addresses.destination import Destination
     from ce_gateway.config import Config
     from ce_gateway.demo import Scene
-    from ce_gateway.destination import Destination
     from ce_gateway.flow import Flow, SseEvent, WebSocketMessage
     from ce_gateway.gateway import Gateway
     from ce_gateway.money import Price

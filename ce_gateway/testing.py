@@ -17,8 +17,8 @@ from aiohttp import web
 from multidict import CIMultiDict
 from yarl import URL
 
+from ce_gateway.addresses.destination import Destination, parse_ip
 from ce_gateway.demo.app import sample_app, serving
-from ce_gateway.destination import Destination, parse_ip
 from ce_gateway.flow import Response
 from ce_gateway.gateway import Gateway, load_config
 

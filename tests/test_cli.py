@@ -92,7 +92,7 @@ async def test_plugins_are_listed_with_their_hooks():
 
 def test_absent_sections_import_nothing_heavy():
     script = (
-        "import sys; from ce_gateway.cli import load_config;"
+        "import sys; from ce_gateway.cli.main import load_config;"
         "load_config(None, {'sidecar': {'app': 'http://127.0.0.1:9'}}); print(*sys.modules)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()

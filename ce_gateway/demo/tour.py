@@ -9,11 +9,11 @@ from pathlib import Path
 import aiohttp
 import click
 
-from ce_gateway import logs
 from ce_gateway.demo import DemoFailed, Scene, Stage
 from ce_gateway.demo.app import sample_app, serving
 from ce_gateway.demo.scenes import free_app, video_session
-from ce_gateway.loader import Plugins, describe
+from ce_gateway.plugins.loader import Plugins, describe
+from ce_gateway.runtime import logs
 
 TIME_LIMIT = 25
 

@@ -8,12 +8,12 @@ from aiohttp import web
 from msgspec import Meta
 
 from ce_gateway.errors import Refusal
-from ce_gateway.ids import ID, random_id, same_secret
 from ce_gateway.orchestrator.control import OK
 from ce_gateway.orchestrator.state import State
 from ce_gateway.proxy.headers import SESSION_TOKEN
 from ce_gateway.routing import Router, json_response, parse_json, read_body, read_json
 from ce_gateway.runners.registry import BadCredential
+from ce_gateway.runtime.ids import ID, random_id, same_secret
 from ce_gateway.sessions.session import (
     ChannelRecord,
     Session,

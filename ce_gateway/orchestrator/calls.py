@@ -10,19 +10,19 @@ from aiohttp import web
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Response
 from ce_gateway.orchestrator.state import State
+from ce_gateway.payments import meter
+from ce_gateway.proxy.destinations import Purpose
 from ce_gateway.proxy.exchange import Exchange
 from ce_gateway.proxy.front import Front
-from ce_gateway.proxy.guard import Purpose
-from ce_gateway.proxy.pool import Target
+from ce_gateway.proxy.http1.app_side import UpstreamFailed
+from ce_gateway.proxy.http1.pool import Target
+from ce_gateway.proxy.http1.server import Client
 from ce_gateway.proxy.relays import Gate
-from ce_gateway.proxy.server import Client
-from ce_gateway.proxy.upstream import UpstreamFailed
 from ce_gateway.routing import Router, encode_json
 from ce_gateway.runners.registry import UnknownRunner
 from ce_gateway.runners.runner import Runner
 from ce_gateway.runners.spec import PERSISTENT, SINGLE_SHOT
 from ce_gateway.runners.stats import RunnerStats
-from ce_gateway.sessions import meter
 from ce_gateway.sessions.session import Session, SessionEnded, UnknownSession
 from ce_gateway.sessions.slots import CapacityExhausted
 from ce_gateway.store import StoreUnavailable

@@ -7,16 +7,16 @@ from aiohttp import web
 
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Response
-from ce_gateway.ids import same_secret
 from ce_gateway.orchestrator.segments import Segments, plain
 from ce_gateway.orchestrator.state import State
+from ce_gateway.proxy.destinations import Purpose
 from ce_gateway.proxy.exchange import Exchange
 from ce_gateway.proxy.front import Front
-from ce_gateway.proxy.guard import Purpose
 from ce_gateway.proxy.headers import RELAY
-from ce_gateway.proxy.pool import Target
-from ce_gateway.proxy.upstream import UpstreamFailed
+from ce_gateway.proxy.http1.app_side import UpstreamFailed
+from ce_gateway.proxy.http1.pool import Target
 from ce_gateway.routing import Router
+from ce_gateway.runtime.ids import same_secret
 from ce_gateway.sessions.session import Session, SessionEnded, SessionRecord
 from ce_gateway.store import StoreUnavailable, Transaction
 

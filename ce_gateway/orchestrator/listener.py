@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from aiohttp import web
 
+from ce_gateway.addresses.paths import split_target, strip_prefix
 from ce_gateway.errors import Refusal
 from ce_gateway.orchestrator.callbacks import Callbacks
 from ce_gateway.orchestrator.calls import Calls
@@ -16,10 +17,9 @@ from ce_gateway.orchestrator.state import State
 from ce_gateway.orchestrator.statuses import STATUSES
 from ce_gateway.orchestrator.urls import Urls
 from ce_gateway.payments import Terms
-from ce_gateway.proxy.paths import split_target, strip_prefix
-from ce_gateway.proxy.server import Client
+from ce_gateway.proxy.http1.server import Client
 from ce_gateway.runners.static import SIDECAR_ID
-from ce_gateway.sections import OrchestratorSettings
+from ce_gateway.settings.sections import OrchestratorSettings
 
 if TYPE_CHECKING:
     from ce_gateway.gateway import Gateway

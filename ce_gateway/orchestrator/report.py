@@ -1,8 +1,8 @@
 """The orchestrator's part of `/status`."""
 
-from ce_gateway.ids import abridged
 from ce_gateway.orchestrator.state import State
-from ce_gateway.sessions import ledger
+from ce_gateway.payments import ledger
+from ce_gateway.runtime.ids import abridged
 from ce_gateway.store import Store, StoreUnavailable
 
 MAX_SESSIONS_LISTED = 1000

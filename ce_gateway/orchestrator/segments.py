@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Response
 from ce_gateway.proxy.exchange import Exchange
-from ce_gateway.proxy.incoming import invite_body, read_some
+from ce_gateway.routing.incoming import invite_body, read_some
 from ce_gateway.trickle.channel import Channel, InvalidIndex, Segment
 from ce_gateway.trickle.hub import Hub, SegmentTooLarge, TrickleMemoryFull
 

@@ -6,20 +6,20 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from ce_gateway.errors import ConfigError
+from ce_gateway.orchestrator.health import Health
 from ce_gateway.orchestrator.urls import Urls
-from ce_gateway.proxy.guard import Purpose
-from ce_gateway.runners.health import Health
+from ce_gateway.payments.billing import Billing
+from ce_gateway.proxy.destinations import Purpose
 from ce_gateway.runners.o2r import KEEP_ALIVE_SECONDS, O2R
 from ce_gateway.runners.registry import Registry
 from ce_gateway.runners.spec import PERSISTENT
 from ce_gateway.runners.static import static_runners
-from ce_gateway.sections import OrchestratorSettings
-from ce_gateway.sessions.billing import Billing
 from ce_gateway.sessions.endings import Endings
+from ce_gateway.sessions.index import Table
 from ce_gateway.sessions.lifecycle import Sessions
 from ce_gateway.sessions.slots import Slots
 from ce_gateway.sessions.sweep import Sweeper
-from ce_gateway.sessions.table import Table
+from ce_gateway.settings.sections import OrchestratorSettings
 from ce_gateway.store import StoreUnavailable
 from ce_gateway.trickle.hub import Hub
 

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING
 from aiohttp import EMPTY_PAYLOAD, web
 from aiohttp.hdrs import CONTENT_LENGTH, CONTENT_TYPE, HOST
 
+from ce_gateway.addresses.paths import strip_prefix
 from ce_gateway.flow import Flow, Kind, Request, Response
 from ce_gateway.metrics import Series
 from ce_gateway.proxy import bodies, relays
 from ce_gateway.proxy.headers import HOP_BY_HOP, Names, Origin, keep_end_to_end, serialize
-from ce_gateway.proxy.paths import strip_prefix
-from ce_gateway.proxy.pool import Target
+from ce_gateway.proxy.http1.app_side import Upstream, UpstreamFailed
+from ce_gateway.proxy.http1.client_side import UNCOUNTED, Reply
+from ce_gateway.proxy.http1.pool import Target
+from ce_gateway.proxy.http1.server import Client, close_soon
 from ce_gateway.proxy.relays import Gate
-from ce_gateway.proxy.reply import UNCOUNTED, Reply
-from ce_gateway.proxy.server import Client, close_soon
 from ce_gateway.proxy.upload import Upload
-from ce_gateway.proxy.upstream import Upstream, UpstreamFailed
 
 if TYPE_CHECKING:
     from ce_gateway.proxy.front import Front

@@ -12,12 +12,12 @@ from typing import cast
 from aiohttp import web
 from aiohttp.http import RawRequestMessage
 
+from ce_gateway.addresses.paths import climbs
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Flow, Kind, Request
-from ce_gateway.hooks import Hooks
-from ce_gateway.logs import current_request
+from ce_gateway.plugins.dispatch import Hooks
+from ce_gateway.proxy.destinations import Guard
 from ce_gateway.proxy.exchange import Exchange
-from ce_gateway.proxy.guard import Guard
 from ce_gateway.proxy.headers import (
     HOP_BY_HOP,
     RESERVED,
@@ -27,14 +27,14 @@ from ce_gateway.proxy.headers import (
     forwarded_origin,
     trust_test,
 )
-from ce_gateway.proxy.incoming import read_whole
-from ce_gateway.proxy.paths import climbs
-from ce_gateway.proxy.pool import Pool
-from ce_gateway.proxy.server import SENT, Client
-from ce_gateway.proxy.splice import Splicer
-from ce_gateway.proxy.writes import Writes
+from ce_gateway.proxy.http1.pool import Pool
+from ce_gateway.proxy.http1.server import SENT, Client
+from ce_gateway.proxy.http1.splice import Splicer
+from ce_gateway.proxy.http1.writes import Writes
 from ce_gateway.routing import CLIENT_LEFT, Operation, Router
-from ce_gateway.sections import ProxySettings
+from ce_gateway.routing.incoming import read_whole
+from ce_gateway.runtime.logs import current_request
+from ce_gateway.settings.sections import ProxySettings
 
 #: File descriptors that streams may not use, so that heartbeats and payments still get in.
 SPARE_DESCRIPTORS = 200

@@ -7,7 +7,7 @@ from http import HTTPStatus
 
 from multidict import CIMultiDict, MultiMapping, istr
 
-from ce_gateway.destination import Grant, parse_ip
+from ce_gateway.addresses.destination import Grant, parse_ip
 from ce_gateway.errors import Refusal
 
 HOP_BY_HOP = frozenset(

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from ce_gateway.flow import Response
 from ce_gateway.proxy import bodies, sse
+from ce_gateway.proxy.http1.app_side import Upstream
 from ce_gateway.proxy.tunnel import MessageRelay, pass_bytes
-from ce_gateway.proxy.upstream import Upstream
 
 if TYPE_CHECKING:
     from ce_gateway.proxy.exchange import Exchange

@@ -5,8 +5,8 @@ import zlib
 from collections.abc import AsyncIterator
 
 from ce_gateway.flow import Flow, SseEvent
-from ce_gateway.hooks import Hook
-from ce_gateway.proxy.upstream import UpstreamFailed
+from ce_gateway.plugins.dispatch import Hook
+from ce_gateway.proxy.http1.app_side import UpstreamFailed
 
 _LINE_END = re.compile(r"\r\n|\r|\n")
 _BOM = b"\xef\xbb\xbf"

@@ -5,11 +5,11 @@ from collections.abc import Awaitable, Callable
 
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Flow, WebSocketMessage
-from ce_gateway.hooks import Hook
 from ce_gateway.metrics import Series
+from ce_gateway.plugins.dispatch import Hook
 from ce_gateway.proxy import websocket
-from ce_gateway.proxy.server import Client
-from ce_gateway.proxy.upstream import Upstream
+from ce_gateway.proxy.http1.app_side import Upstream
+from ce_gateway.proxy.http1.server import Client
 
 MAX_BACKLOG = 256 << 10
 

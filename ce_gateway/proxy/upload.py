@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from ce_gateway.errors import Refusal
 from ce_gateway.proxy import bodies
-from ce_gateway.proxy.incoming import invite_body, read_some
-from ce_gateway.proxy.upstream import Upstream
+from ce_gateway.proxy.http1.app_side import Upstream
+from ce_gateway.routing.incoming import invite_body, read_some
 
 if TYPE_CHECKING:
     from ce_gateway.proxy.exchange import Exchange

@@ -7,17 +7,17 @@ from collections.abc import Callable, Iterable
 
 import msgspec
 
-from ce_gateway.clock import Clock
 from ce_gateway.errors import ConfigError, Refusal
-from ce_gateway.hooks import Hooks
-from ce_gateway.ids import ID, random_id, same_secret
 from ce_gateway.metrics import Metrics
+from ce_gateway.plugins.dispatch import Hooks
 from ce_gateway.runners.o2r import O2R
 from ce_gateway.runners.rules import check_fit, generated_id
 from ce_gateway.runners.runner import Registration, Runner
 from ce_gateway.runners.spec import InvalidRunner, RunnerSpec
 from ce_gateway.runners.static import StaticRunner
-from ce_gateway.sections import OrchestratorSettings
+from ce_gateway.runtime.clock import Clock
+from ce_gateway.runtime.ids import ID, random_id, same_secret
+from ce_gateway.settings.sections import OrchestratorSettings
 from ce_gateway.store import Store, Transaction
 
 log = logging.getLogger(__name__)

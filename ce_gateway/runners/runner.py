@@ -5,16 +5,16 @@ from functools import lru_cache
 
 import msgspec
 
+from ce_gateway.addresses.paths import strip_prefix
 from ce_gateway.errors import Refusal
 from ce_gateway.metrics import Metrics
-from ce_gateway.proxy.guard import Purpose
-from ce_gateway.proxy.paths import strip_prefix
-from ce_gateway.proxy.pool import Target
+from ce_gateway.proxy.destinations import Purpose
+from ce_gateway.proxy.http1.pool import Target
 from ce_gateway.runners.rules import slot_limits
 from ce_gateway.runners.spec import RunnerSpec
 from ce_gateway.runners.static import StaticRunner
 from ce_gateway.runners.stats import RunnerStats
-from ce_gateway.sections import OrchestratorSettings
+from ce_gateway.settings.sections import OrchestratorSettings
 
 _purpose = lru_cache(Purpose)
 

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from ce_gateway.errors import ConfigError
-from ce_gateway.ids import base32
 from ce_gateway.money import MAX_DIGITS, decimal_text
 from ce_gateway.proxy.headers import TOKEN
 from ce_gateway.runners.rules import check_fit, generated_id
@@ -23,8 +22,9 @@ from ce_gateway.runners.spec import (
     RunnerSpec,
     parse_spec,
 )
-from ce_gateway.sections import CoreSettings, OrchestratorSettings, SidecarSettings
+from ce_gateway.runtime.ids import base32
 from ce_gateway.settings import http_url, read_text, suggestion
+from ce_gateway.settings.sections import CoreSettings, OrchestratorSettings, SidecarSettings
 
 SIDECAR_ID = "app"
 _ID = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9_.-]{0,127}")

@@ -7,15 +7,15 @@ from typing import Any
 
 import msgspec
 
-from ce_gateway.clock import Clock
 from ce_gateway.errors import Refusal
+from ce_gateway.payments import ledger
 from ce_gateway.routing import shielded
 from ce_gateway.runners.o2r import O2R
 from ce_gateway.runners.spec import PERSISTENT
-from ce_gateway.sessions import ledger
+from ce_gateway.runtime.clock import Clock
+from ce_gateway.sessions.index import Table, released
 from ce_gateway.sessions.session import Session, SessionRecord, encode_record, stored_record
 from ce_gateway.sessions.slots import give_back_shared
-from ce_gateway.sessions.table import Table, released
 from ce_gateway.store import Store, Transaction
 
 REMEMBER_ENDED = 3600

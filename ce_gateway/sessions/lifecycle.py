@@ -9,18 +9,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from ce_gateway.clock import Clock
 from ce_gateway.errors import Refusal
-from ce_gateway.ids import random_id
 from ce_gateway.metrics import Metrics
-from ce_gateway.payments import Payment
-from ce_gateway.replicas import Replicas
+from ce_gateway.payments import Payment, ledger
 from ce_gateway.routing import shielded
 from ce_gateway.runners.o2r import O2R
 from ce_gateway.runners.runner import Runner
 from ce_gateway.runners.spec import PERSISTENT
-from ce_gateway.sessions import ledger
+from ce_gateway.runtime.clock import Clock
+from ce_gateway.runtime.ids import random_id
 from ce_gateway.sessions.endings import Endings
+from ce_gateway.sessions.index import Table, reserved
 from ce_gateway.sessions.session import (
     Account,
     Session,
@@ -31,8 +30,8 @@ from ce_gateway.sessions.session import (
     stored_record,
 )
 from ce_gateway.sessions.slots import CapacityExhausted, Slots, take_shared
-from ce_gateway.sessions.table import Table, reserved
 from ce_gateway.store import Store, Transaction
+from ce_gateway.store.replicas import Replicas
 
 T = TypeVar("T")
 #: Gives the amount credited, if any was.

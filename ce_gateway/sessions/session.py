@@ -7,9 +7,8 @@ from typing import Protocol
 import msgspec
 
 from ce_gateway.errors import Refusal
-from ce_gateway.payments import Terms
+from ce_gateway.payments import Terms, ledger, meter
 from ce_gateway.runners.runner import Runner
-from ce_gateway.sessions import ledger, meter
 from ce_gateway.store import Transaction
 
 

@@ -4,20 +4,20 @@ import asyncio
 from collections.abc import Coroutine
 from typing import Any
 
-from ce_gateway.clock import Clock
 from ce_gateway.errors import Refusal
-from ce_gateway.replicas import Replicas
-from ce_gateway.runners.health import FAILURES_TO_HIDE
+from ce_gateway.orchestrator.health import FAILURES_TO_HIDE
+from ce_gateway.payments import meter
 from ce_gateway.runners.registry import Registry
 from ce_gateway.runners.runner import Runner
 from ce_gateway.runners.spec import PERSISTENT
-from ce_gateway.sections import OrchestratorSettings
-from ce_gateway.sessions import meter
+from ce_gateway.runtime.clock import Clock
 from ce_gateway.sessions.endings import Endings
+from ce_gateway.sessions.index import Table
 from ce_gateway.sessions.lifecycle import Sessions
 from ce_gateway.sessions.session import Session, SessionRecord
-from ce_gateway.sessions.table import Table
+from ce_gateway.settings.sections import OrchestratorSettings
 from ce_gateway.store import Store, StoreUnavailable, Transaction
+from ce_gateway.store.replicas import Replicas
 
 NEVER = 1 << 62
 _Work = Coroutine[Any, Any, None]

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from ce_gateway.database import Database
+from ce_gateway.database.group_commit import Groups, Outcome
 from ce_gateway.errors import ConfigError
-from ce_gateway.groups import Groups, Outcome
 from ce_gateway.store import Entry, Store, StoreUnavailable, T, Transaction, Watcher
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from ce_gateway.sessions import ledger
+from ce_gateway.payments import ledger
 from ce_gateway.sessions.session import decode_record
 from ce_gateway_tickets.issuer import Issuer
 from ce_gateway_tickets.settings import TicketSettings

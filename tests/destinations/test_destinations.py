@@ -4,7 +4,7 @@ import pytest
 from yarl import URL
 
 from ce_gateway import Destination, hookimpl
-from ce_gateway.destination import Grant, parse_ip
+from ce_gateway.addresses.destination import Grant, parse_ip
 from ce_gateway_destinations import destination_policy
 
 PRIVATE = (

@@ -2,7 +2,7 @@ import logging
 
 import pytest
 
-from ce_gateway.logs import Formatter, without_secrets
+from ce_gateway.runtime.logs import Formatter, without_secrets
 
 
 @pytest.mark.parametrize(

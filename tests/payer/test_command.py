@@ -12,7 +12,7 @@ from aiohttp import web
 from click.testing import CliRunner
 
 from ce_gateway import hookimpl
-from ce_gateway.cli import main
+from ce_gateway.cli.main import main
 from ce_gateway.testing import serving
 from ce_gateway_tickets.network import network_of
 from tests.support.credits import payouts

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 from yarl import URL
 
-from ce_gateway.proxy.paths import climbs
+from ce_gateway.addresses.paths import climbs
 from tests.support.orchestrator import BOOTSTRAP
 from tests.support.waiting import eventually
 from tests.support.wire import connect, read_message, send, status
@@ -116,7 +116,7 @@ async def test_headers_have_a_total_size_limit(sidecar, app):
 
 
 async def test_a_slow_control_body_gets_408(orchestrator, monkeypatch):
-    monkeypatch.setattr("ce_gateway.json_bodies.BODY_TIMEOUT", 0.1)
+    monkeypatch.setattr("ce_gateway.routing.json_bodies.BODY_TIMEOUT", 0.1)
     start = f"POST /runners/heartbeat HTTP/1.1\r\nHost: a\r\nAuthorization: {BOOTSTRAP}\r\n"
     head, body = await send(
         (await orchestrator()).url, f"{start}Content-Length: 9\r\n\r\n{{".encode()

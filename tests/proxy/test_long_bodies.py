@@ -11,7 +11,7 @@ import trustme
 from aiohttp import web
 from yarl import URL
 
-from ce_gateway.proxy import splice
+from ce_gateway.proxy.http1 import splice
 from tests.proxy.test_streaming import MIB, mirror
 from tests.support.waiting import eventually
 from tests.support.wire import connect, read_head, read_message, status

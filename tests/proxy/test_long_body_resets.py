@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytest
 from yarl import URL
 
-from ce_gateway.proxy import splice
+from ce_gateway.proxy.http1 import splice
 from tests.proxy.test_long_bodies import DATA, GET, SIZED, post
 from tests.support.waiting import eventually
 from tests.support.wire import connect, read_head

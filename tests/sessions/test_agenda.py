@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from ce_gateway.sessions.agenda import LOOK_AHEAD_MS, Agenda
+from ce_gateway.sessions.deadlines import LOOK_AHEAD_MS, Agenda
 from ce_gateway.sessions.session import Session, SessionRecord
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from ce_gateway import Price
 from ce_gateway.money import decimal_text, exact
-from ce_gateway.sessions import meter
+from ce_gateway.payments import meter
 
 
 def test_the_meter_agrees_with_debiting_each_second():

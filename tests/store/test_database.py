@@ -3,8 +3,8 @@ import sqlite3
 
 import pytest
 
-from ce_gateway import groups
 from ce_gateway.database import Database
+from ce_gateway.database import group_commit as groups
 
 MIGRATIONS = [["CREATE TABLE numbers (n INT UNIQUE)"]]
 

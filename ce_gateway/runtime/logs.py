@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 from time import monotonic
 
-from ce_gateway.ids import request_id
+from ce_gateway.runtime.ids import request_id
 
 #: The serial number of the request being served.
 current_request: ContextVar[int] = ContextVar("current_request", default=0)

@@ -12,10 +12,10 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from ce_gateway.errors import Refusal
-from ce_gateway.ids import ordered_bytes
 from ce_gateway.money import Price, Unit
 from ce_gateway.payments import Terms
 from ce_gateway.runners.runner import Runner
+from ce_gateway.runtime.ids import ordered_bytes
 
 LIFETIME = 3600
 MAX_PRICE = (1 << 127) - 1

@@ -24,7 +24,7 @@ from pydantic import (
 )
 from yarl import URL
 
-from ce_gateway.destination import Grant, join_address, parse_ip
+from ce_gateway.addresses.destination import Grant, join_address, parse_ip
 from ce_gateway.errors import ConfigError
 from ce_gateway.money import MAX_DIGITS, decimal_text, exact
 

@@ -9,7 +9,7 @@ import msgspec
 from aiohttp import ClientResponse, web
 
 from ce_gateway.errors import Refusal
-from ce_gateway.proxy.incoming import read_whole
+from ce_gateway.routing.incoming import read_whole
 
 T = TypeVar("T")
 

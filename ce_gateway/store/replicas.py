@@ -5,8 +5,8 @@ from contextlib import suppress
 
 import msgspec
 
-from ce_gateway.clock import COAST_MS, Clock
-from ce_gateway.ids import random_id
+from ce_gateway.runtime.clock import COAST_MS, Clock
+from ce_gateway.runtime.ids import random_id
 from ce_gateway.store import Store, StoreUnavailable, Transaction
 
 log = logging.getLogger(__name__)

@@ -12,9 +12,9 @@ from time import perf_counter
 from urllib.parse import unquote
 
 from ce_gateway.errors import Refusal
-from ce_gateway.logs import Warnings
-from ce_gateway.proxy.guard import Guard, Purpose
-from ce_gateway.proxy.upstream import Upstream, UpstreamFailed
+from ce_gateway.proxy.destinations import Guard, Purpose
+from ce_gateway.proxy.http1.app_side import Upstream, UpstreamFailed
+from ce_gateway.runtime.logs import Warnings
 from ce_gateway.settings import http_url
 
 log = logging.getLogger(__name__)

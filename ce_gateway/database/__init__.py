@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ce_gateway.database.group_commit import Groups, Outcome, deliver
 from ce_gateway.errors import ConfigError
-from ce_gateway.groups import Groups, Outcome, deliver
 
 __all__ = ["Database", "Groups", "Outcome", "deliver"]
 

@@ -14,9 +14,9 @@ import pluggy
 
 from ce_gateway import hookspecs
 from ce_gateway.errors import ConfigError
-from ce_gateway.hooks import Hooks, Implementation
-from ce_gateway.ids import random_id
 from ce_gateway.metrics import Metrics
+from ce_gateway.plugins.dispatch import Hooks, Implementation
+from ce_gateway.runtime.ids import random_id
 from ce_gateway.settings import suggestion
 
 GROUP = "ce_gateway"

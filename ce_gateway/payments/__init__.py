@@ -11,8 +11,8 @@ from ce_gateway.money import Price, Unit
 from ce_gateway.store import Transaction
 
 if TYPE_CHECKING:
+    from ce_gateway.payments.manifests import Manifests
     from ce_gateway.runners.runner import Runner
-    from ce_gateway.sessions.manifests import Manifests
     from ce_gateway.sessions.session import Session
 
 

@@ -11,7 +11,7 @@ from ce_gateway.metrics import Series
 from ce_gateway.proxy.headers import HOP_BY_HOP, SESSION_TOKEN, STATUS_LINES, Names, serialize
 
 if TYPE_CHECKING:
-    from ce_gateway.proxy.server import Client
+    from ce_gateway.proxy.http1.server import Client
 
 _OURS = Names([*HOP_BY_HOP, "content-length", SESSION_TOKEN])
 _ONE_WRITE = 64 << 10

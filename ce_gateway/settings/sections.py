@@ -6,8 +6,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, SecretStr, model_validator
 
-from ce_gateway.orchestrator.template import ProxyTemplate
-from ce_gateway.proxy.paths import climbs
+from ce_gateway.addresses.paths import climbs
+from ce_gateway.addresses.template import ProxyTemplate
 from ce_gateway.settings import (
     Amount,
     AnyCase,

@@ -11,9 +11,9 @@ import click
 from ce_gateway.commands import config_option, run_async, serve
 from ce_gateway.config import load_config
 from ce_gateway.errors import ConfigError
-from ce_gateway.loader import Plugins
-from ce_gateway.logs import without_secrets
+from ce_gateway.plugins.loader import Plugins
 from ce_gateway.runners.static import static_runners
+from ce_gateway.runtime.logs import without_secrets
 
 plugin_option = click.option(
     "--plugin",
@@ -130,7 +130,7 @@ def list_plugins(file: Path | None, plugins: tuple[Path, ...]) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
 def status(file: Path | None, url: str | None, as_json: bool) -> None:
     """Show a running gateway's runners, sessions and earnings."""
-    from ce_gateway.status import fetch, show
+    from ce_gateway.cli.status import fetch, show
 
     report = run_async(fetch(load_config(file).core, url))
     if as_json:

@@ -10,11 +10,11 @@ from typing import Any
 import aiohttp
 from aiohttp.abc import ResolveResult
 
-from ce_gateway.destination import IP, Destination, Grant, join_address, parse_ip
+from ce_gateway.addresses.destination import IP, Destination, Grant, join_address, parse_ip
 from ce_gateway.errors import Refusal
-from ce_gateway.hooks import Hooks
-from ce_gateway.logs import Warnings
-from ce_gateway.proxy.upstream import UpstreamFailed
+from ce_gateway.plugins.dispatch import Hooks
+from ce_gateway.proxy.http1.app_side import UpstreamFailed
+from ce_gateway.runtime.logs import Warnings
 
 log = logging.getLogger(__name__)
 

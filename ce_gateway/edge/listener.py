@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING
 from aiohttp import web
 from yarl import URL
 
+from ce_gateway.addresses.paths import split_target, strip_prefix
 from ce_gateway.errors import ConfigError, Refusal
 from ce_gateway.flow import Kind
+from ce_gateway.proxy.destinations import Purpose, reaches, resolve
 from ce_gateway.proxy.exchange import Exchange
-from ce_gateway.proxy.guard import Purpose, reaches, resolve
 from ce_gateway.proxy.headers import SESSION_TOKEN
-from ce_gateway.proxy.paths import split_target, strip_prefix
-from ce_gateway.proxy.pool import Target
-from ce_gateway.proxy.server import Client
-from ce_gateway.sections import EdgeRoute, EdgeSettings
+from ce_gateway.proxy.http1.pool import Target
+from ce_gateway.proxy.http1.server import Client
 from ce_gateway.settings import Address
+from ce_gateway.settings.sections import EdgeRoute, EdgeSettings
 
 if TYPE_CHECKING:
     from ce_gateway.gateway import Gateway

@@ -11,7 +11,7 @@ from aiohttp.web_protocol import RequestPayloadError
 from ce_gateway.errors import Refusal
 
 if TYPE_CHECKING:
-    from ce_gateway.proxy.server import Client
+    from ce_gateway.proxy.http1.server import Client
 
 
 def invite_body(request: web.BaseRequest) -> None:

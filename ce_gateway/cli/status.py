@@ -9,9 +9,9 @@ from rich.table import Table
 from rich.text import Text
 
 from ce_gateway.errors import ConfigError
-from ce_gateway.logs import printable
-from ce_gateway.sections import AdminSettings, CoreSettings
+from ce_gateway.runtime.logs import printable
 from ce_gateway.settings import Address
+from ce_gateway.settings.sections import AdminSettings, CoreSettings
 
 MAX_ROWS = 50
 

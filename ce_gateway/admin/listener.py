@@ -8,7 +8,7 @@ from aiohttp import web
 
 from ce_gateway.orchestrator.report import report
 from ce_gateway.routing import json_response
-from ce_gateway.sections import AdminSettings
+from ce_gateway.settings.sections import AdminSettings
 
 if TYPE_CHECKING:
     from ce_gateway.gateway import Gateway

@@ -4,18 +4,17 @@ import asyncio
 import time
 from collections.abc import Mapping
 
-from ce_gateway.clock import Clock
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Flow
-from ce_gateway.hooks import Hook, Hooks
 from ce_gateway.money import Price
-from ce_gateway.payments import Payment, Quote, Terms
+from ce_gateway.payments import Payment, Quote, Terms, ledger, meter
+from ce_gateway.payments.manifests import Manifests
+from ce_gateway.plugins.dispatch import Hook, Hooks
 from ce_gateway.runners.registry import Registry
 from ce_gateway.runners.runner import Runner
-from ce_gateway.sessions import ledger, meter
-from ce_gateway.sessions.manifests import Manifests
+from ce_gateway.runtime.clock import Clock
+from ce_gateway.sessions.index import Table
 from ce_gateway.sessions.session import Session
-from ce_gateway.sessions.table import Table
 from ce_gateway.store import Store, StoreUnavailable
 
 

@@ -7,15 +7,15 @@ from time import perf_counter
 
 import msgspec
 
-from ce_gateway.clock import Clock
-from ce_gateway.hooks import Hooks
-from ce_gateway.ids import abridged
 from ce_gateway.metrics import Metrics
+from ce_gateway.plugins.dispatch import Hooks
 from ce_gateway.runners import o2r
 from ce_gateway.runners.registry import Registry
 from ce_gateway.runners.runner import Runner
 from ce_gateway.runners.spec import PERSISTENT, RunnerSpec
-from ce_gateway.sessions.agenda import Agenda
+from ce_gateway.runtime.clock import Clock
+from ce_gateway.runtime.ids import abridged
+from ce_gateway.sessions.deadlines import Agenda
 from ce_gateway.sessions.session import (
     Session,
     SessionEnded,

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 from aiohttp import web
 
 from ce_gateway.errors import Refusal
-from ce_gateway.ids import next_serial, request_id
-from ce_gateway.json_bodies import (
+from ce_gateway.metrics import Metrics, Series
+from ce_gateway.routing.json_bodies import (
     encode_json,
     json_response,
     parse_json,
@@ -19,8 +19,8 @@ from ce_gateway.json_bodies import (
     read_body,
     read_json,
 )
-from ce_gateway.logs import current_request
-from ce_gateway.metrics import Metrics, Series
+from ce_gateway.runtime.ids import next_serial, request_id
+from ce_gateway.runtime.logs import current_request
 
 __all__ = [
     "Router",

@@ -6,7 +6,7 @@ import socket
 import ssl
 
 from ce_gateway.errors import ConfigError
-from ce_gateway.proxy.server import Server
+from ce_gateway.proxy.http1.server import Server
 from ce_gateway.settings import Address, Listener
 
 BACKLOG = 8192

@@ -17,9 +17,9 @@ from aiohttp.web_protocol import MAX_MSG_QUEUE_SIZE, RequestPayloadError, _ErrIn
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Response
 from ce_gateway.proxy.headers import Origin
-from ce_gateway.proxy.incoming import parser_cause, read_some
-from ce_gateway.proxy.reply import Reply
-from ce_gateway.proxy.writes import Writes
+from ce_gateway.proxy.http1.client_side import Reply
+from ce_gateway.proxy.http1.writes import Writes
+from ce_gateway.routing.incoming import parser_cause, read_some
 
 MAX_LINE = 64 << 10
 MAX_HEADERS = 256

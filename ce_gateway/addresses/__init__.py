@@ -1,0 +1,1 @@
+"""Addresses, URLs and paths as values. No I/O."""

@@ -1,0 +1,1 @@
+"""The `ce-gateway` command."""

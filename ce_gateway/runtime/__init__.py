@@ -1,0 +1,1 @@
+"""What any server process needs: sockets, tasks, logs, ids and time."""
