@@ -18,9 +18,9 @@ import msgspec
 from benchmarks.measure import Result, cpu_seconds, gateway
 from ce_gateway.commands import run_async
 from ce_gateway.settings import Address
-from ce_gateway_node import records
 from ce_gateway_node.identity import Identity, ensure_identity, receipt_message, signed_by
-from ce_gateway_node.log import FileLog
+from ce_gateway_node.ledger import records
+from ce_gateway_node.log.ordered import FileLog
 
 TRANSFERS, CONNECTIONS = 10_000, 64
 SIZES = (10_000, 100_000)

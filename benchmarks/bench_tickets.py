@@ -16,8 +16,8 @@ import uvloop
 from benchmarks import app, peers
 from benchmarks.measure import GatewayUnderTest, Result, free_port, gateway, seconds_each
 from benchmarks.prepared import Cost, measured, request, send
-from ce_gateway_tickets import wire, wire_pb2
-from ce_gateway_tickets.keys import Key, recover
+from ce_gateway_tickets.protocol import wire, wire_pb2
+from ce_gateway_tickets.protocol.keys import Key, recover
 
 ROUNDS = 11
 TICKET_EV = 10**9

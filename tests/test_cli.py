@@ -8,8 +8,8 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from ce_gateway_tickets.keys import Key
 from ce_gateway_tickets.keystore import write_keystore
+from ce_gateway_tickets.protocol.keys import Key
 from tests.support.process import run_command
 from tests.support.programs import EXAMPLES, free_port
 from tests.support.waiting import eventually

@@ -197,8 +197,8 @@ def backup(file: Path | None) -> None:
 @config_option
 def restore(file: Path | None) -> None:
     """Type a key in. The node must be stopped, and a key that it had is kept beside the new one."""
-    from ce_gateway_node.archive import FILE
     from ce_gateway_node.identity import KEY_FILE, Identity
+    from ce_gateway_node.log.archive import FILE
 
     _require_terminal()
     # The gateway holds the lock on data_dir until this process ends.

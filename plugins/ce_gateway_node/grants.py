@@ -7,7 +7,7 @@ from hashlib import sha256
 from ce_gateway_credits.bincode import Reader, blob, option, sequence, text, uint
 from ce_gateway_credits.values import parse_hex
 from ce_gateway_node.identity import Identity, signed_by
-from ce_gateway_node.records import MAX_GRANT
+from ce_gateway_node.ledger.records import MAX_GRANT
 
 MAX_LINKS = 16
 ANY, NODE, TAG, ALL_TAGS = range(4)

@@ -8,7 +8,7 @@ from typing import Self
 
 from ce_gateway import ConfigError
 from ce_gateway.settings import read_text
-from ce_gateway_node.records import Capability
+from ce_gateway_node.ledger.records import Capability
 from ce_gateway_node.settings import NodeSettings
 
 MAX_EXTRA_TAGS = 200

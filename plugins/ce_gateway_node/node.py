@@ -7,15 +7,25 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from ce_gateway_node import grants, history, signals
-from ce_gateway_node.books import Fact
+from ce_gateway_node import grants
 from ce_gateway_node.grants import Denied, Target, Use
-from ce_gateway_node.journal import Journal
-from ce_gateway_node.log import LogUnavailable
+from ce_gateway_node.ledger import signals
+from ce_gateway_node.ledger.books import Fact
+from ce_gateway_node.ledger.records import (
+    AnyBody,
+    Capability,
+    Entry,
+    Invalid,
+    JobBid,
+    Signal,
+    Unknown,
+)
+from ce_gateway_node.ledger.state import Job
+from ce_gateway_node.log import queries as history
+from ce_gateway_node.log.follower import Journal
+from ce_gateway_node.log.ordered import LogUnavailable
 from ce_gateway_node.machine import Machine, listed
-from ce_gateway_node.records import AnyBody, Capability, Entry, Invalid, JobBid, Signal, Unknown
 from ce_gateway_node.settings import NodeSettings, node_id
-from ce_gateway_node.state import Job
 
 log = logging.getLogger(__name__)
 

@@ -13,25 +13,25 @@ from ce_gateway.forwarding import Purpose
 from ce_gateway.gateway import Gateway
 from ce_gateway.metrics import Series
 from ce_gateway.routing import Router
-from ce_gateway_node import tunnel
-from ce_gateway_node.archive import FILE, Archive
-from ce_gateway_node.door import Door
-from ce_gateway_node.host import CHECK_SECONDS, Host
+from ce_gateway_node.api.access import Door
+from ce_gateway_node.api.jobs import JobsApi
+from ce_gateway_node.api.money import LedgerApi
+from ce_gateway_node.api.signals import SignalsApi
+from ce_gateway_node.api.streams import Streams
+from ce_gateway_node.hosting import tunnel
+from ce_gateway_node.hosting.host import CHECK_SECONDS, Host
+from ce_gateway_node.hosting.mesh import Mesh
 from ce_gateway_node.identity import api_token, ensure_identity
-from ce_gateway_node.jobs_api import JobsApi
-from ce_gateway_node.journal import Journal
-from ce_gateway_node.ledger import BlockFull
-from ce_gateway_node.ledger_api import LedgerApi
-from ce_gateway_node.log import FileLog, Log, LogUnavailable
+from ce_gateway_node.ledger.records import Genesis, InsufficientFunds, Invalid, NetworkFull, Unknown
+from ce_gateway_node.ledger.rules import BlockFull
+from ce_gateway_node.ledger.state import Stage
+from ce_gateway_node.log.archive import FILE, Archive
+from ce_gateway_node.log.follower import Journal
+from ce_gateway_node.log.ordered import FileLog, Log, LogUnavailable
+from ce_gateway_node.log.sealer import seal_forever
 from ce_gateway_node.machine import Machine
-from ce_gateway_node.mesh import Mesh
 from ce_gateway_node.node import Node, read_roots
-from ce_gateway_node.records import Genesis, InsufficientFunds, Invalid, NetworkFull, Unknown
-from ce_gateway_node.sealer import seal_forever
 from ce_gateway_node.settings import NodeSettings
-from ce_gateway_node.signals_api import SignalsApi
-from ce_gateway_node.state import Stage
-from ce_gateway_node.streams import Streams
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ async def start(gateway: Gateway, settings: NodeSettings) -> None:
 
 async def _open_log(gateway: Gateway, settings: NodeSettings, data_dir: Path) -> Log:
     if kafka := settings.kafka():
-        from ce_gateway_node.kafka_log import KafkaLog
+        from ce_gateway_node.log.kafka import KafkaLog
 
         await gateway.protect(*kafka[0].address)
         return await KafkaLog.open(*kafka)

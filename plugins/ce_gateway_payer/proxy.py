@@ -12,9 +12,9 @@ from ce_gateway import Refusal, Response, hookimpl
 from ce_gateway.forwarding import Exchange, Target, UpstreamFailed, split_target
 from ce_gateway.gateway import Gateway
 from ce_gateway_credits.wire import HEADERS
+from ce_gateway_payer.access import require_local
 from ce_gateway_payer.budget import Budget, Unsuitable
 from ce_gateway_payer.control import MAX_ANSWER, Answer
-from ce_gateway_payer.door import require_local
 from ce_gateway_payer.runners import Runner, Runners
 from ce_gateway_payer.sessions import Session, Sessions
 from ce_gateway_payer.settings import PaySettings

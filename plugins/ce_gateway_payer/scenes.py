@@ -8,7 +8,7 @@ from ce_gateway_credits.client import NodeClient
 from ce_gateway_payer.budget import Budget
 from ce_gateway_payer.proxy import PayingProxy
 from ce_gateway_payer.settings import PaySettings
-from ce_gateway_tickets.network import network_of
+from ce_gateway_tickets.chain.network import network_of
 
 LOCAL = {"listen": "127.0.0.1:0"}
 

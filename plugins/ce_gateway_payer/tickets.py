@@ -21,8 +21,8 @@ from ce_gateway_payer.control import MAX_ANSWER, Answer, NoAnswer, call
 from ce_gateway_payer.runners import MAX_LISTING, Runner, listed_unit, records
 from ce_gateway_payer.settings import PaySettings
 from ce_gateway_payer.wallet import Proof, Purchase, Wallet
-from ce_gateway_tickets import wire
-from ce_gateway_tickets.wire_pb2 import OrchestratorInfo, Payment
+from ce_gateway_tickets.protocol import wire
+from ce_gateway_tickets.protocol.wire_pb2 import OrchestratorInfo, Payment
 
 #: What a signer bills for a live session's first payment.
 OPENING_SECONDS = 10

@@ -19,9 +19,9 @@ from ce_gateway_signer.settings import SignerSettings
 from ce_gateway_signer.signatures import Signatures
 from ce_gateway_signer.signer import Signed, Signer
 from ce_gateway_signer.webhook import Webhook
-from ce_gateway_tickets.keys import checksummed
-from ce_gateway_tickets.network import network_of
-from ce_gateway_tickets.ticket import identity_message
+from ce_gateway_tickets.chain.network import network_of
+from ce_gateway_tickets.protocol.keys import checksummed
+from ce_gateway_tickets.protocol.ticket import identity_message
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ import aiohttp
 
 from ce_gateway.demo import Stage
 from ce_gateway.gateway import Gateway
-from ce_gateway_tickets import wire, wire_pb2
-from ce_gateway_tickets.dev import DevChain
-from ce_gateway_tickets.keys import parse_address
-from ce_gateway_tickets.network import network_of
+from ce_gateway_tickets.chain.dev import DevChain
+from ce_gateway_tickets.chain.network import network_of
+from ce_gateway_tickets.protocol import wire, wire_pb2
+from ce_gateway_tickets.protocol.keys import parse_address
 
 
 class Customer:

@@ -10,7 +10,7 @@ from typing import Any
 from ce_gateway_signer.fees import OPENING_SECONDS
 from ce_gateway_signer.order import Order
 from ce_gateway_signer.state import State
-from ce_gateway_tickets.keys import checksummed
+from ce_gateway_tickets.protocol.keys import checksummed
 
 EPOCH = datetime.fromtimestamp(0, UTC)
 MILLISECOND = timedelta(milliseconds=1)

@@ -5,7 +5,7 @@ from fractions import Fraction
 from math import lcm
 
 from ce_gateway_signer.errors import invalid, nothing_owed
-from ce_gateway_tickets.ticket import MAX_BATCH
+from ce_gateway_tickets.protocol.ticket import MAX_BATCH
 
 OPENING_SECONDS = 10
 MAX_GAP = timedelta(hours=1)

@@ -3,9 +3,9 @@
 from time import monotonic
 
 from ce_gateway.gateway import Gateway
-from ce_gateway_tickets.chain import Chain, ChainUnavailable, Funds, Head
+from ce_gateway_tickets.chain.interface import Chain, ChainUnavailable, Funds, Head
+from ce_gateway_tickets.protocol.ticket import Params
 from ce_gateway_tickets.settings import require_chain
-from ce_gateway_tickets.ticket import Params
 
 MAX_REMEMBERED = 1000
 

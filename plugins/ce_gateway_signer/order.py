@@ -8,9 +8,9 @@ from ce_gateway.money import exact
 from ce_gateway.routing import parse_json
 from ce_gateway_signer.errors import invalid
 from ce_gateway_signer.state import Kind
-from ce_gateway_tickets import wire
-from ce_gateway_tickets.ticket import Params
-from ce_gateway_tickets.wire_pb2 import OrchestratorInfo
+from ce_gateway_tickets.protocol import wire
+from ce_gateway_tickets.protocol.ticket import Params
+from ce_gateway_tickets.protocol.wire_pb2 import OrchestratorInfo
 
 UNITS = {"live": "seconds", "fixed": "fixed"}
 

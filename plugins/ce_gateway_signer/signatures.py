@@ -8,8 +8,8 @@ from typing import Self, TypeVar
 from ce_gateway import ConfigError, Refusal, hookimpl
 from ce_gateway.gateway import Gateway
 from ce_gateway_signer.settings import SignerSettings
-from ce_gateway_tickets.keys import Key, checksummed, recover
 from ce_gateway_tickets.keystore import load_key
+from ce_gateway_tickets.protocol.keys import Key, checksummed, recover
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -19,10 +19,10 @@ from ce_gateway_signer.order import Order, read_ceiling
 from ce_gateway_signer.settings import SignerSettings
 from ce_gateway_signer.signatures import Signatures
 from ce_gateway_signer.state import State, open_state
-from ce_gateway_tickets import wire
-from ce_gateway_tickets.chain import ChainUnavailable
-from ce_gateway_tickets.network import Network
-from ce_gateway_tickets.ticket import MAX_NONCE, Params, segment_message, worth
+from ce_gateway_tickets.chain.interface import ChainUnavailable
+from ce_gateway_tickets.chain.network import Network
+from ce_gateway_tickets.protocol import wire
+from ce_gateway_tickets.protocol.ticket import MAX_NONCE, Params, segment_message, worth
 
 REFRESH_NONCE = 500
 AUTH_MARGIN_SECONDS = 180

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, field
 
 from ce_gateway_signer.errors import invalid
-from ce_gateway_tickets.keys import recover
+from ce_gateway_tickets.protocol.keys import recover
 
 VERSION = 1
 Kind = Literal["live", "fixed"]

@@ -27,8 +27,8 @@ def declare_settings() -> dict[str, type[Section]]:
 
 @hookimpl
 def declare_commands() -> list[click.Command]:
-    from ce_gateway_tickets.chain_command import chain
-    from ce_gateway_tickets.key_command import key
+    from ce_gateway_tickets.commands.chain import chain
+    from ce_gateway_tickets.commands.key import key
 
     return [chain, key]
 
@@ -59,7 +59,7 @@ async def startup(gateway: Gateway) -> None:
     settings = gateway.config.section(ChainSettings)
     if settings is None:
         return
-    from ce_gateway_tickets.network import Follower, open_network
+    from ce_gateway_tickets.chain.network import Follower, open_network
 
     if settings.is_dev:
         if gateway.store.shared:
@@ -69,7 +69,7 @@ async def startup(gateway: Gateway) -> None:
     follower = Follower(gateway, network)
     gateway.register(follower)
     if tickets := gateway.config.section(TicketSettings):
-        from ce_gateway_tickets.recipient import take_tickets
+        from ce_gateway_tickets.recipient.service import take_tickets
 
         await take_tickets(gateway, tickets, network)
     await follower.poll(starting=True)

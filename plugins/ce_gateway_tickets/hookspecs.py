@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from ce_gateway import hookspec
 
 if TYPE_CHECKING:
-    from ce_gateway_tickets.network import Network
+    from ce_gateway_tickets.chain.network import Network
 
 
 @hookspec

@@ -8,7 +8,7 @@ from pathlib import Path
 from ce_gateway import ConfigError
 from ce_gateway.gateway import Gateway
 from ce_gateway.settings import read_text, write_secret
-from ce_gateway_tickets.keys import Key, checksummed
+from ce_gateway_tickets.protocol.keys import Key, checksummed
 from ce_gateway_tickets.settings import KeySettings, require_chain
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ STANDARD_COST, LIGHT_COST = 1 << 18, 1 << 12
 
 def read_keystore(path: Path, password: str) -> Key:
     """Raises ValueError."""
-    from ce_gateway_tickets.accounts import Account
+    from ce_gateway_tickets.protocol.accounts import Account
 
     text = read_text(path)
     try:
@@ -32,7 +32,7 @@ def read_keystore(path: Path, password: str) -> Key:
 
 def write_keystore(path: Path, key: Key, password: str, light: bool = False) -> None:
     """Raises `ConfigError`. It never replaces a file."""
-    from ce_gateway_tickets.accounts import Account
+    from ce_gateway_tickets.protocol.accounts import Account
 
     cost = LIGHT_COST if light else STANDARD_COST
     _create(path, json.dumps(Account.encrypt(key.secret, password, "scrypt", cost)))

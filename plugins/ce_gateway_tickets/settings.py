@@ -39,7 +39,7 @@ def _positive(value: Fraction) -> Fraction:
 
 
 def _address(value: object) -> bytes:
-    from ce_gateway_tickets.keys import checksummed, parse_address
+    from ce_gateway_tickets.protocol.keys import checksummed, parse_address
 
     if not isinstance(value, str):
         raise ValueError('must be an address in quotes, such as "0x12...ef"')

@@ -13,9 +13,9 @@ from aiohttp import web
 
 from ce_gateway.payments import ledger
 from ce_gateway.sessions.session import decode_record
-from ce_gateway_tickets.issuer import Issuer
+from ce_gateway_tickets.recipient.issuer import Issuer
+from ce_gateway_tickets.recipient.winners import decode_winner
 from ce_gateway_tickets.settings import TicketSettings
-from ce_gateway_tickets.winners import decode_winner
 from tests.support.orchestrator import Orchestrator
 from tests.support.tickets import Challenge, Payer
 from tests.support.waiting import eventually

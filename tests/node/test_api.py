@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from ce_gateway.routing import Router
-from ce_gateway_node import records
+from ce_gateway_node.ledger import records
 from tests.support.orchestrator import metric
 
 ID, SIG = "ab" * 32, "cd" * 64

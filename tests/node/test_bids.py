@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from ce_gateway_node import records
+from ce_gateway_node.ledger import records
 from tests.support.node import CREDIT
 from tests.support.waiting import eventually
 

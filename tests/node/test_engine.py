@@ -8,8 +8,8 @@ import pytest
 from aiohttp import web
 
 from ce_gateway.testing import serving
-from ce_gateway_node import records
 from ce_gateway_node.identity import Identity
+from ce_gateway_node.ledger import records
 from tests.support.waiting import eventually
 
 CONTAINER = "c0" * 32

@@ -7,9 +7,10 @@ from types import SimpleNamespace
 import pytest
 from nacl.public import Box, PrivateKey, PublicKey
 
-from ce_gateway_node import grants, records, signals
+from ce_gateway_node import grants
 from ce_gateway_node.grants import ALL_TAGS, NODE, TAG, Denied, Link, Resource, Target, Use
 from ce_gateway_node.identity import Identity, settlement_message
+from ce_gateway_node.ledger import records, signals
 from tests.support.waiting import eventually
 
 HOST, MIDDLE, CALLER = (Identity(bytes([n]) * 32) for n in range(3))

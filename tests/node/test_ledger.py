@@ -7,12 +7,13 @@ from collections import Counter
 import msgspec
 import pytest
 
-from ce_gateway_node import ledger, sealer
-from ce_gateway_node import records as r
-from ce_gateway_node.archive import Archive
-from ce_gateway_node.books import Books, Transaction
 from ce_gateway_node.identity import Identity, receipt_message, settlement_message
-from ce_gateway_node.state import Peer
+from ce_gateway_node.ledger import records as r
+from ce_gateway_node.ledger import rules as ledger
+from ce_gateway_node.ledger.books import Books, Transaction
+from ce_gateway_node.ledger.state import Peer
+from ce_gateway_node.log import sealer
+from ce_gateway_node.log.archive import Archive
 
 KEYS = {key.id: key for key in (Identity(bytes([n]) * 32) for n in range(4))}
 IDS = list(KEYS)
@@ -97,7 +98,7 @@ def require_sound(state):
 
 @pytest.mark.parametrize("seed", range(6))
 async def test_random_histories_keep_every_sum_and_replay_alike(seed, tmp_path, monkeypatch):
-    monkeypatch.setattr("ce_gateway_node.jobs.EXPIRY_BLOCKS", 30)
+    monkeypatch.setattr("ce_gateway_node.ledger.jobs.EXPIRY_BLOCKS", 30)
     monkeypatch.setattr(ledger, "UNBOND_BLOCKS", 3)
     chance, burn = random.Random(seed), [100, 8000, 10_000][seed % 3]
     books, entries, now, drawn, limits = founded(burn), [], 0, Counter(), {}

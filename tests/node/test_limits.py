@@ -3,8 +3,8 @@
 import os
 import tracemalloc
 
-from ce_gateway_node import books, channels, records, signals
 from ce_gateway_node.identity import Identity
+from ce_gateway_node.ledger import books, channels, records, signals
 
 SIZES = {"image": "a", "cpu_cores": 1, "mem_mb": 8, "duration_secs": 1}
 LARGE = SIZES | {"cmd": ["x" * 100_000] * 5}

@@ -14,10 +14,10 @@ import pytest
 from ce_gateway import ConfigError
 from ce_gateway.gateway import Gateway, load_config
 from ce_gateway_kafka.broker import Broker
-from ce_gateway_node import records
 from ce_gateway_node.identity import Identity, settlement_message
-from ce_gateway_node.kafka_log import KafkaLog
-from ce_gateway_node.log import FileLog, LogUnavailable
+from ce_gateway_node.ledger import records
+from ce_gateway_node.log.kafka import KafkaLog
+from ce_gateway_node.log.ordered import FileLog, LogUnavailable
 from tests.support.kafka import PASSWORD, USERNAME, kafka  # noqa: F401
 from tests.support.node import CREDIT, Network
 from tests.support.podman import IMAGE

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from ce_gateway_node import history
+from ce_gateway_node.log import queries as history
 from tests.support.node import CREDIT, StillNetwork
 
 NOBODY = "ab" * 32

@@ -4,9 +4,11 @@ import asyncio
 
 import pytest
 
-from ce_gateway_node import journal, ledger, records
-from ce_gateway_node.engine import Engine, EngineDown
-from ce_gateway_node.log import FileLog, LogUnavailable
+from ce_gateway_node.hosting.engine import Engine, EngineDown
+from ce_gateway_node.ledger import records
+from ce_gateway_node.ledger import rules as ledger
+from ce_gateway_node.log import follower as journal
+from ce_gateway_node.log.ordered import FileLog, LogUnavailable
 from tests.support.node import CREDIT
 from tests.support.podman import IMAGE
 from tests.support.waiting import eventually

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from ce_gateway_node import records
+from ce_gateway_node.ledger import records
 
 ID = "ab" * 32
 

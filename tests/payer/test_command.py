@@ -14,7 +14,7 @@ from click.testing import CliRunner
 from ce_gateway import hookimpl
 from ce_gateway.cli.main import main
 from ce_gateway.testing import serving
-from ce_gateway_tickets.network import network_of
+from ce_gateway_tickets.chain.network import network_of
 from tests.support.credits import payouts
 from tests.support.process import COMMAND
 from tests.support.programs import need

@@ -7,9 +7,9 @@ import pytest
 from aiohttp import web
 
 from ce_gateway.testing import serving
-from ce_gateway_tickets import wire
-from ce_gateway_tickets.network import network_of
-from ce_gateway_tickets.wire_pb2 import OrchestratorInfo
+from ce_gateway_tickets.chain.network import network_of
+from ce_gateway_tickets.protocol import wire
+from ce_gateway_tickets.protocol.wire_pb2 import OrchestratorInfo
 from tests.support.programs import free_port
 from tests.support.waiting import eventually
 

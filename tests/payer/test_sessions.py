@@ -6,7 +6,7 @@ from aiohttp import web
 
 from ce_gateway import hookimpl
 from ce_gateway.testing import serving
-from ce_gateway_tickets.network import network_of
+from ce_gateway_tickets.chain.network import network_of
 from tests.support.credits import LIVE
 from tests.support.orchestrator import BOOTSTRAP, Orchestrator
 from tests.support.programs import free_port

@@ -8,8 +8,8 @@ import pytest
 from aiohttp import web
 
 from ce_gateway import Refusal, hookimpl
-from ce_gateway_tickets.keys import parse_address
-from ce_gateway_tickets.network import network_of
+from ce_gateway_tickets.chain.network import network_of
+from ce_gateway_tickets.protocol.keys import parse_address
 from tests.support.anvil import running_anvil
 from tests.support.sdk import sdk_script
 from tests.support.signer import SIGNER, Recorder

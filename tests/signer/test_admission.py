@@ -7,7 +7,7 @@ import json
 import pytest
 
 from ce_gateway import hookimpl
-from ce_gateway_tickets import wire
+from ce_gateway_tickets.protocol import wire
 from tests.support.signer import challenge
 from tests.support.waiting import eventually
 from tests.support.wire import send, status

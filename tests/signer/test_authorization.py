@@ -9,7 +9,7 @@ from aiohttp import web
 
 from ce_gateway import ConfigError, Refusal, hookimpl
 from ce_gateway_signer import Approval
-from ce_gateway_tickets.keys import Key
+from ce_gateway_tickets.protocol.keys import Key
 from tests.support.programs import free_port
 from tests.support.signer import Recorder, challenge
 

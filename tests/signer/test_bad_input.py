@@ -4,8 +4,8 @@ import base64
 import json
 import random
 
-from ce_gateway_tickets import wire
-from ce_gateway_tickets.ticket import M
+from ce_gateway_tickets.protocol import wire
+from ce_gateway_tickets.protocol.ticket import M
 from tests.support.signer import Recorder, challenge
 
 

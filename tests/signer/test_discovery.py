@@ -4,7 +4,7 @@ import pytest
 from aiohttp import web
 
 from ce_gateway import ConfigError
-from ce_gateway_tickets.rate import Rate
+from ce_gateway_tickets.chain.rate import Rate
 
 
 async def test_it_lists_a_webhooks_orchestrators_even_without_a_rate(

@@ -11,9 +11,9 @@ import pytest
 
 from ce_gateway import ConfigError, hookimpl
 from ce_gateway.gateway import load_config
-from ce_gateway_tickets import wire
-from ce_gateway_tickets.keys import Key, checksummed, recover
 from ce_gateway_tickets.keystore import write_keystore
+from ce_gateway_tickets.protocol import wire
+from ce_gateway_tickets.protocol.keys import Key, checksummed, recover
 from tests.support.programs import EXAMPLES, free_port
 from tests.support.signer import SIGNER, Recorder, challenge
 

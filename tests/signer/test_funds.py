@@ -3,8 +3,8 @@
 import pytest
 
 from ce_gateway import hookimpl
-from ce_gateway_tickets.chain import ChainUnavailable
-from ce_gateway_tickets.network import network_of
+from ce_gateway_tickets.chain.interface import ChainUnavailable
+from ce_gateway_tickets.chain.network import network_of
 from tests.support.signer import SIGNER, Recorder, challenge
 from tests.support.waiting import eventually
 

@@ -5,7 +5,7 @@ from fractions import Fraction
 import pytest
 
 from ce_gateway import hookimpl
-from ce_gateway_tickets.rate import Rate
+from ce_gateway_tickets.chain.rate import Rate
 from tests.support.signer import WEI_PER_USD, Recorder, challenge
 
 TRILLION = 10**12

@@ -11,10 +11,10 @@ from fractions import Fraction
 
 import pytest
 
-from ce_gateway_tickets import wire
-from ce_gateway_tickets.keys import Key, checksummed, parse_address, recover
+from ce_gateway_tickets.chain.network import network_of
 from ce_gateway_tickets.keystore import write_keystore
-from ce_gateway_tickets.network import network_of
+from ce_gateway_tickets.protocol import wire
+from ce_gateway_tickets.protocol.keys import Key, checksummed, parse_address, recover
 from tests.support.programs import ROOT
 from tests.support.signer import RECIPIENT, SIGNER, Recorder, challenge
 from tests.tickets.prices import LIVE

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from ce_gateway_tickets.keys import checksummed
+from ce_gateway_tickets.protocol.keys import checksummed
 from tests.support.anvil import ETH, running_anvil
 from tests.support.signer import challenge
 from tests.support.waiting import eventually

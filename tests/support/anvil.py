@@ -10,9 +10,9 @@ from pathlib import Path
 
 import aiohttp
 
-from ce_gateway_tickets.keys import Key, keccak
+from ce_gateway_tickets.chain.rpc import calldata, to_hex
 from ce_gateway_tickets.keystore import write_keystore
-from ce_gateway_tickets.rpc import calldata, to_hex
+from ce_gateway_tickets.protocol.keys import Key, keccak
 from tests.support.programs import ROOT, TOOLS, free_port, need
 from tests.support.waiting import eventually
 

@@ -9,8 +9,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from ce_gateway import hookimpl
-from ce_gateway_tickets import wire, wire_pb2
-from ce_gateway_tickets.ticket import M, Params
+from ce_gateway_tickets.protocol import wire, wire_pb2
+from ce_gateway_tickets.protocol.ticket import M, Params
 from tests.support.orchestrator import metric
 
 RECIPIENT = bytes.fromhex("61415671Eb9EBb12F7fc7377D3A237C26a1a1dBC")

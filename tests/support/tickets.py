@@ -2,10 +2,10 @@
 
 from math import ceil
 
-from ce_gateway_tickets import wire
-from ce_gateway_tickets import wire_pb2 as pb
-from ce_gateway_tickets.keys import Key, checksummed
-from ce_gateway_tickets.ticket import segment_message
+from ce_gateway_tickets.protocol import wire
+from ce_gateway_tickets.protocol import wire_pb2 as pb
+from ce_gateway_tickets.protocol.keys import Key, checksummed
+from ce_gateway_tickets.protocol.ticket import segment_message
 
 
 class Payer:

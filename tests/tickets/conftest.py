@@ -7,11 +7,11 @@ import pytest
 from aiohttp import web
 
 from ce_gateway.testing import serving
-from ce_gateway_tickets.dev_rules import ROUND_LENGTH
-from ce_gateway_tickets.keys import Key
+from ce_gateway_tickets.chain.dev_rules import ROUND_LENGTH
+from ce_gateway_tickets.chain.network import network_of
 from ce_gateway_tickets.keystore import write_keystore
-from ce_gateway_tickets.network import network_of
-from ce_gateway_tickets.winners import decode_winner
+from ce_gateway_tickets.protocol.keys import Key
+from ce_gateway_tickets.recipient.winners import decode_winner
 from tests.support.anvil import running_anvil
 from tests.support.signer import signer  # noqa: F401
 from tests.support.tickets import Payer

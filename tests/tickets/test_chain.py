@@ -5,7 +5,7 @@ import os
 import pytest
 from msgspec.structs import replace
 
-from ce_gateway_tickets.chain import (
+from ce_gateway_tickets.chain.interface import (
     CancelUnlock,
     Fund,
     Redeem,
@@ -14,8 +14,8 @@ from ce_gateway_tickets.chain import (
     Withdraw,
     WithdrawFees,
 )
-from ce_gateway_tickets.keys import Key, keccak
-from ce_gateway_tickets.ticket import M, Params, Ticket
+from ce_gateway_tickets.protocol.keys import Key, keccak
+from ce_gateway_tickets.protocol.ticket import M, Params, Ticket
 from tests.support.anvil import ETH
 from tests.support.waiting import eventually
 from tests.tickets.prices import CERTAIN, FACE

@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from ce_gateway_tickets.chain_command import chain
-from ce_gateway_tickets.keys import checksummed
+from ce_gateway_tickets.commands.chain import chain
 from ce_gateway_tickets.keystore import write_keystore
+from ce_gateway_tickets.protocol.keys import checksummed
 from tests.support.anvil import ETH
 from tests.support.process import toml
 from tests.support.waiting import eventually

@@ -1,6 +1,6 @@
 """Prices, challenges and their refresh, as a payer meets them."""
 
-from ce_gateway_tickets import wire
+from ce_gateway_tickets.protocol import wire
 from tests.support.anvil import BY_HAND
 from tests.support.tickets import Payer
 from tests.tickets.prices import FEE, FIXED, LIVE, PER_SECOND

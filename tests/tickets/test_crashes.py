@@ -18,7 +18,7 @@ from tests.tickets.prices import CERTAIN, FACE, LIVE
 SECRET = {"CE_GATEWAY_ORCHESTRATOR__BOOTSTRAP_SECRET": BOOTSTRAP}
 SKIP_AHEAD = """
 from ce_gateway import hookimpl
-from ce_gateway_tickets.network import network_of
+from ce_gateway_tickets.chain.network import network_of
 
 @hookimpl
 async def startup(gateway):

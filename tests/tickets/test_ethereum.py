@@ -9,8 +9,8 @@ import pytest
 from aiohttp import web
 
 from ce_gateway import ConfigError
-from ce_gateway_tickets.chain import ChainUnavailable
-from ce_gateway_tickets.keys import Key, checksummed
+from ce_gateway_tickets.chain.interface import ChainUnavailable
+from ce_gateway_tickets.protocol.keys import Key, checksummed
 from tests.support.anvil import BY_HAND
 from tests.support.signer import challenge as made_up_challenge
 from tests.support.waiting import eventually
@@ -26,7 +26,9 @@ async def test_while_the_node_is_down_payers_get_503_and_nothing_is_lost(
     ethereum.relay.down = True
     ethereum.chain.forget_funds()
     assert (await ethereum.top_up(challenge, headers)).status == 503
-    monkeypatch.setattr("ce_gateway_tickets.ethereum.monotonic", lambda: time.monotonic() + 61)
+    monkeypatch.setattr(
+        "ce_gateway_tickets.chain.ethereum.monotonic", lambda: time.monotonic() + 61
+    )
     await eventually(lambda: "cannot reach the node" in ethereum.chain.fault)
     assert "cannot reach the node" in await ethereum.readiness()
     assert (await ethereum.ask(ethereum.payer.headers)).status == 503

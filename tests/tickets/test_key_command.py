@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ce_gateway import ConfigError
-from ce_gateway_tickets.key_command import key
+from ce_gateway_tickets.commands.key import key
 from ce_gateway_tickets.keystore import read_keystore
 from tests.support.process import run_command
 from tests.tickets.terminal import run

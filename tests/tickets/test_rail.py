@@ -8,11 +8,11 @@ from fractions import Fraction
 
 import pytest
 
-from ce_gateway_tickets import wire
-from ce_gateway_tickets import wire_pb2 as pb
-from ce_gateway_tickets.chain import Funds
-from ce_gateway_tickets.keys import Key
-from ce_gateway_tickets.ticket import M, minimal
+from ce_gateway_tickets.chain.interface import Funds
+from ce_gateway_tickets.protocol import wire
+from ce_gateway_tickets.protocol import wire_pb2 as pb
+from ce_gateway_tickets.protocol.keys import Key
+from ce_gateway_tickets.protocol.ticket import M, minimal
 from tests.support.programs import free_port
 from tests.support.tickets import Payer
 from tests.tickets.prices import CERTAIN, FEE, FIXED, PER_SECOND
@@ -283,7 +283,7 @@ async def test_no_answer_tells_a_payer_how_its_tickets_would_draw(dev):
 async def test_strangers_whose_funds_are_being_read_do_not_crowd_out_a_session(dev, monkeypatch):
     await dev.open(tickets={"params_lifetime_blocks": 1000})
     challenge, newcomer = await dev.session(), await dev.challenge(Payer())
-    monkeypatch.setattr("ce_gateway_tickets.chain.MAX_FUNDS_READS", 0)
+    monkeypatch.setattr("ce_gateway_tickets.chain.interface.MAX_FUNDS_READS", 0)
     dev.chain.forget_funds()
     assert (await dev.ask(newcomer.pay())).status == 503
     assert (await dev.top_up(challenge, challenge.pay())).status == 200

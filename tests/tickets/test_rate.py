@@ -5,8 +5,8 @@ from fractions import Fraction
 
 import pytest
 
-from ce_gateway_tickets.chain import ChainUnavailable
-from ce_gateway_tickets.rate import FeedRate, Observation, RateUnavailable
+from ce_gateway_tickets.chain.interface import ChainUnavailable
+from ce_gateway_tickets.chain.rate import FeedRate, Observation, RateUnavailable
 from tests.support.anvil import BY_HAND
 from tests.support.waiting import eventually
 

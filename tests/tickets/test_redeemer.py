@@ -5,12 +5,12 @@ import re
 
 import pytest
 
-from ce_gateway_tickets.chain import Fund, Redeem
-from ce_gateway_tickets.keys import Key, checksummed, keccak
-from ce_gateway_tickets.redeemer import Redeemer
-from ce_gateway_tickets.rpc import to_hex
+from ce_gateway_tickets.chain.interface import Fund, Redeem
+from ce_gateway_tickets.chain.rpc import to_hex
+from ce_gateway_tickets.protocol.keys import Key, checksummed, keccak
+from ce_gateway_tickets.recipient.redeemer import Redeemer
+from ce_gateway_tickets.recipient.winners import Winners
 from ce_gateway_tickets.settings import TicketSettings
-from ce_gateway_tickets.winners import Winners
 from tests.support.anvil import ETH
 from tests.support.waiting import eventually
 from tests.tickets.prices import FACE

@@ -3,7 +3,7 @@ import pytest
 from ce_gateway import ConfigError, hookimpl
 from ce_gateway.gateway import load_config
 from ce_gateway.store.local import LocalStore
-from ce_gateway_tickets.keys import checksummed
+from ce_gateway_tickets.protocol.keys import checksummed
 from ce_gateway_tickets.settings import ChainSettings
 
 DEV = {"network": "dev"}

@@ -8,11 +8,17 @@ from pathlib import Path
 
 import pytest
 
-from ce_gateway_tickets import wire
-from ce_gateway_tickets import wire_pb2 as pb
-from ce_gateway_tickets.ethereum import redeem_calldata
-from ce_gateway_tickets.keys import Key, checksummed, recover
-from ce_gateway_tickets.ticket import M, Ticket, identity_message, segment_message, win_prob_for
+from ce_gateway_tickets.chain.ethereum import redeem_calldata
+from ce_gateway_tickets.protocol import wire
+from ce_gateway_tickets.protocol import wire_pb2 as pb
+from ce_gateway_tickets.protocol.keys import Key, checksummed, recover
+from ce_gateway_tickets.protocol.ticket import (
+    M,
+    Ticket,
+    identity_message,
+    segment_message,
+    win_prob_for,
+)
 
 VECTORS = json.loads(Path(__file__).with_name("vectors.json").read_text())["vectors"]
 each_vector = pytest.mark.parametrize("vector", VECTORS, ids=lambda vector: vector["name"][:30])

@@ -1,0 +1,1 @@
+"""The CE HTTP API."""

@@ -1,0 +1,1 @@
+"""Running other members' jobs, and reaching them."""

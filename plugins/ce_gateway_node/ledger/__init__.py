@@ -1,0 +1,1 @@
+"""The ledger's records, state and rules. No I/O."""

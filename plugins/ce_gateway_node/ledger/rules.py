@@ -1,0 +1,170 @@
+"""The ledger: a pure state machine over the log's records.
+
+The log fixes the order for good, so a valid transaction takes effect as soon as it is read, and the
+next is judged against it. A seal only closes the open block, which gives its transactions a height.
+"""
+
+from collections.abc import Callable
+from hashlib import sha256
+from typing import Any
+
+from ce_gateway_node.ledger import channels, jobs, signals
+from ce_gateway_node.ledger import records as r
+from ce_gateway_node.ledger.books import Block, Books, Effect, Leg, between
+from ce_gateway_node.ledger.records import Entry, Invalid
+from ce_gateway_node.ledger.state import Chain, State
+
+FIRST_REWARD = 1000 * 10**18
+HALVING_BLOCKS = 210_000
+UNBOND_BLOCKS = 2016
+MAX_BLOCK_TRANSACTIONS = 50_000
+
+
+class BlockFull(Invalid):
+    pass
+
+
+def founded(entry: Entry) -> State:
+    """The state of a new network. Its id is the id of its first record."""
+    genesis = entry.record.body
+    if not isinstance(genesis, r.Genesis):
+        raise Invalid("the network has no first record yet")
+    slot = entry.time_ms // genesis.block_ms - 1
+    return State(Chain(entry.id, genesis.block_ms, genesis.burn_bps, hash=entry.id, slot=slot))
+
+
+def check(books: Books, entry: Entry) -> Effect:
+    """Judge a record against everything before it. Raises `Invalid`, and changes nothing."""
+    body = entry.record.body
+    if books.state.chain.pending >= MAX_BLOCK_TRANSACTIONS - 1 and type(body) in _TRANSACTIONS:
+        raise BlockFull(f"this block has its {MAX_BLOCK_TRANSACTIONS} transactions; try the next")
+    return _RULES[type(body)](books, entry, body)
+
+
+def apply(books: Books, entry: Entry) -> None:
+    """Raises `Invalid` for a record that is skipped."""
+    record, accounts = entry.record, books.state.accounts
+    if record.nonce <= accounts.view(record.signer).nonce:
+        raise Invalid("the record's nonce is spent")
+    # Spent even if the record is refused, or a copy of it could succeed later.
+    accounts.edit(record.signer).nonce = record.nonce
+    check(books, entry)()
+
+
+def _seal(books: Books, entry: Entry, seal: r.Seal) -> Effect:
+    state, chain, miner = books.state, books.state.chain, entry.record.signer
+    if seal.slot != entry.time_ms // chain.block_ms:
+        raise Invalid("the seal reached the log outside its slot")
+    if seal.slot <= chain.slot:
+        raise Invalid("the slot is sealed already")
+
+    def effect() -> None:
+        height = books.height
+        if reward := FIRST_REWARD >> (height // HALVING_BLOCKS):
+            state.accounts.edit(miner).balance += reward
+            chain.emitted += reward
+            books.post(entry, reward, Leg(miner, "in"), kind="UptimeReward")
+        for channel in list(state.ending):
+            state.ending.retire(channel)
+        for host in [host for host, freed in state.unbonding.items() if freed <= height]:
+            state.unbonding.retire(host)
+            state.accounts.edit(host).bond = 0
+        hash_ = sha256((chain.hash + chain.digest + entry.id).encode()).hexdigest()
+        seconds = entry.time_ms // 1000
+        books.facts.append(
+            Block(entry.position, height, hash_, chain.hash, seconds, miner, chain.pending)
+        )
+        chain.height, chain.hash, chain.slot = height, hash_, seal.slot
+        chain.pending, chain.digest = 0, ""
+
+    return effect
+
+
+def _transfer(books: Books, entry: Entry, transfer: r.Transfer) -> Effect:
+    sender, amount = entry.record.signer, transfer.amount
+    if not amount:
+        raise Invalid("amount must be more than zero")
+    books.require_free(sender, "amount", amount)
+
+    def effect() -> None:
+        books.state.accounts.edit(sender).balance -= amount
+        books.state.accounts.edit(transfer.to).balance += amount
+        books.post(entry, amount, *between(sender, transfer.to))
+
+    return effect
+
+
+def _bond(books: Books, entry: Entry, bond: r.HostBond) -> Effect:
+    state, host = books.state, entry.record.signer
+    if not bond.amount:
+        raise Invalid("amount must be more than zero")
+    books.require_free(host, "amount", bond.amount)
+
+    def effect() -> None:
+        state.accounts.edit(host).bond += bond.amount
+        if host in state.unbonding:
+            state.unbonding.retire(host)
+        books.post(entry, bond.amount)
+
+    return effect
+
+
+def _unbond(books: Books, entry: Entry, _: r.HostUnbond) -> Effect:
+    state, host = books.state, entry.record.signer
+    if not state.accounts.view(host).bond:
+        raise Invalid("this node has no bond")
+    if host in state.unbonding:
+        raise Invalid(f"the bond is already due to be freed at height {state.unbonding[host]}")
+
+    def effect() -> None:
+        state.unbonding.put(host, books.height + UNBOND_BLOCKS)
+        books.post(entry)
+
+    return effect
+
+
+def _revoke(books: Books, entry: Entry, revocation: r.RevokeCapability) -> Effect:
+    if revocation.nonce >> 64:
+        raise Invalid("nonce must be below 2^64")
+
+    def effect() -> None:
+        books.state.revoked.put(f"{entry.record.signer}:{revocation.nonce}", True)
+        books.post(entry)
+
+    return effect
+
+
+def _refound(books: Books, entry: Entry, _: r.Genesis) -> Effect:
+    raise Invalid("the network is founded already")
+
+
+def _message(books: Books, entry: Entry, _: r.Body) -> Effect:
+    return lambda: None
+
+
+_Rule = Callable[[Books, Entry, Any], Effect]
+_TRANSACTIONS: dict[type[r.Body], _Rule] = {
+    r.Transfer: _transfer,
+    r.JobBid: jobs.bid,
+    r.JobSettle: jobs.settle,
+    r.JobExpire: jobs.expire,
+    r.Heartbeat: jobs.heartbeat,
+    r.ChannelOpen: channels.open_,
+    r.ChannelClose: channels.close,
+    r.ChannelExpire: channels.expire,
+    r.RevokeCapability: _revoke,
+    r.HostBond: _bond,
+    r.HostUnbond: _unbond,
+}
+_RULES: dict[type[r.Body], _Rule] = {
+    **_TRANSACTIONS,
+    r.Genesis: _refound,
+    r.Seal: _seal,
+    r.JobClaim: jobs.claim,
+    r.JobStart: jobs.start,
+    r.JobEnd: jobs.end,
+    r.JobWithdraw: jobs.withdraw,
+    r.Signal: signals.receive,
+    r.Kill: _message,
+    r.KillReply: _message,
+}

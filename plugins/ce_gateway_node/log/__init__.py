@@ -1,0 +1,1 @@
+"""The log that members share, and what this node keeps of it."""

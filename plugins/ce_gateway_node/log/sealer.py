@@ -1,0 +1,37 @@
+"""Makes blocks. Live nodes take turns, and each stands in, a little later, for those before it."""
+
+import asyncio
+from contextlib import suppress
+
+from ce_gateway_node.ledger.records import Invalid, Seal
+from ce_gateway_node.ledger.state import State
+from ce_gateway_node.log.follower import Journal
+from ce_gateway_node.log.ordered import LogUnavailable
+
+LIVE_MS = 180_000
+
+
+def turn_ms(state: State, node: str, slot: int) -> int:
+    """When `node` seals `slot`, if no other has."""
+    length = state.chain.block_ms
+    since = slot * length - LIVE_MS
+    live = sorted({node, *(id_ for id_, peer in state.peers.items() if peer.seen_ms >= since)})
+    rank = (live.index(node) - slot) % len(live)
+    return slot * length + length * rank // len(live)
+
+
+async def seal_forever(journal: Journal) -> None:
+    state = journal.books.state
+    while True:
+        now, length = journal.now_ms(), state.chain.block_ms
+        slot = now // length
+        sealed = slot <= state.chain.slot
+        turn = (slot + 1) * length if sealed else turn_ms(state, journal.identity.id, slot)
+        if now < turn:
+            await asyncio.sleep((turn - now) / 1000)
+            continue
+        # Past the slot's end the seal is worthless, so its verdict is not waited for.
+        with suppress(Invalid, LogUnavailable, TimeoutError):
+            async with asyncio.timeout(length / 1000):
+                await journal.submit(Seal(slot))
+        await asyncio.sleep(0.001)

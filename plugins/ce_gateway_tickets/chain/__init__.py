@@ -1,0 +1,1 @@
+"""The chains that tickets are redeemed on, and the ETH/USD rate."""

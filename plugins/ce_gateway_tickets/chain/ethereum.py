@@ -1,0 +1,323 @@
+"""Livepeer's contracts on Arbitrum One, or on any chain with Ethereum's JSON-RPC."""
+
+import asyncio
+import time
+from contextlib import suppress
+from fractions import Fraction
+from time import monotonic
+from typing import Any, cast
+
+import aiohttp
+import msgspec
+
+from ce_gateway_tickets.chain.interface import (
+    Call,
+    CancelUnlock,
+    Chain,
+    ChainUnavailable,
+    Fund,
+    Funds,
+    Head,
+    Receipt,
+    Redeem,
+    Reverted,
+    Signed,
+    Unlock,
+    Withdraw,
+    WithdrawFees,
+    WrongChain,
+)
+from ce_gateway_tickets.chain.rate import Observation
+from ce_gateway_tickets.chain.rpc import At, Data, Node, NodeRefused, Quantity, calldata, to_hex
+from ce_gateway_tickets.protocol.accounts import Account
+from ce_gateway_tickets.protocol.keys import Key, checksummed, keccak
+from ce_gateway_tickets.protocol.ticket import Ticket
+from ce_gateway_tickets.settings import ChainSettings
+
+BROKER, ROUNDS, BONDING = "TicketBroker", "RoundsManager", "BondingManager"
+REDEEM = (
+    "redeemWinningTicket((address,address,uint256,uint256,uint256,bytes32,bytes),bytes,uint256)"
+)
+TRANSFER = keccak(b"WinningTicketTransfer(address,address,uint256)")
+#: Arbitrum makes several blocks a second, so a node whose newest is this old has fallen behind.
+MAX_BLOCK_AGE = 600
+#: A transaction that is stuck at this multiple of today's fee is not stuck for want of a fee.
+MAX_OVERBID = 4
+
+
+class _Block(msgspec.Struct, rename="camel"):
+    hash: Data
+    number: Quantity
+    timestamp: Quantity
+    base_fee_per_gas: Quantity | None = None
+    l1_block_number: Quantity | None = None
+
+    @property
+    def pin(self) -> At:
+        return {"blockHash": to_hex(self.hash), "requireCanonical": True}
+
+
+class _Log(msgspec.Struct):
+    address: Data
+    topics: list[Data]
+    data: Data
+
+
+class _Receipt(msgspec.Struct, rename="camel"):
+    status: Quantity
+    block_hash: Data
+    block_number: Quantity
+    logs: list[_Log]
+
+
+def redeem_calldata(ticket: Ticket) -> bytes:
+    params = ticket.params
+    parties, odds = (params.recipient, ticket.sender), (params.face_value, params.win_prob)
+    fields = (*parties, *odds, ticket.nonce, params.rand_hash, params.aux_data)
+    return calldata(REDEEM, fields, ticket.signature, int.from_bytes(ticket.rand))
+
+
+class EthereumChain(Chain):
+    def __init__(self, settings: ChainSettings, http: aiohttp.ClientSession) -> None:
+        super().__init__(settings.poll_interval)
+        assert settings.rpc_url and settings.chain_id and settings.controller
+        self.name = str(settings.chain_id)
+        self._settings = settings
+        self._chain_id = settings.chain_id
+        self._controller = settings.controller
+        self._node = Node(settings.rpc_url.get_secret_value(), http)
+        self._contracts: dict[str, bytes] = {}
+        self._head: Head | None = None
+        self._head_hash = b""
+        self._fresh_until = 0.0
+        self._cause = "the node has not answered yet"
+
+    def head(self) -> Head:
+        if self._head is None or monotonic() > self._fresh_until:
+            raise ChainUnavailable(self._cause)
+        return self._head
+
+    async def refresh(self) -> None:
+        began = monotonic()
+        try:
+            if not self._contracts:
+                await self._connect()
+            block = await self._block("latest")
+            behind = time.time() - block.timestamp > MAX_BLOCK_AGE
+            if behind and self._settings.network == "arbitrum":
+                raise ChainUnavailable("the node's newest block is more than ten minutes old")
+            if block.hash != self._head_hash:
+                self._head, self._head_hash = await self._read_head(block), block.hash
+        except ChainUnavailable as error:
+            self._cause = error.cause
+            raise
+        self._fresh_until = began + self._settings.max_head_age
+        self._cause = "the node has not answered within chain.max_head_age"
+
+    async def read_funds(self, sender: bytes, recipient: bytes) -> Funds:
+        broker, at = self._contract(BROKER), (await self._block("latest")).pin
+        words = ",".join(["uint256"] * 4)
+        (deposit, withdraw_round, reserve, _), claimable = await asyncio.gather(
+            self._node.read(broker, "getSenderInfo(address)", sender, returns=words, at=at),
+            self._claimable(sender, recipient, at),
+        )
+        return Funds(deposit, reserve, claimable, withdraw_round)
+
+    async def balance(self, address: bytes) -> int:
+        return int(await self._node.ask(Quantity, "eth_getBalance", to_hex(address), "latest"))
+
+    async def earned_fees(self, address: bytes) -> int:
+        return await self._word(self._contract(BONDING), "pendingFees(address,uint256)", address, 0)
+
+    async def is_used(self, ticket_hash: bytes, final: bool = False) -> bool:
+        broker, at = self._contract(BROKER), "finalized" if final else "latest"
+        try:
+            return bool(await self._word(broker, "usedTickets(bytes32)", ticket_hash, at=at))
+        except NodeRefused:
+            if final:
+                return False  # A pruning node may no longer have the finalized block's state.
+            raise
+
+    async def nonce(self, address: bytes, at: str = "latest") -> int:
+        return int(await self._node.ask(Quantity, "eth_getTransactionCount", to_hex(address), at))
+
+    async def prepare(self, key: Key, call: Call, nonce: int) -> Signed:
+        gas = await self._gas(key, call)
+        base_fee, tip = await self._market()
+        cap = self._settings.max_fee_per_gas
+        if cap is not None and cap < base_fee:
+            raise ChainUnavailable("the base fee is above chain.max_fee_per_gas")
+        max_fee = min(2 * base_fee + tip, cap or 2**256)
+        return self._sign(key, call, nonce, gas, max_fee, min(tip, max_fee))
+
+    async def outbid(self, key: Key, call: Call, stuck: Signed) -> Signed | None:
+        base_fee, tip = await self._market()
+        going = 2 * base_fee + tip
+        # Nodes replace a transaction only if both fees rise by a tenth.
+        least, least_tip = stuck.max_fee * 9 // 8 + 1, stuck.tip * 9 // 8 + 1
+        most = min(MAX_OVERBID * going, self._settings.max_fee_per_gas or 2**256)
+        if least > most:
+            return None
+        gas = stuck.gas
+        # On Arbitrum the gas includes the cost of L1 data, which may be what has risen.
+        with suppress(Reverted):
+            gas = max(gas, await self._gas(key, call))
+        max_fee = min(max(least, going), most)
+        return self._sign(key, call, stuck.nonce, gas, max_fee, min(max(least_tip, tip), max_fee))
+
+    async def send(self, signed: Signed) -> None:
+        try:
+            await self._node.ask(Data, "eth_sendRawTransaction", to_hex(signed.raw))
+        except NodeRefused:
+            # Each kind of node has its own words for "I have this already".
+            known = await self._node.ask(
+                msgspec.Raw, "eth_getTransactionByHash", to_hex(signed.hash)
+            )
+            if bytes(known) == b"null":
+                raise
+
+    async def receipt(self, transaction_hash: bytes) -> Receipt | None:
+        shape = cast(type[_Receipt | None], _Receipt | None)
+        found = await self._node.ask(shape, "eth_getTransactionReceipt", to_hex(transaction_hash))
+        if found is None:
+            return None
+        # In this order: a block that is canonical after its height was final is final.
+        final = found.block_number <= (await self._block("finalized")).number
+        if (await self._block(hex(found.block_number))).hash != found.block_hash:
+            return None
+        transfer = self._contract(BROKER), [TRANSFER]
+        logs = [log for log in found.logs if (log.address, log.topics[:1]) == transfer]
+        return Receipt(found.status == 1, final, sum(int.from_bytes(log.data) for log in logs))
+
+    async def close(self) -> None:
+        """The HTTP client is the caller's."""
+
+    async def observe_rate(self) -> Observation:
+        feed, read = self._settings.eth_usd_feed, self._node.read
+        assert feed is not None
+        (
+            (description,),
+            decimals,
+            (number, answer, _, updated_at, answered_in),
+        ) = await asyncio.gather(
+            read(feed, "description()", returns="string"),
+            self._word(feed, "decimals()"),
+            read(feed, "latestRoundData()", returns="uint80,int256,uint256,uint256,uint80"),
+        )
+        if description.replace(" ", "") != "ETH/USD" or decimals > 255:
+            raise ChainUnavailable("chain.eth_usd_feed is not an ETH/USD feed")
+        if not (0 < number <= answered_in and answer > 0 and 0 < updated_at <= time.time()):
+            raise ChainUnavailable("its newest round is not a valid observation")
+        return Observation(Fraction(10 ** (18 + decimals), answer), updated_at)
+
+    async def _connect(self) -> None:
+        found = await self._node.ask(Quantity, "eth_chainId")
+        if found != self._chain_id:
+            raise WrongChain(f"chain.rpc_url: the node is on chain {found}, not {self._chain_id}")
+        if not await self._node.ask(Data, "eth_getCode", to_hex(self._controller), "latest"):
+            raise WrongChain(f"chain.controller: {checksummed(self._controller)} is not a contract")
+        contracts = {}
+        for name in (BROKER, ROUNDS, BONDING):
+            address = await self._word(
+                self._controller, "getContract(bytes32)", keccak(name.encode())
+            )
+            if not 0 < address < 2**160:
+                raise WrongChain(f"chain.controller: it knows no {name}")
+            contracts[name] = address.to_bytes(20)
+        self._contracts = contracts
+
+    async def _read_head(self, block: _Block) -> Head:
+        rounds, bonding, at = self._contract(ROUNDS), self._contract(BONDING), block.pin
+        watched = list(self.watched)
+        initialized, current, validity, paused, *flags = await asyncio.gather(
+            self._word(rounds, "lastInitializedRound()", at=at),
+            self._word(rounds, "currentRound()", at=at),
+            self._word(self._contract(BROKER), "ticketValidityPeriod()", at=at),
+            self._word(self._controller, "paused()", at=at),
+            *(self._word(bonding, "isActiveTranscoder(address)", each, at=at) for each in watched),
+        )
+        round_hash = await self._word(rounds, "blockHashForRound(uint256)", initialized, at=at)
+        number = int(block.number if block.l1_block_number is None else block.l1_block_number)
+        if self._head is not None:
+            # What has expired stays expired, even if a lagging node answers.
+            number, current = max(number, self._head.block), max(current, self._head.current_round)
+        active = frozenset(each for each, flag in zip(watched, flags, strict=True) if flag)
+        return Head(
+            number, initialized, round_hash.to_bytes(32), current, validity, bool(paused), active
+        )
+
+    async def _claimable(self, sender: bytes, recipient: bytes, at: At) -> int:
+        signature = "claimableReserve(address,address)"
+        try:
+            return await self._word(self._contract(BROKER), signature, sender, recipient, at=at)
+        except NodeRefused as error:
+            # It underflows for the rest of a round if the pool grows after a claim of a full share.
+            if "revert" in error.said.lower():
+                return 0
+            raise
+
+    def _contract(self, name: str) -> bytes:
+        if name not in self._contracts:
+            raise ChainUnavailable(self._cause)
+        return self._contracts[name]
+
+    async def _block(self, tag: str) -> _Block:
+        return await self._node.ask(_Block, "eth_getBlockByNumber", tag, False)
+
+    async def _word(
+        self, contract: bytes, signature: str, *arguments: object, at: At = "latest"
+    ) -> int:
+        (word,) = await self._node.read(contract, signature, *arguments, returns="uint256", at=at)
+        return int(word)
+
+    async def _market(self) -> tuple[int, int]:
+        """The base fee and the going tip."""
+        block, tip = await asyncio.gather(
+            self._block("latest"), self._node.ask(Quantity, "eth_maxPriorityFeePerGas")
+        )
+        return int(block.base_fee_per_gas or 0), int(tip)
+
+    async def _gas(self, key: Key, call: Call) -> int:
+        to, data, value = self._encode(key, call)
+        trial = {"from": to_hex(key.address), "to": to_hex(to), "data": to_hex(data)}
+        try:
+            gas = await self._node.ask(Quantity, "eth_estimateGas", trial | {"value": hex(value)})
+        except NodeRefused as error:
+            # Any refusal counts: one call that cannot run must not hold up those behind it.
+            raise Reverted(error.said.removeprefix("execution reverted: ")) from None
+        return gas * 3 // 2
+
+    def _sign(self, key: Key, call: Call, nonce: int, gas: int, max_fee: int, tip: int) -> Signed:
+        to, data, value = self._encode(key, call)
+        fields: dict[str, Any] = {
+            "type": 2,
+            "chainId": self._chain_id,
+            "nonce": nonce,
+            "to": to,
+            "data": data,
+            "value": value,
+            "gas": gas,
+            "maxFeePerGas": max_fee,
+            "maxPriorityFeePerGas": tip,
+        }
+        raw = bytes(Account.sign_transaction(fields, key.secret).raw_transaction)
+        return Signed(raw, keccak(raw), nonce, gas, max_fee, tip)
+
+    def _encode(self, key: Key, call: Call) -> tuple[bytes, bytes, int]:
+        """The contract, the calldata and the value."""
+        broker = self._contract(BROKER)
+        match call:
+            case Redeem(ticket):
+                return broker, redeem_calldata(ticket), 0
+            case Fund(deposit, reserve):
+                data = calldata("fundDepositAndReserve(uint256,uint256)", deposit, reserve)
+                return broker, data, deposit + reserve
+            case Unlock():
+                return broker, calldata("unlock()"), 0
+            case CancelUnlock():
+                return broker, calldata("cancelUnlock()"), 0
+            case Withdraw():
+                return broker, calldata("withdraw()"), 0
+            case WithdrawFees(amount):
+                data = calldata("withdrawFees(address,uint256)", key.address, amount)
+                return self._contract(BONDING), data, 0

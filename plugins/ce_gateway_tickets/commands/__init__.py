@@ -1,0 +1,1 @@
+"""`ce-gateway chain` and `ce-gateway key`."""

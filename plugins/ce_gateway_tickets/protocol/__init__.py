@@ -1,0 +1,1 @@
+"""Tickets, keys and messages. No I/O."""

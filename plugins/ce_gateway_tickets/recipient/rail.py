@@ -1,0 +1,240 @@
+"""The payment rail: prices in wei, challenges, and the verdict on a batch of tickets."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable
+from contextlib import suppress
+from decimal import Decimal
+from math import ceil
+
+import msgspec
+from aiohttp import web
+
+from ce_gateway import Flow, Price, Refusal, hookimpl
+from ce_gateway.gateway import Gateway
+from ce_gateway.money import decimal_text
+from ce_gateway.payments import Payment, Quote, Terms, payment_url
+from ce_gateway.routing import json_response, read_json
+from ce_gateway.store import Transaction
+from ce_gateway_tickets.chain.interface import ChainUnavailable, Funds, Head
+from ce_gateway_tickets.chain.network import Network
+from ce_gateway_tickets.chain.rate import RateUnavailable
+from ce_gateway_tickets.protocol import wire
+from ce_gateway_tickets.protocol import wire_pb2 as pb
+from ce_gateway_tickets.protocol.keys import checksummed, parse_address
+from ce_gateway_tickets.protocol.ticket import MAX_BATCH, M, Params, Ticket, win_prob_for, worth
+from ce_gateway_tickets.recipient.batch import RAIL, Batch, read_batch
+from ce_gateway_tickets.recipient.issuer import Issuer
+from ce_gateway_tickets.recipient.winners import Winners, spend_nonces
+from ce_gateway_tickets.settings import TicketSettings
+
+log = logging.getLogger(__name__)
+
+#: PriceInfo holds an int64.
+MAX_PRICE = 2**63 - 1
+#: What a signer does unless its operator says otherwise.
+SIGNER_TICKET_EV, SIGNER_BATCH_EV, SIGNER_OPENING_SECONDS = 3 * 10**12, 20 * 10**12, 10
+
+
+class _Refresh(msgspec.Struct):
+    sender: str
+    manifest_id: str
+
+
+class Rail:
+    def __init__(
+        self,
+        gateway: Gateway,
+        settings: TicketSettings,
+        network: Network,
+        issuer: Issuer,
+        winners: Winners,
+    ) -> None:
+        assert gateway.orchestrator is not None
+        self._orchestrator = gateway.orchestrator
+        self._settings = settings
+        self._chain, self._rate = network
+        self._issuer = issuer
+        self._winners = winners
+        self._long_batches = asyncio.Lock()
+        self._orchestrator.withhold(wire.PAYMENT, wire.SEGMENT, wire.PAYER)
+        self._orchestrator.routes.add("POST", "/refresh-payment", self.refresh_payment)
+        gateway.readiness("tickets", self._fault)
+        counter = gateway.metrics.counter
+        self._accepted = counter("tickets_accepted_total", "Tickets credited.").labels()
+        self._won = counter("ticket_winners_total", "Credited tickets that won.").labels()
+
+    @hookimpl
+    def check_price(self, runner_id: str, price: Price) -> None:
+        try:
+            wei = self._wei(price, too_dear=400)
+        except RateUnavailable:
+            return
+        face_value, ceiling = self._settings.face_value, self._settings.ticket_ev
+        ev = worth(face_value, win_prob_for(face_value, ceiling, wei, price.unit))
+        first = wei * (SIGNER_OPENING_SECONDS if price.unit == "seconds" else 1)
+        count = ceil(first / ev)
+        if count * ev > SIGNER_BATCH_EV:
+            advice = "lower its price, or have payers raise max_batch_ev"
+        elif count > MAX_BATCH:
+            advice = "raise tickets.ticket_ev"
+        elif ev > SIGNER_TICKET_EV:
+            advice = "lower tickets.ticket_ev"
+        else:
+            return
+        log.warning(
+            'runner "%s": a signer with default limits cannot make its first payment, '
+            "%d tickets for %d wei; %s",
+            *(runner_id, count, first, advice),
+        )
+
+    @hookimpl
+    def advertise_price(self, price: Price) -> dict[str, object]:
+        usd = Decimal(decimal_text(price.usd, 36))
+        info = {"price": self._wei(price), "currency": "wei", "unit": price.unit, "price_usd": usd}
+        return {"price_info": info}
+
+    @hookimpl
+    def payment_challenge(self, flow: Flow, quote: Quote) -> dict[str, object]:
+        wei = self._wei(quote.price)
+        try:
+            payer = parse_address(flow.request.headers.get(wire.PAYER, ""))
+        except ValueError:
+            return {"error": f"payment required; for tickets, send your address in {wire.PAYER}"}
+        return self._challenge(quote.issue(RAIL, wei, checksummed(payer)))
+
+    async def refresh_payment(self, request: web.BaseRequest) -> web.Response:
+        asked = await read_json(request, _Refresh)
+        try:
+            payer = checksummed(parse_address(asked.sender))
+        except ValueError as error:
+            raise Refusal(400, f"sender {error}", reason="bad_json") from None
+        if not asked.manifest_id:
+            raise Refusal(400, "manifest_id must not be empty", reason="bad_json")
+        terms = await self._orchestrator.terms(RAIL, asked.manifest_id, payer)
+        if terms is None:
+            raise Refusal(404, "this payer has no such manifest", reason="unknown_manifest")
+        return json_response(self._challenge(terms))
+
+    @hookimpl
+    def accept_payment(self, flow: Flow, quote: Quote) -> Payment | Awaitable[Payment] | None:
+        headers = flow.request.headers
+        payment, segment = headers.get(wire.PAYMENT), headers.get(wire.SEGMENT)
+        if not payment or not segment:
+            return None
+        if quote.session is None and self._rate.fault:
+            raise RateUnavailable
+        batch = read_batch(payment, segment, quote, self._issuer, time.time())
+        funds = self._chain.known_funds(batch.payment.sender, batch.params.recipient)
+        if funds is None or batch.is_long:
+            return self._accept_slowly(batch, quote)
+        head = self._head(inactive=403)
+        _check_against_chain(batch.params, head, funds)
+        return self._payment(batch, quote, head, funds, batch.nonces(), batch.draw())
+
+    async def _accept_slowly(self, batch: Batch, quote: Quote) -> Payment:
+        admitted = quote.session is not None
+        funds = await self._chain.funds(batch.payment.sender, batch.params.recipient, admitted)
+        head = self._head(inactive=403)
+        _check_against_chain(batch.params, head, funds)
+        nonces = batch.nonces()
+        won = await batch.draw_in_turns(self._long_batches)
+        return self._payment(batch, quote, head, funds, nonces, won)
+
+    def _payment(
+        self, batch: Batch, quote: Quote, head: Head, funds: Funds, nonces: int, won: list[Ticket]
+    ) -> Payment:
+        terms, params, sender = batch.terms, batch.params, batch.payment.sender
+        count = nonces.bit_count()
+        # Room for the winners to be expected, not for those drawn. A refusal that depended on the
+        # draw would let a payer try tickets for nothing, and then pay with the losers.
+        at_stake = -(-count * params.win_prob // M) * params.face_value
+
+        def update(tx: Transaction) -> None:
+            spend_nonces(tx, params, nonces, batch.token.expiration)
+            if len(self._winners.open) >= self._settings.max_winners:
+                raise Refusal(503, "too many tickets await redemption", reason="winners_full")
+            if self._winners.owed(tx, sender, head) + at_stake > funds.deposit + funds.claimable:
+                text = "the payer's deposit and reserve do not cover its tickets"
+                raise Refusal(400, text, reason="payer_overdrawn")
+            self._winners.add(tx, won)
+
+        def on_credit() -> None:
+            self._accepted.value += count
+            self._won.value += len(won)
+
+        # Only a top-up has a reply: the challenge that it pays.
+        reply = self._body(terms, wire.write_params(params), batch.token) if quote.session else {}
+        proof = f"{params.rand_hash.hex()} {nonces:x}"
+        amount = worth(params.face_value, params.win_prob, count)
+        return Payment(
+            terms, terms.holder, amount, proof, update=update, reply=reply, on_credit=on_credit
+        )
+
+    def _wei(self, price: Price, too_dear: int = 503) -> int:
+        wei = price.convert(self._rate.wei_per_usd())
+        if wei > MAX_PRICE:
+            text = f"the price is more than the {MAX_PRICE} wei that tickets can carry"
+            raise Refusal(too_dear, text, reason="unpayable_price")
+        return wei
+
+    def _head(self, inactive: int) -> Head:
+        """The head, if tickets that are taken now can be redeemed."""
+        head = self._chain.head()
+        if self._issuer.recipient not in head.active:
+            text = "the ticket recipient is not in the active set"
+            raise Refusal(inactive, text, reason="recipient_inactive")
+        if head.paused:
+            raise Refusal(503, "the protocol is paused; try again", reason="chain_paused")
+        if head.expired(head.round):
+            text = "the current round is not initialized; try again"
+            raise Refusal(503, text, reason="round_uninitialized")
+        return head
+
+    def _fault(self) -> str | None:
+        try:
+            # The chain has a check of its own.
+            with suppress(ChainUnavailable):
+                self._head(inactive=503)
+        except Refusal as refusal:
+            return refusal.message
+        full = len(self._winners.open) >= self._settings.max_winners
+        return "tickets.max_winners winners await redemption" if full else None
+
+    def _challenge(self, terms: Terms) -> dict[str, object]:
+        head = self._head(inactive=502)
+        return self._body(terms, *self._issuer.issue(terms, head, int(time.time())))
+
+    def _body(
+        self, terms: Terms, params: pb.TicketParams, token: pb.AuthToken
+    ) -> dict[str, object]:
+        url = self._orchestrator.service_url
+        info = pb.OrchestratorInfo(
+            transcoder=url,
+            ticket_params=params,
+            price_info=pb.PriceInfo(pricePerUnit=terms.price, pixelsPerUnit=1),
+            address=params.recipient,
+            auth_token=token,
+        )
+        return {
+            "payment_params": wire.encode(info),
+            "orchestrator": url,
+            "manifest_id": terms.manifest_id,
+            "payment_url": payment_url(url, terms),
+        }
+
+
+def _check_against_chain(params: Params, head: Head, funds: Funds) -> None:
+    if head.expired(params.creation_round):
+        raise Refusal(403, "the tickets' round has expired", reason="round_expired")
+    if params.creation_round > head.round:
+        # We issued it, so another replica has seen that round.
+        raise ChainUnavailable("this replica's node is a round behind")
+    if min(funds.deposit, funds.claimable) < params.face_value:
+        text = "the payer's deposit and claimable reserve must each cover the face value"
+        raise Refusal(400, text, reason="payer_unfunded")
+    if funds.unlocking(head):
+        raise Refusal(400, "the payer is withdrawing its funds", reason="payer_unlocking")
+    if params.expiration_block <= head.block:
+        raise Refusal(403, "the ticket parameters have expired", reason="params_expired")

@@ -1,0 +1,258 @@
+"""Turns winners into money.
+
+    queued -> broadcast -> submitted -> confirmed
+       |          ^------------|  outbid, when stuck
+       |<----------------------|  reverted, or its nonce went to another transaction
+       +-> expired, used (by someone else), reverted (too often)
+
+Signed bytes are stored before they are sent, and each step is a transaction that checks the step
+before. So a crash, or a leader that stalls and wakes, can only send the same bytes again.
+"""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+from typing import get_args
+
+from msgspec.structs import replace
+
+from ce_gateway import hookimpl
+from ce_gateway.gateway import Gateway
+from ce_gateway.store import Transaction
+from ce_gateway_tickets.chain.interface import Chain, ChainUnavailable, Head, Redeem, Reverted
+from ce_gateway_tickets.protocol.keys import Key, checksummed
+from ce_gateway_tickets.recipient.winners import Outcome, Superseded, Winner, Winners, reveal
+from ce_gateway_tickets.settings import TicketSettings
+
+log = logging.getLogger(__name__)
+
+MAX_TRIES_PER_PASS = 64
+MAX_REVERTS = 5
+#: In periods of `fee_bump_after`.
+ABANDONED_AFTER = 10
+
+
+class Redeemer:
+    def __init__(
+        self, gateway: Gateway, settings: TicketSettings, chain: Chain, key: Key, winners: Winners
+    ) -> None:
+        self._gateway = gateway
+        self._store = gateway.store
+        self._patience = settings.fee_bump_after
+        self._chain = chain
+        self._key = key
+        self._winners = winners
+        self._duty = f"redeem_{chain.name}_{key.address.hex()}"
+        #: Holds the hash of the key's newest redemption, so that two cannot take one nonce.
+        self._newest = f"redeemer_{chain.name}/{key.address.hex()}"
+        #: When to look again at a winner that is waiting for something, by its signature.
+        self._look_again: dict[bytes, float] = {}
+        self._fault: str | None = None
+        counter = gateway.metrics.counter
+        outcomes = counter("ticket_redemptions_total", "Winners settled.", ("outcome",))
+        self._outcomes = {outcome: outcomes.labels(outcome) for outcome in get_args(Outcome)}
+        self._paid = counter("ticket_redeemed_value_total", "Wei paid for winners.").labels()
+        self._bumps = counter("ticket_fee_bumps_total", "Stuck redemptions outbid.").labels()
+        self._failures = counter(
+            "ticket_redemption_failures_total", "Passes of redemption that the chain cut short."
+        ).labels()
+
+    @hookimpl
+    async def settle(self) -> None:
+        if not self._winners.open or not await self._gateway.leads(self._duty):
+            return
+        try:
+            await self._pass()
+        except Superseded:
+            return
+        except ChainUnavailable as error:
+            self._failures.value += 1
+            if error.cause != self._fault:
+                log.warning("redemption will be tried again: %s", error.cause)
+            self._fault = error.cause
+        else:
+            self._fault = None
+
+    async def _pass(self) -> None:
+        newest = await self._store.get(self._newest)
+        await self._store.sync()
+        head, unmined = self._chain.head(), False
+        waiting = {winner.ticket.signature for winner in self._winners.open.values()}
+        self._look_again = {name: at for name, at in self._look_again.items() if name in waiting}
+        sent = [winner for winner in self._winners.open.values() if winner.state != "queued"]
+        sent.sort(key=lambda winner: winner.attempts[0].nonce)
+        next_nonce = 0
+        for redeemer in {winner.redeemer for winner in sent}:
+            own = [winner for winner in sent if winner.redeemer == redeemer]
+            pending = await self._follow(redeemer, own)
+            if redeemer == self._key.address:
+                unmined, next_nonce = pending, own[-1].attempts[0].nonce + 1
+        if not unmined:
+            await self._redeem_due(head, next_nonce, newest)
+
+    async def _follow(self, redeemer: bytes, sent: list[Winner]) -> bool:
+        """See one key's transactions through. Returns whether any is not in a block yet."""
+        mined = await self._chain.nonce(redeemer)
+        for winner in sent:
+            if winner.attempts[0].nonce >= mined or not await self._conclude(winner):
+                break
+        unmined = [winner for winner in sent if winner.attempts[0].nonce >= mined]
+        for winner in unmined:
+            if redeemer == self._key.address:
+                await self._push(winner)
+            elif time.time() - winner.signed_at >= ABANDONED_AFTER * self._patience:
+                # Its key is gone, or whoever holds it would have sent or outbid it by now.
+                await self._requeue(winner)
+        return bool(unmined)
+
+    async def _conclude(self, winner: Winner) -> bool:
+        """For a winner whose nonce is spent. False if no later one can be final yet."""
+        for attempt in reversed(winner.attempts):
+            if (receipt := await self._chain.receipt(attempt.hash)) is None:
+                continue
+            self._look_again.pop(winner.ticket.signature, None)
+            if not receipt.final:
+                return False
+            if receipt.succeeded:
+                await self._end(winner, "confirmed", paid=receipt.paid, attempts=(attempt,))
+            elif winner.reverts + 1 >= MAX_REVERTS:
+                await self._end(winner, "reverted")
+            else:
+                await self._requeue(winner, reverts=1)
+            return True
+        # A node can count a transaction a little before it shows the receipt.
+        if self._has_waited(winner):
+            await self._requeue(winner)
+        return True
+
+    async def _push(self, winner: Winner) -> None:
+        """Send an unmined transaction again, at a higher fee if it has been stuck for long."""
+        if time.time() - winner.signed_at >= self._patience:
+            call, attempts = Redeem(winner.ticket), winner.attempts
+            if higher := await self._chain.outbid(self._key, call, attempts[-1]):
+                winner = await self._change(
+                    winner, state="broadcast", attempts=(*attempts, higher), signed_at=time.time()
+                )
+                self._bumps.value += 1
+        await self._send(winner)
+
+    async def _redeem_due(self, head: Head, next_nonce: int, newest: bytes | None) -> None:
+        now = monotonic()
+        due = [
+            winner
+            for winner in self._winners.open.values()
+            if winner.state == "queued"
+            # Redeeming reveals the rand, so wait until no payer can still use it.
+            and head.block >= winner.ticket.params.expiration_block
+            and self._look_again.get(winner.ticket.signature, 0) <= now
+        ]
+        due.sort(key=lambda winner: (winner.ticket.params.creation_round, winner.won_at))
+        claimed: Counter[bytes] = Counter()
+        for winner in due[:MAX_TRIES_PER_PASS]:
+            ticket = winner.ticket
+            try:
+                if await self._is_over(winner, head):
+                    continue
+                await self._check_payable(winner, head, claimed[ticket.sender])
+                await self._store.transact(partial(reveal, params=ticket.params))
+                nonce = max(next_nonce, await self._chain.nonce(self._key.address, "pending"))
+                signed = await self._chain.prepare(self._key, Redeem(ticket), nonce)
+            except Reverted as reason:
+                await self._hold(winner, str(reason))
+                continue
+            winner = await self._change(
+                winner,
+                self._claim(newest, signed.hash),
+                state="broadcast",
+                redeemer=self._key.address,
+                attempts=(signed,),
+                signed_at=time.time(),
+                note="",
+            )
+            self._look_again.pop(ticket.signature, None)
+            await self._send(winner)
+            newest, next_nonce = signed.hash, nonce + 1
+            claimed[ticket.sender] += ticket.params.face_value
+
+    async def _is_over(self, winner: Winner, head: Head) -> bool:
+        ticket = winner.ticket
+        expired = head.expired(ticket.params.creation_round)
+        if await self._chain.is_used(ticket.hash):
+            if not expired and not await self._chain.is_used(ticket.hash, final=True):
+                raise Reverted("another transaction has redeemed it, and is not final yet")
+            await self._end(winner, "used")
+            return True
+        if expired:
+            await self._end(winner, "expired")
+        return expired
+
+    async def _check_payable(self, winner: Winner, head: Head, claimed: int) -> None:
+        """`claimed` is what this pass has already asked of the same payer."""
+        params = winner.ticket.params
+        if head.paused:
+            raise Reverted("system is paused")
+        if head.round != head.current_round:
+            raise Reverted("current round is not initialized")
+        if params.recipient in self._chain.watched - head.active:
+            raise Reverted("the recipient is not in the active set")
+        funds = await self._chain.read_funds(winner.ticket.sender, params.recipient)
+        # A redemption uses the ticket up however little it pays, so take a part only at the end.
+        last_chance = params.creation_round + head.validity <= head.current_round + 1
+        if funds.deposit + funds.claimable - claimed < (1 if last_chance else params.face_value):
+            raise Reverted("the payer's deposit and claimable reserve do not cover it")
+
+    def _claim(self, previous: bytes | None, newest: bytes) -> Callable[[Transaction], None]:
+        def claim(tx: Transaction) -> None:
+            if tx.get(self._newest) != previous:
+                raise Superseded
+            tx.put(self._newest, newest)
+
+        return claim
+
+    def _has_waited(self, winner: Winner) -> bool:
+        now = monotonic()
+        return now >= self._look_again.setdefault(winner.ticket.signature, now + self._patience)
+
+    async def _send(self, winner: Winner) -> None:
+        await self._chain.send(winner.attempts[-1])
+        if winner.state != "submitted":
+            await self._change(winner, state="submitted")
+
+    async def _hold(self, winner: Winner, reason: str) -> None:
+        self._look_again[winner.ticket.signature] = monotonic() + self._patience
+        if reason != winner.note:
+            log.warning("%s waits: %s", _name(winner), reason)
+            await self._change(winner, note=reason)
+
+    async def _requeue(self, winner: Winner, reverts: int = 0) -> None:
+        log.warning("%s was not redeemed by its transaction, and is queued again", _name(winner))
+        await self._change(winner, state="queued", attempts=(), reverts=winner.reverts + reverts)
+
+    async def _end(self, winner: Winner, outcome: Outcome, **fields: object) -> None:
+        winner = await self._change(winner, None, state=outcome, **fields)
+        self._chain.forget_funds()
+        self._outcomes[outcome].value += 1
+        self._paid.value += winner.paid
+        face_value = winner.ticket.params.face_value
+        level = logging.INFO if winner.paid == face_value else logging.WARNING
+        log.log(level, "%s is %s: %d of %d wei", _name(winner), outcome, winner.paid, face_value)
+
+    async def _change(
+        self, winner: Winner, also: Callable[[Transaction], None] | None = None, **fields: object
+    ) -> Winner:
+        changed = replace(winner, **fields)
+
+        def write(tx: Transaction) -> None:
+            self._winners.replace(tx, winner, changed)
+            if also is not None:
+                also(tx)
+
+        await self._store.transact(write)
+        return changed
+
+
+def _name(winner: Winner) -> str:
+    return f"winner 0x{winner.ticket.hash.hex()[:16]} from {checksummed(winner.ticket.sender)}"

@@ -1,0 +1,50 @@
+"""Start-up of [tickets]: the rail, the redeemer, and the winners between them."""
+
+import logging
+from collections import Counter
+
+from ce_gateway.gateway import Gateway
+from ce_gateway_tickets.chain.network import Network
+from ce_gateway_tickets.keystore import load_key
+from ce_gateway_tickets.protocol.keys import checksummed
+from ce_gateway_tickets.recipient.batch import RAIL
+from ce_gateway_tickets.recipient.issuer import Issuer
+from ce_gateway_tickets.recipient.rail import Rail
+from ce_gateway_tickets.recipient.redeemer import Redeemer
+from ce_gateway_tickets.recipient.winners import OPEN_STATES, Winners
+from ce_gateway_tickets.settings import TicketSettings
+
+log = logging.getLogger(__name__)
+
+
+async def take_tickets(gateway: Gateway, settings: TicketSettings, network: Network) -> None:
+    chain, key = network.chain, await load_key(gateway, settings, "tickets")
+    recipient = settings.recipient or key.address
+    chain.watched.add(recipient)
+    winners = Winners(chain.name)
+    await gateway.store.watch(winners.open_space, winners.changed)
+    _report(gateway, winners)
+    gateway.register(Redeemer(gateway, settings, chain, key, winners))
+    if gateway.orchestrator is None:
+        log.warning("tickets: there is no [orchestrator], so this process only redeems")
+        return
+    # A secret for each chain, so that play-money parameters mean nothing on a real one.
+    issuer = Issuer(settings, recipient, await gateway.store.secret(f"tickets_{chain.name}"))
+    gateway.register(Rail(gateway, settings, network, issuer, winners))
+    log.info("tickets are payable to %s", checksummed(recipient))
+
+
+def _report(gateway: Gateway, winners: Winners) -> None:
+    gauge = gateway.metrics.gauge
+    value = gauge(
+        "unredeemed_value", "Earned and not yet settled, in the rail's smallest unit.", ("rail",)
+    ).labels(RAIL)
+    waiting = gauge("ticket_winners_open", "Winners that are not settled.", ("state",))
+
+    def refresh() -> None:
+        value.value = sum(winner.ticket.params.face_value for winner in winners.open.values())
+        states = Counter[str](winner.state for winner in winners.open.values())
+        for state in OPEN_STATES:
+            waiting.labels(state).value = states[state]
+
+    gateway.metrics.on_scrape(refresh)

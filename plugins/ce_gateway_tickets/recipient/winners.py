@@ -1,0 +1,132 @@
+"""What the store holds for tickets: spent nonces, winners, and what each payer owes on them.
+
+Functions that take a `Transaction` run inside one.
+"""
+
+import time
+from collections.abc import Sequence
+from typing import Literal
+
+import msgspec
+
+from ce_gateway import ConfigError, Refusal
+from ce_gateway.store import Transaction
+from ce_gateway_tickets.chain.interface import Head, Signed
+from ce_gateway_tickets.protocol.ticket import Params, Ticket
+from ce_gateway_tickets.recipient.issuer import TOKEN_LIFETIME
+
+FORMAT = 1
+KEEP_SETTLED = 30 * 86400
+#: A guard outlasts its auth token by this much, in case the wall clock steps back.
+CLOCK_MARGIN = 600
+#: Nonces start at 1, which leaves bit 0 of a guard to say that its rand is no longer secret.
+_REVEALED = 1
+
+OPEN_STATES = ("queued", "broadcast", "submitted")
+Outcome = Literal["confirmed", "reverted", "expired", "used"]
+
+
+class Superseded(Exception):
+    """Another process has changed the record since it was read."""
+
+
+class Winner(msgspec.Struct, frozen=True):
+    """`broadcast` is stored before a send, and `submitted` once the node has taken it."""
+
+    ticket: Ticket
+    won_at: int
+    state: Literal["queued", "broadcast", "submitted"] | Outcome = "queued"
+    #: Who signed `attempts`. They share a nonce, so at most one of them runs.
+    redeemer: bytes = b""
+    attempts: tuple[Signed, ...] = ()
+    signed_at: float = 0
+    reverts: int = 0
+    #: Why it is still queued.
+    note: str = ""
+    paid: int = 0
+    format: int = FORMAT
+
+
+def decode_winner(value: bytes) -> Winner:
+    if (found := msgspec.json.decode(value)["format"]) != FORMAT:
+        raise ConfigError(f"a stored winning ticket has format {found}; upgrade ce-gateway")
+    return msgspec.json.decode(value, type=Winner)
+
+
+def spend_nonces(tx: Transaction, params: Params, nonces: int, token_expiration: int) -> None:
+    """`nonces` has a bit set for each."""
+    key = _guard(params)
+    spent = int.from_bytes(tx.get(key) or b"")
+    if spent & _REVEALED:
+        raise Refusal(403, "the ticket parameters have expired", reason="params_expired")
+    if spent & nonces:
+        raise Refusal(403, "a ticket has already been used", reason="replay")
+    spent |= nonces
+    tx.put(key, spent.to_bytes((spent.bit_length() + 7) // 8), token_expiration + CLOCK_MARGIN)
+
+
+def reveal(tx: Transaction, params: Params) -> None:
+    """Refuse further tickets on these parameters, whatever any clock says."""
+    if tx.get(_guard(params)) != bytes([_REVEALED]):
+        tx.put(_guard(params), bytes([_REVEALED]), int(time.time()) + TOKEN_LIFETIME + CLOCK_MARGIN)
+
+
+def _guard(params: Params) -> str:
+    # The rand fixes the seed's value, whose start keeps a group of commits on few pages.
+    issued = int.from_bytes(params.seed) >> 192
+    return f"ticket_nonces/{issued:x}:{params.rand_hash.hex()}"
+
+
+class Winners:
+    """One chain's winners. `open` mirrors those that are not settled, by ticket hash."""
+
+    def __init__(self, chain_name: str) -> None:
+        self.open_space = f"winner_{chain_name}"
+        self.settled_space = f"settled_{chain_name}"
+        self._owed_space = f"owed_{chain_name}"
+        self.open: dict[str, Winner] = {}
+
+    def changed(self, name: str, value: bytes | None) -> None:
+        if value is None:
+            self.open.pop(name, None)
+        else:
+            self.open[name] = decode_winner(value)
+
+    def owed(self, tx: Transaction, sender: bytes, head: Head) -> int:
+        """The face value of a payer's unsettled winners that have not expired."""
+        by_round = self._owed(tx, sender)
+        return sum(value for created, value in by_round.items() if not head.expired(created))
+
+    def add(self, tx: Transaction, tickets: Sequence[Ticket]) -> None:
+        for ticket in tickets:
+            winner = Winner(ticket, int(time.time()))
+            tx.put(f"{self.open_space}/{ticket.hash.hex()}", msgspec.json.encode(winner))
+            self._owe(tx, ticket, ticket.params.face_value)
+
+    def replace(self, tx: Transaction, old: Winner, new: Winner) -> None:
+        """Raises `Superseded` unless the store still holds `old`."""
+        name = old.ticket.hash.hex()
+        key = f"{self.open_space}/{name}"
+        stored = tx.get(key)
+        if stored is None or decode_winner(stored) != old:
+            raise Superseded
+        if new.state in OPEN_STATES:
+            tx.put(key, msgspec.json.encode(new))
+            return
+        tx.delete(key)
+        keep_until = int(time.time()) + KEEP_SETTLED
+        tx.put(f"{self.settled_space}/{name}", msgspec.json.encode(new), keep_until)
+        self._owe(tx, old.ticket, -old.ticket.params.face_value)
+
+    def _owed(self, tx: Transaction, sender: bytes) -> dict[int, int]:
+        stored = tx.get(f"{self._owed_space}/{sender.hex()}")
+        return msgspec.json.decode(stored, type=dict[int, int]) if stored else {}
+
+    def _owe(self, tx: Transaction, ticket: Ticket, change: int) -> None:
+        by_round, created = self._owed(tx, ticket.sender), ticket.params.creation_round
+        by_round[created] = by_round.get(created, 0) + change
+        key = f"{self._owed_space}/{ticket.sender.hex()}"
+        if left := {number: value for number, value in by_round.items() if value}:
+            tx.put(key, msgspec.json.encode(left))
+        else:
+            tx.delete(key)
