@@ -10,7 +10,7 @@ import pytest
 from yarl import URL
 
 from ce_gateway.proxy.http1 import splice
-from tests.proxy.test_long_bodies import DATA, GET, SIZED, post
+from tests.proxy.http1.test_long_bodies import DATA, GET, SIZED, post
 from tests.support.waiting import eventually
 from tests.support.wire import connect, read_head
 

@@ -1,0 +1,1 @@
+from tests.support.valkey import store_sections  # noqa: F401
