@@ -28,7 +28,7 @@ from ce_gateway.routing.json_bodies import limit_recursion
 from ce_gateway.runtime.clock import Clock
 from ce_gateway.runtime.listeners import Listeners
 from ce_gateway.runtime.logs import without_secrets
-from ce_gateway.runtime.tasks import Duties, Work
+from ce_gateway.runtime.tasks import Tasks, Work
 from ce_gateway.settings import Listener
 from ce_gateway.store import Store, StoreUnavailable
 from ce_gateway.store.local import FILE, LocalStore
@@ -55,7 +55,7 @@ class Gateway:
         #: Each listener's own URL, by role.
         self.urls = self._listeners.urls
         self.addresses = self._listeners.addresses
-        self._duties = Duties()
+        self._tasks = Tasks()
         self._checks: dict[str, Callable[[], str | None]] = {}
         self._cleanup = AsyncExitStack()
         self._locks = AsyncExitStack()
@@ -133,11 +133,11 @@ class Gateway:
 
     def spawn(self, work: Work) -> None:
         """Run `work()` from the end of start-up until shutdown. If it raises, it is restarted."""
-        self._duties.spawn(work)
+        self._tasks.spawn(work)
 
     def every(self, seconds: float, work: Work, delay: bool = False) -> None:
         """Repeat `work()` with a pause between. With `delay`, the first pause comes first."""
-        self._duties.every(seconds, work, delay)
+        self._tasks.every(seconds, work, delay)
 
     def readiness(self, name: str, check: Callable[[], str | None]) -> None:
         """`check` says what is wrong with a dependency, or returns None. It must not wait."""
@@ -172,7 +172,7 @@ class Gateway:
 
     async def __aexit__(self, *exception: object) -> None:
         await self._listeners.close()
-        await self._duties.stop()
+        await self._tasks.stop()
         await self.hooks.flush(2)
         self.proxy.pool.close()
         async with self._locks:
@@ -227,7 +227,7 @@ class Gateway:
 
         limit_recursion()
         await self._listeners.serve()
-        self._duties.start()
+        self._tasks.start()
 
     async def _open_store(self) -> None:
         for plugin in self.hooks.open_store.implementations:

@@ -72,7 +72,7 @@ class Callbacks:
             new = fresh.keys() - record.channels.keys()
             if new and (
                 len(record.channels) + len(new) > MAX_CHANNELS_PER_SESSION
-                or len(state.table.by_channel) + len(new) > state.hub.settings.max_channels
+                or len(state.index.by_channel) + len(new) > state.hub.settings.max_channels
             ):
                 raise Refusal(503, "too many trickle channels", reason="too_many_channels")
             for name in new:
@@ -122,15 +122,15 @@ class Callbacks:
     async def runner_stop(
         self, request: web.BaseRequest, runner_id: str, session_id: str
     ) -> web.Response:
-        record = await self._state.table.record(runner_id, session_id)
+        record = await self._state.index.record(runner_id, session_id)
         _require_token(request, record)
         if not record.reason:
-            await self._state.endings.release(self._state.table.open[session_id], "runner_stop")
+            await self._state.endings.release(self._state.index.open[session_id], "runner_stop")
         return json_response(OK)
 
     async def _session(self, request: web.BaseRequest, runner_id: str, session_id: str) -> Session:
         try:
-            session = await self._state.table.find(runner_id, session_id)
+            session = await self._state.index.find(runner_id, session_id)
         except (UnknownSession, SessionEnded):
             raise BadCredential("invalid session token") from None
         _require_token(request, session.record)

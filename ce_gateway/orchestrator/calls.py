@@ -50,7 +50,7 @@ class Calls:
         self, client: Client, runner_id: str, session_id: str, prefix: str, path: str
     ) -> Awaitable[web.StreamResponse]:
         """Not a coroutine, since each one that a request passes through costs it twice."""
-        session = self._state.table.open.get(session_id)
+        session = self._state.index.open.get(session_id)
         if session is None or session.runner.id != runner_id or session.record.pending:
             return self._find_and_call(client, runner_id, session_id, prefix, path)
         if session.record.mode != PERSISTENT:
@@ -72,7 +72,7 @@ class Calls:
     async def _find_and_call(
         self, client: Client, runner_id: str, session_id: str, prefix: str, path: str
     ) -> web.StreamResponse:
-        await self._state.table.find(runner_id, session_id)
+        await self._state.index.find(runner_id, session_id)
         return await self.session_call(client, runner_id, session_id, prefix, path)
 
     async def _find_and_call_once(self, exchange: Exchange, runner_id: str) -> web.StreamResponse:
@@ -83,14 +83,14 @@ class Calls:
         self, client: Client, proxy_id: str, prefix: str, path: str
     ) -> web.StreamResponse:
         state = self._state
-        if proxy_id not in state.table.by_proxy and proxy_id not in state.registry.runners:
+        if proxy_id not in state.index.by_proxy and proxy_id not in state.registry.runners:
             await state.store.sync()
-        session = state.table.by_proxy.get(proxy_id)
+        session = state.index.by_proxy.get(proxy_id)
         if session is None:
             runner = state.registry.runners.get(proxy_id)
             if runner is not None and runner.spec.proxy and runner.mode == SINGLE_SHOT:
                 return await self.single_shot(client, proxy_id, prefix, path)
-            if reason := await state.table.ended_proxy(proxy_id):
+            if reason := await state.index.ended_proxy(proxy_id):
                 raise SessionEnded(reason)
             raise Refusal(404, "the proxy is unknown", reason="unknown_proxy")
         target, runner = None, session.runner
@@ -204,14 +204,14 @@ class Calls:
         if session.record.runs_out_at is None:
             return None
         session.headers_at = self._state.clock.now()
-        self._state.table.agenda.hasten(session)
+        self._state.index.deadlines.hasten(session)
 
         async def gate() -> bool:
             for_good = await self._state.billing.paid_up(session)
             if exchange.protocol == "websocket":
                 # A tunnel cannot be held again, so it may not overdraw again.
                 session.headers_at = -meter.FUNDING_DELAY_MS
-                self._state.table.agenda.hasten(session)
+                self._state.index.deadlines.hasten(session)
             return for_good
 
         return gate

@@ -48,11 +48,11 @@ class Channels:
         state = self._state
         name, _, part = path[1:].partition("/")
         relayed = same_secret(request.headers.get(RELAY, ""), state.relay_secret)
-        if relayed or (name not in state.hub.channels and name not in state.table.by_channel):
+        if relayed or (name not in state.hub.channels and name not in state.index.by_channel):
             with suppress(Refusal):
                 await state.store.sync()
         exchange = self._front.open(request, "trickle", "", path)
-        exchange.flow.session = session = state.table.by_channel.get(name)
+        exchange.flow.session = session = state.index.by_channel.get(name)
         exchange.flow.runner = session.runner if session else None
         return await self._front.serve(
             exchange,
@@ -64,13 +64,13 @@ class Channels:
 
     async def _handle(self, exchange: Exchange, name: str, part: str, relayed: bool) -> None:
         state, attached = self._state, _Attached(exchange)
-        session = state.table.by_channel.get(name)
+        session = state.index.by_channel.get(name)
         if session is not None:
             if state.sweeper.cut_off(session):
                 raise StoreUnavailable
             session.streams.add(attached)
         try:
-            home = _home(session.record, name) if session else state.table.draining_at.get(name)
+            home = _home(session.record, name) if session else state.index.draining_at.get(name)
             if home is not None and home != state.replicas.id:
                 if relayed:
                     raise Refusal(503, "the channel is moving; try again", reason="channel_moving")

@@ -47,7 +47,7 @@ class Control:
             credential, fields.get("runner_id") or "", spec
         )
         runner = state.registry.runners.get(runner_id)
-        sessions = state.table.open.values() if runner and state.slots.used(runner) else ()
+        sessions = state.index.open.values() if runner and state.slots.used(runner) else ()
         reply: dict[str, object] = {
             "runner_id": runner_id,
             "orchestrator": state.urls.internal,
@@ -82,7 +82,7 @@ class Control:
 
     async def stop(self, request: web.BaseRequest, runner_id: str, session_id: str) -> web.Response:
         with suppress(SessionEnded):
-            session = await self._state.table.find(runner_id, session_id)
+            session = await self._state.index.find(runner_id, session_id)
             await self._state.endings.release(session, "client_stop")
         return json_response(OK)
 
@@ -93,7 +93,7 @@ class Control:
         if not state.billing.enabled:
             raise Refusal(404, "this orchestrator takes no payments", reason="payments_off")
         flow = self._front.open(request, "payment", "", "/").flow
-        flow.session = session = await state.table.find(runner_id, session_id)
+        flow.session = session = await state.index.find(runner_id, session_id)
         flow.runner = session.runner
         payment = await state.billing.verify_top_up(flow, session)
         await state.sessions.fund(session, payment)

@@ -10,7 +10,7 @@ MAX_SESSIONS_LISTED = 1000
 
 async def report(state: State) -> dict[str, object]:
     """Amounts are strings of the rail's smallest unit, rounded down."""
-    now, sessions = state.clock.now(), list(state.table.open.values())
+    now, sessions = state.clock.now(), list(state.index.open.values())
     return {
         "runners": [
             {

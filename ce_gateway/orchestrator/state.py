@@ -15,7 +15,7 @@ from ce_gateway.runners.registry import Registry
 from ce_gateway.runners.spec import PERSISTENT
 from ce_gateway.runners.static import static_runners
 from ce_gateway.sessions.endings import Endings
-from ce_gateway.sessions.index import Table
+from ce_gateway.sessions.index import SessionIndex
 from ce_gateway.sessions.lifecycle import Sessions
 from ce_gateway.sessions.slots import Slots
 from ce_gateway.sessions.sweep import Sweeper
@@ -45,14 +45,14 @@ class State:
         self.o2r = O2R(store, self.hub)
         self.registry = registry = Registry(settings, store, clock, hooks, metrics, self.o2r)
         self.slots = slots = Slots(settings.max_sessions)
-        self.table = table = Table(
+        self.index = index = SessionIndex(
             store, clock, replicas.id, registry, slots, self.o2r, self.hub, hooks, metrics
         )
-        self.endings = endings = Endings(store, clock, table, self.o2r)
-        self.sessions = Sessions(store, clock, replicas, table, slots, endings, self.o2r, metrics)
-        self.billing = Billing(urls.public, store, clock, hooks, registry, table)
+        self.endings = endings = Endings(store, clock, index, self.o2r)
+        self.sessions = Sessions(store, clock, replicas, index, slots, endings, self.o2r, metrics)
+        self.billing = Billing(urls.public, store, clock, hooks, registry, index)
         self.sweeper = Sweeper(
-            settings, store, clock, replicas, registry, table, self.sessions, endings
+            settings, store, clock, replicas, registry, index, self.sessions, endings
         )
         self.relay_secret = ""
         self._health: Health | None = None
@@ -67,7 +67,7 @@ class State:
         await self.registry.load_static(static_runners(gateway.config.core))
         await self.registry.start()
         await self.o2r.follow()
-        await self.table.start()
+        await self.index.start()
         if self.store.shared:
             self.relay_secret = (await self.store.secret("relay")).hex()
         gateway.on_close(self.endings.close)
@@ -92,7 +92,7 @@ class State:
 
     async def end_calls(self) -> None:
         """At shutdown. Persistent sessions stay in the store for the next start."""
-        for session in list(self.table.open.values()):
+        for session in list(self.index.open.values()):
             if session.mode != PERSISTENT and session.record.owner == self.replicas.id:
                 with suppress(StoreUnavailable):
                     await self.endings.release(session, "shutdown")
@@ -107,7 +107,7 @@ class State:
     async def _keep_time(self) -> None:
         # With nothing to time, the clock may stop, and an idle gateway writes nothing. Among
         # replicas the gateway itself beats.
-        timing = self.table.stored or self.registry.has_dynamic or self.store.fault
+        timing = self.index.stored or self.registry.has_dynamic or self.store.fault
         if timing and not self.store.shared:
             await self.replicas.beat()
 
@@ -132,7 +132,7 @@ class State:
 
     def _refresh_gauges(self) -> None:
         self._runner_count.value = len(self.registry.runners)
-        self._session_count.value = len(self.table.open)
+        self._session_count.value = len(self.index.open)
         for runner in self.registry.runners.values():
             stats, ready = runner.stats, self.registry.on_offer(runner)
             stats.publish()

@@ -13,7 +13,7 @@ from ce_gateway.plugins.dispatch import Hook, Hooks
 from ce_gateway.runners.registry import Registry
 from ce_gateway.runners.runner import Runner
 from ce_gateway.runtime.clock import Clock
-from ce_gateway.sessions.index import Table
+from ce_gateway.sessions.index import SessionIndex
 from ce_gateway.sessions.session import Session
 from ce_gateway.store import Store, StoreUnavailable
 
@@ -28,14 +28,14 @@ class Billing:
         clock: Clock,
         hooks: Hooks,
         registry: Registry,
-        table: Table,
+        index: SessionIndex,
     ) -> None:
         self._service_url = service_url
         self._store = store
         self._clock = clock
         self._hooks = hooks
         self._registry = registry
-        self._table = table
+        self._index = index
         self.enabled = False
 
     async def start(self) -> None:
@@ -77,9 +77,9 @@ class Billing:
 
     async def terms(self, rail: str, manifest_id: str, holder: str) -> Terms | None:
         """The terms of an open session, or of a manifest that can still open one."""
-        if manifest_id not in self._table.open:
+        if manifest_id not in self._index.open:
             await self._store.sync()
-        if (session := self._table.open.get(manifest_id)) is not None:
+        if (session := self._index.open.get(manifest_id)) is not None:
             terms = session.terms
             return terms if terms and (terms.rail, terms.holder) == (rail, holder) else None
         terms = self._manifests.read(rail, manifest_id, holder, self._registry.runners)

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 Work = Callable[[], Awaitable[object]]
 
 
-class Duties:
+class Tasks:
     def __init__(self) -> None:
         self._waiting: list[Work] | None = []
         self._tasks: set[asyncio.Task[None]] = set()

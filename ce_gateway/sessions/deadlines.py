@@ -7,7 +7,7 @@ from ce_gateway.sessions.session import Session
 LOOK_AHEAD_MS = 5000
 
 
-class Agenda:
+class Deadlines:
     """A session's `due` may be set freely while it is due. Otherwise only `hasten` lowers it."""
 
     def __init__(self, sessions: Mapping[str, Session]) -> None:

@@ -13,7 +13,7 @@ from ce_gateway.routing import shielded
 from ce_gateway.runners.o2r import O2R
 from ce_gateway.runners.spec import PERSISTENT
 from ce_gateway.runtime.clock import Clock
-from ce_gateway.sessions.index import Table, released
+from ce_gateway.sessions.index import SessionIndex, released
 from ce_gateway.sessions.session import Session, SessionRecord, encode_record, stored_record
 from ce_gateway.sessions.slots import give_back_shared
 from ce_gateway.store import Store, Transaction
@@ -24,10 +24,10 @@ RETRY_SECONDS = 0.5
 
 
 class Endings:
-    def __init__(self, store: Store, clock: Clock, table: Table, events: O2R) -> None:
+    def __init__(self, store: Store, clock: Clock, index: SessionIndex, events: O2R) -> None:
         self._store = store
         self._clock = clock
-        self._table = table
+        self._index = index
         self._o2r = events
         self._finishing: set[asyncio.Task[None]] = set()
 
@@ -65,7 +65,7 @@ class Endings:
 
         async def commit() -> None:
             if (record := await self._store.transact(end)) is not None:
-                self._table.ended(session, record)
+                self._index.ended(session, record)
 
         await shielded(commit())
 
@@ -117,8 +117,8 @@ class Endings:
         record = session.record
         if not record.reason:
             record.reason, record.charged = reason, record.charge(0, served)
-            self._table.vanish(session, record)
-            self._table.ended(session, record)
+            self._index.vanish(session, record)
+            self._index.ended(session, record)
 
     def _in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)

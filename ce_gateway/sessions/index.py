@@ -15,7 +15,7 @@ from ce_gateway.runners.runner import Runner
 from ce_gateway.runners.spec import PERSISTENT, RunnerSpec
 from ce_gateway.runtime.clock import Clock
 from ce_gateway.runtime.ids import abridged
-from ce_gateway.sessions.deadlines import Agenda
+from ce_gateway.sessions.deadlines import Deadlines
 from ce_gateway.sessions.session import (
     Session,
     SessionEnded,
@@ -42,7 +42,7 @@ def released(record: SessionRecord) -> bytes:
     return o2r.event("released", record.id, reason=record.reason)
 
 
-class Table:
+class SessionIndex:
     def __init__(
         self,
         store: Store,
@@ -68,7 +68,7 @@ class Table:
         )
         self.open: dict[str, Session] = {}
         self.stored: dict[str, Session] = {}
-        self.agenda = Agenda(self.stored)
+        self.deadlines = Deadlines(self.stored)
         #: Sessions that hold a slot here while their transaction runs, by token.
         self.opening: dict[str, Session] = {}
         #: Sessions that the store took although their transaction reported a fault.
@@ -115,7 +115,7 @@ class Table:
         self.open[session.id] = session
         if session.stored:
             self.stored[session.id] = session
-            self.agenda.hasten(session)
+            self.deadlines.hasten(session)
             session.active_at = self._clock.now()
             self._index(session, None, session.record)
 
@@ -166,7 +166,7 @@ class Table:
 
     def update(self, session: Session, record: SessionRecord) -> None:
         old, session.record = session.record, record
-        self.agenda.hasten(session)
+        self.deadlines.hasten(session)
         self._index(session, old, record)
         if session.funded is not None:
             session.funded.set()

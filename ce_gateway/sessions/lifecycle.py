@@ -19,7 +19,7 @@ from ce_gateway.runners.spec import PERSISTENT
 from ce_gateway.runtime.clock import Clock
 from ce_gateway.runtime.ids import random_id
 from ce_gateway.sessions.endings import Endings
-from ce_gateway.sessions.index import Table, reserved
+from ce_gateway.sessions.index import SessionIndex, reserved
 from ce_gateway.sessions.session import (
     Account,
     Session,
@@ -46,7 +46,7 @@ class Sessions:
         store: Store,
         clock: Clock,
         replicas: Replicas,
-        table: Table,
+        index: SessionIndex,
         slots: Slots,
         endings: Endings,
         events: O2R,
@@ -55,7 +55,7 @@ class Sessions:
         self._store = store
         self._clock = clock
         self._replicas = replicas
-        self._table = table
+        self._index = index
         self._slots = slots
         self._endings = endings
         self._o2r = events
@@ -131,7 +131,7 @@ class Sessions:
                 raise SessionEnded(session.record.reason)
             record = decode_record(encode_record(session.record))
             result = edit(Transaction(lambda key: None), record)
-            self._table.update(session, record)
+            self._index.update(session, record)
             return result
 
         def write(tx: Transaction) -> T:
@@ -146,8 +146,8 @@ class Sessions:
 
     def _open_in_memory(self, runner: Runner) -> Session:
         session = self._take_slot(runner, "", stored=False)
-        self._table.appear(session)
-        self._table.started(session)
+        self._index.appear(session)
+        self._index.started(session)
         return session
 
     def _take_slot(self, runner: Runner, session_id: str, stored: bool) -> Session:
@@ -187,7 +187,7 @@ class Sessions:
                 self._o2r.stage(tx, runner.id, reserved(record))
             return amount
 
-        self._table.opening[record.token] = session
+        self._index.opening[record.token] = session
         return asyncio.ensure_future(self._store.transact(write))
 
     def _committed(
@@ -207,18 +207,18 @@ class Sessions:
                 opened.set_result(None)
 
     def _take_up(self, session: Session, payment: Payment | None, commit: _Commit) -> None:
-        record, table = session.record, self._table
+        record, index = session.record, self._index
         try:
             amount = commit.result()
         except BaseException:
-            if table.opening.pop(record.token, None):
+            if index.opening.pop(record.token, None):
                 self._slots.give_back(record.slots)
-            elif table.open.get(session.id) is session:
-                table.unclaimed.add(session)
+            elif index.open.get(session.id) is session:
+                index.unclaimed.add(session)
             raise
         if not session.stored:
-            table.appear(table.opening.pop(record.token))
-        table.started(session)
+            index.appear(index.opening.pop(record.token))
+        index.started(session)
         if payment is not None and amount is not None:
             self._earned(session, payment, amount)
 

@@ -12,7 +12,7 @@ from ce_gateway.runners.runner import Runner
 from ce_gateway.runners.spec import PERSISTENT
 from ce_gateway.runtime.clock import Clock
 from ce_gateway.sessions.endings import Endings
-from ce_gateway.sessions.index import Table
+from ce_gateway.sessions.index import SessionIndex
 from ce_gateway.sessions.lifecycle import Sessions
 from ce_gateway.sessions.session import Session, SessionRecord
 from ce_gateway.settings.sections import OrchestratorSettings
@@ -31,7 +31,7 @@ class Sweeper:
         clock: Clock,
         replicas: Replicas,
         registry: Registry,
-        table: Table,
+        index: SessionIndex,
         sessions: Sessions,
         endings: Endings,
     ) -> None:
@@ -39,7 +39,7 @@ class Sweeper:
         self._clock = clock
         self._replicas = replicas
         self._registry = registry
-        self._table = table
+        self._index = index
         self._sessions = sessions
         self._endings = endings
         self._grace = settings.store_grace
@@ -60,18 +60,18 @@ class Sweeper:
     def guard(self) -> None:
         """Apart from `sweep`, which waits for the very store whose absence this looks for."""
         if self._store.fault is not None:
-            for session in filter(self.cut_off, self._table.stored.values()):
+            for session in filter(self.cut_off, self._index.stored.values()):
                 session.cut(StoreUnavailable())
 
     async def sweep(self) -> None:
-        table, now = self._table, self._clock.now()
-        for session in list(table.unclaimed):
-            table.unclaimed.discard(session)
+        index, now = self._index, self._clock.now()
+        for session in list(index.unclaimed):
+            index.unclaimed.discard(session)
             self._endings.finish(session, "reservation_failed", served=False)
         work = [
             self._endings.release(session, reason) for session, reason in self._without_runner()
         ]
-        for session in table.agenda.due(now):
+        for session in index.deadlines.due(now):
             if (step := self._review(session, now)) is not None:
                 work.append(step)
         for outcome in await asyncio.gather(*work, return_exceptions=True):
@@ -85,7 +85,7 @@ class Sweeper:
             for runner in self._known
             if runner.departure or (not runner.healthy and runner.failed_checks >= FAILURES_TO_HIDE)
         }
-        found = [each for each in self._table.open.values() if each.runner in lost] if lost else []
+        found = [each for each in self._index.open.values() if each.runner in lost] if lost else []
         self._known -= lost.difference(session.runner for session in found)
         return [(session, session.runner.departure or "runner_unhealthy") for session in found]
 

@@ -1,4 +1,4 @@
-"""One member of a network: its journal, its signals, and whom it trusts."""
+"""One member of a network: its follower, its signals, and whom it trusts."""
 
 import asyncio
 import logging
@@ -21,8 +21,8 @@ from ce_gateway_node.ledger.records import (
     Unknown,
 )
 from ce_gateway_node.ledger.state import Job
-from ce_gateway_node.log import queries as history
-from ce_gateway_node.log.follower import Journal
+from ce_gateway_node.log import queries
+from ce_gateway_node.log.follower import Follower
 from ce_gateway_node.log.ordered import LogUnavailable
 from ce_gateway_node.machine import Machine, listed
 from ce_gateway_node.settings import NodeSettings, node_id
@@ -44,26 +44,26 @@ def read_roots(settings: NodeSettings, data_dir: Path) -> set[str]:
 
 class Node:
     def __init__(
-        self, settings: NodeSettings, data_dir: Path, journal: Journal, machine: Machine
+        self, settings: NodeSettings, data_dir: Path, follower: Follower, machine: Machine
     ) -> None:
         self.settings = settings
-        self.journal = journal
+        self.follower = follower
         self.machine = machine
-        self.identity = journal.identity
-        self.id = journal.identity.id
-        self.state = journal.books.state
-        self.archive = journal.archive
-        self.submit = journal.submit
+        self.identity = follower.identity
+        self.id = follower.identity.id
+        self.state = follower.books.state
+        self.archive = follower.archive
+        self.submit = follower.submit
         self.tunnel_url: str | None = None
         self._data_dir = data_dir
         self._next_signal = 0
         self._jobs_changed = asyncio.Event()
-        journal.observers.append(self._observe)
+        follower.observers.append(self._observe)
 
     async def job(self, job_id: str) -> Job:
         job = await self._find(job_id)
         if job is None:
-            await self.journal.refresh()
+            await self.follower.refresh()
             job = await self._find(job_id)
         if job is None:
             raise Unknown("no job has this id")
@@ -72,7 +72,7 @@ class Node:
     async def own_jobs(self) -> list[Job]:
         """As payer or host, oldest first. One that closes during the read is listed once."""
         own = {j.position: j for j in self.state.jobs.values() if self.id in (j.payer, j.host)}
-        closed = await self.archive.read(partial(history.own_closed_jobs, LISTED_CLOSED_JOBS))
+        closed = await self.archive.read(partial(queries.own_closed_jobs, LISTED_CLOSED_JOBS))
         own |= {job.position: job for job in closed}
         return [own[position] for position in sorted(own)]
 
@@ -106,7 +106,7 @@ class Node:
     ) -> Signal:
         proof = None
         if burn_tx is not None:
-            proof = await self.archive.read(partial(history.burn_proof, self.id, burn_tx))
+            proof = await self.archive.read(partial(queries.burn_proof, self.id, burn_tx))
             if proof is None:
                 raise Invalid(
                     "burn_tx_id_hex must name a confirmed transfer, reward, bid, settlement, "
@@ -120,7 +120,7 @@ class Node:
         return signal
 
     async def announce(self) -> None:
-        # The journal reports a log that is down, and the next announcement makes up for this one.
+        # The follower reports a log that is down, and the next announcement makes up for this one.
         with suppress(LogUnavailable, Invalid):
             await self.signal(self.machine.capabilities(len(self.hosted())))
 
@@ -135,13 +135,13 @@ class Node:
             return
         if grant is None:
             raise Denied(f"{use.ability} needs a grant")
-        now = self.journal.now_ms() // 1000
+        now = self.follower.now_ms() // 1000
         target = Target(self.id, self.machine.tags, roots, self.state.revoked, now)
         grants.authorize(grant, use, target)
 
     async def _find(self, job_id: str) -> Job | None:
         job = self.state.jobs.get(job_id)
-        return job or await self.archive.read(partial(history.closed_job, job_id))
+        return job or await self.archive.read(partial(queries.closed_job, job_id))
 
     def _observe(self, entry: Entry, facts: list[Fact]) -> None:
         body = entry.record.body

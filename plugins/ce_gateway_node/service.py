@@ -13,7 +13,7 @@ from ce_gateway.forwarding import Purpose
 from ce_gateway.gateway import Gateway
 from ce_gateway.metrics import Series
 from ce_gateway.routing import Router
-from ce_gateway_node.api.access import Door
+from ce_gateway_node.api.access import Access
 from ce_gateway_node.api.jobs import JobsApi
 from ce_gateway_node.api.money import LedgerApi
 from ce_gateway_node.api.signals import SignalsApi
@@ -26,7 +26,7 @@ from ce_gateway_node.ledger.records import Genesis, InsufficientFunds, Invalid, 
 from ce_gateway_node.ledger.rules import BlockFull
 from ce_gateway_node.ledger.state import Stage
 from ce_gateway_node.log.archive import FILE, Archive
-from ce_gateway_node.log.follower import Journal
+from ce_gateway_node.log.follower import Follower
 from ce_gateway_node.log.ordered import FileLog, Log, LogUnavailable
 from ce_gateway_node.log.sealer import seal_forever
 from ce_gateway_node.machine import Machine
@@ -54,7 +54,9 @@ async def start(gateway: Gateway, settings: NodeSettings) -> None:
         raise ConfigError(str(error)) from None
     identity, machine = ensure_identity(data_dir), Machine.measure(settings, data_dir)
     router = gateway.router("node", errors=_STATUSES)
-    gateway.listen("node", settings, Door(router, api_token(data_dir, identity), settings), router)
+    gateway.listen(
+        "node", settings, Access(router, api_token(data_dir, identity), settings), router
+    )
 
     archive = await Archive.open(data_dir, identity.id)
     gateway.on_close(archive.close)
@@ -66,11 +68,11 @@ async def start(gateway: Gateway, settings: NodeSettings) -> None:
         await gateway.protect(engine.host, engine.port or 2375)
     shared = await _open_log(gateway, settings, data_dir)
     gateway.on_close(shared.close)
-    journal = Journal(shared, archive, identity, settings.log_timeout, gateway.metrics)
-    gateway.on_close(journal.close)
+    follower = Follower(shared, archive, identity, settings.log_timeout, gateway.metrics)
+    gateway.on_close(follower.close)
     try:
-        await journal.join(Genesis(round(settings.block_interval * 1000), settings.burn_bps))
-        node = Node(settings, data_dir, journal, machine)
+        await follower.join(Genesis(round(settings.block_interval * 1000), settings.burn_bps))
+        node = Node(settings, data_dir, follower, machine)
         _require_same_rules(node)
         host = _serve(gateway, node, router)
         await host.check_engine()
@@ -109,7 +111,7 @@ def _require_same_rules(node: Node) -> None:
 def _serve(gateway: Gateway, node: Node, router: Router) -> Host:
     settings = node.settings
     streams = Streams(node.archive, settings.keep_alive_interval, gateway.metrics)
-    node.journal.observers.append(streams.observe)
+    node.follower.observers.append(streams.observe)
     host = Host(node)
     mesh = Mesh(node, host)
     purpose = Purpose("tunnel", "node.tunnel_grants", settings.tunnel_grants)
@@ -127,7 +129,7 @@ def _serve(gateway: Gateway, node: Node, router: Router) -> Host:
     LedgerApi(node, router)
     JobsApi(node, host, mesh, tunnels, router)
 
-    gateway.spawn(partial(seal_forever, node.journal))
+    gateway.spawn(partial(seal_forever, node.follower))
     gateway.spawn(host.work)
     gateway.every(CHECK_SECONDS, host.check_engine, delay=True)
     gateway.every(settings.announce_interval, node.announce, delay=True)
@@ -136,14 +138,14 @@ def _serve(gateway: Gateway, node: Node, router: Router) -> Host:
 
 
 def _watch(gateway: Gateway, node: Node, host: Host) -> None:
-    faults = node.journal.faults
+    faults = node.follower.faults
 
     async def save() -> None:
         try:
             await node.archive.save()
             faults.pop("save", None)
         except sqlite3.Error as error:
-            node.journal.note("save", LogUnavailable(f"cannot write {FILE}: {error}"))
+            node.follower.note("save", LogUnavailable(f"cannot write {FILE}: {error}"))
 
     gateway.every(0.25, save)
     gateway.readiness("node", lambda: next(iter(faults.values()), None))

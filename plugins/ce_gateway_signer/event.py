@@ -9,7 +9,7 @@ from typing import Any
 
 from ce_gateway_signer.fees import OPENING_SECONDS
 from ce_gateway_signer.order import Order
-from ce_gateway_signer.state import State
+from ce_gateway_signer.state import PaymentState
 from ce_gateway_tickets.protocol.keys import checksummed
 
 EPOCH = datetime.fromtimestamp(0, UTC)
@@ -29,7 +29,12 @@ def usd_text(wei: Fraction, wei_per_usd: Fraction) -> str:
 
 
 def payment_event(
-    order: Order, state: State, payer: bytes, previous: datetime, tickets: int, balance: Fraction
+    order: Order,
+    state: PaymentState,
+    payer: bytes,
+    previous: datetime,
+    tickets: int,
+    balance: Fraction,
 ) -> dict[str, Any]:
     now = state.last_update
     seconds: Decimal | int = OPENING_SECONDS if order.kind == "live" else 0

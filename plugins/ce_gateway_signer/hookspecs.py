@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from multidict import CIMultiDictProxy
 
     from ce_gateway_signer.approval import Approval
-    from ce_gateway_signer.state import State
+    from ce_gateway_signer.state import PaymentState
 
 
 @hookspec
@@ -20,7 +20,9 @@ def signer_started(address: str) -> None:
 
 
 @hookspec
-def authorize_signing(headers: CIMultiDictProxy[str], state: State) -> Approval | bool | None:
+def authorize_signing(
+    headers: CIMultiDictProxy[str], state: PaymentState
+) -> Approval | bool | None:
     """A payment is within every limit, and nothing is signed. `state` already includes it.
 
     Every plugin is asked. Raise `Refusal`, or return False for a 403.

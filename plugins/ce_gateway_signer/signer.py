@@ -18,7 +18,7 @@ from ce_gateway_signer.funds import Backing
 from ce_gateway_signer.order import Order, read_ceiling
 from ce_gateway_signer.settings import SignerSettings
 from ce_gateway_signer.signatures import Signatures
-from ce_gateway_signer.state import State, open_state
+from ce_gateway_signer.state import PaymentState, open_state
 from ce_gateway_tickets.chain.interface import ChainUnavailable
 from ce_gateway_tickets.chain.network import Network
 from ce_gateway_tickets.protocol import wire
@@ -108,7 +108,7 @@ class Signer:
             raise too_dear("the signer's ceiling in USD")
         return wei_per_usd
 
-    def _continued(self, order: Order) -> State:
+    def _continued(self, order: Order) -> PaymentState:
         state = open_state(order.state, order.state_signature, self._signatures.address)
         for name, signed, given in (
             ("orchestrator", state.orchestrator_address, f"0x{order.params.recipient.hex()}"),
@@ -133,7 +133,9 @@ class Signer:
         if _above(ev, self._settings.max_ticket_ev):
             raise invalid("a ticket is worth more than the signer's max_ticket_ev", "exposure")
 
-    async def _authorize(self, order: Order, state: State, headers: CIMultiDictProxy[str]) -> None:
+    async def _authorize(
+        self, order: Order, state: PaymentState, headers: CIMultiDictProxy[str]
+    ) -> None:
         established, granted = state.auth_id, ""
         authorizers = self._hooks.authorize_signing.implementations
         for plugin in authorizers:
@@ -164,7 +166,7 @@ class Signer:
         if fault:
             raise Refusal(500, fault, reason="funds_changed")
 
-    async def _sign(self, order: Order, state: State, nonces: range) -> dict[str, object]:
+    async def _sign(self, order: Order, state: PaymentState, nonces: range) -> dict[str, object]:
         payer, encoded = self._signatures.address, msgspec.json.encode(state)
         hashes = order.params.ticket_hashes(payer, nonces)
         *tickets, segment, seal = await self._signatures.sign(
@@ -182,11 +184,11 @@ def _above(amount: Fraction, limit: int) -> bool:
     return amount.numerator > limit * amount.denominator
 
 
-def _advanced(state: State | None, order: Order, now: datetime) -> tuple[State, int]:
+def _advanced(state: PaymentState | None, order: Order, now: datetime) -> tuple[PaymentState, int]:
     """The session's state as of now, and the units to bill."""
     randomness = f"0x{order.params.rand_hash.hex()}"
     if state is None:
-        state = State(
+        state = PaymentState(
             state_id=os.urandom(16).hex(),
             pm_session_id=randomness,
             last_update=now,

@@ -13,7 +13,7 @@ VERSION = 1
 Kind = Literal["live", "fixed"]
 
 
-class State(msgspec.Struct, rename="pascal", kw_only=True):
+class PaymentState(msgspec.Struct, rename="pascal", kw_only=True):
     """The JSON names are the Livepeer node's, and webhooks read them."""
 
     version: int = VERSION
@@ -42,10 +42,10 @@ class State(msgspec.Struct, rename="pascal", kw_only=True):
     fee_usd: str | None = field(name="FeeUSD", default=None)
 
 
-_decode = msgspec.json.Decoder(State).decode
+_decode = msgspec.json.Decoder(PaymentState).decode
 
 
-def open_state(signed: bytes, signature: bytes, signer: bytes) -> State:
+def open_state(signed: bytes, signature: bytes, signer: bytes) -> PaymentState:
     if recover(signed, signature) != signer:
         raise invalid("the state is not signed by this signer; pass it unchanged", "bad_state")
     try:

@@ -18,7 +18,7 @@ from ce_gateway.settings import http_url
 from ce_gateway_signer.approval import AUTH_ID, Approval
 from ce_gateway_signer.header_file import parse_headers
 from ce_gateway_signer.order import members, read_ceiling, text
-from ce_gateway_signer.state import Kind, State
+from ce_gateway_signer.state import Kind, PaymentState
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,9 @@ class Webhook:
         ).labels()
 
     @hookimpl
-    async def authorize_signing(self, headers: CIMultiDictProxy[str], state: State) -> Approval:
+    async def authorize_signing(
+        self, headers: CIMultiDictProxy[str], state: PaymentState
+    ) -> Approval:
         claim = _readable(headers.get(AUTH_ID, ""))
         cached = state.auth_policy == self._policy and state.auth_expiry > time.time()
         # A session with no identity would take on a claim that the webhook has never seen.
@@ -72,7 +74,7 @@ class Webhook:
         state.auth_claim = claim
         return Approval(decision.auth_id, ceiling)
 
-    async def _ask(self, headers: CIMultiDictProxy[str], state: State) -> Decision:
+    async def _ask(self, headers: CIMultiDictProxy[str], state: PaymentState) -> Decision:
         listed: dict[str, list[str]] = {}
         for name, value in headers.items():
             # Webhooks written in Go look names up in this spelling.

@@ -3,8 +3,7 @@ import sqlite3
 
 import pytest
 
-from ce_gateway.database import Database
-from ce_gateway.database import group_commit as groups
+from ce_gateway.database import Database, group_commit
 
 MIGRATIONS = [["CREATE TABLE numbers (n INT UNIQUE)"]]
 
@@ -44,8 +43,8 @@ async def test_a_job_that_fails_is_undone_and_spares_its_group(database):
 
 
 async def test_jobs_keep_their_order_across_groups_and_a_full_queue_refuses(database, monkeypatch):
-    limit = 2 * groups.MAX_GROUP + 1
-    monkeypatch.setattr(groups, "MAX_WAITING", limit)
+    limit = 2 * group_commit.MAX_GROUP + 1
+    monkeypatch.setattr(group_commit, "MAX_WAITING", limit)
     jobs = (insert(database, number) for number in range(limit + 1))
     *taken, refused = await asyncio.gather(*jobs, return_exceptions=True)
     assert (taken, type(refused)) == ([1] * limit, sqlite3.OperationalError)

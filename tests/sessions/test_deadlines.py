@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from ce_gateway.sessions.deadlines import LOOK_AHEAD_MS, Agenda
+from ce_gateway.sessions.deadlines import LOOK_AHEAD_MS, Deadlines
 from ce_gateway.sessions.session import Session, SessionRecord
 
 
@@ -13,19 +13,19 @@ def session(name):
 @pytest.mark.parametrize("seed", range(10))
 def test_the_agenda_finds_what_a_walk_over_every_session_would(seed):
     rng, stored, now, found = random.Random(seed), {}, 0, 0
-    agenda = Agenda(stored)
+    deadlines = Deadlines(stored)
     for _ in range(1000):
         name, action = str(rng.randrange(60)), rng.random()
         if action < 0.3:
             stored[name] = session(name)
-            agenda.hasten(stored[name])
+            deadlines.hasten(stored[name])
         elif action < 0.4:
             stored.pop(name, None)
         elif action < 0.5 and name in stored:
-            agenda.hasten(stored[name])
+            deadlines.hasten(stored[name])
         # Service time can leap after an outage, or go back to its last stored reading.
         now = max(0, now + rng.choice([0, 250, 250, 250, 250, -3000, LOOK_AHEAD_MS]))
-        due = agenda.due(now)
+        due = deadlines.due(now)
         assert len(due) == len(set(due))
         assert set(due) == {each for each in stored.values() if each.due <= now}
         found += len(due)

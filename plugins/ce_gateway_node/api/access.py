@@ -28,7 +28,7 @@ def cors(request: web.BaseRequest) -> dict[str, str]:
     }
 
 
-class Door:
+class Access:
     def __init__(self, router: Router, token: str, settings: NodeSettings) -> None:
         self._router = router
         self._expected = f"Bearer {token}".encode()

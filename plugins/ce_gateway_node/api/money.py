@@ -10,7 +10,7 @@ from ce_gateway_node.api import fields
 from ce_gateway_node.api.fields import Amount, amount, hex_id
 from ce_gateway_node.identity import receipt_message
 from ce_gateway_node.ledger import records as r
-from ce_gateway_node.log import queries as history
+from ce_gateway_node.log import queries
 from ce_gateway_node.node import Node
 
 DEFAULT_PAGE, MAX_PAGE = 100, 500
@@ -102,14 +102,14 @@ class LedgerApi:
         return await created(self._node, request, "tx_id", transfer)
 
     async def history(self, request: web.BaseRequest, node_id: str) -> web.Response:
-        query = partial(history.standing, hex_id("node_id", node_id), self._node.state.chain.height)
+        query = partial(queries.standing, hex_id("node_id", node_id), self._node.state.chain.height)
         return json_response(await self._node.archive.read(query))
 
     async def transactions(self, request: web.BaseRequest, node_id: str) -> web.Response:
         tip = self._node.state.chain.height
         limit = min(max(fields.query_number(request, "limit", DEFAULT_PAGE), 1), MAX_PAGE)
         highest = min(fields.query_number(request, "before", tip + 1) - 1, tip)
-        query = partial(history.page, hex_id("node_id", node_id), highest, limit)
+        query = partial(queries.page, hex_id("node_id", node_id), highest, limit)
         return json_response(await self._node.archive.read(query))
 
     async def list_channels(self, request: web.BaseRequest) -> web.Response:

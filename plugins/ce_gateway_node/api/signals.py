@@ -13,7 +13,7 @@ from ce_gateway_node.api.fields import field, hex_id
 from ce_gateway_node.api.streams import Streams
 from ce_gateway_node.ledger.records import MAX_PAYLOAD, Capabilities
 from ce_gateway_node.ledger.signals import signal_id
-from ce_gateway_node.log import queries as history
+from ce_gateway_node.log import queries
 from ce_gateway_node.node import Node
 
 LISTED_SIGNALS = 100
@@ -54,7 +54,7 @@ class SignalsApi:
         )
 
     async def list_signals(self, request: web.BaseRequest) -> web.Response:
-        signals = await self._node.archive.read(partial(history.last_signals, LISTED_SIGNALS))
+        signals = await self._node.archive.read(partial(queries.last_signals, LISTED_SIGNALS))
         return json_response([Raw(each) for each in signals])
 
     async def send_signal(self, request: web.BaseRequest) -> web.Response:
@@ -65,8 +65,8 @@ class SignalsApi:
             text = f"payload_hex: a payload is at most {MAX_PAYLOAD} bytes"
             raise Refusal(400, text, reason="bad_field")
         burn = hex_id("burn_tx_id_hex", asked.burn_tx_id_hex) if asked.burn_tx_id_hex else None
-        # The journal lets any signal past its limit, for the sake of announcements.
-        self._node.journal.require_room()
+        # The follower lets any signal past its limit, for the sake of announcements.
+        self._node.follower.require_room()
         signal = await self._node.signal(asked.capabilities or [], to, payload, burn)
         return json_response({"id": signal_id(self._node.id, signal), "nonce": signal.nonce}, 202)
 

@@ -32,7 +32,7 @@ class Host:
         self.fault: str | None = "starting" if settings.host_jobs else NOT_HOSTING
         self._runs: dict[str, Run] = {}
         self._woken = asyncio.Event()
-        node.journal.observers.append(self._observe)
+        node.follower.observers.append(self._observe)
 
     async def close(self) -> None:
         runs = [run.task for run in self._runs.values()]
@@ -141,7 +141,7 @@ class Host:
                 return str(denial)
         if self.fault:
             return self.fault
-        if jobs.expired(node.journal.books, job):
+        if jobs.expired(node.follower.books, job):
             return "the bid has expired"
         if work.cpu_cores > cores or work.mem_mb > memory:
             return f"the host has room for {cores} cores and {memory} MiB"

@@ -36,7 +36,7 @@ class Mesh:
         self._host = host
         self._timeout = node.settings.mesh_timeout
         self._answering: set[asyncio.Task[None]] = set()
-        node.journal.observers.append(self._observe)
+        node.follower.observers.append(self._observe)
 
     async def close(self) -> None:
         for task in self._answering:
@@ -57,7 +57,7 @@ class Mesh:
     async def withdraw_unanswered(self) -> None:
         """Unlock deployments whose caller left, or whose process died, before any answer."""
         node = self._node
-        sent_by = node.journal.now_ms() - self._timeout * 1000
+        sent_by = node.follower.now_ms() - self._timeout * 1000
         for job in list(node.state.jobs.values()):
             if job.payer == node.id and job.deployed and job.waiting and job.created_ms < sent_by:
                 with suppress(Invalid, LogUnavailable):
@@ -74,7 +74,7 @@ class Mesh:
                 replies[reply.request] = reply.refusal
                 replied.set()
 
-        self._node.journal.observers.append(collect)
+        self._node.follower.observers.append(collect)
         try:
             asked = await self._node.submit(request)
             async with asyncio.timeout(self._timeout):
@@ -84,7 +84,7 @@ class Mesh:
         except TimeoutError:
             raise _unanswered() from None
         finally:
-            self._node.journal.observers.remove(collect)
+            self._node.follower.observers.remove(collect)
         if (refusal := replies[asked]) is not None:
             raise _rejected(refusal)
 
@@ -92,7 +92,7 @@ class Mesh:
         kill, node = entry.record.body, self._node
         if not isinstance(kill, Kill) or kill.host != node.id:
             return
-        wanted = node.journal.now_ms() <= entry.time_ms + kill.timeout_ms
+        wanted = node.follower.now_ms() <= entry.time_ms + kill.timeout_ms
         if wanted and len(self._answering) < MAX_KILLS:
             task = asyncio.create_task(self._answer(entry, kill))
             self._answering.add(task)

@@ -79,7 +79,7 @@ class Run:
 
     async def _supervise(self, engine: Engine) -> int:
         """Bill until the container exits, is stopped or runs out of time. Returns its run time."""
-        job, now_ms = self._job, self._node.journal.now_ms
+        job, now_ms = self._job, self._node.follower.now_ms
         exited = asyncio.create_task(engine.wait(job.container or ""))
         ends = [exited, asyncio.create_task(self.stopping.wait())]
         try:

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ce_gateway_node.ledger.records import Entry, InsufficientFunds, Invalid, NetworkFull, Workload
-from ce_gateway_node.ledger.state import Job, Standing, State
+from ce_gateway_node.ledger.state import Job, NetworkState, Standing
 
 MAX_OPEN_LOCKS = 10_000
 #: Every node holds every open bid in memory. Keys cost nothing, so the network has a limit too.
@@ -71,7 +71,7 @@ def footprint(workload: Workload, grant: str | None) -> int:
 
 
 class Books:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: NetworkState) -> None:
         self.state = state
         #: What has happened since the owner last emptied this list.
         self.facts: list[Fact] = []

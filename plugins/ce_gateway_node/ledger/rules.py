@@ -12,7 +12,7 @@ from ce_gateway_node.ledger import channels, jobs, signals
 from ce_gateway_node.ledger import records as r
 from ce_gateway_node.ledger.books import Block, Books, Effect, Leg, between
 from ce_gateway_node.ledger.records import Entry, Invalid
-from ce_gateway_node.ledger.state import Chain, State
+from ce_gateway_node.ledger.state import Chain, NetworkState
 
 FIRST_REWARD = 1000 * 10**18
 HALVING_BLOCKS = 210_000
@@ -24,13 +24,15 @@ class BlockFull(Invalid):
     pass
 
 
-def founded(entry: Entry) -> State:
+def founded(entry: Entry) -> NetworkState:
     """The state of a new network. Its id is the id of its first record."""
     genesis = entry.record.body
     if not isinstance(genesis, r.Genesis):
         raise Invalid("the network has no first record yet")
     slot = entry.time_ms // genesis.block_ms - 1
-    return State(Chain(entry.id, genesis.block_ms, genesis.burn_bps, hash=entry.id, slot=slot))
+    return NetworkState(
+        Chain(entry.id, genesis.block_ms, genesis.burn_bps, hash=entry.id, slot=slot)
+    )
 
 
 def check(books: Books, entry: Entry) -> Effect:

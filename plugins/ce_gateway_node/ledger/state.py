@@ -132,7 +132,7 @@ class Peer(Struct):
     tunnel_url: str | None = None
 
 
-class State:
+class NetworkState:
     def __init__(self, chain: Chain) -> None:
         self.chain = chain
         self.accounts = Table(Account)

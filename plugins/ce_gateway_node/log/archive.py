@@ -19,7 +19,7 @@ from ce_gateway.database import Database
 from ce_gateway.routing import shielded
 from ce_gateway_node.ledger.books import Block, Fact, Transaction
 from ce_gateway_node.ledger.records import Attempt
-from ce_gateway_node.ledger.state import Chain, Job, State
+from ce_gateway_node.ledger.state import Chain, Job, NetworkState
 
 T = TypeVar("T")
 
@@ -71,7 +71,7 @@ class Archive:
         self._unsaved: list[_Writes] = []
         self._attempts: dict[str, tuple[str, str]] = {}
         self._saving = asyncio.Lock()
-        self.state: State | None = None
+        self.state: NetworkState | None = None
         #: The last record that was read from the log, valid or not.
         self.position, self.record = -1, ""
         self._collected = -1
@@ -163,7 +163,7 @@ class Archive:
             return
         self.owner, self.position, self.record, chain = tip
         self._collected = self.position
-        self.state = State(decode(chain, type=Chain))
+        self.state = NetworkState(decode(chain, type=Chain))
         for kind, table in self.state.tables():
             read = msgspec.json.Decoder(table.row).decode
             rows = db.execute("SELECT key, value FROM state WHERE kind = ?", (kind,))

@@ -12,12 +12,11 @@ from typing import Any
 from ce_gateway import ConfigError
 from ce_gateway.metrics import Metrics
 from ce_gateway_node.identity import Identity
-from ce_gateway_node.ledger import records
-from ce_gateway_node.ledger import rules as ledger
+from ce_gateway_node.ledger import records, rules
 from ce_gateway_node.ledger.books import Books, Fact
 from ce_gateway_node.ledger.records import AnyBody, Attempt, Entry, Genesis, Invalid, Record, Signal
 from ce_gateway_node.ledger.signals import rendered
-from ce_gateway_node.log import queries as history
+from ce_gateway_node.log import queries
 from ce_gateway_node.log.archive import FILE, Archive
 from ce_gateway_node.log.ordered import Appended, Log, LogUnavailable
 
@@ -41,7 +40,7 @@ def _local_ms() -> int:
     return time.time_ns() // 1_000_000
 
 
-class Journal:
+class Follower:
     """Only the log decides a record's fate. An append that seemed to fail may yet be read back, so
     a record stays in flight until it, or a later nonce of ours, has been read.
     """
@@ -165,7 +164,7 @@ class Journal:
         )
         # Judged as the other nodes will read it.
         record, id_ = records.parsed(data), records.record_id(data)
-        ledger.check(self.books, Entry(id_, -1, self.now_ms(), record))
+        rules.check(self.books, Entry(id_, -1, self.now_ms(), record))
         verdict = asyncio.get_running_loop().create_future()
         self._flights[id_] = _Flight(record, _local_ms(), verdict)
         self._outbox.append(data)
@@ -243,7 +242,7 @@ class Journal:
     async def _require_proof(self, sender: str, signal: Signal) -> None:
         """The one rule that needs the history, which the ledger does not hold."""
         if proof := signal.proof:
-            if proof != await self.archive.read(partial(history.burn_proof, sender, proof.tx_id)):
+            if proof != await self.archive.read(partial(queries.burn_proof, sender, proof.tx_id)):
                 raise Invalid("the burn proof names no confirmed transaction of the sender")
             # Signals are large, so subscribers get a turn between them.
             await asyncio.sleep(0)
@@ -251,10 +250,10 @@ class Journal:
     def _apply(self, entry: Entry) -> None:
         archive, record = self.archive, entry.record
         if archive.state is None:
-            archive.state = ledger.founded(entry)
+            archive.state = rules.founded(entry)
             self.books = Books(archive.state)
             return
-        ledger.apply(self.books, entry)
+        rules.apply(self.books, entry)
         self._applied.value += 1
         facts, self.books.facts = self.books.facts, []
         for fact in facts:

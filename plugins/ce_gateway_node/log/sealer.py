@@ -4,14 +4,14 @@ import asyncio
 from contextlib import suppress
 
 from ce_gateway_node.ledger.records import Invalid, Seal
-from ce_gateway_node.ledger.state import State
-from ce_gateway_node.log.follower import Journal
+from ce_gateway_node.ledger.state import NetworkState
+from ce_gateway_node.log.follower import Follower
 from ce_gateway_node.log.ordered import LogUnavailable
 
 LIVE_MS = 180_000
 
 
-def turn_ms(state: State, node: str, slot: int) -> int:
+def turn_ms(state: NetworkState, node: str, slot: int) -> int:
     """When `node` seals `slot`, if no other has."""
     length = state.chain.block_ms
     since = slot * length - LIVE_MS
@@ -20,18 +20,18 @@ def turn_ms(state: State, node: str, slot: int) -> int:
     return slot * length + length * rank // len(live)
 
 
-async def seal_forever(journal: Journal) -> None:
-    state = journal.books.state
+async def seal_forever(follower: Follower) -> None:
+    state = follower.books.state
     while True:
-        now, length = journal.now_ms(), state.chain.block_ms
+        now, length = follower.now_ms(), state.chain.block_ms
         slot = now // length
         sealed = slot <= state.chain.slot
-        turn = (slot + 1) * length if sealed else turn_ms(state, journal.identity.id, slot)
+        turn = (slot + 1) * length if sealed else turn_ms(state, follower.identity.id, slot)
         if now < turn:
             await asyncio.sleep((turn - now) / 1000)
             continue
         # Past the slot's end the seal is worthless, so its verdict is not waited for.
         with suppress(Invalid, LogUnavailable, TimeoutError):
             async with asyncio.timeout(length / 1000):
-                await journal.submit(Seal(slot))
+                await follower.submit(Seal(slot))
         await asyncio.sleep(0.001)

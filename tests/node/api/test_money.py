@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from ce_gateway_node.log import queries as history
+from ce_gateway_node.log import queries
 from tests.support.node import CREDIT, StillNetwork
 
 NOBODY = "ab" * 32
@@ -207,7 +207,7 @@ async def test_history_counts_all_time_and_a_window(still, payer, peer, monkeypa
         "window_blocks": 259200,
         "window_partial": True,
     }
-    monkeypatch.setattr(history, "WINDOW_BLOCKS", 5)
+    monkeypatch.setattr(queries, "WINDOW_BLOCKS", 5)
     await pay_by_channel(still, payer, peer, 1000)
     await pay_by_channel(still, payer, peer, 200)
     await still.seal(2)

@@ -9,7 +9,7 @@ import pytest
 
 from ce_gateway_node.identity import Identity, receipt_message, settlement_message
 from ce_gateway_node.ledger import records as r
-from ce_gateway_node.ledger import rules as ledger
+from ce_gateway_node.ledger import rules
 from ce_gateway_node.ledger.books import Books, Transaction
 from ce_gateway_node.ledger.state import Peer
 from ce_gateway_node.log import sealer
@@ -22,7 +22,7 @@ WORK = r.Workload(image="a", cpu_cores=1, mem_mb=8, duration_secs=5)
 
 def founded(burn_bps=100):
     genesis = r.Record(IDS[0], 1, r.Genesis(1000, burn_bps))
-    return Books(ledger.founded(r.Entry("00" * 32, 0, 0, genesis)))
+    return Books(rules.founded(r.Entry("00" * 32, 0, 0, genesis)))
 
 
 def snapshot(state):
@@ -99,7 +99,7 @@ def require_sound(state):
 @pytest.mark.parametrize("seed", range(6))
 async def test_random_histories_keep_every_sum_and_replay_alike(seed, tmp_path, monkeypatch):
     monkeypatch.setattr("ce_gateway_node.ledger.jobs.EXPIRY_BLOCKS", 30)
-    monkeypatch.setattr(ledger, "UNBOND_BLOCKS", 3)
+    monkeypatch.setattr(rules, "UNBOND_BLOCKS", 3)
     chance, burn = random.Random(seed), [100, 8000, 10_000][seed % 3]
     books, entries, now, drawn, limits = founded(burn), [], 0, Counter(), {}
     for position in range(1, 2500):
@@ -113,7 +113,7 @@ async def test_random_histories_keep_every_sum_and_replay_alike(seed, tmp_path, 
         entries.append(entry := r.Entry(f"{position:064x}", position, now, record))
         before, seen = money(books.state), len(books.facts)
         try:
-            ledger.apply(books, entry)
+            rules.apply(books, entry)
         except r.Invalid:
             assert (money(books.state), len(books.facts)) == (before, seen)
             continue
@@ -135,7 +135,7 @@ async def test_random_histories_keep_every_sum_and_replay_alike(seed, tmp_path, 
     archive.state = founded(burn).state
     for entry in entries:
         with contextlib.suppress(r.Invalid):
-            ledger.apply(Books(archive.state), entry)
+            rules.apply(Books(archive.state), entry)
         archive.position = entry.position
         if chance.random() < 0.004:
             await archive.close()
@@ -146,7 +146,7 @@ async def test_random_histories_keep_every_sum_and_replay_alike(seed, tmp_path, 
 
 def seal(books, signer, slot, time_ms):
     nonce = books.state.accounts.view(signer).nonce + 1
-    ledger.apply(books, r.Entry("11" * 32, 1, time_ms, r.Record(signer, nonce, r.Seal(slot))))
+    rules.apply(books, r.Entry("11" * 32, 1, time_ms, r.Record(signer, nonce, r.Seal(slot))))
 
 
 def test_only_the_first_seal_appended_in_its_slot_earns_the_reward():
@@ -188,20 +188,20 @@ def test_a_host_cannot_bill_ahead_of_the_logs_clock():
         (host, r.Heartbeat(job, 5000), 3000),
     ]
     for nonce, (signer, body, time_ms) in enumerate(steps, 2):
-        ledger.apply(books, r.Entry(job, nonce, time_ms, r.Record(signer, nonce, body)))
+        rules.apply(books, r.Entry(job, nonce, time_ms, r.Record(signer, nonce, body)))
     assert (books.state.jobs[job].paid, books.state.accounts[host].balance) == (200, 198)
 
 
 def test_a_full_block_refuses_transactions_and_still_seals(monkeypatch):
-    monkeypatch.setattr(ledger, "MAX_BLOCK_TRANSACTIONS", 3)
+    monkeypatch.setattr(rules, "MAX_BLOCK_TRANSACTIONS", 3)
     books = founded()
     seal(books, IDS[0], 0, 0)
     entries = [
         r.Entry("33" * 32, n, 0, r.Record(IDS[0], n, r.Transfer(IDS[1], 1))) for n in (2, 3, 4)
     ]
-    ledger.apply(books, entries[0])
-    ledger.apply(books, entries[1])
-    with pytest.raises(ledger.BlockFull):
-        ledger.apply(books, entries[2])
+    rules.apply(books, entries[0])
+    rules.apply(books, entries[1])
+    with pytest.raises(rules.BlockFull):
+        rules.apply(books, entries[2])
     seal(books, IDS[0], 1, 1000)
     assert books.facts[-1].tx_count == 3

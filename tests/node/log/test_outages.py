@@ -5,9 +5,8 @@ import asyncio
 import pytest
 
 from ce_gateway_node.hosting.engine import Engine, EngineDown
-from ce_gateway_node.ledger import records
-from ce_gateway_node.ledger import rules as ledger
-from ce_gateway_node.log import follower as journal
+from ce_gateway_node.ledger import records, rules
+from ce_gateway_node.log import follower
 from ce_gateway_node.log.ordered import FileLog, LogUnavailable
 from tests.support.node import CREDIT
 from tests.support.podman import IMAGE
@@ -71,14 +70,14 @@ async def test_a_full_block_delays_the_last_heartbeat_and_does_not_lose_it(
     still, payer, podman, monkeypatch
 ):
     host = await still.node(**podman.hosting, roots=[payer.id])
-    judged, check = [], ledger.check
+    judged, check = [], rules.check
 
     def noted(books, entry):
         judged.append(type(entry.record.body))
         return check(books, entry)
 
-    monkeypatch.setattr(ledger, "check", noted)
-    monkeypatch.setattr(ledger, "MAX_BLOCK_TRANSACTIONS", 2)
+    monkeypatch.setattr(rules, "check", noted)
+    monkeypatch.setattr(rules, "MAX_BLOCK_TRANSACTIONS", 2)
     deployment = WORK | {"node_id": host.id, "duration_secs": 1, "bid": CREDIT}
     job = (await payer.post("/mesh-deploy", deployment))["job_id"]
     await podman.gone(job)
@@ -89,7 +88,7 @@ async def test_a_full_block_delays_the_last_heartbeat_and_does_not_lose_it(
 
 async def test_signals_count_against_the_limit_on_waiting_writes(still, monkeypatch):
     node = await still.node(log_timeout="2s")
-    monkeypatch.setattr(journal, "MAX_IN_FLIGHT", 2)
+    monkeypatch.setattr(follower, "MAX_IN_FLIGHT", 2)
     late = withhold(monkeypatch, "Signal")
     calls = (node.call("POST", "/signals/send", {"to": "broadcast"}) for _ in range(5))
     assert [answer.status for answer in await asyncio.gather(*calls)] == [503] * 5
