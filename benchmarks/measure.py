@@ -97,14 +97,14 @@ def gateway(
     settings: Mapping[str, object],
     env: Mapping[str, str] | None = None,
     core: int = TESTED_CORE,
+    command: Sequence[object] = (sys.executable, "-m", "ce_gateway"),
 ) -> Iterator[GatewayUnderTest]:
     """`ce-gateway run` as shipped, metrics on. `settings` has the shape of the file."""
     folder.mkdir(parents=True, exist_ok=True)
     file, log = folder / "gateway.toml", folder / "log"
     table = {"admin": {"listen": "127.0.0.1:0"}, **settings}
     file.write_text("".join(f"{key} = {_toml(value)}\n" for key, value in table.items()))
-    command = [sys.executable, "-m", "ce_gateway", "run", "--config", file]
-    with running(command, log, core, env) as process:
+    with running([*command, "run", "--config", file], log, core, env) as process:
         deadline = time.monotonic() + 120
         while "the gateway is ready" not in log.read_text():
             if process.poll() is not None or time.monotonic() > deadline:

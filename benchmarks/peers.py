@@ -121,7 +121,12 @@ def mitmproxy(folder: Path, upstream: str) -> Iterator[Peer]:
 
 @contextmanager
 def ours(
-    folder: Path, upstream: str, way: str = "session", runners: int = 1, sessions: int = 1
+    folder: Path,
+    upstream: str,
+    way: str = "session",
+    runners: int = 1,
+    sessions: int = 1,
+    **options: Any,
 ) -> Iterator[Peer]:
     """The gateway with metrics and policy.py. `way` is session, edge or single-shot."""
     folder = folder / f"gateway{free_port()}"
@@ -140,7 +145,9 @@ def ours(
             "session_idle_timeout": "1h",
         },
     }
-    with gateway(folder, settings, {"CE_GATEWAY_ORCHESTRATOR__BOOTSTRAP_SECRET": SECRET}) as tested:
+    with gateway(
+        folder, settings, {"CE_GATEWAY_ORCHESTRATOR__BOOTSTRAP_SECRET": SECRET}, **options
+    ) as tested:
         root = tested.urls["orchestrator"]
         if way != "session":
             url = f"{tested.urls['edge']}/app" if way == "edge" else f"{root}/apps/once/app"

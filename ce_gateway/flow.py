@@ -2,21 +2,46 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, Protocol
 from urllib.parse import parse_qsl, unquote
 
 import msgspec
 from multidict import CIMultiDict, MultiDict, MultiDictProxy
 
 from ce_gateway.errors import Refusal
+from ce_gateway.money import Price, Terms
+from ce_gateway.plugins.dispatch import Hooks
 from ce_gateway.runtime.ids import next_serial, request_id
-
-if TYPE_CHECKING:
-    from ce_gateway.runners.runner import Runner
-    from ce_gateway.sessions.session import Session
 
 Kind = Literal["call", "reservation", "trickle", "edge", "relay", "payment", "discovery"]
 Stream = bool | Callable[[bytes], bytes]
+
+
+class RunnerView(Protocol):
+    """What a plugin may read of a runner."""
+
+    id: str
+    app: str
+    mode: str
+    price: Price
+    metadata: str
+
+
+class SessionView(Protocol):
+    """What a plugin may read of a session."""
+
+    id: str
+
+    @property
+    def runner(self) -> RunnerView: ...
+    @property
+    def mode(self) -> str: ...
+    @property
+    def rail(self) -> str | None: ...
+    @property
+    def payer(self) -> str | None: ...
+    @property
+    def terms(self) -> Terms | None: ...
 
 
 class _Record(msgspec.Struct, eq=False):
@@ -71,10 +96,12 @@ class Flow(_Record):
     request: Request
     client_ip: str
     prefix: str = ""
+    #: The hooks that it began with. It keeps them, whatever is loaded or closed meanwhile.
+    hooks: Hooks = msgspec.field(default_factory=Hooks)
     response: Response | None = None
     error: Refusal | None = None
-    runner: "Runner | None" = None
-    session: "Session | None" = None
+    runner: RunnerView | None = None
+    session: SessionView | None = None
     metadata: dict[str, Any] = msgspec.field(default_factory=dict)
     serial: int = msgspec.field(default_factory=next_serial)
 

@@ -1,11 +1,11 @@
 """The data path, for a plugin that proxies requests itself or dials URLs that peers supply."""
 
+from ce_gateway.addresses.destination import Purpose
 from ce_gateway.addresses.paths import split_target
-from ce_gateway.proxy.destinations import Purpose
+from ce_gateway.addresses.target import Target
 from ce_gateway.proxy.exchange import Exchange
 from ce_gateway.proxy.front import Front
-from ce_gateway.proxy.http1.app_side import UpstreamFailed
-from ce_gateway.proxy.http1.pool import Target
+from ce_gateway.proxy.sides import UpstreamFailed
 from ce_gateway.routing.incoming import invite_body, read_some
 
 __all__ = [

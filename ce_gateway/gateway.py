@@ -5,36 +5,55 @@ import fcntl
 import os
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, suppress
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import aiohttp
 from aiohttp import web
 
-from ce_gateway.admin.listener import Admin
+from ce_gateway.addresses.destination import Purpose
 from ce_gateway.config import Config, load_config
-from ce_gateway.edge.listener import Edge
 from ce_gateway.errors import ConfigError
 from ce_gateway.metrics import Metrics
-from ce_gateway.orchestrator.listener import Orchestrator
-from ce_gateway.plugins.dispatch import Hooks, Implementation
+from ce_gateway.money import Terms
+from ce_gateway.plugins.dispatch import Dispatcher, Implementation
 from ce_gateway.plugins.loader import describe
-from ce_gateway.proxy.destinations import GuardedConnector, Purpose
-from ce_gateway.proxy.front import SPARE_DESCRIPTORS, Front, Proxy
-from ce_gateway.proxy.http1.server import Route, Server
+from ce_gateway.proxy.destinations import Guard
+from ce_gateway.proxy.front import Front
+from ce_gateway.proxy.http1.client_side import Incoming
+from ce_gateway.proxy.http1.connection import ResolvingConnector, Route, Server
+from ce_gateway.proxy.http1.pool import Pool
+from ce_gateway.proxy.http1.splice import Splicer
+from ce_gateway.proxy.http1.writes import Writes
+from ce_gateway.proxy.shared import SPARE_DESCRIPTORS, Proxy
 from ce_gateway.routing import Router
 from ce_gateway.routing.json_bodies import limit_recursion
 from ce_gateway.runtime.clock import Clock
 from ce_gateway.runtime.listeners import Listeners
 from ce_gateway.runtime.logs import without_secrets
-from ce_gateway.runtime.tasks import Tasks, Work
+from ce_gateway.runtime.scope import Moment, Scope, current_scope, undo_with_scope
+from ce_gateway.runtime.tasks import Work
 from ce_gateway.settings import Listener
 from ce_gateway.store import Store, StoreUnavailable
 from ce_gateway.store.local import FILE, LocalStore
-from ce_gateway.store.replicas import Replicas
+from ce_gateway.store.replicas import Cluster, Replicas
 
-__all__ = ["Config", "Gateway", "load_config"]
+__all__ = ["Config", "Gateway", "load_config", "undo_with_scope"]
+
+
+class OrchestratorView(Protocol):
+    """What a plugin may use of the orchestrator."""
+
+    routes: Router
+    service_url: str
+
+    @property
+    def withhold(self) -> Callable[..., None]:
+        """Keeps the request headers that it is given from apps. Hooks still see them."""
+
+    async def terms(self, rail: str, manifest_id: str, holder: str = "") -> Terms | None:
+        """The terms of an open session, or of a manifest that can still open one."""
 
 
 class Gateway:
@@ -46,20 +65,28 @@ class Gateway:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.metrics = Metrics()
-        self.hooks = Hooks()
         self.clock = Clock()
-        config.plugins.bind(self.hooks, self.metrics)
-        self.proxy = Proxy(config.core.proxy, self.hooks)
-        self.orchestrator: Orchestrator | None = None
+        self.orchestrator: OrchestratorView | None = None
+        self._dispatcher = Dispatcher(config.plugins.specs, self.metrics)
+        self.hooks = self._dispatcher.live
+        self._own = Scope("")
+        self._scopes = {name: Scope(name) for name in config.plugins.origins}
+        #: In the order of their start. They close in the opposite one.
+        self._started = [self._own]
+        for name, scope in self._scopes.items():
+            with scope.entered():
+                scope.on_undo(self._dispatcher.add(config.plugins.found_in(name)))
+        self._guard = Guard(self.hooks)
+        self._tls = cache(config.core.proxy.client_tls)
+        self._pool = Pool(self._guard, self._tls, Writes(), Splicer())
+        self.proxy = Proxy(config.core.proxy, self._dispatcher, self._pool)
         self._listeners = Listeners()
         #: Each listener's own URL, by role.
         self.urls = self._listeners.urls
         self.addresses = self._listeners.addresses
-        self._tasks = Tasks()
         self._checks: dict[str, Callable[[], str | None]] = {}
-        self._cleanup = AsyncExitStack()
+        self._before_serving, self._on_reload, self._on_drained = Moment(), Moment(), Moment()
         self._locks = AsyncExitStack()
-        self._starting = ""
 
     @cached_property
     def data_dir(self) -> Path:
@@ -80,8 +107,8 @@ class Gateway:
 
     def register(self, plugin: object) -> None:
         """In `startup`: add the `@hookimpl` methods of an object, under the caller's name."""
-        self.config.plugins.extend(self._starting, plugin)
-        self.config.plugins.bind(self.hooks, self.metrics)
+        scope = self._scope
+        scope.on_undo(self._dispatcher.add(self.config.plugins.found_in(scope.plugin, plugin)))
 
     def router(self, role: str, **options: Any) -> Router:
         """A new API. Options: `errors`, `body` and `limit`; see `Router`."""
@@ -104,24 +131,29 @@ class Gateway:
         """
         if router is None:
             router = handler if isinstance(handler, Router) else self.router(role)
-        return self.listen_directly(
-            role, settings, lambda client: handler(client.request()), router
-        )
+        url = self.bind(role, settings)
+        self.serve(role, lambda client: handler(client.request()), router)
+        return url
 
-    def listen_directly(self, role: str, settings: Listener, route: Route, router: Router) -> str:
-        """For the core's own proxies, which save the cost of aiohttp's request object."""
-        server = Server(
-            route, router.reject, self.config.core.proxy.request_header_timeout, self.proxy.writes
-        )
-        # Alone, clients had better queue while we start. Among replicas, go to another.
-        return self._listeners.bind(role, settings, server, queue_clients=not self.store.shared)
+    def bind(self, role: str, settings: Listener) -> str:
+        """`listen` in two steps, for the core's proxies. They need no aiohttp request object."""
+        url = self._listeners.bind(role, settings, self.replicas.queues_clients)
+        self.on_close(partial(self._listeners.close, role))
+        return url
+
+    def serve(self, role: str, route: Route, router: Router) -> None:
+        patience, pool = self.config.core.proxy.request_header_timeout, self._pool
+        server = Server(route, router.reject, patience, pool.writes, pool.splicer, Incoming)
+        self._listeners.attach(role, server)
 
     def client(self, purpose: Purpose | None = None, **options: Any) -> aiohttp.ClientSession:
         """An HTTP client that is closed for you. Give a `purpose` for URLs that peers supply."""
         if purpose is None:
-            connector = aiohttp.TCPConnector(ssl=self.proxy.tls(), limit=0)
+            connector = aiohttp.TCPConnector(ssl=self._tls(), limit=0)
         else:
-            connector = GuardedConnector(self.proxy.guard, purpose, ssl=self.proxy.tls(), limit=0)
+            connector = ResolvingConnector(
+                partial(self._guard.resolved, purpose), ssl=self._tls(), limit=0
+            )
         jar = aiohttp.DummyCookieJar()
         session = aiohttp.ClientSession(connector=connector, cookie_jar=jar, **options)
         self.on_close(session.close)
@@ -129,23 +161,41 @@ class Gateway:
 
     async def protect(self, host: str, port: int) -> None:
         """Put a store's address out of reach of runner, proxy and health URLs."""
-        await self.proxy.guard.protect(host, port)
+        await self._guard.protect(host, port)
 
     def spawn(self, work: Work) -> None:
         """Run `work()` from the end of start-up until shutdown. If it raises, it is restarted."""
-        self._tasks.spawn(work)
+        self._scope.tasks.spawn(work)
 
     def every(self, seconds: float, work: Work, delay: bool = False) -> None:
         """Repeat `work()` with a pause between. With `delay`, the first pause comes first."""
-        self._tasks.every(seconds, work, delay)
+        self._scope.tasks.every(seconds, work, delay)
 
     def readiness(self, name: str, check: Callable[[], str | None]) -> None:
         """`check` says what is wrong with a dependency, or returns None. It must not wait."""
         self._checks[name] = check
+        undo_with_scope(lambda: self._checks.pop(name, None))
 
     def on_close(self, close: Callable[[], Awaitable[object]]) -> None:
         """Run at shutdown, after requests and tasks have ended, last added first."""
-        self._cleanup.push_async_callback(close)
+        self._scope.on_close(close)
+
+    def before_serving(self, work: Work) -> None:
+        """Run once every plugin has started."""
+        self._before_serving.add(self._scope, work)
+
+    def on_reload(self, work: Work) -> None:
+        self._on_reload.add(self._scope, work)
+
+    def on_drained(self, work: Work) -> None:
+        """Run at shutdown, once requests have had their time."""
+        self._on_drained.add(self._scope, work)
+
+    async def close_plugin(self, name: str) -> None:
+        """Take away all that a plugin has added. Open flows keep its hooks."""
+        scope = self._scopes.pop(name)
+        scope.withdraw()
+        await scope.close()
 
     async def leads(self, duty: str) -> bool:
         """Whether this process, of all on the store, holds `duty` now. Ask before each round."""
@@ -171,12 +221,13 @@ class Gateway:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await self._listeners.close()
-        await self._tasks.stop()
-        await self.hooks.flush(2)
-        self.proxy.pool.close()
-        async with self._locks:
-            await self._cleanup.aclose()
+        await self._listeners.close_all()
+        await asyncio.gather(*(scope.tasks.stop() for scope in self._started))
+        await self._dispatcher.flush(2)
+        self._pool.close()
+        async with self._locks, AsyncExitStack() as scopes:
+            for scope in self._started:
+                scopes.push_async_callback(scope.close)
 
     async def drain(self) -> None:
         """Refuse new work and wait for what is under way, up to `shutdown_timeout`."""
@@ -185,29 +236,23 @@ class Gateway:
             async with asyncio.timeout(self.config.core.shutdown_timeout):
                 while self.proxy.work:
                     await asyncio.sleep(0.02)
-        if self.orchestrator is not None:
-            await self.orchestrator.state.end_calls()
+        await self._on_drained.run()
 
     async def reload(self) -> None:
-        if self.orchestrator is not None:
-            await self.orchestrator.state.reload()
+        await self._on_reload.run()
+
+    @property
+    def _scope(self) -> Scope:
+        scope = current_scope.get()
+        # One gateway may be started from a task of another.
+        return scope if scope is not None and self._scopes.get(scope.plugin) is scope else self._own
 
     async def _start(self) -> None:
-        core = self.config.core
         await self._open_store()
-        self.replicas = Replicas(self.store, self.clock)
+        self.replicas = (Cluster if self.store.shared else Replicas)(self.store, self.clock)
+        await self.replicas.start()
         self.readiness("store", lambda: self.store.fault)
         self.readiness("gateway", lambda: "shutting down" if self.proxy.draining else None)
-        if core.admin:
-            Admin(self, core.admin)
-        if core.orchestrator:
-            self.orchestrator = Orchestrator(self, core.orchestrator)
-            self.replicas.url = self.store.replica_url or self.orchestrator.url
-        edge = Edge(self, core.edge) if core.edge else None
-        await self.replicas.start()
-        if self.store.shared:
-            self.every(1, self.replicas.beat)
-            self.on_close(self.replicas.leave)
         for plugin in self.hooks.startup.implementations:
             await self._call_at_startup(plugin)
         if not self.urls.keys() - {"admin"}:
@@ -216,18 +261,24 @@ class Gateway:
             )
         for address in self.addresses.values():
             await self.protect(*address)
-        if edge:
-            await edge.start()
-        if self.orchestrator:
-            await self.orchestrator.state.start()
+        await self.replicas.join()
+        self.on_close(self.replicas.leave)
+        await self._before_serving.run()
+        self.every(1, self.replicas.keep_time)
         self.every(0.25, self._sweep_connections)
         self.every(1, self._fold_metrics)
         for rail in self.hooks.settle.implementations:
-            self.every(core.settle_interval, partial(rail.call, {}, None))
-
+            settle = partial(rail.call, limit=None)
+            self._enlist(rail.plugin).tasks.every(self.config.core.settle_interval, settle, False)
         limit_recursion()
         await self._listeners.serve()
-        self._tasks.start()
+        for scope in self._started:
+            scope.tasks.start()
+
+    def _enlist(self, plugin: str) -> Scope:
+        if (scope := self._scopes[plugin]) not in self._started:
+            self._started.append(scope)
+        return scope
 
     async def _open_store(self) -> None:
         for plugin in self.hooks.open_store.implementations:
@@ -243,10 +294,10 @@ class Gateway:
             await local.open()
 
     async def _call_at_startup(self, plugin: Implementation) -> Any:
-        self._starting = plugin.plugin
         try:
-            result = plugin.function(*(self for _ in plugin.argnames))
-            return await result if isinstance(result, Awaitable) else result
+            with self._enlist(plugin.plugin).entered():
+                result = plugin.function(self)
+                return await result if isinstance(result, Awaitable) else result
         except (ConfigError, StoreUnavailable):
             raise
         except Exception as error:
@@ -254,9 +305,9 @@ class Gateway:
             raise ConfigError(text) from error
 
     async def _sweep_connections(self) -> None:
-        self.proxy.pool.sweep()
+        self._pool.sweep()
         # Idle clients must not use up the descriptors that heartbeats and payments need.
-        room = self.proxy.descriptors + SPARE_DESCRIPTORS // 2 - len(self.proxy.pool.connections)
+        room = self.proxy.descriptors + SPARE_DESCRIPTORS // 2 - self._pool.size
         self._listeners.shed_idle(room)
 
     async def _fold_metrics(self) -> None:

@@ -13,14 +13,13 @@ if TYPE_CHECKING:
     import click
 
     from ce_gateway.addresses.destination import Destination
+    from ce_gateway.commands import Flag
     from ce_gateway.config import Config
     from ce_gateway.demo import Scene
-    from ce_gateway.flow import Flow, SseEvent, WebSocketMessage
+    from ce_gateway.flow import Flow, RunnerView, SessionView, SseEvent, WebSocketMessage
     from ce_gateway.gateway import Gateway
     from ce_gateway.money import Price
     from ce_gateway.payments import Payment, Quote
-    from ce_gateway.runners.runner import Runner
-    from ce_gateway.sessions.session import Session
     from ce_gateway.settings import Section
     from ce_gateway.store import Store
 
@@ -83,17 +82,17 @@ def discover(runners: list[dict[str, Any]], address: str, role: str) -> list[dic
 
 
 @hookspec
-def session_started(session: Session) -> None:
+def session_started(session: SessionView) -> None:
     """A session has its slot and, if priced, its first payment."""
 
 
 @hookspec
-def session_ended(session: Session, reason: str, charged: int) -> None:
+def session_ended(session: SessionView, reason: str, charged: int) -> None:
     """A session was released. `charged` is in the smallest unit of `session.rail`."""
 
 
 @hookspec
-def quote_price(flow: Flow, runner: Runner) -> Price | None:
+def quote_price(flow: Flow, runner: RunnerView) -> Price | None:
     """Price a reservation, a call or a discovery listing. The first answer wins."""
 
 
@@ -123,6 +122,11 @@ def settle() -> None:
 
 
 @hookspec
+def status_fields() -> Mapping[str, object] | None:
+    """Return this plugin's fields for `/status`, which anyone on the admin listener can read."""
+
+
+@hookspec
 def declare_hooks() -> object:
     """Return a module or class of further `@hookspec` functions."""
 
@@ -135,6 +139,11 @@ def declare_settings() -> Mapping[str, type[Section]] | None:
 @hookspec
 def declare_commands() -> Sequence[click.Command] | None:
     """Return subcommands for `ce-gateway`."""
+
+
+@hookspec
+def declare_flags() -> Sequence[Flag] | None:
+    """Return flags that set this plugin's settings, for each command that reads them."""
 
 
 @hookspec

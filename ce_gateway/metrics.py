@@ -1,18 +1,34 @@
 """Prometheus metrics.
 
-A series is a bare number that the event loop alone changes. prometheus-client takes a lock for
-each update, which a proxied request would pay a dozen times, so it only adds the process's.
+A series is a bare number that the event loop alone changes: prometheus-client takes a lock for
+each update, which a proxied request would pay a dozen times. It writes the exposition instead,
+from a snapshot and in a thread. Nothing that a plugin puts here can fail a scrape.
 """
 
+import asyncio
+import logging
+import re
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
+
+from ce_gateway.runtime.exposition import Snapshot, exposition
+from ce_gateway.runtime.logs import Warnings
+from ce_gateway.runtime.scope import Scope, current_scope, undo_with_scope
+
+if TYPE_CHECKING:
+    from prometheus_client.registry import Collector
+
+__all__ = ["Family", "Histogram", "Metrics", "Series"]
+
+log = logging.getLogger(__name__)
 
 PREFIX = "livepeer_"
 MAX_SERIES = 20_000
 WORTH_FOLDING = 256
+SERIES_PER_TURN = 500
+_NAME = re.compile(r"(?!__)[A-Za-z_][A-Za-z0-9_]*")
 BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800, 7200)
 
 if TYPE_CHECKING:  # `array` takes a type argument at run time only from Python 3.12.
@@ -72,19 +88,23 @@ class Family(Generic[S]):
         self.names = tuple(names)
         self.make: type[S] = make
         self.series: dict[tuple[str, ...], S] = {}
+        #: Whether series that have counted nothing yet are left out of a scrape.
+        self.sparse = False
+        self.owners: set[Scope | None] = set()
 
-    def labels(self, *values: str) -> S:
-        series = self.series.get(values)
+    def labels(self, *values: object) -> S:
+        series = self.series.get(values)  # type: ignore[arg-type]
         if series is None:
             if len(values) != len(self.names):
                 raise ValueError(f"expected values for {self.names}")
-            if len(self.series) >= MAX_SERIES:
-                values = ("other",) * len(values)
-            series = self.series.setdefault(values, self.make())
+            texts = _texts(values)
+            if texts not in self.series and len(self.series) >= MAX_SERIES:
+                texts = ("other",) * len(values)
+            series = self.series.setdefault(texts, self.make())
         return series
 
-    def remove(self, *values: str) -> None:
-        self.series.pop(values, None)
+    def remove(self, *values: object) -> None:
+        self.series.pop(_texts(values), None)
 
     def clear(self) -> None:
         self.series.clear()
@@ -96,19 +116,28 @@ class Metrics:
     def __init__(self) -> None:
         self._families: dict[str, Family[Any]] = {}
         self._refreshers: list[Callable[[], None]] = []
+        self._collectors: list[Collector] = []
+        self._warnings = Warnings(log)
+        self._scraping = asyncio.Lock()
 
     def counter(self, name: str, text: str, labels: Sequence[str] = ()) -> Family[Series]:
-        return self._families.setdefault(name, Family("counter", text, labels, Series))
+        return self._family(name, "counter", text, labels, Series)
 
     def gauge(self, name: str, text: str, labels: Sequence[str] = ()) -> Family[Series]:
-        return self._families.setdefault(name, Family("gauge", text, labels, Series))
+        return self._family(name, "gauge", text, labels, Series)
 
     def histogram(self, name: str, text: str, labels: Sequence[str] = ()) -> Family[Histogram]:
-        return self._families.setdefault(name, Family("histogram", text, labels, Histogram))
+        return self._family(name, "histogram", text, labels, Histogram)
+
+    def register(self, collector: "Collector") -> None:
+        """Add one of prometheus-client's own, under its own name. It is read in a thread."""
+        self._collectors.append(collector)
+        undo_with_scope(lambda: self._collectors.remove(collector))
 
     def on_scrape(self, refresh: Callable[[], None]) -> None:
         """Run `refresh` before each scrape, to set gauges from live state."""
         self._refreshers.append(refresh)
+        undo_with_scope(lambda: self._refreshers.remove(refresh))
 
     def fold(self, at_least: int = WORTH_FOLDING) -> None:
         """Count the values of histograms that have noted so many. The gateway does each second."""
@@ -118,35 +147,55 @@ class Metrics:
                     if len(histogram) >= at_least:
                         histogram.fold()
 
-    def render(self) -> bytes:
-        from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+    async def render(self) -> bytes:
+        async with self._scraping:
+            for refresh in list(self._refreshers):
+                try:
+                    refresh()
+                except Exception as error:
+                    self._warnings.warn(f"metrics: an on_scrape function failed: {error!r}")
+                await asyncio.sleep(0)
+            snapshots = []
+            for name, family in list(self._families.items()):
+                snapshots.append(await _snapshot(PREFIX + name, family))
+            return await asyncio.to_thread(
+                exposition, snapshots, list(self._collectors), self._warnings.warn
+            )
 
-        for refresh in self._refreshers:
-            refresh()
-        self.fold(at_least=1)
-        registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        ours = "".join(_exposition(PREFIX + name, each) for name, each in self._families.items())
-        return generate_latest(registry) + ours.encode(errors="replace")
+    def _family(
+        self, name: str, kind: str, text: str, labels: Sequence[str], make: type[S]
+    ) -> Family[S]:
+        if (family := self._families.get(name)) is None:
+            valid = all(map(_NAME.fullmatch, (name, *labels))) and len(set(labels)) == len(labels)
+            if not valid or (kind == "histogram" and "le" in labels):
+                raise ValueError(f"metric {name!r}: use distinct names of letters, digits and _")
+            family = self._families[name] = Family(kind, text, labels, make)
+        if (owner := current_scope.get()) not in family.owners:
+            family.owners.add(owner)
+            undo_with_scope(lambda: self._disown(name, owner))
+        return family
+
+    def _disown(self, name: str, owner: Scope | None) -> None:
+        self._families[name].owners.discard(owner)
+        if not self._families[name].owners:
+            del self._families[name]
 
 
-_ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n", '"': r"\""})
-_BOUNDS = [*(f'le="{float(bound)}"' for bound in BUCKETS), 'le="+Inf"']
+def _texts(values: tuple[object, ...]) -> tuple[str, ...]:
+    return tuple(str(value).encode(errors="replace").decode() for value in values)
 
 
-def _exposition(name: str, family: Family[Any]) -> str:
-    """prometheus-client would hold the loop for a second to write a thousand runners' series."""
-    text = family.text.replace("\\", r"\\").replace("\n", r"\n")
-    lines = [f"# HELP {name} {text}\n# TYPE {name} {family.kind}\n"]
-    for values, series in family.series.items():
-        pairs = zip(family.names, values, strict=True)
-        labels = ",".join([f'{label}="{value.translate(_ESCAPES)}"' for label, value in pairs])
-        braced = labels and f"{{{labels}}}"
-        if isinstance(series, Series):
-            lines.append(f"{name}{braced} {float(series.value)}\n")
-            continue
-        bucket = f"{name}_bucket{{{labels}{labels and ','}"
-        counts = zip(_BOUNDS, [*accumulate(series.by_bucket), series.observed], strict=True)
-        lines += [f"{bucket}{bound}}} {count}\n" for bound, count in counts]
-        lines.append(f"{name}_count{braced} {series.observed}\n{name}_sum{braced} {series.total}\n")
-    return "".join(lines)
+async def _snapshot(name: str, family: Family[Any]) -> Snapshot:
+    snapshot = Snapshot(name, family.kind, family.text, family.names, BUCKETS, [], [])
+    for count, (labels, series) in enumerate(list(family.series.items()), 1):
+        if isinstance(series, Histogram):
+            series.fold()
+            value = series.observed and (*series.by_bucket, series.observed, series.total)
+        else:
+            value = series.value
+        if value or not family.sparse:
+            snapshot.labels.append(labels)
+            snapshot.values.append(value)
+        if not count % SERIES_PER_TURN:
+            await asyncio.sleep(0)
+    return snapshot

@@ -5,6 +5,10 @@ from decimal import Decimal, InvalidOperation
 from fractions import Fraction
 from typing import Literal
 
+import msgspec
+
+__all__ = ["MAX_DIGITS", "Price", "Unit", "decimal_text", "exact"]
+
 Unit = Literal["seconds", "fixed"]
 MAX_DIGITS = 100
 
@@ -57,3 +61,19 @@ class Price:
         """This price in a rail's smallest unit, rounded up."""
         usd, rate = self.usd, units_per_usd
         return -(-usd.numerator * rate.numerator // (usd.denominator * rate.denominator))
+
+
+class Terms(msgspec.Struct, frozen=True):
+    """What a manifest was issued for. `price` is in the rail's smallest unit.
+
+    The manifest can open one session, with its own id, until the Unix time `expires_at`.
+    `holder` is the only payer that may use it, or empty for whoever pays it first.
+    """
+
+    rail: str
+    manifest_id: str
+    runner_id: str
+    holder: str
+    price: int
+    unit: Unit
+    expires_at: int

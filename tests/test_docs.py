@@ -1,5 +1,7 @@
 """The manual against the product."""
 
+import ast
+import importlib
 import re
 import subprocess
 import sys
@@ -9,7 +11,6 @@ from typing import get_args
 import pytest
 from pydantic import TypeAdapter
 
-from ce_gateway import hookspecs
 from ce_gateway.gateway import load_config
 from ce_gateway.runners.static import static_runners
 from ce_gateway.settings import Section
@@ -43,7 +44,7 @@ def stated_defaults(page):
 
 def test_every_setting_hook_and_example_is_in_the_manual():
     names = {path[-1] for path, _ in fields(SETTINGS)} | {f.name for f in EXAMPLES.glob("*.py")}
-    names |= {name for name, each in vars(hookspecs).items() if hasattr(each, "ce_gateway_spec")}
+    names |= load_config().plugins.specs.keys()
     assert {"session_idle_timeout", "requestheaders", "api_keys.py"} <= names
     assert [name for name in names if not re.search(rf"\b{name}(_file)?\b", MANUAL)] == []
 
@@ -119,3 +120,28 @@ def test_the_examples_of_static_runners_load(tmp_path):
     for file, runner_id in (("runners.toml", "chat"), ("runners.json", "llama-3.1")):
         config = load_config(None, {"orchestrator": {"runners_file": tmp_path / file}})
         assert [runner.id for runner in static_runners(config.core)] == [runner_id]
+
+
+def public_names():
+    table = (ROOT / "docs" / "plugins.md").read_text().partition("## Public names")[2]
+    rows = (re.findall(r"`([\w.]+)`", line) for line in table.splitlines())
+    return {row[0]: set(row[1:]) for row in rows if row}
+
+
+def test_the_list_of_public_names_is_the_codes():
+    listed = public_names()
+    assert len(listed) > 10
+    assert listed == {name: set(importlib.import_module(name).__all__) for name in listed}
+
+
+def test_built_in_plugins_import_only_public_names_from_the_core():
+    listed = public_names()
+    private = {
+        f"{node.module}.{alias.name}"
+        for file in (ROOT / "plugins").rglob("*.py")
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "ce_gateway"
+        for alias in node.names
+        if alias.name not in listed.get(node.module, ())
+    }
+    assert private == set()

@@ -53,3 +53,15 @@ class Destination:
     ip: IP
     port: int
     grants: tuple[Grant, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Purpose:
+    """Why a URL is dialled. `setting` names the list that `grants` came from.
+
+    Without a setting, the operator wrote the URL, and it is its own grant.
+    """
+
+    name: str
+    setting: str = ""
+    grants: tuple[Grant, ...] = ()

@@ -2,7 +2,7 @@
 
 import re
 
-from ce_gateway.settings import base_url
+from ce_gateway.addresses.urls import base_url
 
 _MARK = "{proxy}"
 _RULE = (

@@ -1,23 +1,19 @@
-"""The admin listener: health, readiness, metrics and status, for every role in the process."""
+"""The routes that need no login."""
 
 import asyncio
 from importlib.metadata import version
-from typing import TYPE_CHECKING
 
 from aiohttp import web
 
-from ce_gateway.orchestrator.report import report
+from ce_gateway.gateway import Gateway
 from ce_gateway.routing import json_response
-from ce_gateway.settings.sections import AdminSettings
-
-if TYPE_CHECKING:
-    from ce_gateway.gateway import Gateway
+from ce_gateway.settings.core import AdminSettings
 
 LAG_PROBE_SECONDS = 0.1
 
 
 class Admin:
-    def __init__(self, gateway: "Gateway", settings: AdminSettings) -> None:
+    def __init__(self, gateway: Gateway, settings: AdminSettings) -> None:
         self._gateway = gateway
         self._version = version("ce-gateway")
         router = gateway.router("admin", limit=64)
@@ -41,7 +37,7 @@ class Admin:
 
     async def metrics(self, request: web.BaseRequest) -> web.Response:
         headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-        return web.Response(body=self._gateway.metrics.render(), headers=headers)
+        return web.Response(body=await self._gateway.metrics.render(), headers=headers)
 
     async def status(self, request: web.BaseRequest) -> web.Response:
         gateway = self._gateway
@@ -50,8 +46,8 @@ class Admin:
             "listeners": gateway.urls,
             "failing": self._failing(),
         }
-        if gateway.orchestrator is not None:
-            status |= await report(gateway.orchestrator.state)
+        for fields in await gateway.hooks.status_fields.each():
+            status.update(fields or {})
         return json_response(status)
 
     def _failing(self) -> dict[str, str]:

@@ -3,26 +3,15 @@
 import json
 from collections.abc import Iterator
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import click
 
-from ce_gateway.commands import config_option, run_async, serve
-from ce_gateway.config import load_config
+from ce_gateway.commands import config_flags, read_config, run_async, serve
 from ce_gateway.errors import ConfigError
 from ce_gateway.plugins.loader import Plugins
 from ce_gateway.runners.static import static_runners
 from ce_gateway.runtime.logs import without_secrets
-
-plugin_option = click.option(
-    "--plugin",
-    "plugins",
-    multiple=True,
-    type=click.Path(path_type=Path),
-    metavar="FILE",
-    help="A plugin file or folder. May be repeated.",
-)
 
 
 class Commands(click.Group):
@@ -54,42 +43,19 @@ def main() -> None:
 
 
 @main.command()
-@config_option
-@plugin_option
-@click.option("--app", metavar="URL", help="Run as a sidecar in front of this app.")
-@click.option("--listen", metavar="ADDR", help="HOST:PORT.  [default: 127.0.0.1:8935]")
-@click.option("--capacity", type=int, help="Calls at once.  [default: 10000]")
-@click.option("--price", metavar="USD", help="The price of one --unit.")
-@click.option("--unit", metavar="hour|fixed", help="[default: hour]")
-@click.option("--api-port", type=click.IntRange(0, 65535), help="The port of [node].")
-def run(
-    file: Path | None,
-    plugins: tuple[Path, ...],
-    listen: str | None,
-    api_port: int | None,
-    **app: Any,
-) -> None:
+@config_flags
+def run() -> None:
     """Run a sidecar, or every role that has a section in the configuration."""
-    overrides: dict[str, Any] = {}
-    if sidecar := {name: value for name, value in app.items() if value is not None}:
-        if file is None and "app" not in sidecar:
-            raise click.UsageError(f"--{next(iter(sidecar))} needs --app URL")
-        overrides["sidecar"] = sidecar
-    if listen is not None:
-        overrides["orchestrator"] = {"listen": listen}
-    if api_port is not None:
-        overrides["node"] = {"api_port": api_port}
-    serve(load_config(file, overrides, plugins))
+    serve(read_config(to_run=True))
 
 
 @main.command()
-@config_option
-@plugin_option
-def check(file: Path | None, plugins: tuple[Path, ...]) -> None:
+@config_flags
+def check() -> None:
     """Validate the configuration, and print the settings in effect, without secrets."""
-    if file is None:
-        raise click.UsageError("give --config FILE")
-    config = load_config(file, plugins=plugins)
+    config = read_config(to_run=True)
+    if not config.core.model_fields_set:
+        raise click.UsageError("give --config FILE, or the flags of run")
     for line in _toml(config.core.model_dump(mode="json", exclude_none=True)):
         click.echo(line)
     for runner in static_runners(config.core):
@@ -113,26 +79,26 @@ def _toml(table: dict[str, Any], path: str = "") -> Iterator[str]:
 
 
 @main.command("plugins")
-@config_option
-@plugin_option
-def list_plugins(file: Path | None, plugins: tuple[Path, ...]) -> None:
+@config_flags
+def list_plugins() -> None:
     """List the loaded plugins and their hooks, in calling order."""
-    loaded = load_config(file, plugins=plugins).plugins
+    loaded = read_config(to_run=True).plugins
     for name, origin in loaded.origins.items():
-        click.echo(f"{name} ({origin}): {', '.join(loaded.hooks_of(name))}")
+        hooks = dict.fromkeys(found.hook for found in loaded.found_in(name))
+        click.echo(f"{name} ({origin}): {', '.join(hooks)}")
 
 
 @main.command()
-@config_option
+@config_flags
 @click.option(
     "--url", metavar="URL", help="The admin listener.  [default: from --config, or :8936]"
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
-def status(file: Path | None, url: str | None, as_json: bool) -> None:
+def status(url: str | None, as_json: bool) -> None:
     """Show a running gateway's runners, sessions and earnings."""
     from ce_gateway.cli.status import fetch, show
 
-    report = run_async(fetch(load_config(file).core, url))
+    report = run_async(fetch(read_config().core, url))
     if as_json:
         click.echo(json.dumps(report, indent=2))
     else:

@@ -11,7 +11,7 @@ from rich.text import Text
 from ce_gateway.errors import ConfigError
 from ce_gateway.runtime.logs import printable
 from ce_gateway.settings import Address
-from ce_gateway.settings.sections import AdminSettings, CoreSettings
+from ce_gateway.settings.core import AdminSettings, CoreSettings
 
 MAX_ROWS = 50
 

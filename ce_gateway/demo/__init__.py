@@ -9,6 +9,8 @@ import aiohttp
 
 from ce_gateway.gateway import Gateway, load_config
 
+__all__ = ["Scene", "Stage"]
+
 
 class DemoFailed(Exception):
     pass

@@ -1,26 +1,24 @@
-"""The edge: one listener in front of other services, by host and path prefix."""
+"""Matches each request to a route, and forwards it."""
 
 import re
 from collections.abc import Awaitable
 from functools import partial
-from typing import TYPE_CHECKING
 
 from aiohttp import web
 from yarl import URL
 
+from ce_gateway.addresses.destination import Purpose
 from ce_gateway.addresses.paths import split_target, strip_prefix
+from ce_gateway.addresses.target import Target
 from ce_gateway.errors import ConfigError, Refusal
 from ce_gateway.flow import Kind
-from ce_gateway.proxy.destinations import Purpose, reaches, resolve
+from ce_gateway.gateway import Gateway
+from ce_gateway.proxy.destinations import reaches, resolve
 from ce_gateway.proxy.exchange import Exchange
 from ce_gateway.proxy.headers import SESSION_TOKEN
-from ce_gateway.proxy.http1.pool import Target
-from ce_gateway.proxy.http1.server import Client
+from ce_gateway.proxy.sides import ClientSide
 from ce_gateway.settings import Address
-from ce_gateway.settings.sections import EdgeRoute, EdgeSettings
-
-if TYPE_CHECKING:
-    from ce_gateway.gateway import Gateway
+from ce_gateway.settings.core import EdgeRoute, EdgeSettings
 
 _CALLBACK = re.compile(r".*/runner/[^/]+/session/[^/]+/(?:channels|proxy|stop)")
 _TRICKLE = "/ai/trickle/"
@@ -43,7 +41,7 @@ class _Route:
         return name.endswith(self.host[1:]) if self.host[0] == "*" else name == self.host
 
     async def forward(self, exchange: Exchange) -> None:
-        long_poll = _TRICKLE in exchange.flow.request.path
+        long_poll = _TRICKLE in exchange.flow.request.path.partition("?")[0]
         response = await exchange.ask(self.trickle_target if long_poll else self.target)
         if (location := response.headers.get("Location")) is not None:
             prefix, host = exchange.flow.prefix, exchange.origin.host
@@ -75,7 +73,7 @@ class _Route:
 
 
 class Edge:
-    def __init__(self, gateway: "Gateway", settings: EdgeSettings) -> None:
+    def __init__(self, gateway: Gateway, settings: EdgeSettings) -> None:
         self._gateway = gateway
         self._router = gateway.router("edge")
         self._operation = self._router.operation("edge")
@@ -90,9 +88,11 @@ class Edge:
                 -len(route.prefix),
             ),
         )
-        gateway.listen_directly("edge", settings, self._route, self._router)
+        gateway.bind("edge", settings)
+        gateway.serve("edge", self._route, self._router)
+        gateway.before_serving(self._start)
 
-    async def start(self) -> None:
+    async def _start(self) -> None:
         """Find the routes that lead back into this process."""
         for route in self._routes:
             for name, address in self._gateway.addresses.items():
@@ -103,13 +103,13 @@ class Edge:
                 route.own = True
                 route.kind = "relay" if name == "orchestrator" else "edge"
 
-    def _route(self, client: Client) -> Awaitable[web.StreamResponse]:
-        whole, query = split_target(client.message.path)
-        headers = client.message.headers
+    def _route(self, client: ClientSide) -> Awaitable[web.StreamResponse]:
+        whole, query = split_target(client.target)
+        headers = client.headers
         route, path = self._match(headers.get("Host", ""), whole)
         if not path and not route.target.path:
             path = "/"
-        exchange = Exchange(self._front, client, route.kind, route.prefix, path + query)
+        exchange = self._front.begin(client, route.kind, route.prefix, path + query)
         if exchange.unusual and SESSION_TOKEN in headers and _CALLBACK.fullmatch(path):
             # Here it is a runner's credential, which the orchestrator behind us checks.
             exchange.flow.request.headers[SESSION_TOKEN] = headers[SESSION_TOKEN]

@@ -9,11 +9,14 @@ from msgspec import Meta
 
 from ce_gateway.errors import Refusal
 from ce_gateway.orchestrator.control import OK
-from ce_gateway.orchestrator.state import State
+from ce_gateway.orchestrator.urls import Urls
 from ce_gateway.proxy.headers import SESSION_TOKEN
 from ce_gateway.routing import Router, json_response, parse_json, read_body, read_json
 from ce_gateway.runners.registry import BadCredential
 from ce_gateway.runtime.ids import ID, random_id, same_secret
+from ce_gateway.sessions.endings import Endings
+from ce_gateway.sessions.index import SessionIndex
+from ce_gateway.sessions.lifecycle import Sessions
 from ce_gateway.sessions.session import (
     ChannelRecord,
     Session,
@@ -23,6 +26,8 @@ from ce_gateway.sessions.session import (
 )
 from ce_gateway.settings import http_url
 from ce_gateway.store import Transaction
+from ce_gateway.store.replicas import Replicas
+from ce_gateway.trickle.hub import Hub
 
 MAX_CHANNELS_AT_ONCE = 25
 MAX_CHANNELS_PER_SESSION = 256
@@ -47,8 +52,22 @@ class NewProxy(msgspec.Struct):
 
 
 class Callbacks:
-    def __init__(self, state: State, router: Router) -> None:
-        self._state = state
+    def __init__(
+        self,
+        router: Router,
+        urls: Urls,
+        index: SessionIndex,
+        sessions: Sessions,
+        endings: Endings,
+        replicas: Replicas,
+        hub: Hub,
+    ) -> None:
+        self._urls = urls
+        self._index = index
+        self._sessions = sessions
+        self._endings = endings
+        self._replicas = replicas
+        self._hub = hub
         base = "/runner/{runner_id}/session/{session_id}"
         router.add("POST", f"{base}/channels", self.create_channels)
         router.add("DELETE", f"{base}/channels", self.delete_channels)
@@ -56,7 +75,7 @@ class Callbacks:
         router.add("POST", f"{base}/stop", self.runner_stop)
 
     async def create_channels(self, request: web.BaseRequest, **ids: str) -> web.Response:
-        state, session = self._state, await self._session(request, **ids)
+        session = await self._session(request, **ids)
         wanted = (await read_json(request, NewChannels)).channels
         fresh: dict[str, ChannelRecord] = {}
         for channel in wanted:
@@ -65,14 +84,14 @@ class Callbacks:
                 text = "each channel needs a name, and a mime_type in plain ASCII"
                 raise Refusal(400, text, reason="invalid_channel")
             suffix = f"-{channel.name}" if ID.fullmatch(channel.name) else ""
-            record = ChannelRecord(f"channel_{random_id(16)}{suffix}", mime_type, state.replicas.id)
+            record = ChannelRecord(f"channel_{random_id(16)}{suffix}", mime_type, self._replicas.id)
             fresh.setdefault(channel.name, record)
 
         def add(tx: Transaction, record: SessionRecord) -> dict[str, ChannelRecord]:
             new = fresh.keys() - record.channels.keys()
             if new and (
                 len(record.channels) + len(new) > MAX_CHANNELS_PER_SESSION
-                or len(state.index.by_channel) + len(new) > state.hub.settings.max_channels
+                or len(self._index.by_channel) + len(new) > self._hub.settings.max_channels
             ):
                 raise Refusal(503, "too many trickle channels", reason="too_many_channels")
             for name in new:
@@ -80,9 +99,9 @@ class Callbacks:
                 tx.put(f"head/{fresh[name].channel_name}", b"0")
             return record.channels
 
-        held = await state.sessions.change(session, add)
+        held = await self._sessions.change(session, add)
         return json_response(
-            {"channels": [state.urls.channel(c.name, held[c.name]) for c in wanted]}
+            {"channels": [self._urls.channel(c.name, held[c.name]) for c in wanted]}
         )
 
     async def delete_channels(self, request: web.BaseRequest, **ids: str) -> web.Response:
@@ -98,7 +117,7 @@ class Callbacks:
                     deleted.append(given)
             return deleted
 
-        return json_response({"deleted": await self._state.sessions.change(session, remove)})
+        return json_response({"deleted": await self._sessions.change(session, remove)})
 
     async def create_proxy(self, request: web.BaseRequest, **ids: str) -> web.Response:
         session = await self._session(request, **ids)
@@ -116,21 +135,21 @@ class Callbacks:
                 raise Refusal(403, text, reason="too_many_proxies")
             record.proxies[proxy_id] = url
 
-        await self._state.sessions.change(session, add)
-        return json_response({"proxy_id": proxy_id, "url": self._state.urls.proxy(proxy_id)})
+        await self._sessions.change(session, add)
+        return json_response({"proxy_id": proxy_id, "url": self._urls.proxy(proxy_id)})
 
     async def runner_stop(
         self, request: web.BaseRequest, runner_id: str, session_id: str
     ) -> web.Response:
-        record = await self._state.index.record(runner_id, session_id)
+        record = await self._index.record(runner_id, session_id)
         _require_token(request, record)
         if not record.reason:
-            await self._state.endings.release(self._state.index.open[session_id], "runner_stop")
+            await self._endings.release(self._index.open[session_id], "runner_stop")
         return json_response(OK)
 
     async def _session(self, request: web.BaseRequest, runner_id: str, session_id: str) -> Session:
         try:
-            session = await self._state.index.find(runner_id, session_id)
+            session = await self._index.find(runner_id, session_id)
         except (UnknownSession, SessionEnded):
             raise BadCredential("invalid session token") from None
         _require_token(request, session.record)

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
+from functools import cache
 
 import aiohttp
 from yarl import URL
@@ -13,13 +15,13 @@ log = logging.getLogger(__name__)
 
 TIMEOUT = 5
 AT_ONCE = 8
-FAILURES_TO_HIDE = 3
 MAX_REDIRECTS = 10
 
 
 class Health:
-    def __init__(self, client: aiohttp.ClientSession) -> None:
-        self._client = client
+    def __init__(self, client: Callable[[], aiohttp.ClientSession]) -> None:
+        # Made at the first check: loading the system's certificates would slow every start.
+        self._client = cache(client)
         self._turns = asyncio.Semaphore(AT_ONCE)
         self._running: dict[Runner, asyncio.Task[None]] = {}
 
@@ -47,24 +49,13 @@ class Health:
         finally:
             del self._running[runner]
         if runner.static is static:
-            _record(runner, fault)
+            runner.checked(fault)
 
     async def _status(self, url: URL, wanted: int) -> int:
         for _ in range(MAX_REDIRECTS + 1):
-            async with self._client.get(url, allow_redirects=False) as response:
+            async with self._client().get(url, allow_redirects=False) as response:
                 redirect = response.status in (301, 302, 303, 307, 308)
                 if response.status == wanted or not redirect or "Location" not in response.headers:
                     return response.status
                 url = url.join(URL(response.headers["Location"])).with_user(None)
         raise ValueError(f"more than {MAX_REDIRECTS} redirects")
-
-
-def _record(runner: Runner, fault: str) -> None:
-    runner.stats["runner_health_checks_total", "failure" if fault else "success"].value += 1
-    runner.failed_checks = runner.failed_checks + 1 if fault else 0
-    if not fault and not runner.healthy:
-        runner.healthy = True
-        log.info('runner "%s" is healthy', runner.id)
-    elif runner.failed_checks == FAILURES_TO_HIDE:
-        runner.healthy = False
-        log.warning('runner "%s" is unhealthy: %s', runner.id, fault)

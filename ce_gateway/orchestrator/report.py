@@ -1,16 +1,20 @@
 """The orchestrator's part of `/status`."""
 
-from ce_gateway.orchestrator.state import State
 from ce_gateway.payments import ledger
+from ce_gateway.runners.registry import Registry
 from ce_gateway.runtime.ids import abridged
+from ce_gateway.sessions.index import SessionIndex
+from ce_gateway.sessions.slots import Slots
 from ce_gateway.store import Store, StoreUnavailable
 
 MAX_SESSIONS_LISTED = 1000
 
 
-async def report(state: State) -> dict[str, object]:
+async def report(
+    store: Store, now: int, registry: Registry, slots: Slots, index: SessionIndex
+) -> dict[str, object]:
     """Amounts are strings of the rail's smallest unit, rounded down."""
-    now, sessions = state.clock.now(), list(state.index.open.values())
+    sessions = list(index.open.values())
     return {
         "runners": [
             {
@@ -18,11 +22,11 @@ async def report(state: State) -> dict[str, object]:
                 "app": runner.app,
                 "mode": runner.mode,
                 "static": runner.registration is None,
-                "ready": state.registry.on_offer(runner),
-                "sessions": state.slots.used(runner),
+                "ready": registry.on_offer(runner),
+                "sessions": slots.used(runner),
                 "capacity": runner.spec.capacity,
             }
-            for runner in state.registry.runners.values()
+            for runner in registry.runners.values()
         ],
         "session_count": len(sessions),
         "sessions": [
@@ -37,7 +41,7 @@ async def report(state: State) -> dict[str, object]:
             }
             for session in sessions[:MAX_SESSIONS_LISTED]
         ],
-        "earnings": await _earnings(state.store),
+        "earnings": await _earnings(store),
     }
 
 

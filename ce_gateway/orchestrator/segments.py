@@ -7,7 +7,6 @@ from collections.abc import Awaitable, Callable
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Response
 from ce_gateway.proxy.exchange import Exchange
-from ce_gateway.routing.incoming import invite_body, read_some
 from ce_gateway.trickle.channel import Channel, InvalidIndex, Segment
 from ce_gateway.trickle.hub import Hub, SegmentTooLarge, TrickleMemoryFull
 
@@ -34,7 +33,7 @@ class Segments:
         keep_head: Callable[[int], Awaitable[None]],
     ) -> Response | None:
         """Handle `C/{part}`. Returns the answer, unless it has been streamed."""
-        method = exchange.request.method
+        method = exchange.client.method
         if part == "next" and method == "GET":
             return plain(200, str(channel.head), {LATEST: str(channel.head)})
         try:
@@ -77,7 +76,7 @@ class Segments:
     async def _stream(
         self, exchange: Exchange, channel: Channel, segment: Segment, changed: asyncio.Event
     ) -> None:
-        reply, sent = exchange.reply, 0
+        reply, sent = exchange.client, 0
         headers = {"Content-Type": channel.mime_type, **_position(channel, segment.index)}
         exchange.flow.response = response = Response.make(200, b"", headers)
         response.content = None
@@ -94,7 +93,7 @@ class Segments:
                     size += len(burst[-1])
                     sent += 1
                 reply.write(burst)
-                await reply.client.drain()
+                await reply.drain()
             elif segment.ended:
                 reply.end()
                 return
@@ -118,7 +117,7 @@ class Segments:
         index: int,
         keep_head: Callable[[int], Awaitable[None]],
     ) -> Response:
-        reset = "Lp-Trickle-Reset" in exchange.request.headers
+        reset = "Lp-Trickle-Reset" in exchange.client.headers
         segment = channel.to_write(index, reset)
         upload = asyncio.create_task(self._upload(exchange, channel, segment, reset, keep_head))
 
@@ -150,8 +149,7 @@ class Segments:
         reset: bool,
         keep_head: Callable[[int], Awaitable[None]],
     ) -> Response:
-        invite_body(exchange.request)
-        chunk = await read_some(exchange.request.content)
+        chunk = await exchange.client.read()
         if segment.writer is not None:
             return plain(409, "another publisher is writing this segment")
         segment.writer = exchange
@@ -163,7 +161,7 @@ class Segments:
             while chunk:
                 self._hub.write(channel, segment, chunk)
                 self._written.value += len(chunk)
-                chunk = await read_some(exchange.request.content)
+                chunk = await exchange.client.read()
         except SegmentTooLarge as error:
             answer = plain(413, str(error))
         except TrickleMemoryFull as error:

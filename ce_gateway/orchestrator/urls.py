@@ -6,7 +6,7 @@ from ce_gateway.addresses.template import ProxyTemplate
 from ce_gateway.runners.runner import Runner
 from ce_gateway.runners.spec import PERSISTENT
 from ce_gateway.sessions.session import ChannelRecord, Session
-from ce_gateway.settings.sections import OrchestratorSettings
+from ce_gateway.settings.core import OrchestratorSettings
 
 SIDECAR_BASE = "/_ce"
 

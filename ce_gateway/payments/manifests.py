@@ -12,9 +12,8 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from ce_gateway.errors import Refusal
-from ce_gateway.money import Price, Unit
-from ce_gateway.payments import Terms
-from ce_gateway.runners.runner import Runner
+from ce_gateway.flow import RunnerView
+from ce_gateway.money import Price, Terms, Unit
 from ce_gateway.runtime.ids import ordered_bytes
 
 LIFETIME = 3600
@@ -29,7 +28,7 @@ class Manifests:
         self._mac = hashlib.blake2b(key=key, digest_size=12)
         self._runner_tag = lru_cache(4096)(lambda runner_id: self._tag(6, "runner", runner_id))
 
-    def issue(self, rail: str, runner: Runner, quoted: Price, price: int, holder: str) -> Terms:
+    def issue(self, rail: str, runner: RunnerView, quoted: Price, price: int, holder: str) -> Terms:
         if not 0 < price <= MAX_PRICE:
             raise Refusal(503, "the price is out of this rail's range", reason="unpayable_price")
         expires_at = int(time.time()) + LIFETIME
@@ -48,7 +47,7 @@ class Manifests:
         return Terms(rail, manifest_id, runner.id, holder, price, quoted.unit, expires_at)
 
     def verify(
-        self, rail: str, manifest_id: str, runner: Runner, quoted: Price, holder: str
+        self, rail: str, manifest_id: str, runner: RunnerView, quoted: Price, holder: str
     ) -> Terms:
         body = _body(manifest_id)
         terms = self._terms(body, rail, manifest_id, holder, runner.id)
@@ -85,7 +84,7 @@ class Manifests:
         mac = self._tag(12, "manifest", rail, runner_id, body.hex(), holder)
         return "session_" + base64.urlsafe_b64encode(body + mac).decode().rstrip("=")
 
-    def _quote_tag(self, runner: Runner, quoted: Price) -> bytes:
+    def _quote_tag(self, runner: RunnerView, quoted: Price) -> bytes:
         # A list price may change under a challenge. A plugin's price holds for like requests only.
         is_listed = quoted is runner.price or quoted == runner.price
         return _LIST_PRICE if is_listed else self._tag(8, "quote", str(quoted.usd))

@@ -6,9 +6,10 @@ for an answer.
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ce_gateway.errors import ConfigError, Refusal
 from ce_gateway.metrics import Metrics
@@ -19,25 +20,24 @@ TIMEOUT = 30.0
 MAX_PENDING_OBSERVERS = 10_000
 
 
+class Found(NamedTuple):
+    """A plugin's function for a hook. It takes all of the hook's arguments, in their order."""
+
+    plugin: str
+    hook: str
+    function: Callable[..., Any]
+    #: The lowest is called first.
+    rank: tuple[int, ...]
+
+
 class Implementation:
     """One plugin's function for one hook, timed and with its failures counted."""
 
-    def __init__(
-        self,
-        plugin: str,
-        hook: str,
-        function: Callable[..., Any],
-        argnames: tuple[str, ...],
-        metrics: Metrics,
-    ) -> None:
-        self.plugin = plugin
-        self.hook = hook
-        self.function = function
-        self.argnames = argnames
-        self._unary = function if argnames else lambda _: function()
+    def __init__(self, found: Found, metrics: Metrics) -> None:
+        self.plugin, self.hook, self.function, self.rank = found
         labels = ("plugin", "hook")
         self._seconds, self._calls, self._errors = (
-            metrics.counter(f"plugin_{name}_total", text, labels).labels(plugin, hook)
+            metrics.counter(f"plugin_{name}_total", text, labels).labels(self.plugin, self.hook)
             for name, text in (
                 ("seconds", "Time in a plugin's hook, waits included."),
                 ("calls", "Calls of a plugin's hook."),
@@ -45,19 +45,12 @@ class Implementation:
             )
         )
 
-    def start(self, arguments: Mapping[str, object]) -> Any:
+    def start(self, values: tuple[object, ...]) -> Any:
         """Call the function. If the result is awaitable, pass it to `finish`."""
-        return self.invoke(arguments, self._by_name)
-
-    def _by_name(self, arguments: Mapping[str, object]) -> Any:
-        return self.function(*map(arguments.__getitem__, self.argnames))
-
-    def invoke(self, argument: Any, through: Callable[[Any], Any] | None = None) -> Any:
-        """Like `start`, for a hook of one argument."""
         self._calls.value += 1
         began = perf_counter()
         try:
-            return (through or self._unary)(argument)
+            return self.function(*values)
         except (Refusal, ConfigError):
             raise
         except (Exception, SystemExit) as error:
@@ -77,11 +70,9 @@ class Implementation:
         finally:
             self._seconds.value += perf_counter() - began
 
-    async def call(self, arguments: Mapping[str, object], limit: float | None = TIMEOUT) -> Any:
-        result = self.start(arguments)
-        if hasattr(result, "__await__"):
-            return await self.finish(result, limit)
-        return result
+    async def call(self, *values: object, limit: float | None = TIMEOUT) -> Any:
+        result = self.start(values)
+        return await self.finish(result, limit) if hasattr(result, "__await__") else result
 
     def failure(self, error: BaseException) -> Refusal:
         self._errors.value += 1
@@ -92,30 +83,64 @@ class Implementation:
 class Hook:
     """A hook's implementations, operators' first. A failure raises a 500 `Refusal`."""
 
-    def __init__(self, observers: set[asyncio.Task[None]]) -> None:
+    def __init__(self, argnames: tuple[str, ...], observers: set[asyncio.Task[None]]) -> None:
         self.implementations: tuple[Implementation, ...] = ()
+        self._argnames = argnames
         self._observers = observers
 
     async def first(self, **arguments: object) -> Any:
         """The first result that is not None."""
+        values = self._in_order(arguments)
         for implementation in self.implementations:
-            if (result := await implementation.call(arguments)) is not None:
+            if (result := await implementation.call(*values)) is not None:
                 return result
         return None
 
     async def each(self, **arguments: object) -> list[Any]:
         """Every result, in order."""
-        return [await implementation.call(arguments) for implementation in self.implementations]
+        values = self._in_order(arguments)
+        return [await implementation.call(*values) for implementation in self.implementations]
 
-    def notify(self, **arguments: object) -> None:
+    def edit(
+        self, values: tuple[object, ...], done: Callable[[Any], object] | None = None, skip: int = 0
+    ) -> Awaitable[None] | None:
+        """Let each plugin edit the last of `values`, until `done` says that one has decided.
+
+        Await the result unless it is None. Plain functions then cost a request no coroutine.
+        """
+        for implementation in self.implementations[skip:] if skip else self.implementations:
+            result = implementation.start(values)
+            if result is not None and hasattr(result, "__await__"):
+                return self._edit_later(implementation, result, values, done)
+            if done is not None and done(values[-1]):
+                break
+        return None
+
+    def notify(self, *values: object) -> None:
         """Tell observers. They cannot refuse, and nothing waits for an async one."""
         for implementation in self.implementations:
             try:
-                result = implementation.start(arguments)
+                result = implementation.start(values)
             except (Refusal, ConfigError):
                 continue
             if hasattr(result, "__await__"):
                 self._observe(implementation, result)
+
+    def _in_order(self, arguments: Mapping[str, object]) -> tuple[object, ...]:
+        return tuple(map(arguments.get, self._argnames))
+
+    async def _edit_later(
+        self,
+        running: Implementation,
+        pending: Awaitable[Any],
+        values: tuple[object, ...],
+        done: Callable[[Any], object] | None,
+    ) -> None:
+        await running.finish(pending)
+        if done is None or not done(values[-1]):
+            rest = self.edit(values, done, self.implementations.index(running) + 1)
+            if rest is not None:
+                await rest
 
     def _observe(self, implementation: Implementation, pending: Awaitable[Any]) -> None:
         if len(self._observers) >= MAX_PENDING_OBSERVERS:
@@ -124,10 +149,8 @@ class Hook:
             return
 
         async def observe() -> None:
-            try:
+            with suppress(Refusal, ConfigError):
                 await implementation.finish(pending)
-            except (Refusal, ConfigError):
-                return
 
         task = asyncio.create_task(observe())
         self._observers.add(task)
@@ -137,16 +160,26 @@ class Hook:
 class Hooks:
     """Every hook as an attribute, plugins' own included: `hooks.sign_ticket`."""
 
-    def __init__(self) -> None:
-        self._observers: set[asyncio.Task[None]] = set()
-
-    def declare(self, name: str) -> Hook:
-        hook: Hook = vars(self).setdefault(name, Hook(self._observers))
-        return hook
-
     if TYPE_CHECKING:  # A real one would slow the lookup of every hook.
 
         def __getattr__(self, name: str) -> Hook: ...
+
+
+class Dispatcher:
+    """One gateway's hooks. `live` follows each change; `pinned` is replaced by it instead."""
+
+    def __init__(self, specs: Mapping[str, tuple[str, ...]], metrics: Metrics) -> None:
+        self._specs = specs
+        self._metrics = metrics
+        self._observers: set[asyncio.Task[None]] = set()
+        self._all: list[Implementation] = []
+        self.live, self.pinned = self._empty(), self._empty()
+
+    def add(self, found: Iterable[Found]) -> Callable[[], None]:
+        """Returns the function that takes them out again."""
+        added = [Implementation(each, self._metrics) for each in found]
+        self._replace([*self._all, *added])
+        return lambda: self._replace([each for each in self._all if each not in added])
 
     async def flush(self, limit: float) -> None:
         """Give running observers a last chance to finish."""
@@ -154,3 +187,16 @@ class Hooks:
             _, late = await asyncio.wait(self._observers, timeout=limit)
             for task in late:
                 task.cancel()
+
+    def _empty(self) -> Hooks:
+        hooks = Hooks()
+        for name, argnames in self._specs.items():
+            setattr(hooks, name, Hook(argnames, self._observers))
+        return hooks
+
+    def _replace(self, implementations: list[Implementation]) -> None:
+        self._all, self.pinned = sorted(implementations, key=lambda each: each.rank), self._empty()
+        for name in self._specs:
+            own = tuple(each for each in self._all if each.hook == name)
+            getattr(self.live, name).implementations = own
+            getattr(self.pinned, name).implementations = own

@@ -3,9 +3,9 @@
 import inspect
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from importlib.machinery import SourceFileLoader
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,13 +14,14 @@ import pluggy
 
 from ce_gateway import hookspecs
 from ce_gateway.errors import ConfigError
-from ce_gateway.metrics import Metrics
-from ce_gateway.plugins.dispatch import Hooks, Implementation
+from ce_gateway.plugins.dispatch import Found
 from ce_gateway.runtime.ids import random_id
 from ce_gateway.settings import suggestion
 
 GROUP = "ce_gateway"
 DISTRIBUTION = "ce-gateway"
+#: The core's listeners are plugins too. They start first, since the others add to them.
+CORE = "ce_gateway."
 
 
 class Plugins:
@@ -33,13 +34,9 @@ class Plugins:
         self._manager = pluggy.PluginManager(GROUP)
         self._manager.add_hookspecs(hookspecs)
         self.origins: dict[str, str] = {}
-        self._owners: dict[str, str] = {}
         files = list(dict.fromkeys(file.resolve() for path in paths for file in _files(path)))
         # Operators' plugins come first, then other packages', then ours.
-        points = sorted(
-            entry_points(group=GROUP),
-            key=lambda point: (getattr(point.dist, "name", "") == DISTRIBUTION, point.name),
-        )
+        points = sorted(entry_points(group=GROUP), key=lambda point: (_is_ours(point), point.name))
         known = [file.stem for file in files] + [point.name for point in points]
         disabled = set(disable)
         for name in disabled.difference(known):
@@ -52,9 +49,11 @@ class Plugins:
             if file.stem not in disabled:
                 self._add(file.stem, _import(file), str(file))
         for point in points:
-            if point.name not in disabled:
+            # A new built-in plugin must not take the name of a file that an operator has.
+            taken = _is_ours(point) and point.name in (*self.origins, *(f.stem for f in files))
+            if (name := point.module if taken else point.name) not in disabled:
                 try:
-                    self._add(point.name, point.load(), point.value)
+                    self._add(name, point.load(), point.value)
                 except (ImportError, AttributeError, SyntaxError) as error:
                     raise ConfigError(
                         f'plugin "{point.name}" cannot be loaded: {error}; '
@@ -64,52 +63,58 @@ class Plugins:
         for name, plugin in self._manager.list_name_plugin():
             self._check(name, plugin)
 
-    def extend(self, owner: str, plugin: object) -> None:
-        """Register more implementations under a loaded plugin's name and rank."""
-        name = f"{owner}#{len(self._owners)}"
-        self._register(name, owner, plugin)
-        self._check(name, plugin)
+    @property
+    def specs(self) -> dict[str, tuple[str, ...]]:
+        """Each hook's argument names."""
+        callers = vars(self._manager.hook).items()
+        return {name: caller.spec.argnames for name, caller in callers if caller.spec}
 
-    def call(self, hook: str, **arguments: object) -> list[Any]:
+    def found_in(self, owner: str, plugin: object | None = None) -> list[Found]:
+        """A loaded plugin's implementations, or those of a further object, under its name."""
+        if plugin is None:
+            return self._found(owner, self._manager.get_plugin(owner))
+        name = f"{owner}#"
+        try:
+            self._register(name, owner, plugin)
+            self._check(owner, plugin)
+            return self._found(owner, plugin)
+        finally:
+            self._manager.unregister(name=name)
+
+    def implements(self, hook: str) -> bool:
+        """Whether a plugin has this hook, apart from those that are added in `startup`."""
+        return bool(getattr(self._manager.hook, hook).get_hookimpls())
+
+    def call(self, hook: str, *values: object) -> list[Any]:
         """Call one of the hooks that run before the event loop."""
         results = []
-        for owner, found in self._implementations(hook):
-            if inspect.iscoroutinefunction(found.function):
-                raise ConfigError(f'plugin "{owner}": {hook} must be "def", not "async def"')
+        every = (each for name in self.origins for each in self.found_in(name) if each.hook == hook)
+        for found in sorted(every, key=lambda each: each.rank):
+            where = f'plugin "{found.plugin}"'
             try:
-                results.append(found.function(*(arguments[name] for name in found.argnames)))
+                results.append(result := found.function(*values))
             except ConfigError:
                 raise
             except Exception as error:
-                raise ConfigError(
-                    f'plugin "{owner}" failed in {hook}: {describe(error)}'
-                ) from error
+                raise ConfigError(f"{where} failed in {hook}: {describe(error)}") from error
+            if inspect.iscoroutine(result):
+                result.close()
+                raise ConfigError(f'{where}: {hook} must be "def", not "async def"')
         return [result for result in results if result is not None]
 
-    def bind(self, hooks: Hooks, metrics: Metrics) -> None:
-        for name in self._hook_names():
-            hooks.declare(name).implementations = tuple(
-                Implementation(owner, name, found.function, found.argnames, metrics)
-                for owner, found in self._implementations(name)
-            )
-
-    def hooks_of(self, plugin: str) -> list[str]:
+    def _found(self, owner: str, plugin: object) -> list[Found]:
+        place, is_core = list(self.origins).index(owner), self.origins[owner].startswith(CORE)
         return [
-            name
-            for name in self._hook_names()
-            if any(owner == plugin for owner, _ in self._implementations(name))
+            Found(
+                owner,
+                caller.name,
+                _taking_all(each.function, each.argnames, caller.spec.argnames),
+                (not is_core, each.trylast - each.tryfirst, place),
+            )
+            for caller in vars(self._manager.hook).values()
+            for each in caller.get_hookimpls()
+            if each.plugin is plugin and caller.spec
         ]
-
-    def _hook_names(self) -> list[str]:
-        return [name for name, caller in vars(self._manager.hook).items() if caller.has_spec()]
-
-    def _implementations(self, hook: str) -> list[tuple[str, pluggy.HookImpl]]:
-        ranks = list(self.origins)
-        found = getattr(self._manager.hook, hook).get_hookimpls()
-        return sorted(
-            ((self._owners[each.plugin_name], each) for each in found),
-            key=lambda pair: (pair[1].trylast - pair[1].tryfirst, ranks.index(pair[0])),
-        )
 
     def _add(self, name: str, plugin: object, origin: str) -> None:
         if name in self.origins:
@@ -120,7 +125,6 @@ class Plugins:
         self._register(name, name, plugin)
 
     def _register(self, name: str, owner: str, plugin: object) -> None:
-        self._owners[name] = owner
         try:
             self._manager.register(plugin, name)
         except pluggy.PluginValidationError as error:
@@ -133,9 +137,9 @@ class Plugins:
             except (pluggy.PluginValidationError, ValueError) as error:
                 raise ConfigError(f"declare_hooks: {' '.join(str(error).split())}") from error
 
-    def _check(self, name: str, plugin: object) -> None:
-        where = f'plugin "{self._owners[name]}"'
-        known = self._hook_names()
+    def _check(self, owner: str, plugin: object) -> None:
+        where = f'plugin "{owner}"'
+        known = self.specs
         spellings = {hook.replace("_", ""): hook for hook in known}
         marked = False
         for attribute, member in inspect.getmembers_static(plugin, inspect.isroutine):
@@ -166,6 +170,19 @@ def describe(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {error}{'' if isinstance(error, SyntaxError) else place}"
+
+
+def _is_ours(point: EntryPoint) -> bool:
+    return point.module.startswith(GROUP) and getattr(point.dist, "name", "") == DISTRIBUTION
+
+
+def _taking_all(
+    function: Callable[..., Any], wanted: tuple[str, ...], offered: tuple[str, ...]
+) -> Callable[..., Any]:
+    if wanted == offered:
+        return function
+    places = [offered.index(name) for name in wanted]
+    return lambda *values: function(*map(values.__getitem__, places))
 
 
 def _invalid(owner: str, error: Exception) -> ConfigError:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from ce_gateway.errors import Refusal
-from ce_gateway.proxy.http1.app_side import UpstreamFailed
+from ce_gateway.proxy.sides import UpstreamFailed
 
 log = logging.getLogger(__name__)
 

@@ -3,34 +3,18 @@
 import asyncio
 import logging
 import socket
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
-import aiohttp
 from aiohttp.abc import ResolveResult
 
-from ce_gateway.addresses.destination import IP, Destination, Grant, join_address, parse_ip
+from ce_gateway.addresses.destination import IP, Destination, Purpose, join_address, parse_ip
 from ce_gateway.errors import Refusal
 from ce_gateway.plugins.dispatch import Hooks
-from ce_gateway.proxy.http1.app_side import UpstreamFailed
+from ce_gateway.proxy.sides import UpstreamFailed
 from ce_gateway.runtime.logs import Warnings
 
 log = logging.getLogger(__name__)
 
 _NEVER_OURSELVES = ("runner", "session_proxy", "health")
-
-
-@dataclass(frozen=True, slots=True)
-class Purpose:
-    """Why a URL is dialled. `setting` names the list that `grants` came from.
-
-    Without a setting, the operator wrote the URL, and it is its own grant.
-    """
-
-    name: str
-    setting: str = ""
-    grants: tuple[Grant, ...] = ()
 
 
 class Guard:
@@ -61,6 +45,20 @@ class Guard:
                 )
         return ips
 
+    async def resolved(self, purpose: Purpose, host: str, port: int) -> list[ResolveResult]:
+        """`permitted`, for aiohttp's client. It asks for each connection, so each redirect too."""
+        try:
+            ips = await self.permitted(purpose, host, port)
+        except UpstreamFailed as error:
+            raise OSError(0, error.message) from None
+        flags = socket.AI_NUMERICHOST | socket.AI_NUMERICSERV
+        return [
+            ResolveResult(
+                hostname=host, host=str(ip), port=port, family=_family(ip), proto=0, flags=flags
+            )
+            for ip in ips
+        ]
+
     async def _allows(self, purpose: Purpose, host: str, ip: IP, port: int) -> bool:
         destination = Destination(purpose.name, host, ip, port, purpose.grants)
         try:
@@ -71,31 +69,6 @@ class Guard:
     def _denied(self, advice: str) -> UpstreamFailed:
         self._warnings.warn(advice)
         return UpstreamFailed("denied", "the destination policy refuses the app's address")
-
-
-class GuardedConnector(aiohttp.TCPConnector):
-    """For control-plane clients. It checks each connection, so each redirect too."""
-
-    def __init__(self, guard: Guard, purpose: Purpose, **options: Any) -> None:
-        super().__init__(**options)
-        self._guard = guard
-        self._purpose = purpose
-
-    # A resolver would not do: aiohttp does not ask it about IP literals.
-    async def _resolve_host(
-        self, host: str, port: int, traces: Sequence[object] | None = None
-    ) -> list[ResolveResult]:
-        try:
-            ips = await self._guard.permitted(self._purpose, host, port)
-        except UpstreamFailed as error:
-            raise OSError(0, error.message) from None
-        flags = socket.AI_NUMERICHOST | socket.AI_NUMERICSERV
-        return [
-            ResolveResult(
-                hostname=host, host=str(ip), port=port, family=_family(ip), proto=0, flags=flags
-            )
-            for ip in ips
-        ]
 
 
 async def resolve(host: str, port: int) -> list[IP]:

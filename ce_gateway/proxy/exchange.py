@@ -1,83 +1,103 @@
 """One request on its way to an upstream, and the answer on its way back."""
 
-from collections.abc import AsyncIterator
-from inspect import isawaitable
+import asyncio
+from collections.abc import AsyncIterator, Mapping
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from aiohttp import EMPTY_PAYLOAD, web
+from aiohttp import web
 from aiohttp.hdrs import CONTENT_LENGTH, CONTENT_TYPE, HOST
 
 from ce_gateway.addresses.paths import strip_prefix
+from ce_gateway.addresses.target import Target
+from ce_gateway.errors import Refusal
 from ce_gateway.flow import Flow, Kind, Request, Response
 from ce_gateway.metrics import Series
-from ce_gateway.proxy import bodies, relays
+from ce_gateway.proxy import bodies, relays, tunnel
 from ce_gateway.proxy.headers import HOP_BY_HOP, Names, Origin, keep_end_to_end, serialize
-from ce_gateway.proxy.http1.app_side import Upstream, UpstreamFailed
-from ce_gateway.proxy.http1.client_side import UNCOUNTED, Reply
-from ce_gateway.proxy.http1.pool import Target
-from ce_gateway.proxy.http1.server import Client, close_soon
 from ce_gateway.proxy.relays import Gate
+from ce_gateway.proxy.shared import HeaderRules, Proxy
+from ce_gateway.proxy.sides import NO_BODY, UNCOUNTED, AppSide, ClientSide, UpstreamFailed, Wish
 from ce_gateway.proxy.upload import Upload
-
-if TYPE_CHECKING:
-    from ce_gateway.proxy.front import Front
-    from ce_gateway.runners.stats import RunnerStats
 
 _SAFE_TO_REPEAT = frozenset({"GET", "HEAD", "OPTIONS"})
 _HOP_BY_HOP = Names(HOP_BY_HOP)
+_OF_A_HANDSHAKE = Names(["sec-websocket-"])
+
+
+class Traffic(Protocol):
+    """The series that count one protocol's bytes."""
+
+    inward: Series
+    outward: Series
+
+
+class _Uncounted:
+    inward = outward = UNCOUNTED
+
+
+_UNCOUNTED = dict.fromkeys(("http", "sse", "websocket"), _Uncounted())
 
 
 class Exchange:
     """A flow for `path`, which is what remains of the request's target after `prefix`."""
 
     __slots__ = (
+        "_app",
         "_arrived",
         "_closed",
         "_delivered",
-        "_target",
+        "_proxy",
+        "_rules",
         "_upload",
-        "_upstream",
+        "asked_at",
         "client",
         "flow",
-        "front",
         "headers_at",
         "interruption",
         "origin",
         "protocol",
-        "reply",
         "responded",
-        "stats",
+        "traffic",
         "unusual",
+        "wish",
     )
 
-    def __init__(self, front: "Front", client: Client, kind: Kind, prefix: str, path: str) -> None:
-        message = client.message
-        headers = message.headers.copy()
+    def __init__(
+        self,
+        proxy: Proxy,
+        rules: HeaderRules,
+        client: ClientSide,
+        kind: Kind,
+        prefix: str,
+        path: str,
+    ) -> None:
+        headers = client.headers.copy()
         #: Whether the request may have a header that the proxy acts on, such as Expect.
-        self.unusual = not front.ignored.harmless.issuperset(headers)
+        self.unusual = not rules.ignored.harmless.issuperset(headers)
         if self.unusual:
-            keep_end_to_end(headers, front.ignored)
-        origin = client.origin
+            keep_end_to_end(headers, rules.ignored)
+        origin = client.peer.origin
         if origin is None or origin.host != headers.get(HOST):
-            origin = front.proxy.origin_of(client)
+            origin = proxy.origin_of(client)
             # A proxy in front of us that passes a base path on reports the one that we stripped.
             if origin.prefix and strip_prefix(prefix, origin.prefix) is None:
                 prefix = origin.prefix + prefix
-        self.front = front
+        self._proxy = proxy
+        self._rules = rules
         self.client = client
         self.origin: Origin = origin
-        self.reply = Reply(client)
-        self.flow = Flow(kind, Request(message.method, path, headers), origin.client_ip, prefix)
+        request = Request(client.method, path, headers)
+        self.flow = Flow(kind, request, origin.client_ip, prefix, proxy.dispatcher.pinned)
+        self.wish: Wish = ""
         self.protocol = "http"
-        self.stats: RunnerStats | None = None
-        self._delivered = False
+        self.traffic: Mapping[str, Traffic] = _UNCOUNTED
         #: Whether the `response` hook has fired.
         self.responded = False
         self.headers_at = 0.0
         self.interruption: Exception | None = None
-        self._closed = False
-        self._upstream: Upstream | None = None
+        self._closed = self._delivered = False
+        self._app: AppSide | None = None
         self._upload: Upload | None = None
         self._arrived: bytes | None = None
 
@@ -87,28 +107,21 @@ class Exchange:
         return self.client.request()
 
     @property
-    def inward(self) -> Series:
-        """The series that counts the request's bytes. SSE describes an answer only."""
-        if self.stats is None:
-            return UNCOUNTED
-        return self.stats.by_protocol["http" if self.protocol == "sse" else self.protocol].inward
-
-    @property
     def delivered(self) -> bool:
         """Whether any byte has been written to an upstream."""
-        return self._delivered or (self._upstream is not None and not self._upstream.unsent)
+        return self._delivered or (self._app is not None and not self._app.unsent)
 
     def interrupt(self, cause: Exception) -> None:
         """Stop from outside. The client gets `cause` if nothing has been sent yet."""
         if self.interruption is None and not self._closed:
             self.interruption = cause
-            self.client.task.cancel()
+            self.client.cancel()
 
     def answer(self, response: Response) -> None:
         """Answer without an upstream."""
         self.flow.response = response
         body = response.content or b""
-        self.reply.whole(response, body, len(body))
+        self.client.whole(response, body, len(body))
 
     async def ask(
         self,
@@ -118,183 +131,164 @@ class Exchange:
     ) -> Response:
         """Send the request and wait for the answer's headers. Then `relay`, or `read` and ask anew.
 
-        `extra` is header lines. `body`, with its length if known, replaces the client's.
+        `extra` is `Name: value` lines. `body`, with its length if known, replaces the client's.
         """
-        if self._upstream is not None:
+        if self._app is not None:
             self._release()
-        self._target = target
-        front, stats = self.front, self.stats
-        if self.unusual:
-            extra += self._negotiate()
-        began = perf_counter()
-        if body is not None or (whole := self._whole_body()) is None:
-            upstream = await self._start_upload(target, extra, Upload(self, body))
-            pooled = None
+        proxy, flow, wish = self._proxy, self.flow, self.wish
+        request = flow.request
+        if wish == "websocket":
+            self.protocol = wish
+            if flow.hooks.websocket_message.implementations:
+                request.headers.popall("Sec-WebSocket-Extensions", None)
+        self.asked_at = began = perf_counter()
+        whole = self._whole_body() if body is None else None
+        # A copy, so that hooks still see what the client sent, and never an upstream's secrets.
+        headers = request.headers.copy()
+        headers.popall(HOST, None)
+        stated = headers.popall(CONTENT_LENGTH, None)
+        if whole is None:
+            upload = Upload(flow, self.client, body)
+            length = upload.length
         else:
-            message = self._head(target, extra, len(whole)) + whole
-            pooled = front.pool.reuse(target, began)
-            upstream = pooled or await front.pool.connect(target)
-            self._send(upstream, message, began)
-            if whole:
-                self.inward.value += len(whole)
-        while not upstream.status:
-            if (failure := upstream.failure) is None:
-                await upstream.changed()
-            elif upstream is pooled and self._may_repeat(upstream):
-                self._release()
-                self._send(upstream := await front.pool.connect(target), message, began)
+            length = len(whole) if whole or stated or self.client.has_body else NO_BODY
+        if target.headers:
+            headers.update(target.headers)
+        if flow.prefix:
+            extra = f"X-Forwarded-Prefix: {flow.prefix}\r\n{extra}"
+        fields = f"{serialize(headers, self._rules.withheld)}{self.origin.lines}{extra}"
+        path = target.path + (target.with_query(request.path) if target.query else request.path)
+        host = self.origin.host if target.preserve_host else target.authority
+        pooled = proxy.apps.reuse(target, began)
+        while True:
+            self._app = app = pooled or await proxy.apps.connect(target)
+            app.counted = self.traffic[self.protocol].inward
+            app.begin(request.method, path, host, fields, wish, length, whole)
+            if whole is None:
+                self._upload = upload
+                upload.start(app, proxy.patience + target.patience)
             else:
-                raise failure
-
+                app.deadline = began + proxy.patience + target.patience
+            while not app.status and app.failure is None:
+                await app.changed()
+            if app.status or app.failure is None:
+                break
+            if pooled is None or whole is None or not self._may_repeat(app):
+                raise app.failure
+            self._release()
+            pooled = None
         self.headers_at = perf_counter()
-        if stats is not None:
-            stats.upstream_duration.observe(self.headers_at - began)
-        if upstream.status == 101 and self.protocol != "websocket":
+        if app.status == 101 and wish != "websocket":
             raise UpstreamFailed("malformed", "the app switched protocols unasked")
-        if not _HOP_BY_HOP.harmless.issuperset(upstream.headers):
-            keep_end_to_end(upstream.headers, _HOP_BY_HOP)
-        return Response(upstream.status, upstream.headers)
+        if not _HOP_BY_HOP.harmless.issuperset(app.headers):
+            keep_end_to_end(app.headers, _HOP_BY_HOP)
+        return Response(app.status, app.headers)
 
     async def read(self, limit: int) -> bytes:
         """The body of the answer from `ask`, for a caller that will not relay it."""
-        assert self._upstream is not None
-        return await bodies.collected(bodies.chunks(self._upstream.read), limit)
+        assert self._app is not None
+        return await bodies.collected(bodies.chunks(self._app.read), limit)
 
     async def relay(self, response: Response, gate: Gate | None = None) -> None:
         """Pass the answer on. With a `gate`, the body waits for it, but the headers do not."""
-        flow, reply, upstream, hooks = self.flow, self.reply, self._upstream, self.front.hooks
-        assert upstream is not None
-        status = upstream.status
+        flow, client, app = self.flow, self.client, self._app
+        assert app is not None
+        hooks, status = flow.hooks, app.status
         if status != 101:
             is_sse = response.headers.get(CONTENT_TYPE, "")[:17].lower() == "text/event-stream"
             self.protocol = "sse" if is_sse else "http"
         flow.response = response
-        for plugin in hooks.responseheaders.implementations:
-            if (pending := plugin.invoke(flow)) is not None and isawaitable(pending):
-                await plugin.finish(pending)
+        if pending := hooks.responseheaders.edit((flow,)):
+            await pending
         if flow.response is not response or response.content is not None:
             return self.answer(flow.response)
-        if self.stats is not None:
-            reply.counted = self.stats.by_protocol[self.protocol].outward
-
-        head_asked = self.client.message.method == "HEAD"
+        if response.status_code != status and self._overruled(response, status):
+            return self.answer(response)
+        client.counted = self.traffic[self.protocol].outward
         if status == 101:
-            await relays.tunnel(self, response, upstream, gate)
-        elif head_asked or response.status_code in (204, 304):
-            reply.whole(response, b"", upstream.length)
+            await self._tunnel(response, app, gate)
+        elif client.method == "HEAD" or response.status_code in (204, 304):
+            client.whole(response, b"", app.length)
         elif response.stream is not True or (
             self.protocol == "sse" and hooks.sse_event.implementations
         ):
-            await relays.through_plugins(self, response, upstream, gate)
-        elif upstream.complete and (gate is None or not upstream.parts) and not upstream.trailers:
-            body = b"".join(upstream.take())
-            reply.whole(response, body, len(body))
+            await self._through_plugins(response, app, gate)
+        elif app.complete and (gate is None or not app.parts) and not app.trailers:
+            body = b"".join(app.take())
+            client.whole(response, body, len(body))
         else:
-            await relays.stream(self, response, upstream, gate)
+            await relays.stream(client, response, app, gate)
 
     def start_over(self) -> None:
         """Drop the attempt so far, so that `delivered` tells of the next one alone."""
-        if self._upstream is not None:
+        if self._app is not None:
             self._release()
         self._delivered = False
 
     def close(self) -> None:
         self._closed = True
-        if self._upstream is not None:
+        if self._app is not None:
             self._release()
 
-    def _send(self, upstream: Upstream, message: bytes, began: float) -> None:
-        self._upstream = upstream
-        upstream.expect(message, self.flow.request.method == "HEAD")
-        upstream.deadline = began + self.front.patience + self._target.patience
-        self.front.writes.soon(upstream.flush)
+    def _overruled(self, response: Response, status: int) -> bool:
+        """A plugin has changed the app's status. Says whether that refuses a WebSocket."""
+        if not isinstance(response.status_code, int) or not 200 <= response.status_code <= 599:
+            raise Refusal(500, "a gateway plugin set a bad status", reason="plugin_error")
+        if status == 101:
+            _OF_A_HANDSHAKE.remove_from(response.headers)
+        return status == 101
 
-    async def _start_upload(self, target: Target, extra: str, upload: Upload) -> Upstream:
-        head, pool = self._head(target, extra, upload.length), self.front.pool
-        self._upstream = upstream = pool.reuse(target, perf_counter()) or await pool.connect(target)
-        upstream.expect(head, self.flow.request.method == "HEAD")
-        upstream.flush()
-        self._upload = upload
-        upload.start(upstream, self.front.patience + target.patience)
-        return upstream
+    async def _through_plugins(self, response: Response, app: AppSide, gate: Gate | None) -> None:
+        flow, limit = self.flow, self._proxy.settings.max_buffered_body
+        body = relays.edited(flow, response, app, self.protocol == "sse", limit)
+        if response.stream is not False:
+            return await relays.chunks(self.client, response, body, app, gate)
+        response.content = await bodies.collected(body, limit)
+        self.responded = True
+        await flow.hooks.response.each(flow=flow)
+        assert flow.response is not None
+        await relays.buffered(self.client, flow.response, app, gate)
 
-    def _may_repeat(self, upstream: Upstream) -> bool:
+    async def _tunnel(self, response: Response, app: AppSide, gate: Gate | None) -> None:
+        client = self.client
+        client.switch(response)
+        if gate is not None:
+            await gate()
+        try:
+            await tunnel.carry(self.flow, client, app, self._proxy.settings.max_buffered_body)
+        except asyncio.CancelledError:
+            # Either side may hang up a WebSocket, so the client doing so is no failure.
+            client.ended = self.interruption is None
+            raise
+        client.ended = True
+
+    def _may_repeat(self, app: AppSide) -> bool:
         """The app may close a pooled connection just as it is reused."""
-        closed = upstream.failure is not None and upstream.failure.reason == "upstream_closed"
-        harmless = bool(upstream.unsent) or self.flow.request.method in _SAFE_TO_REPEAT
-        return closed and harmless and not upstream.head_bytes
-
-    def _negotiate(self) -> str:
-        """The hop-by-hop lines that go on. Other upgrades, such as h2c, would dodge the hooks."""
-        headers = self.client.message.headers
-        if (
-            headers.get("Upgrade", "").lower() == "websocket"
-            and self.client.message.upgrade
-            and self.client.body is EMPTY_PAYLOAD
-        ):
-            self.protocol = "websocket"
-            if self.front.hooks.websocket_message.implementations:
-                self.flow.request.headers.popall("Sec-WebSocket-Extensions", None)
-            return "Connection: Upgrade\r\nUpgrade: websocket\r\n"
-        if "trailers" in headers.get("TE", "").lower():
-            return "TE: trailers\r\nConnection: TE\r\n"
-        return ""
+        closed = app.failure is not None and app.failure.reason == "upstream_closed"
+        harmless = bool(app.unsent) or self.flow.request.method in _SAFE_TO_REPEAT
+        return closed and harmless and not app.head_bytes
 
     def _whole_body(self) -> bytes | None:
         """The request body if all of it is here, so that it can go in one write."""
-        request, incoming = self.flow.request, self.client.body
-        if request.content is not None:
-            return request.content
-        if self._arrived is None and request.stream is True:
-            if incoming is EMPTY_PAYLOAD:
-                self._arrived = b""
-            elif incoming.is_eof():
-                self._arrived = incoming.read_nowait()
-            else:
-                return None
-            if self.front.hooks.request.implementations:
-                self.front.hooks.request.notify(flow=self.flow)
+        flow, client = self.flow, self.client
+        if flow.request.content is not None:
+            return flow.request.content
+        if self._arrived is None:
+            if not client.has_body:
+                stream = flow.request.stream
+                self._arrived = bodies.apply(stream, b"") if callable(stream) else b""
+            elif flow.request.stream is True:
+                self._arrived = client.arrived()
+            if self._arrived is not None and flow.hooks.request.implementations:
+                flow.hooks.request.notify(flow)
         return self._arrived
 
-    def _head(self, target: Target, extra: str, length: int | None) -> bytes:
-        request, origin, prefix = self.flow.request, self.origin, self.flow.prefix
-        # A copy, so that hooks still see what the client sent, and never an upstream's secrets.
-        headers = request.headers.copy()
-        headers.popall(HOST, None)
-        if headers.popall(CONTENT_LENGTH, None) or length != 0:
-            chunked = length is None
-            extra += (
-                "Transfer-Encoding: chunked\r\n" if chunked else f"Content-Length: {length}\r\n"
-            )
-        elif self.client.body is not EMPTY_PAYLOAD:
-            extra += "Content-Length: 0\r\n"
-        if target.headers:
-            headers.update(target.headers)
-        if prefix:
-            extra = f"X-Forwarded-Prefix: {prefix}\r\n{extra}"
-        path = target.with_query(request.path) if target.query else request.path
-        return (
-            f"{request.method} {target.path}{path} HTTP/1.1\r\n"
-            f"Host: {origin.host if target.preserve_host else target.authority}\r\n"
-            f"{serialize(headers, self.front.withheld)}{origin.lines}{extra}\r\n"
-        ).encode("utf-8", "surrogateescape")
-
     def _release(self) -> None:
-        upstream, self._upstream = self._upstream, None
-        assert upstream is not None
-        if not upstream.unsent:
+        app, self._app = self._app, None
+        assert app is not None
+        if not app.unsent:
             self._delivered = True
-        uploaded = True
+        sent_all = True
         if self._upload is not None:
-            uploaded, self._upload = self._upload.stop(), None
-        streamed = self.client.feeder is not None
-        if streamed:
-            self.client.feeder = upstream.sink = upstream.feeder = None
-        if upstream.complete and upstream.reusable and uploaded and not upstream.parts:
-            if streamed:
-                upstream.transport.resume_reading()
-            self.front.pool.give_back(self._target, upstream, perf_counter())
-        elif upstream.status == 101:
-            close_soon(upstream.transport)
-        else:
-            upstream.transport.abort()
+            sent_all, self._upload = self._upload.stop(), None
+        app.release(sent_all)

@@ -1,13 +1,13 @@
 """Which headers cross the proxy, and who is believed about the client."""
 
-import re
+from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import lru_cache
-from http import HTTPStatus
 
 from multidict import CIMultiDict, MultiMapping, istr
 
 from ce_gateway.addresses.destination import Grant, parse_ip
+from ce_gateway.addresses.target import TOKEN
 from ce_gateway.errors import Refusal
 
 HOP_BY_HOP = frozenset(
@@ -35,9 +35,6 @@ RESERVED = (
     "expect",
     RELAY.lower(),
 )
-TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
-_PHRASES = {status.value: status.phrase for status in HTTPStatus}
-STATUS_LINES = {code: f"HTTP/1.1 {code} {_PHRASES.get(code, '')}\r\n" for code in range(100, 1000)}
 _MAX_REMEMBERED = 2000
 _LONGEST_REMEMBERED = 100
 #: Header names that `spelled` has met, so that each is decoded, lowered and hashed once.
@@ -53,11 +50,20 @@ class Names:
     """
 
     def __init__(self, names: Iterable[str]) -> None:
-        self._names: set[str] = set()
+        self._counts = Counter[str]()
         self.extend(names)
 
     def extend(self, names: Iterable[str]) -> None:
-        self._names.update(name.lower() for name in names)
+        self._counts.update(name.lower() for name in names)
+        self._changed()
+
+    def retract(self, names: Iterable[str]) -> None:
+        """Undo one `extend`. A name stays for as long as anyone wants it dropped."""
+        self._counts -= Counter(name.lower() for name in names)
+        self._changed()
+
+    def _changed(self) -> None:
+        self._names = set(self._counts)
         self._prefixes = tuple(name for name in self._names if name.endswith("-"))
         self.harmless: set[str] = set()
 

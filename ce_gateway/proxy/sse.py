@@ -3,14 +3,15 @@
 import re
 import zlib
 from collections.abc import AsyncIterator
+from operator import attrgetter
 
 from ce_gateway.flow import Flow, SseEvent
-from ce_gateway.plugins.dispatch import Hook
-from ce_gateway.proxy.http1.app_side import UpstreamFailed
+from ce_gateway.proxy.sides import UpstreamFailed
 
 _LINE_END = re.compile(r"\r\n|\r|\n")
 _BOM = b"\xef\xbb\xbf"
 _INFLATE_STEP = 256 << 10
+_dropped = attrgetter("dropped")
 
 
 class EventSplitter:
@@ -42,9 +43,9 @@ class EventSplitter:
         return rest
 
 
-async def edited(raw: bytes, flow: Flow, hook: Hook) -> bytes:
+async def edited(raw: bytes, flow: Flow) -> bytes:
     """One event after the plugins. Unchanged, it keeps its bytes."""
-    text = raw.removeprefix(_BOM).decode(errors="surrogateescape")
+    text = raw.decode(errors="surrogateescape")
     data: list[str] = []
     named: dict[str, str] = {}
     others: list[str] = []
@@ -60,28 +61,42 @@ async def edited(raw: bytes, flow: Flow, hook: Hook) -> bytes:
         return raw
     before = ("\n".join(data), named.get("event"), named.get("id"))
     event = SseEvent(*before)
-    for implementation in hook.implementations:
-        await implementation.call({"flow": flow, "event": event})
-        if event.dropped:
-            return b""
-    if (event.data, event.event, event.id) == before:
+    if pending := flow.hooks.sse_event.edit((flow, event), _dropped):
+        await pending
+    if event.dropped:
+        # These two belong to the stream: a client that reconnects needs them.
+        others, event.event = [line for line in others if line.startswith("retry:")], None
+    elif (event.data, event.event, event.id) == before:
         return raw
     for name, field in (("event", event.event), ("id", event.id)):
         if field is not None:
             others.append(f"{name}: {_LINE_END.sub(' ', field)}")
-    lines = [*others, *(f"data: {line}" for line in _LINE_END.split(event.data))]
+    data = [] if event.dropped else _LINE_END.split(event.data)
+    if not (lines := [*others, *(f"data: {line}" for line in data)]):
+        return b""
     # An event that the app left unfinished stays unfinished, so clients still discard it.
     ending = "\n\n" if _LINE_END.split(text)[-2:] == ["", ""] else ""
     return ("\n".join(lines) + ending).encode(errors="surrogateescape")
 
 
-async def hooked(
-    body: AsyncIterator[bytes], flow: Flow, hook: Hook, limit: int
-) -> AsyncIterator[bytes]:
-    splitter = EventSplitter(limit)
+async def hooked(body: AsyncIterator[bytes], flow: Flow, limit: int) -> AsyncIterator[bytes]:
+    splitter, is_first, has_sent = EventSplitter(limit), True, False
+
+    async def passed(raw: bytes) -> bytes:
+        """A client strips a byte-order mark from the stream's start, and from nowhere else."""
+        nonlocal is_first, has_sent
+        bare = raw.removeprefix(_BOM) if is_first else raw
+        event = await edited(bare, flow)
+        if not has_sent and event.startswith(_BOM):
+            event = _BOM + event  # Or the client would read a field that no plugin has seen.
+        elif event is bare:
+            event = raw
+        is_first, has_sent = False, has_sent or bool(event)
+        return event
+
     async for chunk in body:
-        yield b"".join([await edited(raw, flow, hook) for raw in splitter.feed(chunk)])
-    yield await edited(splitter.rest(), flow, hook)
+        yield b"".join([await passed(raw) for raw in splitter.feed(chunk)])
+    yield await passed(splitter.rest())
 
 
 def decoded(body: AsyncIterator[bytes], encoding: str) -> AsyncIterator[bytes]:

@@ -1,82 +1,49 @@
-"""WebSocket frames (RFC 6455), for when a plugin wants whole messages."""
+"""Whole WebSocket messages, for when a plugin wants them."""
 
-import os
 from collections.abc import Iterator
+from typing import Any
 
-TEXT, BINARY, CLOSE = 1, 2, 8
-PROTOCOL_ERROR, TOO_BIG, INTERNAL_ERROR = 1002, 1009, 1011
+from wsproto.frame_protocol import CloseReason, FrameProtocol, Opcode, ParseFailed
 
-
-class BadFrame(Exception):
-    def __init__(self, close_code: int) -> None:
-        super().__init__(close_code)
-        self.close_code = close_code
+from ce_gateway.flow import WebSocketMessage
 
 
-class MessageReader:
-    """Yields (opcode, payload) for each control frame and each reassembled message."""
+class Direction:
+    """Reads what one side sends, and frames it again for the other."""
 
-    def __init__(self, masked: bool, limit: int) -> None:
-        self._masked = masked
+    def __init__(self, from_client: bool, limit: int) -> None:
+        self._from_client = from_client
         self._limit = limit
-        self._buffer = bytearray()
-        self._opcode = 0
+        self._reader = FrameProtocol(client=not from_client, extensions=[])
+        self._writer = FrameProtocol(client=from_client, extensions=[])
         self._message = bytearray()
+        self._closed = False
 
-    def feed(self, data: bytes) -> Iterator[tuple[int, bytes]]:
-        self._buffer += data
-        while (frame := self._frame()) is not None:
-            final, opcode, payload = frame
-            if opcode >= CLOSE:
-                yield opcode, payload
-                continue
-            if bool(opcode) == bool(self._opcode):
-                raise BadFrame(PROTOCOL_ERROR)
-            self._opcode = self._opcode or opcode
-            self._message += payload
-            if final:
-                message = self._opcode, bytes(self._message)
-                self._opcode, self._message = 0, bytearray()
-                yield message
+    def feed(self, data: bytes) -> Iterator[WebSocketMessage | bytes]:
+        """Each whole message, and each control frame ready to be sent on. Raises `ParseFailed`."""
+        if self._closed:
+            return
+        self._reader.receive_bytes(data)
+        for frame in self._reader.received_frames():
+            payload: Any = frame.payload
+            if frame.opcode is Opcode.CLOSE:
+                self._closed = True
+                yield self.close(*payload)
+            elif frame.opcode.iscontrol():
+                send = self._writer.ping if frame.opcode is Opcode.PING else self._writer.pong
+                yield bytes(send(payload))
+            else:
+                is_text = frame.opcode is Opcode.TEXT
+                self._message += payload.encode() if is_text else payload
+                if len(self._message) > self._limit:
+                    raise ParseFailed("the message is too big", CloseReason.MESSAGE_TOO_BIG)
+                if frame.message_finished:
+                    whole, self._message = bytes(self._message), bytearray()
+                    yield WebSocketMessage(whole, self._from_client, is_text)
 
-    def _frame(self) -> tuple[bool, int, bytes] | None:
-        buffer = self._buffer
-        if len(buffer) < 2:
-            return None
-        final, opcode, size = bool(buffer[0] & 0x80), buffer[0] & 0x0F, buffer[1] & 0x7F
-        if buffer[0] & 0x70 or opcode & 7 > 2 or bool(buffer[1] & 0x80) != self._masked:
-            raise BadFrame(PROTOCOL_ERROR)
-        if opcode >= CLOSE and (size > 125 or not final):
-            raise BadFrame(PROTOCOL_ERROR)
-        start = {126: 4, 127: 10}.get(size, 2)
-        if len(buffer) < start:
-            return None
-        if start > 2:
-            size = int.from_bytes(buffer[2:start])
-        if opcode < CLOSE and size + len(self._message) > self._limit:
-            raise BadFrame(TOO_BIG)
-        body = start + 4 * self._masked
-        if len(buffer) < body + size:
-            return None
-        key, payload = bytes(buffer[start:body]), bytes(buffer[body : body + size])
-        del buffer[: body + size]
-        return final, opcode, _mask(payload, key) if key else payload
+    def framed(self, message: WebSocketMessage) -> bytes:
+        content = b"" + message.content
+        return bytes(self._writer.send_data(content.decode() if message.is_text else content))
 
-
-def frame(opcode: int, payload: bytes, masked: bool) -> bytes:
-    size, flag = len(payload), 0x80 * masked
-    if size < 126:
-        head = bytes([0x80 | opcode, flag | size])
-    elif size < 1 << 16:
-        head = bytes([0x80 | opcode, flag | 126]) + size.to_bytes(2)
-    else:
-        head = bytes([0x80 | opcode, flag | 127]) + size.to_bytes(8)
-    if not masked:
-        return head + payload
-    key = os.urandom(4)
-    return head + key + _mask(payload, key)
-
-
-def _mask(payload: bytes, key: bytes) -> bytes:
-    size = len(payload)
-    return (int.from_bytes(payload) ^ int.from_bytes((key * (size // 4 + 1))[:size])).to_bytes(size)
+    def close(self, code: int, reason: str = "") -> bytes:
+        return bytes(self._writer.close(code, reason or None))

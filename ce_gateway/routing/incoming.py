@@ -2,24 +2,22 @@
 
 import asyncio
 import re
-from typing import TYPE_CHECKING, cast
+from typing import Protocol, cast
 
-from aiohttp import HttpVersion11, StreamReader, web
+from aiohttp import StreamReader, web
 from aiohttp.http_exceptions import HttpProcessingError
 from aiohttp.web_protocol import RequestPayloadError
 
 from ce_gateway.errors import Refusal
 
-if TYPE_CHECKING:
-    from ce_gateway.proxy.http1.server import Client
+
+class _Connection(Protocol):
+    def invite(self) -> None: ...
 
 
 def invite_body(request: web.BaseRequest) -> None:
     """Answer `Expect: 100-continue`. Call it only once the body is wanted."""
-    expects = request.headers.get("Expect", "").lower() == "100-continue"
-    if expects and request.version >= HttpVersion11 and request.transport is not None:
-        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        cast("Client", request.protocol).reusable = request.keep_alive
+    cast(_Connection, request.protocol).invite()
 
 
 async def read_some(body: StreamReader) -> bytes:

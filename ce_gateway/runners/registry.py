@@ -13,11 +13,11 @@ from ce_gateway.plugins.dispatch import Hooks
 from ce_gateway.runners.o2r import O2R
 from ce_gateway.runners.rules import check_fit, generated_id
 from ce_gateway.runners.runner import Registration, Runner
-from ce_gateway.runners.spec import InvalidRunner, RunnerSpec
+from ce_gateway.runners.spec import PERSISTENT, InvalidRunner, RunnerSpec
 from ce_gateway.runners.static import StaticRunner
 from ce_gateway.runtime.clock import Clock
 from ce_gateway.runtime.ids import ID, random_id, same_secret
-from ce_gateway.settings.sections import OrchestratorSettings
+from ce_gateway.settings.core import OrchestratorSettings
 from ce_gateway.store import Store, Transaction
 
 log = logging.getLogger(__name__)
@@ -88,13 +88,16 @@ class Registry:
     def listed(self) -> list[Runner]:
         return list(filter(self.on_offer, self.runners.values()))
 
-    async def available(self, runner_id: str) -> Runner:
+    async def available(self, runner_id: str, mode: str) -> Runner:
         runner = self.runners.get(runner_id)
-        if runner is None or not self.usable(runner):
+        if runner is None or not self.on_offer(runner):
             await self._store.sync()
             runner = self.runners.get(runner_id)
-        if runner is None or not self.on_offer(runner):
-            raise UnknownRunner("the runner is unknown or not ready")
+            if runner is None or not self.on_offer(runner):
+                raise UnknownRunner("the runner is unknown or not ready")
+        if runner.mode != mode:
+            route = "reserve a session" if runner.mode == PERSISTENT else "call it at .../app"
+            raise Refusal(400, f"the runner is {runner.mode}; {route}", reason="wrong_mode")
         return runner
 
     def stand_in(self, runner_id: str, spec: RunnerSpec) -> Runner:
@@ -179,8 +182,6 @@ class Registry:
         wanted = {static.id: static for static in statics}
         for static in wanted.values():
             try:
-                if static.unreadable_price and self._hooks.accept_payment.implementations:
-                    raise Refusal(400, 'price_info needs a "price" in USD, not "price_per_unit"')
                 await self._check_price(static.id, static.spec)
             except Refusal as refusal:
                 raise ConfigError(f'runner "{static.id}": {refusal.message}') from None

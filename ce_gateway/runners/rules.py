@@ -5,7 +5,7 @@ import re
 from ce_gateway.addresses.template import ProxyTemplate
 from ce_gateway.runners.spec import SINGLE_SHOT, InvalidRunner, RunnerSpec
 from ce_gateway.settings import suggestion
-from ce_gateway.settings.sections import OrchestratorSettings
+from ce_gateway.settings.core import OrchestratorSettings
 
 _DNS_LABEL = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
 

@@ -1,21 +1,25 @@
 """A runner as the gateway knows it now."""
 
+import logging
 import math
 from functools import lru_cache
 
 import msgspec
 
+from ce_gateway.addresses.destination import Purpose
 from ce_gateway.addresses.paths import strip_prefix
+from ce_gateway.addresses.target import Target
 from ce_gateway.errors import Refusal
 from ce_gateway.metrics import Metrics
-from ce_gateway.proxy.destinations import Purpose
-from ce_gateway.proxy.http1.pool import Target
 from ce_gateway.runners.rules import slot_limits
 from ce_gateway.runners.spec import RunnerSpec
 from ce_gateway.runners.static import StaticRunner
 from ce_gateway.runners.stats import RunnerStats
-from ce_gateway.settings.sections import OrchestratorSettings
+from ce_gateway.settings.core import OrchestratorSettings
 
+log = logging.getLogger(__name__)
+
+FAILURES_TO_HIDE = 3
 _purpose = lru_cache(Purpose)
 
 
@@ -41,7 +45,7 @@ class Registration(msgspec.Struct):
 
 
 class Runner:
-    """Plugins may read `id`, `app`, `mode`, `price` and `metadata`."""
+    """Plugins see it as a `RunnerView`."""
 
     # A call reads these slots alone: among many runners, each further object is a cache miss.
     __slots__ = (
@@ -99,6 +103,17 @@ class Runner:
             if old is not None:
                 old.drop()
             self.stats = RunnerStats(self._metrics, *labels)
+
+    def checked(self, fault: str) -> None:
+        """Take the result of a health check."""
+        self.stats["runner_health_checks_total", "failure" if fault else "success"].value += 1
+        self.failed_checks = self.failed_checks + 1 if fault else 0
+        if not fault and not self.healthy:
+            self.healthy = True
+            log.info('runner "%s" is healthy', self.id)
+        elif self.failed_checks == FAILURES_TO_HIDE:
+            self.healthy = False
+            log.warning('runner "%s" is unhealthy: %s', self.id, fault)
 
     def check_request(self, method: str, target: str) -> None:
         """Apply a static runner's limits. Paths match as sent, so an odd spelling is refused."""

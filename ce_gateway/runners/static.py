@@ -10,9 +10,9 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from ce_gateway.addresses.target import TOKEN
 from ce_gateway.errors import ConfigError
 from ce_gateway.money import MAX_DIGITS, decimal_text
-from ce_gateway.proxy.headers import TOKEN
 from ce_gateway.runners.rules import check_fit, generated_id
 from ce_gateway.runners.spec import (
     SINGLE_SHOT,
@@ -24,7 +24,7 @@ from ce_gateway.runners.spec import (
 )
 from ce_gateway.runtime.ids import base32
 from ce_gateway.settings import http_url, read_text, suggestion
-from ce_gateway.settings.sections import CoreSettings, OrchestratorSettings, SidecarSettings
+from ce_gateway.settings.core import CoreSettings, OrchestratorSettings, SidecarSettings
 
 SIDECAR_ID = "app"
 _ID = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9_.-]{0,127}")
@@ -45,8 +45,6 @@ class StaticRunner:
     headers: tuple[tuple[str, str], ...] = ()
     methods: tuple[str, ...] | None = None
     paths: tuple[str, ...] | None = None
-    #: It has a price in go-livepeer's old pixel units, which no rail can charge.
-    unreadable_price: bool = False
     #: The operator typed the URL on the command line, so it needs no grant.
     granted: bool = False
 
@@ -123,13 +121,11 @@ def _runner(
     fields = _named(entry, _KEYS, strict, "the entry")
     if isinstance(fields.get("gpu"), dict):
         fields["gpu"] = _named(fields["gpu"], Gpu.__struct_fields__, strict, "gpu")
-    unreadable_price = False
     if fields.get("price_info") is not None:
         price = _named(fields["price_info"], PriceInfo.__struct_fields__, strict, "price_info")
-        unreadable_price = "price" not in price and "price_per_unit" in fields["price_info"]
-        if price.get("price") is None and not unreadable_price and fields["price_info"]:
-            raise InvalidRunner('price_info needs a "price", in USD')
-        fields["price_info"] = None if unreadable_price else price
+        if price.get("price") is None and fields["price_info"]:
+            raise InvalidRunner('price_info needs a "price", in USD; for free work, remove it')
+        fields["price_info"] = price
     spec = parse_spec(fields)
     runner_id = _runner_id(fields, spec, settings)
     check_fit(runner_id, spec, settings)
@@ -154,7 +150,6 @@ def _runner(
         _headers(folder / str(fields["headers_file"])) if fields.get("headers_file") else (),
         None if methods is None else tuple(method.upper() for method in methods),
         None if paths is None else tuple(path.rstrip("/") for path in paths),
-        unreadable_price,
     )
 
 

@@ -24,6 +24,12 @@ _GAUGES = {
     "runner_sessions": ("Open sessions.", "state"),
     "runner_last_heartbeat_timestamp_seconds": ("Unix time of the last heartbeat.",),
 }
+_LEVELS = (
+    ("runner_ready",),
+    ("runner_capacity",),
+    ("runner_capacity_available",),
+    ("runner_sessions", "active"),
+)
 _HISTOGRAMS = {
     "app_call_duration_seconds": "Time to the end of a call.",
     "app_response_header_duration_seconds": "Time from a call's arrival to the app's headers.",
@@ -49,13 +55,13 @@ class RunnerStats(dict[tuple[str, ...], Series]):
 
     __slots__ = (
         "_bound",
+        "_levels",
         "_metrics",
         "by_protocol",
         "call_duration",
         "header_duration",
         "in_flight",
         "labels",
-        "reservations",
         "session_duration",
         "upstream_duration",
     )
@@ -65,10 +71,12 @@ class RunnerStats(dict[tuple[str, ...], Series]):
         self.labels = (app, runner_id, mode)
         self._bound: list[tuple[Family[Any], tuple[str, ...]]] | None = []
         self.in_flight = self["app_calls_in_flight",]
+        self["runner_registered",].value = 1
+        # Bound now, or the first scrape would have every runner's to make at once.
+        self._levels = [self[key] for key in _LEVELS]
         self.by_protocol = {
             name: ProtocolStats(self, name) for name in ("http", "sse", "websocket")
         }
-        self.reservations = self["session_reservations_total", "success"]
         self.call_duration = self._histogram("app_call_duration_seconds")
         self.header_duration = self._histogram("app_response_header_duration_seconds")
         self.upstream_duration = self._histogram("upstream_response_header_duration_seconds")
@@ -82,11 +90,14 @@ class RunnerStats(dict[tuple[str, ...], Series]):
         series = self[key] = self._bind(declare(name, text, (*_LABELS, *labels)), *values)
         return series
 
-    def publish(self) -> None:
+    def publish(self, ready: bool, capacity: int, available: int, sessions: int) -> None:
+        for series, value in zip(self._levels, (ready, capacity, available, sessions), strict=True):
+            series.value = value
         for name, protocol in self.by_protocol.items():
-            self["app_calls_total", name, "success"].value += protocol.successes
-            self["upstream_requests_total", "runner", "success"].value += protocol.successes
-            protocol.successes = 0
+            if protocol.successes:
+                self["app_calls_total", name, "success"].value += protocol.successes
+                self["upstream_requests_total", "runner", "success"].value += protocol.successes
+                protocol.successes = 0
 
     def drop(self) -> None:
         for family, values in self._bound or ():
@@ -99,5 +110,7 @@ class RunnerStats(dict[tuple[str, ...], Series]):
     def _bind(self, family: Family[S], *values: str) -> S:
         if self._bound is None:
             return family.make()  # A call that outlasts its runner must not bring the labels back.
+        # Most of an idle runner's series would be zeros.
+        family.sparse = family.kind != "gauge"
         self._bound.append((family, (*self.labels, *values)))
         return family.labels(*self.labels, *values)

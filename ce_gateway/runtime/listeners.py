@@ -4,25 +4,38 @@ import asyncio
 import os
 import socket
 import ssl
+from typing import Protocol
 
 from ce_gateway.errors import ConfigError
-from ce_gateway.proxy.http1.server import Server
 from ce_gateway.settings import Address, Listener
 
 BACKLOG = 8192
 TLS_HANDSHAKE_TIMEOUT = 10
 
 
+class Server(Protocol):
+    """Makes a listener's connections, and keeps count of them."""
+
+    def __call__(self) -> asyncio.BaseProtocol: ...
+    @property
+    def size(self) -> int: ...
+    def shed(self, count: int) -> int: ...
+    async def close(self) -> None: ...
+
+
 class Listeners:
     def __init__(self) -> None:
         self.addresses: dict[str, Address] = {}
         self.urls: dict[str, str] = {}
-        self._servers: list[tuple[Server, socket.socket, ssl.SSLContext | None]] = []
-        self._accepting: list[asyncio.Server] = []
+        self._servers: dict[str, Server] = {}
+        self._sockets: dict[str, tuple[socket.socket, ssl.SSLContext | None]] = {}
+        self._accepting: dict[str, asyncio.Server] = {}
 
-    def bind(self, role: str, settings: Listener, server: Server, queue_clients: bool) -> str:
+    def bind(self, role: str, settings: Listener, queue_clients: bool) -> str:
         """With `queue_clients`, connections wait until `serve`; otherwise they are refused."""
         address = settings.listen
+        if role in self._sockets:
+            raise ConfigError(f'two listeners are named "{role}"; disable one of their plugins')
         if address in self.addresses.values():
             raise ConfigError(f"{role}.listen: another role is on {address}; choose another")
         sock = None
@@ -40,33 +53,43 @@ class Listeners:
                 f"{role}.listen: cannot listen on {address} ({cause}); "
                 "stop what is using it, or choose another address"
             ) from None
-        self._servers.append((server, sock, settings.tls()))
+        self._sockets[role] = sock, settings.tls()
         self.addresses[role] = Address(address.host, sock.getsockname()[1])
         self.urls[role] = f"{settings.scheme}://{self.addresses[role]}"
         return self.urls[role]
 
+    def attach(self, role: str, server: Server) -> None:
+        self._servers[role] = server
+
     async def serve(self) -> None:
-        for server, sock, tls in self._servers:
-            accepting = await asyncio.get_running_loop().create_server(
+        for role, server in self._servers.items():
+            sock, tls = self._sockets[role]
+            self._accepting[role] = await asyncio.get_running_loop().create_server(
                 server,
                 sock=sock,
                 ssl=tls,
                 backlog=BACKLOG,
                 ssl_handshake_timeout=TLS_HANDSHAKE_TIMEOUT if tls else None,
             )
-            self._accepting.append(accepting)
 
     def shed_idle(self, most: int) -> None:
         """Close idle connections until there are at most `most` of any kind."""
-        servers = sorted((server for server, _, _ in self._servers), key=lambda each: -each.size)
+        servers = sorted(self._servers.values(), key=lambda each: -each.size)
         excess = sum(server.size for server in servers) - most
         for server in servers:
             if excess > 0:
                 excess = server.shed(excess)
 
-    async def close(self) -> None:
-        for accepting in self._accepting:
+    async def close(self, role: str) -> None:
+        if role not in self._sockets:
+            return
+        sock, _ = self._sockets.pop(role)
+        del self.addresses[role], self.urls[role]
+        if accepting := self._accepting.pop(role, None):
             accepting.close()
-        await asyncio.gather(*(server.close() for server, _, _ in self._servers))
-        for _, sock, _ in self._servers:
-            sock.close()
+        if server := self._servers.pop(role, None):
+            await server.close()
+        sock.close()
+
+    async def close_all(self) -> None:
+        await asyncio.gather(*map(self.close, list(self._sockets)))

@@ -4,16 +4,21 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from contextvars import Context
+from typing import Any, TypeVar
 
 from ce_gateway.errors import Refusal
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 Work = Callable[[], Awaitable[object]]
 
 
 class Tasks:
-    def __init__(self) -> None:
+    """`prepare` runs in each task's context, before the task does."""
+
+    def __init__(self, prepare: Callable[[], object]) -> None:
+        self._prepare = prepare
         self._waiting: list[Work] | None = []
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -22,7 +27,8 @@ class Tasks:
             self._waiting.append(work)
             return
         # A context of its own, or its log lines would carry some request's id.
-        task = asyncio.create_task(_until_done(work), context=Context())
+        (context := Context()).run(self._prepare)
+        task = asyncio.create_task(_until_done(work), context=context)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
@@ -61,3 +67,20 @@ async def _succeeds(work: Work) -> bool:
     else:
         return True
     return False
+
+
+async def shielded(work: Awaitable[T]) -> T:
+    """Finish `work` even if the client leaves, which cancels its handler."""
+    task = asyncio.ensure_future(work)
+    _shielded.add(task)
+    task.add_done_callback(_finished)
+    return await asyncio.shield(task)
+
+
+_shielded: set[asyncio.Future[Any]] = set()
+
+
+def _finished(task: asyncio.Future[Any]) -> None:
+    _shielded.discard(task)
+    if not task.cancelled():
+        task.exception()

@@ -9,13 +9,13 @@ import msgspec
 
 from ce_gateway.errors import Refusal
 from ce_gateway.payments import ledger
-from ce_gateway.routing import shielded
 from ce_gateway.runners.o2r import O2R
 from ce_gateway.runners.spec import PERSISTENT
 from ce_gateway.runtime.clock import Clock
+from ce_gateway.runtime.tasks import shielded
 from ce_gateway.sessions.index import SessionIndex, released
 from ce_gateway.sessions.session import Session, SessionRecord, encode_record, stored_record
-from ce_gateway.sessions.slots import give_back_shared
+from ce_gateway.sessions.slots import Slots
 from ce_gateway.store import Store, Transaction
 
 REMEMBER_ENDED = 3600
@@ -24,10 +24,13 @@ RETRY_SECONDS = 0.5
 
 
 class Endings:
-    def __init__(self, store: Store, clock: Clock, index: SessionIndex, events: O2R) -> None:
+    def __init__(
+        self, store: Store, clock: Clock, index: SessionIndex, slots: Slots, events: O2R
+    ) -> None:
         self._store = store
         self._clock = clock
         self._index = index
+        self._slots = slots
         self._o2r = events
         self._finishing: set[asyncio.Task[None]] = set()
 
@@ -58,8 +61,7 @@ class Endings:
                 record, reason=reason, charged=charged, proxies={}, channels={}
             )
             tx.put(f"session/{session.id}", encode_record(record), keep_until)
-            if self._store.shared:
-                give_back_shared(tx, record.slots)
+            self._slots.unclaim(tx, record.slots)
             self._o2r.stage(tx, record.runner_id, released(record))
             return record
 

@@ -25,6 +25,7 @@ from ce_gateway.sessions.session import (
 )
 from ce_gateway.sessions.slots import Slots
 from ce_gateway.store import Store
+from ce_gateway.store.replicas import Replicas
 from ce_gateway.trickle.channel import Channel
 from ce_gateway.trickle.hub import Hub
 
@@ -47,7 +48,7 @@ class SessionIndex:
         self,
         store: Store,
         clock: Clock,
-        replica: str,
+        replicas: Replicas,
         registry: Registry,
         slots: Slots,
         events: o2r.O2R,
@@ -57,7 +58,8 @@ class SessionIndex:
     ) -> None:
         self._store = store
         self._clock = clock
-        self._replica = replica
+        self._replicas = replicas
+        self._replica = replicas.id
         self._registry = registry
         self._slots = slots
         self._o2r = events
@@ -117,7 +119,7 @@ class SessionIndex:
             self.stored[session.id] = session
             self.deadlines.hasten(session)
             session.active_at = self._clock.now()
-            self._index(session, None, session.record)
+            self._reindex(session, None, session.record)
 
     def started(self, session: Session) -> None:
         """Tell the runner, the log and plugins. Only the process that opened it does."""
@@ -127,7 +129,7 @@ class SessionIndex:
         if record.mode == PERSISTENT:
             log.info('session %s started on runner "%s"', abridged(record.id), runner.id)
         if self._hooks.session_started.implementations:
-            self._hooks.session_started.notify(session=session)
+            self._hooks.session_started.notify(session)
 
     def vanish(self, session: Session, record: SessionRecord) -> None:
         del self.open[session.id]
@@ -135,10 +137,10 @@ class SessionIndex:
         if session.stored:
             del self.stored[session.id]
             self.unclaimed.discard(session)
-            self._index(session, session.record, None)
+            self._reindex(session, session.record, None)
         else:
             if record.proxies or record.channels:
-                self._index(session, record, None)
+                self._reindex(session, record, None)
             self._ended_calls[session.id] = record
             if len(self._ended_calls) > REMEMBERED_CALLS:
                 self._ended_calls.popitem(last=False)
@@ -162,12 +164,12 @@ class SessionIndex:
                 level, 'session %s on runner "%s" ended: %s', abridged(record.id), runner.id, reason
             )
         if self._hooks.session_ended.implementations:
-            self._hooks.session_ended.notify(session=session, reason=reason, charged=record.charged)
+            self._hooks.session_ended.notify(session, reason, record.charged)
 
     def update(self, session: Session, record: SessionRecord) -> None:
         old, session.record = session.record, record
         self.deadlines.hasten(session)
-        self._index(session, old, record)
+        self._reindex(session, old, record)
         if session.funded is not None:
             session.funded.set()
 
@@ -199,7 +201,7 @@ class SessionIndex:
         session.record = record
         self.appear(session)
 
-    def _index(
+    def _reindex(
         self, session: Session, old: SessionRecord | None, new: SessionRecord | None
     ) -> None:
         for proxy_id in (old.app_proxy, *old.proxies) if old else ():
@@ -224,7 +226,7 @@ class SessionIndex:
     def _close_channel(self, name: str, home: str) -> None:
         self.by_channel.pop(name, None)
         self._hub.close(name)
-        if home != self._replica and self._store.shared:
+        if home != self._replica and self._replicas.alive(home):
             self.draining_at[name] = home
             loop = asyncio.get_running_loop()
             loop.call_later(self._hub.settings.drain, self.draining_at.pop, name, None)

@@ -11,13 +11,13 @@ from typing import TypeVar
 
 from ce_gateway.errors import Refusal
 from ce_gateway.metrics import Metrics
-from ce_gateway.payments import Payment, ledger
-from ce_gateway.routing import shielded
+from ce_gateway.payments import Payment, ledger, meter
 from ce_gateway.runners.o2r import O2R
 from ce_gateway.runners.runner import Runner
 from ce_gateway.runners.spec import PERSISTENT
 from ce_gateway.runtime.clock import Clock
 from ce_gateway.runtime.ids import random_id
+from ce_gateway.runtime.tasks import shielded
 from ce_gateway.sessions.endings import Endings
 from ce_gateway.sessions.index import SessionIndex, reserved
 from ce_gateway.sessions.session import (
@@ -29,15 +29,13 @@ from ce_gateway.sessions.session import (
     encode_record,
     stored_record,
 )
-from ce_gateway.sessions.slots import CapacityExhausted, Slots, take_shared
+from ce_gateway.sessions.slots import CapacityExhausted, Slots
 from ce_gateway.store import Store, Transaction
 from ce_gateway.store.replicas import Replicas
 
 T = TypeVar("T")
 #: Gives the amount credited, if any was.
 _Commit = asyncio.Future[ledger.Amount | None]
-#: How long another replica may take to free the slot of a call that it has just answered.
-RELEASE_LAG = 0.03
 
 
 class Sessions:
@@ -68,33 +66,23 @@ class Sessions:
         if self._slots.free(runner):
             return
         await self._endings.catch_up()
-        if self._store.shared:
-            await asyncio.sleep(RELEASE_LAG)
-            await self._store.sync()
+        await self._slots.catch_up()
         if not self._slots.free(runner):
             raise CapacityExhausted
-
-    def open_at_once(self, runner: Runner) -> Session | None:
-        """A free single-shot call's session, unless that takes a wait or a refusal."""
-        if (
-            self._store.shared
-            or runner.mode == PERSISTENT
-            or runner.departure
-            or not runner.healthy
-        ):
-            return None
-        return self._open_in_memory(runner) if self._slots.free(runner) else None
 
     async def open(self, runner: Runner, payment: Payment | None) -> Session:
         """Take a slot and the payment together, or neither."""
         metered = payment is not None and payment.terms.unit != "fixed"
-        stored = runner.mode == PERSISTENT or metered or self._store.shared
+        stored = runner.mode == PERSISTENT or metered or self._slots.in_store
         if stored:
             await self._replicas.wake()
         if not self._slots.free(runner):
             raise CapacityExhausted
         if payment is None and not stored:
-            return self._open_in_memory(runner)
+            session = self._take_slot(runner, "", stored=False)
+            self._index.appear(session)
+            self._index.started(session)
+            return session
         session = self._take_slot(runner, payment.terms.manifest_id if payment else "", stored)
         # The commit and what follows it go on if the client leaves, which cancels only `opened`.
         opened = asyncio.get_running_loop().create_future()
@@ -124,6 +112,13 @@ class Sessions:
         session.active_at = self._clock.now()
         await shielded(commit())
 
+    async def paid_up(self, session: Session) -> bool:
+        """Hold a single-shot call's body while it is overdrawn. True once it may no longer be."""
+        while (session.record.runs_out_at or 0) <= self._clock.now():
+            session.funded = asyncio.Event()
+            await session.funded.wait()
+        return self._clock.now() >= (session.headers_at or 0) + meter.FUNDING_DELAY_MS
+
     async def change(self, session: Session, edit: Callable[[Transaction, SessionRecord], T]) -> T:
         """Edit the record of an open session. For one in memory alone, `tx` goes nowhere."""
         if not session.stored:
@@ -143,12 +138,6 @@ class Sessions:
             return result
 
         return await self._store.transact(write)
-
-    def _open_in_memory(self, runner: Runner) -> Session:
-        session = self._take_slot(runner, "", stored=False)
-        self._index.appear(session)
-        self._index.started(session)
-        return session
 
     def _take_slot(self, runner: Runner, session_id: str, stored: bool) -> Session:
         text = random_id(68)
@@ -176,8 +165,7 @@ class Sessions:
 
         def write(tx: Transaction) -> ledger.Amount | None:
             amount = None
-            if self._store.shared:
-                take_shared(tx, limits)
+            self._slots.claim(tx, limits)
             if payment is not None and record.account is not None:
                 amount = ledger.admit(tx, payment, record.account.proof, record.app)
                 record.account.credited = ledger.dump(amount or 0).decode()

@@ -91,7 +91,7 @@ decode_record = msgspec.json.Decoder(SessionRecord).decode
 
 
 class Session:
-    """Plugins may read `id`, `runner`, `mode`, `rail`, `payer` and `terms`."""
+    """Plugins see it as a `SessionView`."""
 
     __slots__ = (
         "active_at",

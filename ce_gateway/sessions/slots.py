@@ -1,9 +1,13 @@
 """Capacity. A session takes a slot in its runner's count, and in those of the runner's pools."""
 
+import asyncio
 from collections.abc import Iterable
 
 from ce_gateway.runners.runner import Runner
-from ce_gateway.store import Transaction
+from ce_gateway.store import Store, Transaction
+
+#: How long another replica may take to free the slot of a call that it has just answered.
+RELEASE_LAG = 0.03
 
 
 class CapacityExhausted(Exception):
@@ -13,6 +17,9 @@ class CapacityExhausted(Exception):
 
 class Slots:
     """This process's counts, which include sessions that are still being opened."""
+
+    #: Whether every session must be stored, for its slot to count.
+    in_store = False
 
     def __init__(self, max_sessions: int) -> None:
         self._max_sessions = max_sessions
@@ -40,20 +47,40 @@ class Slots:
             if left := self._used.pop(name) - 1:
                 self._used[name] = left
 
+    def claim(self, tx: Transaction, limits: dict[str, int]) -> None:
+        """Take the slots in the transaction that opens a session."""
 
-def take_shared(tx: Transaction, limits: dict[str, int]) -> None:
+    def unclaim(self, tx: Transaction, names: Iterable[str]) -> None:
+        """Give them back in the one that ends it."""
+
+    async def catch_up(self) -> None:
+        """Learn of slots that have just been freed elsewhere."""
+
+
+class SharedSlots(Slots):
     """Replicas' own counts lag, so the store has the last word."""
-    for name, limit in limits.items():
-        used = int(tx.get(f"slots/{name}") or 0)
-        if used >= limit:
-            raise CapacityExhausted
-        tx.put(f"slots/{name}", b"%d" % (used + 1))
 
+    in_store = True
 
-def give_back_shared(tx: Transaction, names: Iterable[str]) -> None:
-    for name in names:
-        left = int(tx.get(f"slots/{name}") or 1) - 1
-        if left:
-            tx.put(f"slots/{name}", b"%d" % left)
-        else:
-            tx.delete(f"slots/{name}")
+    def __init__(self, max_sessions: int, store: Store) -> None:
+        super().__init__(max_sessions)
+        self._store = store
+
+    def claim(self, tx: Transaction, limits: dict[str, int]) -> None:
+        for name, limit in limits.items():
+            used = int(tx.get(f"slots/{name}") or 0)
+            if used >= limit:
+                raise CapacityExhausted
+            tx.put(f"slots/{name}", b"%d" % (used + 1))
+
+    def unclaim(self, tx: Transaction, names: Iterable[str]) -> None:
+        for name in names:
+            left = int(tx.get(f"slots/{name}") or 1) - 1
+            if left:
+                tx.put(f"slots/{name}", b"%d" % left)
+            else:
+                tx.delete(f"slots/{name}")
+
+    async def catch_up(self) -> None:
+        await asyncio.sleep(RELEASE_LAG)
+        await self._store.sync()

@@ -2,20 +2,20 @@
 
 import asyncio
 from collections.abc import Coroutine
+from contextlib import suppress
 from typing import Any
 
 from ce_gateway.errors import Refusal
-from ce_gateway.orchestrator.health import FAILURES_TO_HIDE
 from ce_gateway.payments import meter
 from ce_gateway.runners.registry import Registry
-from ce_gateway.runners.runner import Runner
+from ce_gateway.runners.runner import FAILURES_TO_HIDE, Runner
 from ce_gateway.runners.spec import PERSISTENT
 from ce_gateway.runtime.clock import Clock
 from ce_gateway.sessions.endings import Endings
 from ce_gateway.sessions.index import SessionIndex
 from ce_gateway.sessions.lifecycle import Sessions
 from ce_gateway.sessions.session import Session, SessionRecord
-from ce_gateway.settings.sections import OrchestratorSettings
+from ce_gateway.settings.core import OrchestratorSettings
 from ce_gateway.store import Store, StoreUnavailable, Transaction
 from ce_gateway.store.replicas import Replicas
 
@@ -44,9 +44,6 @@ class Sweeper:
         self._endings = endings
         self._grace = settings.store_grace
         self._idle = round(settings.session_idle_timeout * 1000) or NEVER
-        # Replicas tell each other of traffic this often, and wait that much longer to be sure.
-        self._report_every = self._idle // 4 if store.shared else NEVER
-        self._idle_margin = self._report_every + 1000 if store.shared else 0
         self._known: set[Runner] = set()
 
     def cut_off(self, session: Session) -> bool:
@@ -54,10 +51,10 @@ class Sweeper:
         return (
             self._store.fault is not None
             and self._clock.unconfirmed_for > self._grace
-            and (self._store.shared or session.record.runs_out_at is not None)
+            and self._needs_store(session)
         )
 
-    def guard(self) -> None:
+    async def guard(self) -> None:
         """Apart from `sweep`, which waits for the very store whose absence this looks for."""
         if self._store.fault is not None:
             for session in filter(self.cut_off, self._index.stored.values()):
@@ -77,6 +74,14 @@ class Sweeper:
         for outcome in await asyncio.gather(*work, return_exceptions=True):
             if isinstance(outcome, BaseException) and not isinstance(outcome, Refusal):
                 raise outcome
+
+    async def end_calls(self) -> None:
+        """At shutdown. Persistent sessions stay in the store for the next start."""
+        for session in list(self._index.open.values()):
+            if session.mode != PERSISTENT and session.record.owner == self._replicas.id:
+                with suppress(StoreUnavailable):
+                    await self._endings.release(session, "shutdown")
+        await asyncio.sleep(0.01)  # For their clients and runners to be told.
 
     def _without_runner(self) -> list[tuple[Session, str]]:
         self._known.update(self._registry.runners.values())
@@ -117,7 +122,7 @@ class Sweeper:
             if record.mode != PERSISTENT:
                 return NEVER
             last = now if session.streams else max(session.active_at, record.active_at)
-            return last + self._idle + self._idle_margin
+            return last + self._idle + self._idle_margin()
 
         if unpaid_at(record) <= now:
             return self._endings.release(
@@ -125,12 +130,36 @@ class Sweeper:
             )
         if idle_at(record) <= now:
             return self._endings.release(session, "idle", still=lambda r: idle_at(r) <= now)
-        session.due = min(unpaid_at(record), idle_at(record), now + self._report_every)
-        if self._store.shared and record.mode == PERSISTENT:
-            return self._report_traffic(session, now)
-        return None
+        session.due = min(unpaid_at(record), idle_at(record))
+        return self._report_traffic(session, now)
+
+    def _needs_store(self, session: Session) -> bool:
+        return session.record.runs_out_at is not None
+
+    def _idle_margin(self) -> int:
+        return 0
 
     def _report_traffic(self, session: Session, now: int) -> _Work | None:
+        return None
+
+
+class SharedSweeper(Sweeper):
+    """Replicas tell each other of traffic four times in an idle timeout, and wait to be sure."""
+
+    @property
+    def _report_every(self) -> int:
+        return self._idle // 4
+
+    def _needs_store(self, session: Session) -> bool:
+        return True
+
+    def _idle_margin(self) -> int:
+        return self._report_every + 1000
+
+    def _report_traffic(self, session: Session, now: int) -> _Work | None:
+        session.due = min(session.due, now + self._report_every)
+        if session.record.mode != PERSISTENT:
+            return None
         active_at = now if session.streams else session.active_at
         stored = session.record.active_at
         if active_at <= stored or now - stored < self._report_every:

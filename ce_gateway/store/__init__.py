@@ -11,6 +11,8 @@ from typing import NamedTuple, TypeVar
 
 from ce_gateway.errors import Refusal
 
+__all__ = ["Entry", "Store", "StoreUnavailable", "Transaction", "Watcher"]
+
 T = TypeVar("T")
 Watcher = Callable[[str, bytes | None], None]
 

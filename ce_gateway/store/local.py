@@ -15,6 +15,7 @@ from typing import Any
 from ce_gateway.database import Database
 from ce_gateway.database.group_commit import Groups, Outcome
 from ce_gateway.errors import ConfigError
+from ce_gateway.runtime.scope import undo_with_scope
 from ce_gateway.store import Entry, Store, StoreUnavailable, T, Transaction, Watcher
 
 log = logging.getLogger(__name__)
@@ -82,6 +83,7 @@ class LocalStore(Store):
     async def watch(self, space: str, watcher: Watcher) -> None:
         await self._groups.idle()
         self._watchers[space].append(watcher)
+        undo_with_scope(lambda: self._watchers[space].remove(watcher))
         for name, value in self._entries(space).items():
             watcher(name, value)
 

@@ -1,6 +1,7 @@
-"""Which processes on the store are alive. Their beats keep service time running."""
+"""The processes on the store. Their beats keep service time running."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
@@ -22,25 +23,35 @@ class _Beat(msgspec.Struct):
 
 
 class Replicas:
+    """A process that has the store to itself."""
+
+    #: While it starts, clients had better wait for it: there is no other.
+    queues_clients = True
+
     def __init__(self, store: Store, clock: Clock) -> None:
         self.id = random_id(12)
         self.url = ""
+        #: Shows that a request comes from another replica. Empty matches nothing.
+        self.secret = ""
+        #: Whether anything reads service time now.
+        self.timing: Callable[[], bool] = lambda: False
         self._store = store
         self._clock = clock
-        self._beats: dict[str, _Beat] = {}
-        self._in_touch_since = 0
-        self._warned = False
 
     async def start(self) -> None:
         # Start-up is downtime too, so the clock waits for the first beat after it.
         self._clock.stop_at(int(await self._store.get("clock/now") or 0))
-        if self._store.shared:
-            await self._store.watch("replica", self._changed)
-            await self._store.transact(self._write_beat)
+
+    async def join(self) -> None:
+        """Let the others know of this one, once `url` is set."""
 
     async def beat(self) -> None:
-        """Store the time and, among replicas, that this one is alive."""
         self._confirm(await self._store.transact(self._write_beat))
+
+    async def keep_time(self) -> None:
+        """Call it each second. With nothing to time, an idle gateway writes nothing."""
+        if self.timing() or self._store.fault:
+            await self.beat()
 
     async def wake(self) -> None:
         """Restart the clock if it has stopped, as it does while there is nothing to time."""
@@ -48,9 +59,51 @@ class Replicas:
             await self.beat()
 
     async def leave(self) -> None:
-        if self._store.shared:
-            with suppress(StoreUnavailable):
-                await self._store.transact(lambda tx: tx.delete(f"replica/{self.id}"))
+        """At shutdown."""
+
+    def alive(self, replica: str) -> bool:
+        return replica == self.id
+
+    def url_of(self, replica: str) -> str | None:
+        return None
+
+    async def leads(self, duty: str) -> bool:
+        return True
+
+    def _write_beat(self, tx: Transaction) -> int:
+        now = max(int(tx.get("clock/now") or 0), self._clock.now())
+        tx.put("clock/now", b"%d" % now)
+        return now
+
+    def _confirm(self, stored: int) -> None:
+        self._clock.confirm(stored)
+
+
+class Cluster(Replicas):
+    """One of several processes on a shared store."""
+
+    queues_clients = False
+
+    def __init__(self, store: Store, clock: Clock) -> None:
+        super().__init__(store, clock)
+        self._beats: dict[str, _Beat] = {}
+        self._in_touch_since = 0
+        self._warned = False
+
+    async def start(self) -> None:
+        await super().start()
+        self.secret = (await self._store.secret("relay")).hex()
+        await self._store.watch("replica", self._changed)
+
+    async def join(self) -> None:
+        await self._store.transact(self._write_beat)
+
+    async def keep_time(self) -> None:
+        await self.beat()
+
+    async def leave(self) -> None:
+        with suppress(StoreUnavailable):
+            await self._store.transact(lambda tx: tx.delete(f"replica/{self.id}"))
 
     def alive(self, replica: str) -> bool:
         return replica == self.id or self._fresh(self._beats.get(replica))
@@ -62,8 +115,6 @@ class Replicas:
 
     async def leads(self, duty: str) -> bool:
         """Whether this process holds `duty`. It takes one that is free, or whose holder is dead."""
-        if not self._store.shared:
-            return True
 
         def take(tx: Transaction) -> bool:
             holder = (tx.get(f"duty/{duty}") or b"").decode()
@@ -78,13 +129,11 @@ class Replicas:
         return await self._store.transact(take)
 
     def _write_beat(self, tx: Transaction) -> int:
-        now = max(int(tx.get("clock/now") or 0), self._clock.now())
-        tx.put("clock/now", b"%d" % now)
-        if self._store.shared:
-            tx.put(f"replica/{self.id}", msgspec.json.encode(_Beat(self.url, now)))
-            for other, beat in self._beats.items():
-                if other != self.id and now - beat.at > 15 * DEAD_AFTER_MS:
-                    tx.delete(f"replica/{other}")
+        now = super()._write_beat(tx)
+        tx.put(f"replica/{self.id}", msgspec.json.encode(_Beat(self.url, now)))
+        for other, beat in self._beats.items():
+            if other != self.id and now - beat.at > 15 * DEAD_AFTER_MS:
+                tx.delete(f"replica/{other}")
         return now
 
     def _fresh(self, beat: _Beat | None) -> bool:

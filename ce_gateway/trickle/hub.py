@@ -4,7 +4,7 @@ from collections import OrderedDict
 from time import monotonic
 
 from ce_gateway.metrics import Metrics
-from ce_gateway.settings.sections import TrickleSettings
+from ce_gateway.settings.core import TrickleSettings
 from ce_gateway.trickle.channel import Channel, Segment
 
 #: What Python spends on a chunk besides its bytes, so that tiny chunks cannot dodge the cap.

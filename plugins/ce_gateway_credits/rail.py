@@ -1,7 +1,6 @@
 """The payment rail: prices in base units, challenges, and the verdict on a receipt."""
 
 import time
-from collections.abc import Awaitable
 
 from ce_gateway import Flow, Price, Refusal, hookimpl
 from ce_gateway.gateway import Gateway
@@ -45,8 +44,7 @@ class Rail:
         return {RAIL: offer}
 
     @hookimpl
-    def accept_payment(self, flow: Flow, quote: Quote) -> Payment | Awaitable[Payment] | None:
-        """Not a coroutine: the core would set a timer for each, and few receipts have to wait."""
+    async def accept_payment(self, flow: Flow, quote: Quote) -> Payment | None:
         headers, directory = flow.request.headers, self._directory
         if (receipt := wire.read_receipt(headers)) is None:
             return None
@@ -54,14 +52,9 @@ class Rail:
             terms = quote.terms(RAIL, manifest_id)
         else:
             terms = quote.issue(RAIL, self._units(quote.price))
-        if directory.fresh and (channel := directory.channels.get(receipt.channel.hex())):
-            return self._verify(receipt, quote, terms, channel, channel.payer)
-        return self._find_and_verify(receipt, quote, terms)
-
-    async def _find_and_verify(self, receipt: Receipt, quote: Quote, terms: Terms) -> Payment:
-        await self._directory.require_fresh()
+        await directory.require_fresh()
         channel_id = receipt.channel.hex()
-        channel = self._directory.channels.get(channel_id)
+        channel = directory.channels.get(channel_id)
         found = (channel, channel.payer) if channel else await self._look_up(channel_id)
         return self._verify(receipt, quote, terms, *found)
 

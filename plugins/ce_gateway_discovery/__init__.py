@@ -4,10 +4,16 @@ from typing import TYPE_CHECKING
 
 from ce_gateway import hookimpl
 from ce_gateway.settings import Section
+from ce_gateway_discovery import hookspecs
 from ce_gateway_discovery.settings import DiscoverySettings
 
 if TYPE_CHECKING:
     from ce_gateway.gateway import Gateway
+
+
+@hookimpl
+def declare_hooks() -> object:
+    return hookspecs
 
 
 @hookimpl

@@ -4,14 +4,17 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from contextvars import Context
+from functools import partial
 
 from ce_gateway import Refusal
 from ce_gateway.forwarding import Purpose
 from ce_gateway.gateway import Gateway
-from ce_gateway.routing import shielded
+from ce_gateway.routing import encode_json, shielded
+from ce_gateway_discovery.fetch import fetch
+from ce_gateway_discovery.listing import read_inventory
 from ce_gateway_discovery.records import SECOND, Inventory, Record, decode, merge
 from ce_gateway_discovery.source import Rules, Source
 
@@ -20,6 +23,8 @@ log = logging.getLogger(__name__)
 #: Merging may take one part in this many of the loop's time; arrivals meanwhile share a merge.
 MERGE_SHARE = 20
 MAX_MERGE_PAUSE = 0.25
+#: How the name of a source begins if it is a plugin, and so has no URL.
+PLUGIN = "plugin "
 
 #: Gets each usable source's inventory by URL, and the runners to publish by address.
 Publish = Callable[[dict[str, Inventory], dict[str, list[Record]]], None]
@@ -39,6 +44,7 @@ class Collector:
         self._publish = publish
         self._http = gateway.client(purpose)
         self._first_urls = urls
+        self._plugins: dict[str, Callable[[str], Awaitable[object]]] = {}
         self._sources: dict[str, Source] = {}
         self._followers: dict[str, asyncio.Task[None]] = {}
         self._changed = asyncio.Event()
@@ -54,6 +60,7 @@ class Collector:
 
     def follow(self, urls: Sequence[str]) -> None:
         """Make these the sources. One that stays keeps its inventory and its index."""
+        urls = [*urls, *self._plugins]
         for url in self._sources.keys() - set(urls):
             self._followers.pop(url).cancel()
             self._sources.pop(url).close()
@@ -65,7 +72,7 @@ class Collector:
                     url,
                     next(free),
                     self._rules,
-                    self._http,
+                    partial(self._ask if url in self._plugins else self._fetch, url),
                     self._gateway.metrics,
                     self._changed.set,
                 )
@@ -82,13 +89,28 @@ class Collector:
         # A merge that stopped with its client would lose the change that it had taken up.
         await shielded(self._merge())
 
+    async def _fetch(self, url: str) -> Inventory:
+        rules = self._rules
+        body = await fetch(self._http, url, rules.timeout, rules.redirects)
+        return read_inventory(body, time.time(), rules.verbatim, rules.accept_undated)
+
+    async def _ask(self, name: str) -> Inventory:
+        try:
+            body = encode_json(await self._plugins[name](self._rules.role) or [])
+        except (Refusal, TypeError) as error:
+            raise ValueError(str(error)) from None
+        return read_inventory(body, time.time(), self._rules.verbatim, accept_undated=True)
+
     def _hungry(self) -> bool:
         held = (source.inventory for source in self._sources.values())
         return not any(inventory and inventory.size for inventory in held)
 
     async def _run(self) -> None:
-        if self._first_urls:
-            self.follow(self._first_urls)
+        listers = self._gateway.hooks.list_orchestrators.implementations
+        self._plugins = {
+            f"{PLUGIN}{n} ({each.plugin})": each.call for n, each in enumerate(listers)
+        }
+        self.follow(self._first_urls or [url for url in self._sources if url not in self._plugins])
         while True:
             began = time.thread_time()
             await self._merge()
@@ -129,7 +151,7 @@ class Collector:
         runners, role = [decode(record.json) for record in records], self._rules.role
         try:
             for plugin in self._gateway.hooks.discover.implementations:
-                result = await plugin.call({"runners": runners, "address": address, "role": role})
+                result = await plugin.call(runners, address, role)
                 runners = runners if result is None else list(result)
             return [Record.of(fields, 0) for fields in runners]
         except Refusal:
@@ -140,5 +162,6 @@ class Collector:
 
     async def _close(self) -> None:
         followers = list(self._followers.values())
+        self._plugins = {}
         self.follow(())
         await asyncio.gather(*followers, return_exceptions=True)

@@ -6,7 +6,7 @@ from aiohttp import web
 
 from ce_gateway.forwarding import Purpose
 from ce_gateway.gateway import Gateway
-from ce_gateway_discovery.collector import Collector
+from ce_gateway_discovery.collector import PLUGIN, Collector
 from ce_gateway_discovery.fetch import MAX_BODY
 from ce_gateway_discovery.records import Inventory, Record, encode, entry_json
 from ce_gateway_discovery.settings import DiscoverySettings
@@ -45,10 +45,11 @@ class Service:
 
     def _publish(self, inventories: dict[str, Inventory], runners: dict[str, list[Record]]) -> None:
         entries = []
-        if self._settings.advertise_nodes and inventories:
+        polled = {url: each for url, each in inventories.items() if not url.startswith(PLUGIN)}
+        if self._settings.advertise_nodes and polled:
             nodes = [
                 {"url": url.removesuffix(ROUTE), "queried_at": inventory.queried_at}
-                for url, inventory in inventories.items()
+                for url, inventory in polled.items()
             ]
             entries.append(encode({"nodes": nodes}))
         if self._settings.advertise_runners:

@@ -1,21 +1,19 @@
-"""One polled URL: its schedule, its last good inventory, and its metrics."""
+"""One polled source: its schedule, its last good inventory, and its metrics."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextvars import Context
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
-import aiohttp
-
-from ce_gateway.metrics import Family, Metrics, S
-from ce_gateway_discovery.fetch import FETCH_ERRORS, fetch
-from ce_gateway_discovery.listing import read_inventory
+from ce_gateway.metrics import Family, Histogram, Metrics, Series
+from ce_gateway_discovery.fetch import FETCH_ERRORS
 from ce_gateway_discovery.records import Inventory
 
 log = logging.getLogger(__name__)
+S = TypeVar("S", Series, Histogram)
 
 FIRST_RETRY = 0.25
 #: The longest pause while there is nothing at all to offer.
@@ -50,7 +48,7 @@ class Source:
         url: str,
         index: int,
         rules: Rules,
-        http: aiohttp.ClientSession,
+        read: Callable[[], Awaitable[Inventory]],
         metrics: Metrics,
         changed: Callable[[], None],
     ) -> None:
@@ -58,7 +56,7 @@ class Source:
         self.index = index
         self.inventory: Inventory | None = None
         self._rules = rules
-        self._http = http
+        self._read = read
         self._changed = changed
         self._failures = 0
         self._last_success = 0.0
@@ -94,8 +92,7 @@ class Source:
     async def _refresh(self) -> None:
         rules, began = self._rules, time.perf_counter()
         try:
-            body = await fetch(self._http, self.url, rules.timeout, rules.redirects)
-            inventory = read_inventory(body, time.time(), rules.verbatim, rules.accept_undated)
+            inventory = await self._read()
         except FETCH_ERRORS as error:
             self._fail(error)
         else:

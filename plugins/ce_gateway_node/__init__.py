@@ -3,6 +3,7 @@
 import click
 
 from ce_gateway import hookimpl
+from ce_gateway.commands import Flag
 from ce_gateway.gateway import Gateway
 from ce_gateway.settings import Section
 from ce_gateway_node.settings import NodeSettings
@@ -18,6 +19,11 @@ def declare_commands() -> list[click.Command]:
     from ce_gateway_node.commands import node
 
     return [node]
+
+
+@hookimpl
+def declare_flags() -> list[Flag]:
+    return [Flag("--api-port", "node.api_port", "PORT", "The port of [node].")]
 
 
 # First, so that its token and key exist when other plugins start.

@@ -5,21 +5,19 @@ import secrets
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import click
 from pydantic import TypeAdapter, ValidationError
 
 from ce_gateway import ConfigError
-from ce_gateway.commands import config_option, run_async
-from ce_gateway.gateway import Gateway, load_config
+from ce_gateway.commands import config_flags, read_config, run_async
+from ce_gateway.gateway import Gateway
 from ce_gateway.settings import Address, Interval, write_secret
 from ce_gateway_credits.values import parse_amount, parse_hex
 from ce_gateway_node.settings import NodeSettings
 
 _U32, _U64 = click.IntRange(0, (1 << 32) - 1), click.IntRange(0, (1 << 64) - 1)
-api_port_option = click.option("--api-port", type=click.IntRange(1, 65535), help="The node's port.")
 
 
 class _Parsed(click.ParamType):  # type: ignore[type-arg]
@@ -47,16 +45,16 @@ def node() -> None:
 
 
 @node.command("id")
-@config_option
-def show_id(file: Path | None) -> None:
+@config_flags
+def show_id() -> None:
     """Print this node's id."""
     from ce_gateway_node.identity import read_identity
 
-    click.echo(read_identity(load_config(file).core.data_dir).id)
+    click.echo(read_identity(read_config().core.data_dir).id)
 
 
 @node.command()
-@config_option
+@config_flags
 @click.argument("audience", type=_ID)
 @click.option(
     "--can",
@@ -76,7 +74,6 @@ def show_id(file: Path | None) -> None:
 @click.option("--nonce", type=_U64, metavar="N", help="What revokes it.  [default: random]")
 @click.option("--parent", metavar="GRANT", help="Pass on part of a grant that this node holds.")
 def grant(
-    file: Path | None,
     audience: str,
     abilities: tuple[str, ...],
     host: str | None,
@@ -93,7 +90,7 @@ def grant(
     from ce_gateway_node import grants
     from ce_gateway_node.identity import read_identity
 
-    identity = read_identity(load_config(file).core.data_dir)
+    identity = read_identity(read_config().core.data_dir)
     if host and tags:
         raise click.UsageError("give --host or --tag, not both")
     # Below 2^53, so that a JavaScript client can revoke it.
@@ -125,20 +122,17 @@ def grant(
 
 
 @node.command()
-@config_option
-@api_port_option
+@config_flags
 @click.argument("job_id", type=_ID)
 @click.option("--cost", type=_AMOUNT, required=True, help="In base units.")
 @click.option("--host", type=_ID, help="[default: ask the running node]")
-def cosign(
-    file: Path | None, api_port: int | None, job_id: str, cost: int, host: str | None
-) -> None:
+def cosign(job_id: str, cost: int, host: str | None) -> None:
     """As the payer, print the body to POST to the host's /jobs/JOB_ID/settle."""
     from ce_gateway_node.identity import read_identity, settlement_message
 
-    identity = read_identity(load_config(file).core.data_dir)
+    identity = read_identity(read_config().core.data_dir)
     if host is None:
-        job = _ask(file, api_port, "GET", f"/jobs/{job_id}")
+        job = _ask("GET", f"/jobs/{job_id}")
         if job["payer"] != identity.id:
             raise click.ClickException(f"the job's payer is {job['payer']}; co-sign there")
         if (host := job["host"]) is None:
@@ -150,30 +144,27 @@ def cosign(
 
 
 @node.command()
-@config_option
-@api_port_option
+@config_flags
 @click.argument("job_id", type=_ID)
-def expire(file: Path | None, api_port: int | None, job_id: str) -> None:
+def expire(job_id: str) -> None:
     """Unlock a bid that has failed, or gone unsettled for 1440 blocks."""
-    _ask(file, api_port, "POST", f"/jobs/{job_id}/expire")
+    _ask("POST", f"/jobs/{job_id}/expire")
     click.echo("The bid is unlocked.")
 
 
 @node.command()
-@config_option
-@api_port_option
+@config_flags
 @click.argument("amount", type=_AMOUNT)
-def bond(file: Path | None, api_port: int | None, amount: int) -> None:
+def bond(amount: int) -> None:
     """Add AMOUNT base units to this node's bond, and print the transaction's id."""
-    click.echo(_ask(file, api_port, "POST", "/bond", {"amount": str(amount)})["tx_id"])
+    click.echo(_ask("POST", "/bond", {"amount": str(amount)})["tx_id"])
 
 
 @node.command()
-@config_option
-@api_port_option
-def unbond(file: Path | None, api_port: int | None) -> None:
+@config_flags
+def unbond() -> None:
     """Free the bond 2016 blocks from now, and print the transaction's id."""
-    click.echo(_ask(file, api_port, "POST", "/unbond")["tx_id"])
+    click.echo(_ask("POST", "/unbond")["tx_id"])
 
 
 @node.group()
@@ -182,27 +173,27 @@ def key() -> None:
 
 
 @key.command()
-@config_option
-def backup(file: Path | None) -> None:
+@config_flags
+def backup() -> None:
     """Show the key, to be written down."""
     from ce_gateway_node.identity import read_identity
 
     _require_terminal()
-    identity = read_identity(load_config(file).core.data_dir)
+    identity = read_identity(read_config().core.data_dir)
     click.confirm("Whoever sees the key can spend this node's credits. Show it?", abort=True)
     click.echo(f"node id: {identity.id}\nkey:     {identity.key.seed.hex()}")
 
 
 @key.command()
-@config_option
-def restore(file: Path | None) -> None:
+@config_flags
+def restore() -> None:
     """Type a key in. The node must be stopped, and a key that it had is kept beside the new one."""
     from ce_gateway_node.identity import KEY_FILE, Identity
     from ce_gateway_node.log.archive import FILE
 
     _require_terminal()
     # The gateway holds the lock on data_dir until this process ends.
-    data_dir = Gateway(load_config(file)).data_dir
+    data_dir = Gateway(read_config()).data_dir
     digits = _Parsed("key", lambda text: parse_hex("".join(text.split()), 32))
     seed: bytes = click.prompt("Key", hide_input=True, type=digits)
     identity, path = Identity(seed), data_dir / KEY_FILE
@@ -222,7 +213,7 @@ def _require_terminal() -> None:
         raise ConfigError("the key is shown and read at a terminal only, never through a pipe")
 
 
-def _ask(file: Path | None, port: int | None, method: str, path: str, body: object = None) -> Any:
+def _ask(method: str, path: str, body: object = None) -> Any:
     """Call the running node. It alone writes to the log with this key."""
     import ssl
 
@@ -230,7 +221,7 @@ def _ask(file: Path | None, port: int | None, method: str, path: str, body: obje
 
     from ce_gateway_node.identity import api_token, read_identity
 
-    config = load_config(file, {"node": {} if port is None else {"api_port": port}})
+    config = read_config("node")
     settings, data_dir = config.section(NodeSettings), config.core.data_dir
     assert settings is not None
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.listen.host, settings.listen.host)

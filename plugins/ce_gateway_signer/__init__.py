@@ -38,13 +38,12 @@ def check_settings(config: "Config") -> None:
     if (settings := config.section(SignerSettings)) is None:
         return
     chain = require_chain(config, "signer")
-    hooks = {hook for name in config.plugins.origins for hook in config.plugins.hooks_of(name)}
-    if settings.keystore_file or "sign_ticket" not in hooks:
+    if settings.keystore_file or not config.has_hook("sign_ticket"):
         settings.check_key(chain, "signer")
     for ceiling in ("max_hourly_price", "max_fixed_price"):
         if getattr(settings, ceiling) is None and not chain.is_dev:
             raise ConfigError(f'signer.{ceiling}: is required; give it in USD, such as "1"')
-    guarded = settings.auth_webhook or "authorize_signing" in hooks
+    guarded = settings.auth_webhook or config.has_hook("authorize_signing")
     if config.is_public(settings) and not (guarded or settings.allow_unauthorized):
         raise ConfigError(
             "signer: other machines can reach it, and any caller could spend its deposit; set "

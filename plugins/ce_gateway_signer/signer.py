@@ -139,7 +139,7 @@ class Signer:
         established, granted = state.auth_id, ""
         authorizers = self._hooks.authorize_signing.implementations
         for plugin in authorizers:
-            answer = await plugin.call({"headers": headers, "state": state})
+            answer = await plugin.call(headers, state)
             if answer is False:
                 raise Refusal(403, "the payment was not authorized", reason="not_authorized")
             if isinstance(answer, Approval):

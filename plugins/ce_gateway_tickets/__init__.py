@@ -8,7 +8,7 @@ from ce_gateway import ConfigError, hookimpl
 from ce_gateway.gateway import Config, Gateway
 from ce_gateway.settings import Listener, Section
 from ce_gateway_tickets import hookspecs
-from ce_gateway_tickets.settings import ChainSettings, TicketSettings, require_chain
+from ce_gateway_tickets.settings import ChainSettings, TicketSettings
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def declare_commands() -> list[click.Command]:
 def check_settings(config: Config) -> None:
     sections = dict(config.core)
     if tickets := config.section(TicketSettings):
-        tickets.check_key(require_chain(config, "tickets"), "tickets")
+        tickets.check_settlement(config)
     chain = config.section(ChainSettings)
     if chain is None or not chain.is_dev:
         return

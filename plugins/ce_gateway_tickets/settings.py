@@ -121,6 +121,7 @@ class TicketSettings(KeySettings):
     face_value: Wei = written(10**15)
     ticket_ev: Wei = written(10**12)
     recipient: Account | None = None
+    redeemer: Account | None = None
     params_lifetime_blocks: int = Field(40, ge=3, le=3000)
     max_winners: int = Field(100_000, ge=1)
     fee_bump_after: Interval = written("60s")
@@ -130,6 +131,17 @@ class TicketSettings(KeySettings):
         if self.ticket_ev > self.face_value:
             raise ValueError("ticket_ev must not be more than face_value")
         return self
+
+    def check_settlement(self, config: Config) -> None:
+        """Winners need exactly one way to become money."""
+        chain = require_chain(config, "tickets")
+        if config.has_hook("settle_winner"):
+            if self.recipient is None:
+                raise ConfigError("tickets.recipient: is required with a settle_winner plugin")
+        elif bool(self.redeemer) != config.has_hook("sign_redemption"):
+            raise ConfigError("tickets.redeemer and a sign_redemption plugin need each other")
+        elif self.redeemer is None:
+            self.check_key(chain, "tickets")
 
 
 def require_chain(config: Config, section: str) -> ChainSettings:

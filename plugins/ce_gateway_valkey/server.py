@@ -6,16 +6,16 @@ import os
 from collections.abc import Awaitable, Mapping, Sequence
 from contextlib import suppress
 from importlib.resources import files
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from valkey.asyncio import Valkey
 from valkey.exceptions import AuthenticationError, ResponseError, ValkeyError
 
 from ce_gateway import ConfigError
-from ce_gateway.store import T
 from ce_gateway_valkey.settings import ClusterSettings
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 FORMAT = 1
 Mode = Literal["try", "insist", "resolve"]

@@ -9,14 +9,16 @@ import logging
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from contextvars import Context
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ce_gateway.database import Outcome, deliver
-from ce_gateway.store import Store, StoreUnavailable, T, Transaction, Watcher
+from ce_gateway.gateway import undo_with_scope
+from ce_gateway.store import Store, StoreUnavailable, Transaction, Watcher
 from ce_gateway_valkey.mirror import ABSENT, Mirror, stored, value_of
 from ce_gateway_valkey.server import FAULTS, Mode, Reply, Server, Write
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 MAX_WAITING = 50_000
 MAX_BATCH = 256
@@ -96,6 +98,7 @@ class ValkeyStore(Store):
         while self._writer is not None:
             await asyncio.shield(self._writer)
         self._mirror.add(space, watcher)
+        undo_with_scope(lambda: self._mirror.watchers[space].remove(watcher))
         await self.sync()
 
     async def sync(self) -> None:

@@ -92,7 +92,7 @@ async def test_plugins_are_listed_with_their_hooks():
 
 def test_absent_sections_import_nothing_heavy():
     script = (
-        "import sys; from ce_gateway.cli.main import load_config;"
+        "import sys; from ce_gateway.cli import main; from ce_gateway.gateway import load_config;"
         "load_config(None, {'sidecar': {'app': 'http://127.0.0.1:9'}}); print(*sys.modules)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
@@ -136,3 +136,27 @@ async def test_sigterm_cuts_a_stream_at_the_deadline(spawn, app, http):
     with pytest.raises(aiohttp.ClientPayloadError):
         await stream.read()
     assert "ended: shutdown" in process.log and "Traceback" not in process.log
+
+
+async def test_any_setting_is_a_flag_and_check_takes_those_of_run(tmp_path):
+    status, out, err = await run_command(
+        *("check", "--app", "http://127.0.0.1:9", "--api-port", "1234"),
+        *("--set", "log.level=DEBUG", "--set", "shutdown_timeout = 1s"),
+        *("--set", 'proxy.trusted_proxies=["10.0.0.0/8"]'),
+        cwd=tmp_path,
+    )
+    shown = tomllib.loads(out)
+    assert (status, shown["log"]["level"], shown["shutdown_timeout"]) == (0, "debug", "1s"), err
+    assert (shown["proxy"]["trusted_proxies"], shown["node"]["api_port"]) == (["10.0.0.0/8"], 1234)
+    for setting, message in (("log.levle=debug", 'did you mean "level"'), ("log", "KEY=VALUE")):
+        status, _, err = await run_command("check", "--set", setting)
+        assert (status, message in err) == (2, True), err
+
+
+async def test_other_commands_pass_over_the_section_of_a_plugin_that_they_lack(spawn, app):
+    sections = {"admin": {"listen": f"127.0.0.1:{free_port()}"}, "api_keys": {}}
+    flags = ("--app", app.url, *FREE, "--plugin", EXAMPLES / "api_keys.py")
+    process = await spawn(sections, *flags, env={"CE_GATEWAY_API_KEYS__KEYS": "key"})
+    status, out, err = await run_command("status", "--config", process.file)
+    assert (status, "ready" in out) == (0, True), err
+    assert (await run_command("check", "--config", process.file))[0] == 2

@@ -139,7 +139,7 @@ async def test_media_is_relayed_to_its_replica_and_never_stored(replica, valkey,
     reader = asyncio.ensure_future(http.get(f"{via(c, url)}/0"))
     assert (await http.post(f"{via(b, url)}/0", data=media)).status == 200
     assert await (await reader).read() == media
-    assert [len(each.gateway.orchestrator.state.hub.channels) for each in (a, b, c)] == [2, 1, 1]
+    assert [len(each.gateway.orchestrator.hub.channels) for each in (a, b, c)] == [2, 1, 1]
     stored = b"".join(file.read_bytes() for file in valkey.folder.rglob("*.aof"))
     assert url.rpartition("/")[2].encode() in stored and b"moving pictures" not in stored
 

@@ -105,8 +105,8 @@ async def test_a_timestamp_must_be_valid_and_at_most_30_seconds_ahead(
     source, collector, monkeypatch
 ):
     now = datetime.fromisoformat(ago(0)[:19] + "Z")
-    clock = SimpleNamespace(time=now.timestamp, perf_counter=time.perf_counter)
-    monkeypatch.setattr("ce_gateway_discovery.source.time", clock)
+    clock = SimpleNamespace(time=now.timestamp, thread_time=time.thread_time)
+    monkeypatch.setattr("ce_gateway_discovery.collector.time", clock)
     limit = (now + timedelta(seconds=30)).isoformat()[:19]
     stamps = {"at": f"{limit}Z", "past": f"{limit}.001Z", "none": None, "bad": limit}
     only = source([entry(*(runner(name, observed_at=stamp) for name, stamp in stamps.items()))])

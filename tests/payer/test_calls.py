@@ -94,7 +94,7 @@ async def test_concurrent_calls_stop_exactly_at_the_budget(rail, http, app):
     if rail.name == "credits":
         assert await eventually(lambda: payouts(rail.host)) == [12 * rail.fee]
     else:
-        metrics = rail.signer.metrics.render().decode()
+        metrics = (await rail.signer.metrics.render()).decode()
         assert 'livepeer_signer_tickets_total{type="fixed"} 12.0' in metrics
 
 

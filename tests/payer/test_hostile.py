@@ -87,7 +87,7 @@ async def test_a_low_price_is_no_cover_for_a_dear_ticket(tickets, greedy, http):
     for limit in ("max_price", "budget"):
         proxy = await tickets.proxy(server.url, **{limit: tickets.fees(0.5)})
         assert ((await http.get(proxy.url)).status, proxy.budget.spent) == (402, 0)
-    assert b"livepeer_signer_tickets_total{" not in tickets.signer.metrics.render()
+    assert b"livepeer_signer_tickets_total{" not in await tickets.signer.metrics.render()
 
 
 async def test_a_malformed_challenge_is_named_and_costs_nothing(credits, greedy, http):

@@ -30,7 +30,7 @@ class Rail:
 async def test_a_rail_that_raises_stop_iteration_strands_no_other_payment(orchestrator, app):
     orch = await orchestrator(Rail(), heartbeat_ttl="1h")
     await orch.register(price_info={"price": 1, "unit": "fixed"}, mode="single-shot", capacity=2)
-    store, state = orch.gateway.store, orch.gateway.orchestrator.state
+    store, state = orch.gateway.store, orch.gateway.orchestrator
     runner, transact, both = state.registry.runners["r1"], store.transact, asyncio.Event()
 
     async def together(change):

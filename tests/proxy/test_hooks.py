@@ -91,7 +91,7 @@ async def test_a_plugins_answer_is_final_and_takes_no_slot(orchestrator, app):
         (401, "call"),
     ]
     assert (later.calls, app.requests) == (["response"], [])
-    assert await orch.metric("session_reservations_total") == 0
+    assert await orch.metric("session_reservations_total") is None
     assert await orch.metric("refusals_total", reason="plugin") == 2
 
 

@@ -4,10 +4,11 @@ import random
 import aiohttp
 import pytest
 from aiohttp import web
+from wsproto.frame_protocol import ParseFailed
 from yarl import URL
 
-from ce_gateway import hookimpl
-from ce_gateway.proxy import websocket
+from ce_gateway import WebSocketMessage, hookimpl
+from ce_gateway.proxy.websocket import Direction
 from tests.support.waiting import eventually
 from tests.support.wire import connect, read_head
 
@@ -70,14 +71,14 @@ async def test_bytes_right_behind_either_handshake_are_kept(via, raw, plugins):
         writer.write(
             b"HTTP/1.1 101 x\r\nConnection: upgrade\r\nUpgrade: websocket\r\n\r\n\x81\x02hi"
         )
-        ((_, early),) = websocket.MessageReader(True, 99).feed(await reader.readexactly(11))
-        writer.write(websocket.frame(websocket.TEXT, early, masked=False))
+        (early,) = Direction(True, 99).feed(await reader.readexactly(11))
+        writer.write(b"\x81\x05" + early.content)
 
     url = URL(await via(await raw(eager), *plugins))
     async with connect(url) as (reader, writer):
         head = f"GET {url.path} HTTP/1.1\r\nHost: a\r\n"
         head += "Connection: upgrade\r\nUpgrade: WebSocket\r\n\r\n"
-        writer.write(head.encode() + websocket.frame(websocket.TEXT, b"early", masked=True))
+        writer.write(head.encode() + b"\x81\x85\0\0\0\0early")
         await read_head(reader)
         assert await reader.read() == b"\x81\x02hi\x81\x05early"
 
@@ -129,14 +130,14 @@ async def test_a_plugin_edits_and_drops_messages_and_its_failure_closes(sidecar,
 
 def test_fragments_are_reassembled_around_control_frames_wherever_the_bytes_are_cut():
     stream = b"\x01\x02ab\x89\x01p\x00\x00\x80\x7e\x00\x80" + b"c" * 128
-    reader = websocket.MessageReader(masked=False, limit=1000)
+    reader = Direction(from_client=False, limit=1000)
     found = [message for byte in stream for message in reader.feed(bytes([byte]))]
-    assert found == [(9, b"p"), (1, b"ab" + b"c" * 128)]
+    assert found == [b"\x89\x01p", WebSocketMessage(b"ab" + b"c" * 128, False, True)]
 
 
 @pytest.mark.parametrize(
     "data", [b"\x80\x00", b"\x01\x00\x01\x00", b"\xc1\x00", b"\x83\x00", b"\x09\x00"]
 )
 def test_a_frame_that_breaks_the_protocol_is_refused(data):
-    with pytest.raises(websocket.BadFrame):
-        list(websocket.MessageReader(masked=False, limit=1000).feed(data))
+    with pytest.raises(ParseFailed):
+        list(Direction(from_client=False, limit=1000).feed(data))

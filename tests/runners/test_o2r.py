@@ -50,7 +50,7 @@ async def test_single_shot_calls_are_announced_too(orchestrator, http):
 
 
 async def test_a_quiet_channel_is_kept_alive(orchestrator, http, monkeypatch):
-    monkeypatch.setattr("ce_gateway.orchestrator.state.KEEP_ALIVE_SECONDS", 0.05)
+    monkeypatch.setattr("ce_gateway.orchestrator.service.KEEP_ALIVE_SECONDS", 0.05)
     orch = await orchestrator()
     url = (await orch.register())["o2r"]["url"]
     assert [await read(http, url, index) for index in range(3)] == [{"keep": "alive"}] * 3

@@ -55,11 +55,10 @@ def test_the_toml_format_is_read_exactly(tmp_path, saved):
 
 
 def test_the_json_format_routes_by_label_or_by_a_lasting_id(tmp_path):
-    old_price = {"price_per_unit": 1, "pixels_per_unit": 1000, "unit": "USD"}
     file = write(
         tmp_path / "runners.json",
         {"label": "llama-3.1", "runner_url": "http://h/v1/", "health_url": "/up", "note": 1},
-        {"label": "other", "routing": None, "price_info": old_price},
+        {"label": "other", "routing": None},
     )
     labelled, generated = load(file)
     assert (labelled.id, labelled.health_url) == ("llama-3.1", "http://h/v1/up")
@@ -70,6 +69,7 @@ def test_the_json_format_routes_by_label_or_by_a_lasting_id(tmp_path):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
+        ("r.json", '{"runners": [{"price_info": {"price_per_unit": 1}}]}', 'needs a "price"'),
         ("r.toml", TOML + TOML, "runner 2: another runner has the same id"),
         ("r.toml", TOML.replace("Capacity", "Capcity"), 'did you mean "capacity"'),
         ("r.toml", TOML.replace('ID = "sd"', ""), "needs an ID"),
@@ -84,7 +84,7 @@ def test_the_json_format_routes_by_label_or_by_a_lasting_id(tmp_path):
         ("r.json", json.dumps({"runners": [ENTRY | {"paths": ["/v1/*"]}]}), "no wildcard"),
         ("r.json", json.dumps({"runners": [ENTRY | {"headers_file": "none"}]}), "cannot read"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_bad_file_says_what_is_wrong(tmp_path, name, text, message):
     (file := tmp_path / name).write_text(text)

@@ -2,7 +2,7 @@ import pytest
 
 from ce_gateway import ConfigError
 from ce_gateway.gateway import load_config
-from ce_gateway.settings.sections import OrchestratorSettings
+from ce_gateway.settings.core import OrchestratorSettings
 
 FILE = """
 data_dir = "state"

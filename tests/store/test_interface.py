@@ -31,7 +31,8 @@ async def reopen(request, stack, tmp_path, connect):
         return opened[0]
 
     yield reopen
-    await opened.pop().close()
+    for store in opened:
+        await store.close()
 
 
 @pytest.fixture

@@ -66,7 +66,7 @@ class Anvil:
                 return await self.rpc("eth_accounts")
 
         (self._owner,) = await eventually(accounts, within=60)
-        controller = (await self._transact({"data": code}))["contractAddress"]
+        controller = (await self.transact({"data": code}))["contractAddress"]
         self.contracts["Controller"] = controller
         for name in ("TicketBroker", "RoundsManager", "BondingManager", "Feed"):
             found = await self.read("Controller", "getContract(bytes32)", keccak(name.encode()))
@@ -125,7 +125,7 @@ class Anvil:
         return int(await self.rpc("eth_call", call, "latest"), 16)
 
     async def send(self, contract, signature, *arguments):
-        await self._transact(self._call(contract, signature, arguments))
+        await self.transact(self._call(contract, signature, arguments))
 
     async def rpc(self, method, *params):
         request = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
@@ -136,7 +136,7 @@ class Anvil:
     def _call(self, contract, signature, arguments):
         return {"to": self.contracts[contract], "data": to_hex(calldata(signature, *arguments))}
 
-    async def _transact(self, fields):
+    async def transact(self, fields):
         sent = await self.rpc("eth_sendTransaction", {"from": self._owner, **fields})
         receipt = await eventually(lambda: self.rpc("eth_getTransactionReceipt", sent))
         assert receipt["status"] == "0x1"

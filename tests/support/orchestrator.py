@@ -91,4 +91,4 @@ class Orchestrator:
     async def skip(self, seconds):
         """Move service time on, and let the gateway act on it."""
         self.gateway.clock.advance(seconds)
-        await self.gateway.orchestrator.state.sweep()
+        await self.gateway.orchestrator.upkeep.sweep()

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shutil
 import socket
 from pathlib import Path
@@ -11,12 +12,20 @@ import pytest
 ROOT = Path(__file__).parents[2]
 TOOLS = ROOT / ".tools"
 EXAMPLES = ROOT / "plugins" / "examples"
+#: Stands in for a machine that has no outside program.
+NO_PROGRAMS = bool(os.environ.get("TEST_WITHOUT_PROGRAMS"))
+#: Gets the name of each test that needs one.
+NEEDS_FILE = os.environ.get("TEST_NEEDS_FILE")
 _handed_out = set()
 
 
-def need(program):
+def need(program, folder=TOOLS / "bin"):
     """The program's path, or a skip that names it."""
-    path = os.pathsep.join([str(TOOLS / "bin"), os.environ["PATH"], "/usr/sbin"])
+    if NEEDS_FILE:
+        test = os.environ["PYTEST_CURRENT_TEST"].rpartition(" (")[0]
+        with open(NEEDS_FILE, "a") as file:
+            print(re.sub(r"@\w+$", "", test), file=file)
+    path = "" if NO_PROGRAMS else os.pathsep.join([str(folder), os.environ["PATH"], "/usr/sbin"])
     return shutil.which(program, path=path) or pytest.skip(f"{program} is not installed")
 
 

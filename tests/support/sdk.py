@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, suppress
 
 import pytest
 
-from tests.support.programs import ROOT, TOOLS
+from tests.support.programs import ROOT, TOOLS, need
 
 
 class Script:
@@ -27,7 +27,7 @@ class Script:
 
 @asynccontextmanager
 async def sdk_script(name, **arguments):
-    python = TOOLS / "sdk" / "bin" / "python"
+    python = need("python", TOOLS / "sdk" / "bin")
     if not (TOOLS / "sdk" / "installed").exists():
         pytest.skip(
             "the Livepeer SDK is not installed; `make test` installs it, given Python 3.12+"

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import cast
+from typing import Protocol, cast
 
 from aiohttp.hdrs import CONTENT_LENGTH, TRANSFER_ENCODING
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
@@ -10,38 +10,53 @@ from multidict import CIMultiDict
 
 from ce_gateway.errors import Refusal
 from ce_gateway.proxy.headers import SPELLINGS, spelled
+from ce_gateway.proxy.http1.splice import Splicer
+from ce_gateway.proxy.http1.writes import Writes, close_soon
+from ce_gateway.proxy.sides import NO_BODY, UNCOUNTED, Side, UpstreamFailed, Wish
 
 MAX_HEAD = 256 << 10
 MAX_BUFFERED = 256 << 10
+_WISHES = {
+    "websocket": "Connection: Upgrade\r\nUpgrade: websocket\r\n",
+    "trailers": "TE: trailers\r\nConnection: TE\r\n",
+}
 
 
-class UpstreamFailed(Refusal):
-    """The client is told what happened, but never the app's address."""
+class Keeper(Protocol):
+    """The pool, as its connections use it."""
 
-    def __init__(self, outcome: str, message: str) -> None:
-        super().__init__(502, message, reason=f"upstream_{outcome}")
-        self.outcome = outcome
+    writes: Writes
+    splicer: Splicer
+
+    def give_back(self, upstream: "Upstream") -> None: ...
+    def forget(self, upstream: "Upstream") -> None: ...
 
 
 class Upstream(asyncio.Protocol):
-    """Body parts collect in `parts` until a `sink` is set, and then go straight to it."""
+    """A connection, and the `AppSide` of the request that has it.
+
+    Body parts collect in `parts` until a `sink` is set, and then go straight to it.
+    """
 
     __slots__ = (
         "_bodiless",
         "_buffered",
         "_drained",
         "_new_future",
-        "_on_lost",
         "_parser",
+        "_pool",
+        "_sized",
         "_waiter",
         "chunked",
         "complete",
+        "counted",
         "deadline",
         "failure",
         "feeder",
         "head_bytes",
         "headers",
         "idle_since",
+        "key",
         "length",
         "parts",
         "remaining",
@@ -55,8 +70,10 @@ class Upstream(asyncio.Protocol):
         "was_reset",
     )
 
-    def __init__(self, on_lost: Callable[["Upstream"], None]) -> None:
-        self._on_lost = on_lost
+    def __init__(self, pool: Keeper, key: str) -> None:
+        self._pool = pool
+        self.key = key
+        self.counted = UNCOUNTED
         self._new_future = asyncio.get_running_loop().create_future
         self._parser: HttpResponseParser | None = None
         self._waiter: asyncio.Future[None] | None = None
@@ -66,42 +83,128 @@ class Upstream(asyncio.Protocol):
         self.was_reset = False
         self.failure: Refusal | None = None
         self.tunnel: Callable[[bytes], None] | None = None
-        self.feeder: asyncio.Transport | None = None
-        self.expect(b"", False)
-        self.complete = True
+        self.feeder: Side | None = None
+        self.sink: Callable[[list[bytes]], None] | None = None
+        self.unsent, self.deadline, self.complete, self.reusable = b"", 0.0, True, False
 
-    def expect(self, request: bytes, bodiless: bool) -> None:
-        """Get ready for the answer to `request`, which the next `flush` sends."""
-        self.unsent = request
-        self._bodiless = bodiless
+    def begin(
+        self,
+        method: str,
+        path: str,
+        host: str,
+        fields: str,
+        wish: Wish,
+        length: int | None,
+        body: bytes | None,
+    ) -> None:
+        if length is None:
+            framing = "Transfer-Encoding: chunked\r\n"
+        else:
+            framing = "" if length == NO_BODY else f"Content-Length: {length}\r\n"
+        if wish:
+            framing += _WISHES[wish]
+        head = f"{method} {path} HTTP/1.1\r\nHost: {host}\r\n{fields}{framing}\r\n"
+        self.unsent = head.encode("utf-8", "surrogateescape")
+        self._bodiless = method == "HEAD"
         self.remaining = self._buffered = self.head_bytes = self.status = 0
-        self.deadline = 0.0
         self.complete = self.reusable = self.chunked = False
         self.length: int | None = None
         self.headers: CIMultiDict[str] = CIMultiDict()
         self.trailers: CIMultiDict[str] | None = None
         self.parts: list[bytes] = []
-        self.sink: Callable[[list[bytes]], None] | None = None
+        if body is None:
+            self._sized = length is not None
+            self._flush()
+            return
+        if body:
+            self.unsent += body
+            self.counted.value += len(body)
+        self._pool.writes.soon(self._flush)
 
-    def flush(self) -> None:
+    @property
+    def closed(self) -> bool:
+        return self.transport.is_closing()
+
+    @property
+    def socket(self) -> asyncio.Transport | None:
+        return None if self.transport.is_closing() else self.transport
+
+    def write(self, parts: list[bytes]) -> None:
+        if (size := sum(map(len, parts))) and not self.transport.is_closing():
+            self.counted.value += size
+            self.transport.writelines(parts if self._sized else [b"%x\r\n" % size, *parts, b"\r\n"])
+
+    def pass_on(self, data: bytes) -> None:
+        if not self.transport.is_closing():
+            self.counted.value += len(data)
+            self.transport.write(data)
+
+    def end(self) -> None:
+        if not self._sized:
+            self.transport.write(b"0\r\n\r\n")
+
+    async def pour(self, client: Side) -> None:
+        client.write(self.take())
+        if self.remaining and self.failure is None and (socket := client.socket) is not None:
+
+            def taken(count: int) -> None:
+                client.counted.value += count
+                self.remaining -= count
+
+            move = self._pool.splicer.move
+            await move(self.transport, socket, self.remaining, taken, self.changed())
+        client.fed_by(self)
+        self.sink = client.write
+        while not self.complete:
+            if self.failure is not None:
+                raise self.failure
+            await self.changed()
+
+    def open_tunnel(self, receive: Callable[[bytes], None]) -> None:
+        self.tunnel = receive
+        for early in self.take():
+            receive(early)
+
+    def fed_by(self, source: Side | None) -> None:
+        self.feeder = source
+
+    def pause(self) -> None:
+        if not self.transport.is_closing():
+            self.transport.pause_reading()
+
+    def resume(self) -> None:
+        if not self.transport.is_closing():
+            self.transport.resume_reading()
+
+    def release(self, sent_all: bool) -> None:
+        if self.complete and self.reusable and sent_all and not self.parts:
+            if self.sink is not None:
+                self.sink = None
+                self.resume()
+            self.feeder = None
+            self._pool.give_back(self)
+        elif self.status == 101:
+            close_soon(self.transport)
+        else:
+            self.transport.abort()
+
+    def _flush(self) -> None:
         if not self.transport.is_closing():
             self.transport.write(self.unsent)
             self.unsent = b""
 
     def changed(self) -> asyncio.Future[None]:
-        """Resolves at the headers, at body parts if there is no sink, and at the end."""
         self._waiter = waiter = self._new_future()
         return waiter
 
     def take(self) -> list[bytes]:
         parts, self.parts = self.parts, []
-        if self._buffered > MAX_BUFFERED and not self.transport.is_closing():
-            self.transport.resume_reading()
+        if self._buffered > MAX_BUFFERED:
+            self.resume()
         self._buffered = 0
         return parts
 
     async def read(self) -> bytes:
-        """The next bytes of the body, or none at its end."""
         while not self.parts and not self.complete:
             if self.failure is not None:
                 raise self.failure
@@ -123,7 +226,7 @@ class Upstream(asyncio.Protocol):
         self.transport = cast(asyncio.Transport, transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._on_lost(self)
+        self._pool.forget(self)
         self._parser = None
         self.reusable = False
         self.resume_writing()
@@ -140,21 +243,21 @@ class Upstream(asyncio.Protocol):
 
     def pause_writing(self) -> None:
         self._drained = self._new_future()
-        if self.feeder is not None and not self.feeder.is_closing():
-            self.feeder.pause_reading()
+        if self.feeder is not None:
+            self.feeder.pause()
 
     def resume_writing(self) -> None:
         if self._drained is not None:
             self._drained.set_result(None)
             self._drained = None
-        if self.feeder is not None and not self.feeder.is_closing():
-            self.feeder.resume_reading()
+        if self.feeder is not None:
+            self.feeder.resume()
 
     def data_received(self, data: bytes) -> None:
         if self.tunnel is not None:
             self.tunnel(data)
             return
-        if self.unsent:
+        if self.unsent or self.complete:
             self.fail(UpstreamFailed("closed", "the app spoke before it was asked"))
             return
         if self.remaining:

@@ -1,38 +1,109 @@
-"""Writes one answer to the client's transport."""
+"""One request on a client's connection, and its answer."""
 
-from typing import TYPE_CHECKING
+import asyncio
+from collections.abc import Callable
+from http import HTTPStatus
 
-from aiohttp import HttpVersion11
+from aiohttp import EMPTY_PAYLOAD, HttpVersion11, web
 from aiohttp.hdrs import CONTENT_LENGTH
 from multidict import CIMultiDict
 
+from ce_gateway.errors import Refusal
 from ce_gateway.flow import Response
-from ce_gateway.metrics import Series
-from ce_gateway.proxy.headers import HOP_BY_HOP, SESSION_TOKEN, STATUS_LINES, Names, serialize
+from ce_gateway.proxy.headers import HOP_BY_HOP, SESSION_TOKEN, Names, serialize
+from ce_gateway.proxy.http1.connection import Connection
+from ce_gateway.proxy.sides import UNCOUNTED, AppSide, Side, Wish
+from ce_gateway.routing.incoming import read_some
 
-if TYPE_CHECKING:
-    from ce_gateway.proxy.http1.server import Client
-
+_PHRASES = {status.value: status.phrase for status in HTTPStatus}
+_STATUS_LINES = {code: f"HTTP/1.1 {code} {_PHRASES.get(code, '')}\r\n" for code in range(101, 1000)}
 _OURS = Names([*HOP_BY_HOP, "content-length", SESSION_TOKEN])
 _ONE_WRITE = 64 << 10
-UNCOUNTED = Series()
 
 
-class Reply:
-    """`status` is 0 until the head has gone."""
+class Incoming:
+    """The `ClientSide` of the request that `peer` is serving."""
 
-    __slots__ = ("_chunked", "_ends_by_close", "client", "counted", "ended", "status")
+    __slots__ = (
+        "_chunked",
+        "_ends_by_close",
+        "_invited",
+        "counted",
+        "ended",
+        "has_body",
+        "headers",
+        "method",
+        "peer",
+        "status",
+        "target",
+    )
 
-    def __init__(self, client: "Client") -> None:
-        self.client = client
+    def __init__(self, peer: Connection) -> None:
+        self.peer = peer
+        message = peer.message
+        self.method, self.target, self.headers = message.method, message.path, message.headers
+        self.has_body = peer.body is not EMPTY_PAYLOAD
         self.status = 0
-        self.ended = self._chunked = self._ends_by_close = False
+        self.ended = self._chunked = self._ends_by_close = self._invited = False
         self.counted = UNCOUNTED
 
+    @property
+    def closed(self) -> bool:
+        return self.socket is None
+
+    @property
+    def socket(self) -> asyncio.Transport | None:
+        transport = self.peer.transport
+        return None if transport is None or transport.is_closing() else transport
+
+    def request(self) -> web.BaseRequest:
+        return self.peer.request()
+
+    def wish(self) -> Wish:
+        """Other upgrades, such as h2c, would carry requests past the hooks."""
+        headers, message = self.headers, self.peer.message
+        codings = [coding.lower() for coding in headers.getall("Transfer-Encoding", ())]
+        if codings and (codings != ["chunked"] or message.version < HttpVersion11):
+            text = 'Transfer-Encoding must be "chunked" alone, over HTTP/1.1'
+            raise Refusal(400, text, reason="bad_framing")
+        if headers.get("Expect", "100-continue").lower() != "100-continue":
+            raise Refusal(417, 'only "Expect: 100-continue" is supported', reason="bad_expectation")
+        if (
+            message.upgrade
+            and not self.has_body
+            and headers.get("Upgrade", "").lower() == "websocket"
+        ):
+            return "websocket"
+        return "trailers" if "trailers" in headers.get("TE", "").lower() else ""
+
+    def arrived(self) -> bytes | None:
+        body = self.peer.body
+        return body.read_nowait() if body.is_eof() else None
+
+    async def read(self) -> bytes:
+        if not self._invited:
+            self._invited = True
+            self.peer.invite()
+        return await read_some(self.peer.body)
+
+    async def pour(self, app: AppSide) -> None:
+        peer, length = self.peer, self.request().content_length
+        while not app.closed and (chunk := await self.read()):
+            app.write([chunk])
+            await app.drain()
+            if length and peer.divert_body(length, app.pass_on):
+                try:
+                    await self._splice(app)
+                    app.fed_by(self)
+                    await peer.body.wait_eof()
+                finally:
+                    peer.body_sink = None
+                    app.fed_by(None)
+                    self.resume()
+
     def whole(self, response: Response, body: bytes, length: int | None) -> None:
-        """Send all of it in one write. `length` may describe a body that a HEAD leaves out."""
         status = response.status_code
-        if status == 204 or status == 304 or self.client.message.method == "HEAD":
+        if status == 204 or status == 304 or self.method == "HEAD":
             body = b""
         head = self._head(response, None if status == 204 else length, "")
         self.counted.value += len(body)
@@ -40,21 +111,21 @@ class Reply:
         if len(body) >= _ONE_WRITE:
             self._send([head, body])
         else:
-            self.client.send_last(head + body)
+            self.peer.send_last(head + body)
 
     def start(self, response: Response, length: int | None) -> None:
         if length is None:
-            self._chunked = self.client.message.version >= HttpVersion11
+            self._chunked = self.peer.message.version >= HttpVersion11
             self._ends_by_close = not self._chunked
-            self.client.reusable &= self._chunked
+            self.peer.reusable &= self._chunked
         framing = "Transfer-Encoding: chunked\r\n" if self._chunked else ""
         self._send([self._head(response, length, framing)])
 
     def switch(self, response: Response) -> None:
         lines = serialize(response.headers, _OURS)
-        head = f"{STATUS_LINES[101]}{lines}Connection: Upgrade\r\nUpgrade: websocket\r\n\r\n"
+        head = f"{_STATUS_LINES[101]}{lines}Connection: Upgrade\r\nUpgrade: websocket\r\n\r\n"
         self._send([head.encode("utf-8", "surrogateescape")])
-        self.status, self.client.reusable = 101, False
+        self.status, self.peer.reusable = 101, False
 
     def write(self, parts: list[bytes]) -> None:
         size = sum(map(len, parts))
@@ -62,25 +133,63 @@ class Reply:
             self.counted.value += size
             self._send([b"%x\r\n" % size, *parts, b"\r\n"] if self._chunked else parts)
 
+    def pass_on(self, data: bytes) -> None:
+        transport = self.peer.transport
+        if transport is not None and not transport.is_closing():
+            self.counted.value += len(data)
+            transport.write(data)
+
     def end(self, trailers: CIMultiDict[str] | None = None) -> None:
         if self._chunked:
             lines = serialize(trailers, _OURS) if trailers else ""
             self._send([f"0\r\n{lines}\r\n".encode("utf-8", "surrogateescape")])
         self.ended = True
 
+    async def drain(self) -> None:
+        await self.peer.drain()
+
+    def fed_by(self, source: Side | None) -> None:
+        self.peer.fed_by(source)
+
+    def pause(self) -> None:
+        if (socket := self.socket) is not None:
+            socket.pause_reading()
+
+    def resume(self) -> None:
+        if (socket := self.socket) is not None:
+            socket.resume_reading()
+
+    def open_tunnel(self, receive: Callable[[bytes], None]) -> None:
+        self.peer.open_tunnel(receive)
+
     def break_off(self) -> None:
-        self.client.break_off(reset=self._ends_by_close)
+        self.peer.break_off(reset=self._ends_by_close)
+
+    def cancel(self) -> None:
+        self.peer.task.cancel()
+
+    async def _splice(self, app: AppSide) -> None:
+        peer = self.peer
+
+        def taken(count: int) -> None:
+            app.counted.value += count
+            peer.body_left -= count
+
+        if (source := self.socket) is not None and (sink := app.socket) is not None:
+            stopped = asyncio.get_running_loop().create_future()
+            if not await peer.server.splicer.move(source, sink, peer.body_left, taken, stopped):
+                app.was_reset = True
 
     def _head(self, response: Response, length: int | None, framing: str) -> bytes:
-        headers, client = response.headers, self.client
-        if not client.reusable:
+        headers, peer = response.headers, self.peer
+        if not peer.reusable:
             framing += "Connection: close\r\n"
-        elif client.message.version is not HttpVersion11:
+        elif peer.message.version is not HttpVersion11:
             framing += "Connection: keep-alive\r\n"
         if length is not None:
             framing += f"Content-Length: {length}\r\n"
         stated = headers.pop(CONTENT_LENGTH, None)
-        head = f"{STATUS_LINES[response.status_code]}{serialize(headers, _OURS)}{framing}\r\n"
+        head = f"{_STATUS_LINES[response.status_code]}{serialize(headers, _OURS)}{framing}\r\n"
         if stated is not None:
             headers[CONTENT_LENGTH] = stated  # Hooks that follow may read it.
         encoded = head.encode("utf-8", "surrogateescape")
@@ -88,7 +197,7 @@ class Reply:
         return encoded
 
     def _send(self, parts: list[bytes]) -> None:
-        transport = self.client.transport
+        transport = self.peer.transport
         if transport is None or transport.is_closing():
             return
         if len(parts) == 1:

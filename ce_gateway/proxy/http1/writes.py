@@ -7,6 +7,8 @@ then writing for all of them costs a fifth less than writing after each.
 import asyncio
 from collections.abc import Callable
 
+FLUSH_TIMEOUT = 30
+
 
 class Writes:
     def __init__(self) -> None:
@@ -22,3 +24,11 @@ class Writes:
         flushes, self._flushes = self._flushes, []
         for flush in flushes:
             flush()
+
+
+def close_soon(transport: asyncio.Transport) -> None:
+    """Close after flushing, but do not wait for ever on a peer that has stopped reading."""
+    if not transport.is_closing():
+        if transport.get_write_buffer_size():
+            asyncio.get_running_loop().call_later(FLUSH_TIMEOUT, transport.abort)
+        transport.close()

@@ -27,7 +27,7 @@ from ce_gateway_tickets.chain.interface import (
     Reverted,
     Signed,
 )
-from ce_gateway_tickets.protocol.keys import Key, keccak
+from ce_gateway_tickets.protocol.keys import Sender, keccak
 
 T = TypeVar("T")
 
@@ -92,13 +92,13 @@ class DevChain(Chain):
     async def nonce(self, address: bytes, at: str = "latest") -> int:
         return (await self._account(address)).nonce
 
-    async def prepare(self, key: Key, call: Call, nonce: int) -> Signed:
+    async def prepare(self, key: Sender, call: Call, nonce: int) -> Signed:
         transaction, number = _Transaction(key.address, nonce, call), self.head().round
         await self._run(lambda db: _execute(db, transaction, number, {}))
         raw = msgspec.json.encode(transaction)
         return Signed(raw, keccak(raw), nonce)
 
-    async def outbid(self, key: Key, call: Call, stuck: Signed) -> None:
+    async def outbid(self, key: Sender, call: Call, stuck: Signed) -> None:
         """There are no fees."""
 
     async def send(self, signed: Signed) -> None:

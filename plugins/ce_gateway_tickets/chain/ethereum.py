@@ -29,8 +29,7 @@ from ce_gateway_tickets.chain.interface import (
 )
 from ce_gateway_tickets.chain.rate import Observation
 from ce_gateway_tickets.chain.rpc import At, Data, Node, NodeRefused, Quantity, calldata, to_hex
-from ce_gateway_tickets.protocol.accounts import Account
-from ce_gateway_tickets.protocol.keys import Key, checksummed, keccak
+from ce_gateway_tickets.protocol.keys import Sender, checksummed, keccak
 from ce_gateway_tickets.protocol.ticket import Ticket
 from ce_gateway_tickets.settings import ChainSettings
 
@@ -141,16 +140,16 @@ class EthereumChain(Chain):
     async def nonce(self, address: bytes, at: str = "latest") -> int:
         return int(await self._node.ask(Quantity, "eth_getTransactionCount", to_hex(address), at))
 
-    async def prepare(self, key: Key, call: Call, nonce: int) -> Signed:
+    async def prepare(self, key: Sender, call: Call, nonce: int) -> Signed:
         gas = await self._gas(key, call)
         base_fee, tip = await self._market()
         cap = self._settings.max_fee_per_gas
         if cap is not None and cap < base_fee:
             raise ChainUnavailable("the base fee is above chain.max_fee_per_gas")
         max_fee = min(2 * base_fee + tip, cap or 2**256)
-        return self._sign(key, call, nonce, gas, max_fee, min(tip, max_fee))
+        return await self._sign(key, call, nonce, gas, max_fee, min(tip, max_fee))
 
-    async def outbid(self, key: Key, call: Call, stuck: Signed) -> Signed | None:
+    async def outbid(self, key: Sender, call: Call, stuck: Signed) -> Signed | None:
         base_fee, tip = await self._market()
         going = 2 * base_fee + tip
         # Nodes replace a transaction only if both fees rise by a tenth.
@@ -163,7 +162,9 @@ class EthereumChain(Chain):
         with suppress(Reverted):
             gas = max(gas, await self._gas(key, call))
         max_fee = min(max(least, going), most)
-        return self._sign(key, call, stuck.nonce, gas, max_fee, min(max(least_tip, tip), max_fee))
+        return await self._sign(
+            key, call, stuck.nonce, gas, max_fee, min(max(least_tip, tip), max_fee)
+        )
 
     async def send(self, signed: Signed) -> None:
         try:
@@ -277,7 +278,7 @@ class EthereumChain(Chain):
         )
         return int(block.base_fee_per_gas or 0), int(tip)
 
-    async def _gas(self, key: Key, call: Call) -> int:
+    async def _gas(self, key: Sender, call: Call) -> int:
         to, data, value = self._encode(key, call)
         trial = {"from": to_hex(key.address), "to": to_hex(to), "data": to_hex(data)}
         try:
@@ -287,7 +288,9 @@ class EthereumChain(Chain):
             raise Reverted(error.said.removeprefix("execution reverted: ")) from None
         return gas * 3 // 2
 
-    def _sign(self, key: Key, call: Call, nonce: int, gas: int, max_fee: int, tip: int) -> Signed:
+    async def _sign(
+        self, key: Sender, call: Call, nonce: int, gas: int, max_fee: int, tip: int
+    ) -> Signed:
         to, data, value = self._encode(key, call)
         fields: dict[str, Any] = {
             "type": 2,
@@ -300,10 +303,10 @@ class EthereumChain(Chain):
             "maxFeePerGas": max_fee,
             "maxPriorityFeePerGas": tip,
         }
-        raw = bytes(Account.sign_transaction(fields, key.secret).raw_transaction)
+        raw = await key.sign_transaction(fields)
         return Signed(raw, keccak(raw), nonce, gas, max_fee, tip)
 
-    def _encode(self, key: Key, call: Call) -> tuple[bytes, bytes, int]:
+    def _encode(self, key: Sender, call: Call) -> tuple[bytes, bytes, int]:
         """The contract, the calldata and the value."""
         broker = self._contract(BROKER)
         match call:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from ce_gateway import Refusal
-from ce_gateway_tickets.protocol.keys import Key
+from ce_gateway_tickets.protocol.keys import Sender
 from ce_gateway_tickets.protocol.ticket import Ticket
 
 MAX_CACHED_FUNDS = 10_000
@@ -151,11 +151,11 @@ class Chain(ABC):
         """Its count of transactions as of the `latest` block, or with those `pending`."""
 
     @abstractmethod
-    async def prepare(self, key: Key, call: Call, nonce: int) -> Signed:
+    async def prepare(self, key: Sender, call: Call, nonce: int) -> Signed:
         """Try the call and sign it, but send nothing. Raises `Reverted`."""
 
     @abstractmethod
-    async def outbid(self, key: Key, call: Call, stuck: Signed) -> Signed | None:
+    async def outbid(self, key: Sender, call: Call, stuck: Signed) -> Signed | None:
         """The same call and nonce with higher fees, or None if they can go no higher."""
 
     @abstractmethod

@@ -2,13 +2,11 @@
 
 import json
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from ce_gateway.commands import config_option, run_async
-from ce_gateway.gateway import Config, load_config
+from ce_gateway.commands import config_flags, read_config, run_async
 from ce_gateway.money import exact
 
 if TYPE_CHECKING:
@@ -38,41 +36,36 @@ def _sending(command: Callable[..., None]) -> Callable[..., None]:
         ),
         click.option("--submit", is_flag=True, help="Send it. Without this, it is only tried."),
         click.option("--role", metavar="SECTION", help="Whose key: signer or tickets."),
-        config_option,
+        config_flags,
     ):
         command = option(command)
     return command
 
 
-def _config(file: Path | None) -> Config:
-    group = click.get_current_context().parent
-    return load_config(file or (group.params.get("file") if group else None))
-
-
-def _transact(call: "Call", file: Path | None, **options: Any) -> None:
+def _transact(call: "Call", **options: Any) -> None:
     from ce_gateway_tickets.commands.treasury import transact
 
-    run_async(transact(_config(file), call, **options))
+    run_async(transact(read_config(), call, **options))
 
 
 @click.group("chain", invoke_without_command=True)
-@config_option
+@config_flags
 @_json_option
 @click.pass_context
-def chain(context: click.Context, file: Path | None, as_json: bool) -> None:
+def chain(context: click.Context, as_json: bool) -> None:
     """Show funds and winners, or move funds. Nothing is sent without --submit."""
     if context.invoked_subcommand is None:
-        context.invoke(status, file=file, as_json=as_json)
+        context.invoke(status, as_json=as_json)
 
 
 @chain.command()
-@config_option
+@config_flags
 @_json_option
-def status(file: Path | None, as_json: bool) -> None:
+def status(as_json: bool) -> None:
     """Show each key's funds, and the winning tickets."""
     from ce_gateway_tickets.commands.statement import gather, show
 
-    statement = run_async(gather(_config(file)))
+    statement = run_async(gather(read_config()))
     if as_json:
         click.echo(json.dumps(statement, indent=2))
     else:

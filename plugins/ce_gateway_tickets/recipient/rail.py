@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable
 from contextlib import suppress
 from decimal import Decimal
 from math import ceil
@@ -118,7 +117,7 @@ class Rail:
         return json_response(self._challenge(terms))
 
     @hookimpl
-    def accept_payment(self, flow: Flow, quote: Quote) -> Payment | Awaitable[Payment] | None:
+    async def accept_payment(self, flow: Flow, quote: Quote) -> Payment | None:
         headers = flow.request.headers
         payment, segment = headers.get(wire.PAYMENT), headers.get(wire.SEGMENT)
         if not payment or not segment:
@@ -126,14 +125,6 @@ class Rail:
         if quote.session is None and self._rate.fault:
             raise RateUnavailable
         batch = read_batch(payment, segment, quote, self._issuer, time.time())
-        funds = self._chain.known_funds(batch.payment.sender, batch.params.recipient)
-        if funds is None or batch.is_long:
-            return self._accept_slowly(batch, quote)
-        head = self._head(inactive=403)
-        _check_against_chain(batch.params, head, funds)
-        return self._payment(batch, quote, head, funds, batch.nonces(), batch.draw())
-
-    async def _accept_slowly(self, batch: Batch, quote: Quote) -> Payment:
         admitted = quote.session is not None
         funds = await self._chain.funds(batch.payment.sender, batch.params.recipient, admitted)
         head = self._head(inactive=403)

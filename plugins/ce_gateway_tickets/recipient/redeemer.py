@@ -15,73 +15,44 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
-from typing import get_args
 
-from msgspec.structs import replace
-
-from ce_gateway import hookimpl
 from ce_gateway.gateway import Gateway
 from ce_gateway.store import Transaction
-from ce_gateway_tickets.chain.interface import Chain, ChainUnavailable, Head, Redeem, Reverted
-from ce_gateway_tickets.protocol.keys import Key, checksummed
-from ce_gateway_tickets.recipient.winners import Outcome, Superseded, Winner, Winners, reveal
+from ce_gateway_tickets.chain.interface import Chain, Head, Redeem, Reverted
+from ce_gateway_tickets.protocol.keys import Sender
+from ce_gateway_tickets.recipient.settler import Settler, name
+from ce_gateway_tickets.recipient.winners import Superseded, Winner, Winners, reveal
 from ce_gateway_tickets.settings import TicketSettings
 
 log = logging.getLogger(__name__)
 
-MAX_TRIES_PER_PASS = 64
 MAX_REVERTS = 5
 #: In periods of `fee_bump_after`.
 ABANDONED_AFTER = 10
 
 
-class Redeemer:
+class Redeemer(Settler):
     def __init__(
-        self, gateway: Gateway, settings: TicketSettings, chain: Chain, key: Key, winners: Winners
+        self,
+        gateway: Gateway,
+        settings: TicketSettings,
+        chain: Chain,
+        key: Sender,
+        winners: Winners,
     ) -> None:
-        self._gateway = gateway
-        self._store = gateway.store
-        self._patience = settings.fee_bump_after
-        self._chain = chain
+        duty = f"redeem_{chain.name}_{key.address.hex()}"
+        super().__init__(gateway, chain, winners, duty, settings.fee_bump_after)
         self._key = key
-        self._winners = winners
-        self._duty = f"redeem_{chain.name}_{key.address.hex()}"
         #: Holds the hash of the key's newest redemption, so that two cannot take one nonce.
         self._newest = f"redeemer_{chain.name}/{key.address.hex()}"
-        #: When to look again at a winner that is waiting for something, by its signature.
-        self._look_again: dict[bytes, float] = {}
-        self._fault: str | None = None
-        counter = gateway.metrics.counter
-        outcomes = counter("ticket_redemptions_total", "Winners settled.", ("outcome",))
-        self._outcomes = {outcome: outcomes.labels(outcome) for outcome in get_args(Outcome)}
-        self._paid = counter("ticket_redeemed_value_total", "Wei paid for winners.").labels()
-        self._bumps = counter("ticket_fee_bumps_total", "Stuck redemptions outbid.").labels()
-        self._failures = counter(
-            "ticket_redemption_failures_total", "Passes of redemption that the chain cut short."
+        self._bumps = gateway.metrics.counter(
+            "ticket_fee_bumps_total", "Stuck redemptions outbid."
         ).labels()
-
-    @hookimpl
-    async def settle(self) -> None:
-        if not self._winners.open or not await self._gateway.leads(self._duty):
-            return
-        try:
-            await self._pass()
-        except Superseded:
-            return
-        except ChainUnavailable as error:
-            self._failures.value += 1
-            if error.cause != self._fault:
-                log.warning("redemption will be tried again: %s", error.cause)
-            self._fault = error.cause
-        else:
-            self._fault = None
 
     async def _pass(self) -> None:
         newest = await self._store.get(self._newest)
         await self._store.sync()
         head, unmined = self._chain.head(), False
-        waiting = {winner.ticket.signature for winner in self._winners.open.values()}
-        self._look_again = {name: at for name, at in self._look_again.items() if name in waiting}
         sent = [winner for winner in self._winners.open.values() if winner.state != "queued"]
         sent.sort(key=lambda winner: winner.attempts[0].nonce)
         next_nonce = 0
@@ -140,18 +111,8 @@ class Redeemer:
         await self._send(winner)
 
     async def _redeem_due(self, head: Head, next_nonce: int, newest: bytes | None) -> None:
-        now = monotonic()
-        due = [
-            winner
-            for winner in self._winners.open.values()
-            if winner.state == "queued"
-            # Redeeming reveals the rand, so wait until no payer can still use it.
-            and head.block >= winner.ticket.params.expiration_block
-            and self._look_again.get(winner.ticket.signature, 0) <= now
-        ]
-        due.sort(key=lambda winner: (winner.ticket.params.creation_round, winner.won_at))
         claimed: Counter[bytes] = Counter()
-        for winner in due[:MAX_TRIES_PER_PASS]:
+        for winner in self._due(head):
             ticket = winner.ticket
             try:
                 if await self._is_over(winner, head):
@@ -176,18 +137,6 @@ class Redeemer:
             await self._send(winner)
             newest, next_nonce = signed.hash, nonce + 1
             claimed[ticket.sender] += ticket.params.face_value
-
-    async def _is_over(self, winner: Winner, head: Head) -> bool:
-        ticket = winner.ticket
-        expired = head.expired(ticket.params.creation_round)
-        if await self._chain.is_used(ticket.hash):
-            if not expired and not await self._chain.is_used(ticket.hash, final=True):
-                raise Reverted("another transaction has redeemed it, and is not final yet")
-            await self._end(winner, "used")
-            return True
-        if expired:
-            await self._end(winner, "expired")
-        return expired
 
     async def _check_payable(self, winner: Winner, head: Head, claimed: int) -> None:
         """`claimed` is what this pass has already asked of the same payer."""
@@ -221,38 +170,6 @@ class Redeemer:
         if winner.state != "submitted":
             await self._change(winner, state="submitted")
 
-    async def _hold(self, winner: Winner, reason: str) -> None:
-        self._look_again[winner.ticket.signature] = monotonic() + self._patience
-        if reason != winner.note:
-            log.warning("%s waits: %s", _name(winner), reason)
-            await self._change(winner, note=reason)
-
     async def _requeue(self, winner: Winner, reverts: int = 0) -> None:
-        log.warning("%s was not redeemed by its transaction, and is queued again", _name(winner))
+        log.warning("%s was not redeemed by its transaction, and is queued again", name(winner))
         await self._change(winner, state="queued", attempts=(), reverts=winner.reverts + reverts)
-
-    async def _end(self, winner: Winner, outcome: Outcome, **fields: object) -> None:
-        winner = await self._change(winner, None, state=outcome, **fields)
-        self._chain.forget_funds()
-        self._outcomes[outcome].value += 1
-        self._paid.value += winner.paid
-        face_value = winner.ticket.params.face_value
-        level = logging.INFO if winner.paid == face_value else logging.WARNING
-        log.log(level, "%s is %s: %d of %d wei", _name(winner), outcome, winner.paid, face_value)
-
-    async def _change(
-        self, winner: Winner, also: Callable[[Transaction], None] | None = None, **fields: object
-    ) -> Winner:
-        changed = replace(winner, **fields)
-
-        def write(tx: Transaction) -> None:
-            self._winners.replace(tx, winner, changed)
-            if also is not None:
-                also(tx)
-
-        await self._store.transact(write)
-        return changed
-
-
-def _name(winner: Winner) -> str:
-    return f"winner 0x{winner.ticket.hash.hex()[:16]} from {checksummed(winner.ticket.sender)}"

@@ -4,9 +4,10 @@ import logging
 from collections import Counter
 
 from ce_gateway.gateway import Gateway
+from ce_gateway_tickets.chain.interface import Chain
 from ce_gateway_tickets.chain.network import Network
 from ce_gateway_tickets.keystore import load_key
-from ce_gateway_tickets.protocol.keys import checksummed
+from ce_gateway_tickets.protocol.keys import Sender, checksummed
 from ce_gateway_tickets.recipient.batch import RAIL
 from ce_gateway_tickets.recipient.issuer import Issuer
 from ce_gateway_tickets.recipient.rail import Rail
@@ -18,13 +19,12 @@ log = logging.getLogger(__name__)
 
 
 async def take_tickets(gateway: Gateway, settings: TicketSettings, network: Network) -> None:
-    chain, key = network.chain, await load_key(gateway, settings, "tickets")
-    recipient = settings.recipient or key.address
-    chain.watched.add(recipient)
+    chain = network.chain
     winners = Winners(chain.name)
     await gateway.store.watch(winners.open_space, winners.changed)
     _report(gateway, winners)
-    gateway.register(Redeemer(gateway, settings, chain, key, winners))
+    recipient = await _settle(gateway, settings, chain, winners)
+    chain.watched.add(recipient)
     if gateway.orchestrator is None:
         log.warning("tickets: there is no [orchestrator], so this process only redeems")
         return
@@ -32,6 +32,27 @@ async def take_tickets(gateway: Gateway, settings: TicketSettings, network: Netw
     issuer = Issuer(settings, recipient, await gateway.store.secret(f"tickets_{chain.name}"))
     gateway.register(Rail(gateway, settings, network, issuer, winners))
     log.info("tickets are payable to %s", checksummed(recipient))
+
+
+async def _settle(
+    gateway: Gateway, settings: TicketSettings, chain: Chain, winners: Winners
+) -> bytes:
+    """Start the way of settling that is configured, and return who is paid."""
+    key: Sender
+    if settings.recipient and gateway.config.has_hook("settle_winner"):
+        from ce_gateway_tickets.recipient.handover import Handover
+
+        duty, patience = f"hand_over_{chain.name}", settings.fee_bump_after
+        gateway.register(Handover(gateway, chain, winners, duty, patience))
+        return settings.recipient
+    if settings.redeemer:
+        from ce_gateway_tickets.recipient.handover import KeyElsewhere
+
+        key = KeyElsewhere(gateway, settings.redeemer)
+    else:
+        key = await load_key(gateway, settings, "tickets")
+    gateway.register(Redeemer(gateway, settings, chain, key, winners))
+    return settings.recipient or key.address
 
 
 def _report(gateway: Gateway, winners: Winners) -> None:

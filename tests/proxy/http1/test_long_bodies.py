@@ -43,7 +43,7 @@ def front(start):
     async def front(upstream, **listener):
         listener["listen"] = "127.0.0.1:0"
         gateway = await start({"sidecar": {"app": upstream}, "orchestrator": listener})
-        return gateway.urls["orchestrator"], gateway.proxy.splicer
+        return gateway.urls["orchestrator"], gateway.proxy.apps.splicer
 
     return front
 
@@ -155,7 +155,7 @@ async def test_stopping_a_session_cuts_a_long_body(orchestrator, raw):
     session = await orch.reserve()
     async with connect(session.app_url) as (reader, writer):
         writer.write(GET.replace(b"/next", URL(session.app_url).path.encode()))
-        await eventually(lambda: orch.gateway.proxy.splicer.running)
+        await eventually(lambda: orch.gateway.proxy.apps.splicer.running)
         await session.stop()
         assert (await reader.read()).endswith(b"\r\n\r\n" + DATA[:10])
 

@@ -59,7 +59,7 @@ async def test_a_client_that_resets_behind_unread_bytes_frees_the_slot(orchestra
         writer.write(post(url.path) + DATA[:10])
         await asked.wait()
         await reset(writer, DATA[10:20])
-    await eventually(lambda: (proxy.streams, proxy.splicer.running) == (0, 0))
+    await eventually(lambda: (proxy.streams, proxy.apps.splicer.running) == (0, 0))
 
 
 async def test_an_unframed_answer_cut_by_a_reset_in_an_upload_is_not_passed_as_whole(sidecar, raw):

@@ -7,7 +7,8 @@ import struct
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from aiohttp import EMPTY_PAYLOAD, StreamReader, web
+from aiohttp import EMPTY_PAYLOAD, HttpVersion11, StreamReader, TCPConnector, web
+from aiohttp.abc import ResolveResult
 from aiohttp.helpers import rfc822_formatted_time
 from aiohttp.http import HttpRequestParser, RawRequestMessage, StreamWriter
 from aiohttp.http_exceptions import LineTooLong
@@ -17,15 +18,15 @@ from aiohttp.web_protocol import MAX_MSG_QUEUE_SIZE, RequestPayloadError, _ErrIn
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Response
 from ce_gateway.proxy.headers import Origin
-from ce_gateway.proxy.http1.client_side import Reply
-from ce_gateway.proxy.http1.writes import Writes
+from ce_gateway.proxy.http1.splice import Splicer
+from ce_gateway.proxy.http1.writes import Writes, close_soon
+from ce_gateway.proxy.sides import SENT, ClientSide, Side
 from ce_gateway.routing.incoming import parser_cause, read_some
 
 MAX_LINE = 64 << 10
 MAX_HEADERS = 256
 MAX_HEAD = 256 << 10
 IDLE_TIMEOUT = 90
-FLUSH_TIMEOUT = 30
 LINGER_SECONDS = 10
 READ_BUFFER = 256 << 10
 _LIMITS: dict[str, Any] = {
@@ -39,18 +40,15 @@ _OTHER_METHOD = re.compile(rb"(?!(?:GET|POST|PUT|HEAD|DELETE|PATCH|OPTIONS|PRI) 
 
 
 #: Gets each request of a listener, and returns the answer.
-Route = Callable[["Client"], Awaitable[web.StreamResponse]]
-#: What a route returns if it has written the answer to the transport itself.
-SENT = web.StreamResponse()
+Route = Callable[[ClientSide], Awaitable[web.StreamResponse]]
 
 
-class Client(web.RequestHandler):
-    """`message`, `body` and `reusable` are those of the request being served."""
+class Connection(web.RequestHandler):
+    """`side`, `message`, `body` and `reusable` are those of the request being served."""
 
     __slots__ = (
         "_head_bytes",
         "_head_timer",
-        "_server",
         "_unsent",
         "_wrapped",
         "body",
@@ -62,10 +60,13 @@ class Client(web.RequestHandler):
         "origin",
         "reusable",
         "scheme",
+        "server",
+        "side",
         "task",
         "tunnel",
     )
     message: RawRequestMessage
+    side: ClientSide
     task: asyncio.Task[None]
 
     def __init__(self, server: "Server") -> None:
@@ -77,7 +78,7 @@ class Client(web.RequestHandler):
             read_bufsize=READ_BUFFER,
             **_LIMITS,
         )
-        self._server = server
+        self.server = server
         self._head_timer: asyncio.TimerHandle | None = None
         self._head_bytes = self.body_left = 0
         self._unsent = b""
@@ -85,8 +86,8 @@ class Client(web.RequestHandler):
         self.body: StreamReader = EMPTY_PAYLOAD
         self.body_sink: Callable[[bytes], None] | None = None
         self.origin: Origin | None = None
-        #: The transport whose bytes are being written to this client. It pauses when we do.
-        self.feeder: asyncio.Transport | None = None
+        #: The side whose bytes are being written to this client. It pauses when we do.
+        self.feeder: Side | None = None
         #: Takes every byte from the client once a WebSocket is open.
         self.tunnel: Callable[[bytes], None] | None = None
 
@@ -96,7 +97,8 @@ class Client(web.RequestHandler):
         aiohttp's own loop makes a task, a request and a writer for each, which would be a fifth
         of what proxying it costs. Here a request that is proxied needs none of them.
         """
-        loop, route, queue = self._loop, self._server.route, self._messages
+        loop, queue = self._loop, self._messages
+        route, new_side = self.server.route, self.server.new_side
         try:
             while not self._force_close:
                 if not queue:
@@ -115,16 +117,17 @@ class Client(web.RequestHandler):
                 self.message = message
                 # What follows a refused upgrade is not a request.
                 self.reusable = not message.should_close and not (self._upgraded and not queue)
-                has_body = self.body is not EMPTY_PAYLOAD
+                self.side = side = new_side(self)
+                has_body = side.has_body
                 if has_body and "Expect" in message.headers and not self.body.is_eof():
                     # Unless it is invited, nobody knows whether the body will come.
                     self.reusable = False
                 try:
-                    response = await route(self)
+                    response = await route(side)
                 except ConnectionError:
                     return
                 except Exception as error:
-                    response = self._server.refuse(error)
+                    response = self.server.refuse(error)
                 if response is not SENT or (has_body and not self.body.is_eof()):
                     await self._finish(response)
                 if queue or self._paused:
@@ -150,10 +153,18 @@ class Client(web.RequestHandler):
             )
         return self._wrapped
 
+    def invite(self) -> None:
+        """Answer `Expect: 100-continue`."""
+        message = self.message
+        expects = message.headers.get("Expect", "").lower() == "100-continue"
+        if expects and message.version >= HttpVersion11 and self.transport is not None:
+            self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            self.reusable = not message.should_close
+
     def send_last(self, data: bytes) -> None:
         """Write the end of an answer. It goes before anything that the next request writes."""
         self._unsent = data
-        self._server.writes.soon(self._flush)
+        self.server.writes.soon(self._flush)
 
     def _flush(self) -> None:
         data, self._unsent = self._unsent, b""
@@ -166,7 +177,7 @@ class Client(web.RequestHandler):
             self.reusable &= response.keep_alive is not False
             response.headers["Date"] = rfc822_formatted_time()
             whole = Response(response.status, response.headers)
-            Reply(self).whole(whole, response.body, len(response.body))
+            self.side.whole(whole, response.body, len(response.body))
         elif response is not SENT:
             if not self.reusable:
                 response.force_close()
@@ -233,21 +244,21 @@ class Client(web.RequestHandler):
         elif awaiting_head:
             self._watch_partial_head(len(data))
 
-    def fed_by(self, feeder: asyncio.Transport) -> None:
+    def fed_by(self, feeder: Side | None) -> None:
         self.feeder = feeder
         if self._paused:
             self.pause_writing()
 
     def pause_writing(self) -> None:
         self._paused = True
-        if self.feeder is not None and not self.feeder.is_closing():
-            self.feeder.pause_reading()
+        if self.feeder is not None:
+            self.feeder.pause()
 
     def resume_writing(self) -> None:
         if self._paused:
             super().resume_writing()
-        if self.feeder is not None and not self.feeder.is_closing():
-            self.feeder.resume_reading()
+        if self.feeder is not None:
+            self.feeder.resume()
 
     async def drain(self) -> None:
         if self._paused and self.transport is not None:
@@ -309,14 +320,14 @@ class Client(web.RequestHandler):
                 Refusal(431, "the headers exceed 256 KiB", reason="headers_too_large")
             )
         elif self._head_timer is None:
-            limit = self._server.header_timeout
+            limit = self.server.header_timeout
             late = Refusal(408, f"the headers took over {limit:g} s", reason="header_timeout")
             self._head_timer = self._loop.call_later(limit, self._refuse_head, late)
 
     def _refuse_head(self, refusal: Refusal) -> None:
         self._flush()
         if self.transport is not None:
-            response = self._server.refuse(refusal)
+            response = self.server.refuse(refusal)
             assert isinstance(response.body, bytes)
             head = (
                 f"HTTP/1.1 {response.status} {response.reason}\r\nConnection: close\r\n"
@@ -333,19 +344,23 @@ class Server(web.Server):
         refuse: Callable[[Exception], web.Response],
         header_timeout: float,
         writes: Writes,
+        splicer: Splicer,
+        new_side: Callable[[Connection], ClientSide],
     ) -> None:
         super().__init__(self._unused, handler_cancellation=True)
         self.route = route
         self.writes = writes
+        self.splicer = splicer
+        self.new_side = new_side
         self.refuse = refuse
         self.header_timeout = header_timeout
 
     @staticmethod
     async def _unused(request: web.BaseRequest) -> web.StreamResponse:
-        raise AssertionError("Client.start calls the route itself")
+        raise AssertionError("Connection.start calls the route itself")
 
-    def __call__(self) -> Client:
-        return Client(self)
+    def __call__(self) -> Connection:
+        return Connection(self)
 
     @property
     def size(self) -> int:
@@ -371,12 +386,17 @@ class Server(web.Server):
             client.force_close()
 
 
-def close_soon(transport: asyncio.Transport) -> None:
-    """Close after flushing, but do not wait for ever on a peer that has stopped reading."""
-    if not transport.is_closing():
-        if transport.get_write_buffer_size():
-            asyncio.get_running_loop().call_later(FLUSH_TIMEOUT, transport.abort)
-        transport.close()
+class ResolvingConnector(TCPConnector):
+    """Dials only what `resolve` gives. aiohttp does not ask its resolver about IP literals."""
+
+    def __init__(
+        self, resolve: Callable[[str, int], Awaitable[list[ResolveResult]]], **options: Any
+    ) -> None:
+        super().__init__(**options)
+        self.resolve = resolve
+
+    async def _resolve_host(self, host: str, port: int, traces: Any = None) -> list[ResolveResult]:
+        return await self.resolve(host, port)
 
 
 def _is_plain(response: web.Response) -> bool:

@@ -1,0 +1,61 @@
+"""Where a request is sent."""
+
+import base64
+import math
+import re
+from urllib.parse import unquote
+
+from ce_gateway.addresses.destination import Purpose
+from ce_gateway.addresses.urls import http_url
+
+#: The form of a method, and of a header's name.
+TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+
+
+class Target:
+    """An upstream URL, parsed once. `headers` replace any that the client sent by those names."""
+
+    __slots__ = (
+        "authority",
+        "headers",
+        "host",
+        "key",
+        "path",
+        "patience",
+        "port",
+        "preserve_host",
+        "purpose",
+        "query",
+        "tls",
+    )
+
+    def __init__(
+        self,
+        url: str,
+        purpose: Purpose,
+        headers: tuple[tuple[str, str], ...] = (),
+        preserve_host: bool = False,
+        patient: bool = False,
+    ) -> None:
+        parsed = http_url(url)
+        self.preserve_host = preserve_host
+        #: Its answers may be long-polls, so `response_header_timeout` does not apply.
+        self.patience = math.inf if patient else 0.0
+        self.purpose = purpose
+        self.tls = parsed.scheme == "https"
+        self.host = parsed.raw_host or ""
+        self.port = parsed.port or 0
+        self.authority = parsed.raw_authority.rpartition("@")[2]
+        self.path = parsed.raw_path.rstrip("/")
+        self.query = parsed.raw_query_string
+        if parsed.raw_user:
+            login = unquote(f"{parsed.raw_user}:{parsed.raw_password or ''}").encode()
+            headers = (("Authorization", f"Basic {base64.b64encode(login).decode()}"), *headers)
+        self.headers = headers
+        # A connection allowed for one purpose must not be borrowed for another.
+        self.key = f"{purpose.name} {purpose.setting} {parsed.scheme} {self.authority}"
+
+    def with_query(self, app_path: str) -> str:
+        """The URL's own query goes before the client's."""
+        path, _, query = app_path.partition("?")
+        return f"{path}?{self.query}{'&' if query else ''}{query}"

@@ -1,0 +1,25 @@
+"""URLs as operators and peers write them."""
+
+import re
+
+from yarl import URL
+
+
+def http_url(text: str) -> URL:
+    """Parse an absolute http(s) URL, keeping its encoding. Raises ValueError."""
+    try:
+        url = URL(text.strip(), encoded=True)
+        valid = url.scheme in ("http", "https") and url.raw_host and url.port
+    except (ValueError, IndexError):  # yarl raises the second for "http://[]@/".
+        valid = False
+    if not valid or not re.fullmatch(r"[!-~]{1,4096}", text.strip()):
+        raise ValueError("must be an absolute http(s) URL in ASCII, such as http://127.0.0.1:9000")
+    return url
+
+
+def base_url(text: str) -> str:
+    """An http(s) URL that paths can be added to, without its trailing slashes."""
+    http_url(text)
+    if re.search(r"[?#]|://[^/]*@", text):
+        raise ValueError("must have no user name, query or fragment")
+    return text.strip().rstrip("/")

@@ -1,0 +1,52 @@
+"""What every listener's data path shares, and what each has of its own."""
+
+import resource
+from collections.abc import Iterable
+
+from ce_gateway.plugins.dispatch import Dispatcher
+from ce_gateway.proxy.headers import (
+    HOP_BY_HOP,
+    RESERVED,
+    Names,
+    Origin,
+    forwarded_origin,
+    trust_test,
+)
+from ce_gateway.proxy.sides import Apps, ClientSide
+from ce_gateway.settings.core import ProxySettings
+
+#: File descriptors that streams may not use, so that heartbeats and payments still get in.
+SPARE_DESCRIPTORS = 200
+_FRAMING = ("host", "content-length", "expect")
+_FORWARDED = ("x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-forwarded-prefix")
+
+
+class Proxy:
+    def __init__(self, settings: ProxySettings, dispatcher: Dispatcher, apps: Apps) -> None:
+        self.settings = settings
+        self.patience = settings.response_header_timeout
+        self.dispatcher = dispatcher
+        self.apps = apps
+        self.trusted = trust_test(settings.trusted_proxies)
+        self.draining = False
+        self.streams = 0
+        #: Streams that a drain waits for.
+        self.work = 0
+        self.descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - SPARE_DESCRIPTORS
+        self.surely_fits = min(settings.max_streams, self.descriptors // 4)
+
+    def origin_of(self, client: ClientSide) -> Origin:
+        peer, headers = client.peer, client.headers
+        if self.trusted(peer.ip):
+            return forwarded_origin(headers, peer.ip, peer.scheme, self.trusted)
+        # Nothing that this client says changes it, so its next request can use it again.
+        peer.origin = Origin(peer.ip, peer.ip, headers.get("Host", ""), peer.scheme, "")
+        return peer.origin
+
+
+class HeaderRules:
+    """`ignored` headers are dropped before the hooks; `withheld` ones after, on the way out."""
+
+    def __init__(self, ignored: Iterable[str]) -> None:
+        self.ignored = Names([*HOP_BY_HOP, *RESERVED, *ignored])
+        self.withheld = Names([*HOP_BY_HOP, *_FRAMING, *_FORWARDED])

@@ -1,0 +1,182 @@
+"""One request as each side of the proxy carries it, whatever the version of HTTP.
+
+The exchange knows only this. A side may share its connection with other requests, so pausing or
+cancelling one is the side's own business.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import Literal, Protocol
+
+from aiohttp import web
+from multidict import CIMultiDict, CIMultiDictProxy
+
+from ce_gateway.addresses.target import Target
+from ce_gateway.errors import Refusal
+from ce_gateway.flow import Response
+from ce_gateway.metrics import Series
+from ce_gateway.proxy.headers import Origin
+
+#: The length of a request that has no body, and does not say so. None is an unknown length.
+NO_BODY = -1
+UNCOUNTED = Series()
+#: What a route returns if it has answered through its `ClientSide`.
+SENT = web.StreamResponse()
+#: What a client asks of the hop itself.
+Wish = Literal["", "websocket", "trailers"]
+
+
+class UpstreamFailed(Refusal):
+    """The client is told what happened, but never the app's address."""
+
+    def __init__(self, outcome: str, message: str) -> None:
+        super().__init__(502, message, reason=f"upstream_{outcome}")
+        self.outcome = outcome
+
+
+class Side(Protocol):
+    #: Counts the body bytes that are written to this side.
+    counted: Series
+
+    @property
+    def closed(self) -> bool:
+        """Whether nothing more can be written."""
+
+    @property
+    def socket(self) -> asyncio.Transport | None:
+        """The connection, if it is open and this request has it to itself."""
+
+    def write(self, parts: list[bytes]) -> None: ...
+
+    def pass_on(self, data: bytes) -> None:
+        """Like `write`, for a tunnel or a body of known length."""
+
+    async def drain(self) -> None:
+        """Wait until the peer takes more."""
+
+    def fed_by(self, source: "Side | None") -> None:
+        """Pause `source` for as long as this side's peer takes no more."""
+
+    def pause(self) -> None: ...
+
+    def resume(self) -> None: ...
+
+    def open_tunnel(self, receive: Callable[[bytes], None]) -> None:
+        """After a switch of protocols, give all that arrives to `receive`."""
+
+
+class AppSide(Side, Protocol):
+    """`status` is 0 until the answer's head is in."""
+
+    status: int
+    headers: CIMultiDict[str]
+    length: int | None
+    trailers: CIMultiDict[str] | None
+    #: Body bytes that have arrived, and have not been taken.
+    parts: list[bytes]
+    complete: bool
+    failure: Refusal | None
+    #: True until the first byte of the request has gone.
+    unsent: bytes
+    #: When to give up waiting for the head, by `perf_counter`. Zero is never.
+    deadline: float
+    #: How much of an answer's head has come.
+    head_bytes: int
+    #: The client's side wrote to `socket` itself, and met a reset.
+    was_reset: bool
+
+    def begin(
+        self,
+        method: str,
+        path: str,
+        host: str,
+        fields: str,
+        wish: Wish,
+        length: int | None,
+        body: bytes | None,
+    ) -> None:
+        """Send the head, with `Name: value` lines. Without `body`, `write` and `end` follow."""
+
+    def end(self) -> None: ...
+
+    def changed(self) -> asyncio.Future[None]:
+        """Resolves at the head, at body parts and at the end."""
+
+    def take(self) -> list[bytes]: ...
+
+    async def read(self) -> bytes:
+        """The next bytes of the body, or none at its end."""
+
+    async def pour(self, client: Side) -> None:
+        """Write the rest of the body to `client`, as directly as both allow."""
+
+    def fail(self, failure: Refusal) -> None: ...
+
+    def release(self, sent_all: bool) -> None:
+        """Be done with the request, and cancel it if it is not over."""
+
+
+class Apps(Protocol):
+    """Where requests to apps come from."""
+
+    @property
+    def size(self) -> int:
+        """How many connections are open."""
+
+    def reuse(self, target: Target, now: float) -> AppSide | None: ...
+
+    async def connect(self, target: Target) -> AppSide: ...
+
+
+class Peer(Protocol):
+    """What a client's requests have in common."""
+
+    ip: str
+    scheme: str
+    #: Kept from one request to the next.
+    origin: Origin | None
+
+
+class ClientSide(Side, Protocol):
+    """`status` is 0 until the answer's head has gone."""
+
+    method: str
+    target: str
+    headers: CIMultiDictProxy[str]
+    has_body: bool
+    status: int
+    ended: bool
+
+    @property
+    def peer(self) -> Peer: ...
+
+    def request(self) -> web.BaseRequest:
+        """The request as aiohttp's handlers know it."""
+
+    def wish(self) -> Wish:
+        """Raises `Refusal` for a head that cannot be passed on."""
+
+    def arrived(self) -> bytes | None:
+        """The whole body, if it is here already. Ask once."""
+
+    async def read(self) -> bytes:
+        """The next bytes of the body, or none at its end."""
+
+    async def pour(self, app: AppSide) -> None:
+        """Write the body to `app`, as directly as both allow."""
+
+    def whole(self, response: Response, body: bytes, length: int | None) -> None:
+        """Send all of an answer. `length` may describe a body that a HEAD leaves out."""
+
+    def start(self, response: Response, length: int | None) -> None: ...
+
+    def switch(self, response: Response) -> None:
+        """Accept a WebSocket."""
+
+    def end(self, trailers: CIMultiDict[str] | None = None) -> None: ...
+
+    def break_off(self) -> None:
+        """End an unfinished answer, so that the client cannot take it for a whole one."""
+
+    def cancel(self) -> None:
+        """Cancel whatever is serving the request."""

@@ -1,0 +1,176 @@
+"""Control routes: a small router, and one place where errors become answers."""
+
+import logging
+import re
+from collections.abc import Awaitable, Callable, Mapping
+from time import perf_counter
+from typing import Any
+
+from aiohttp import web
+
+from ce_gateway.errors import Refusal
+from ce_gateway.metrics import Metrics, Series
+from ce_gateway.routing.json_bodies import (
+    json_response,
+)
+from ce_gateway.runtime.ids import next_serial, request_id
+from ce_gateway.runtime.logs import current_request
+from ce_gateway.runtime.scope import undo_with_scope
+
+log = logging.getLogger(__name__)
+access_log = logging.getLogger("ce_gateway.access")
+
+Handler = Callable[..., Awaitable[web.StreamResponse]]
+
+CLIENT_LEFT = 499
+_METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"})
+
+
+class Operation:
+    """The HTTP metrics of one route, bound once."""
+
+    def __init__(self, name: str, metrics: Metrics, logged: bool) -> None:
+        self._name = name
+        self._logged = logged
+        self._requests = metrics.counter(
+            "http_requests_total", "Requests answered.", ("operation", "method", "status")
+        )
+        self._counts: dict[str, dict[int, Series]] = {each: {} for each in (*_METHODS, "OTHER")}
+        self._duration = metrics.histogram(
+            "http_request_duration_seconds", "Time to the end of the answer.", ("operation",)
+        ).labels(name)
+        self.in_flight = metrics.gauge(
+            "http_requests_in_flight", "Requests being served.", ("operation",)
+        ).labels(name)
+
+    def record(self, method: str, status: int, seconds: float) -> None:
+        if method not in _METHODS:
+            method = "OTHER"
+        counts = self._counts[method]
+        if status not in counts:
+            counts[status] = self._requests.labels(self._name, method, str(status))
+        counts[status].value += 1
+        self._duration.observe(seconds)
+        if self._logged:
+            # No path: session, proxy and channel URLs are credentials.
+            access_log.info("%s %s %d %.1f ms", method, self._name, status, seconds * 1000)
+
+
+class Router:
+    """One API. `errors` gives the status of each of its named errors, and `body` their shape."""
+
+    def __init__(
+        self,
+        role: str,
+        metrics: Metrics,
+        access_logged: bool = False,
+        *,
+        errors: Mapping[type[Exception], int] | None = None,
+        body: Callable[[str], object] = lambda message: {"error": message},
+        limit: int = 4096,
+    ) -> None:
+        self._role = role
+        self._metrics = metrics
+        self._access_logged = access_logged
+        self._errors = errors or {}
+        self._body = body
+        self._limit = limit
+        self._open = 0
+        self._routes: list[tuple[re.Pattern[str], str, Handler, Operation]] = []
+        self._unmatched = self.operation("unmatched")
+        self._refusals = metrics.counter(
+            "refusals_total", "Requests refused by the gateway.", ("role", "reason")
+        )
+        self.rejections = metrics.counter(
+            "http_admission_rejections_total", "Requests past a concurrency limit.", ("pool",)
+        )
+
+    def add(self, method: str, pattern: str, handler: Handler) -> None:
+        """Route `method` to `handler(request, **segments)`. `{name}` matches one raw segment."""
+        regex = re.sub(r"\\\{(\w+)\\\}", r"(?P<\1>[^/]+)", re.escape(pattern))
+        route = re.compile(regex), method, handler, self.operation(handler.__name__)
+        self._routes.append(route)
+        undo_with_scope(lambda: self._routes.remove(route))
+
+    def operation(self, name: str) -> Operation:
+        return Operation(name, self._metrics, self._access_logged)
+
+    async def __call__(
+        self, request: web.BaseRequest, path: str | None = None
+    ) -> web.StreamResponse:
+        current_request.set(next_serial())
+        began, status, operation = perf_counter(), CLIENT_LEFT, self._unmatched
+        try:
+            try:
+                handler, segments, operation = self._match(
+                    request.method, request.rel_url.raw_path if path is None else path
+                )
+                response = await self._run(operation, handler, request, segments)
+            except Exception as error:
+                if request.writer.output_size:
+                    raise ConnectionResetError("the answer broke off") from error
+                response = self.refuse(error)
+            status = response.status
+            return response
+        finally:
+            operation.record(request.method, status, perf_counter() - began)
+
+    def translate(self, error: BaseException) -> Refusal:
+        if isinstance(error, Refusal):
+            return error
+        for kind in type(error).__mro__:
+            if kind in self._errors:
+                reason = re.sub(r"(?<!^)(?=[A-Z])", "_", type(error).__name__).lower()
+                return Refusal(self._errors[kind], str(error), reason=reason)
+        log.error("%s: unexpected failure", self._role, exc_info=error)
+        return Refusal(500, "internal error", reason="internal_error")
+
+    def refuse(self, error: BaseException) -> web.Response:
+        refusal = self.translate(error)
+        self.count_refusal(refusal.reason)
+        # A message may quote bytes of the request that are not UTF-8.
+        message = refusal.message.encode(errors="replace").decode()
+        headers = {
+            "X-Request-Id": request_id(current_request.get() or next_serial()),
+            **(refusal.headers or {}),
+        }
+        response = json_response(refusal.fields or self._body(message), refusal.status, headers)
+        if refusal.reason in ("body_timeout", "body_too_large", "bad_framing", "draining"):
+            response.force_close()
+        return response
+
+    def reject(self, error: Exception) -> web.Response:
+        """Refuse a request that got no further than routing."""
+        current_request.set(next_serial())
+        response = self.refuse(error)
+        self._unmatched.record("OTHER", response.status, 0)
+        return response
+
+    def count_refusal(self, reason: str) -> None:
+        self._refusals.labels(self._role, reason).value += 1
+
+    def _match(self, method: str, path: str) -> tuple[Handler, dict[str, str], Operation]:
+        allowed = []
+        for regex, accepts, handler, operation in self._routes:
+            if found := regex.fullmatch(path):
+                if accepts == method or (method, accepts) == ("HEAD", "GET"):
+                    return handler, found.groupdict(), operation
+                allowed.append(accepts)
+        if allowed:
+            allow = ", ".join(sorted(set(allowed)))
+            raise Refusal(405, f"use {allow}", reason="wrong_method", headers={"Allow": allow})
+        raise Refusal(404, "no such route", reason="no_route")
+
+    async def _run(
+        self, operation: Operation, handler: Handler, request: web.BaseRequest, segments: Any
+    ) -> web.StreamResponse:
+        if self._open >= self._limit:
+            self.rejections.labels(self._role).value += 1
+            raise Refusal(503, "too many requests at once; try again", reason="busy")
+        self._open += 1
+        operation.in_flight.value += 1
+        try:
+            return await handler(request, **segments)
+        finally:
+            self._open -= 1
+            operation.in_flight.value -= 1

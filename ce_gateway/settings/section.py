@@ -1,0 +1,100 @@
+"""The base of every configuration section."""
+
+import difflib
+import ssl
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Self, get_args
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    SecretStr,
+    ValidationInfo,
+    model_validator,
+)
+
+from ce_gateway.settings.fields import ListenAddress, LocalPath, beside_file
+from ce_gateway.settings.files import read_text
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """The end of an error message that offers the nearest known name, if one is near."""
+    nearest = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=0.5)
+    return f'; did you mean "{nearest[0]}"?' if nearest else ""
+
+
+class Section(BaseModel):
+    """A table of the configuration.
+
+    A `SecretStr` field `name` is read from the file in `name_file`, or from the environment.
+    """
+
+    model_config = ConfigDict(extra="forbid", frozen=True, validate_default=True, defer_build=True)
+
+    @classmethod
+    def secret_names(cls) -> list[str]:
+        return [
+            name
+            for name, field in cls.model_fields.items()
+            if SecretStr in (field.annotation, *get_args(field.annotation))
+        ]
+
+    @classmethod
+    def key_names(cls) -> list[str]:
+        return [*cls.model_fields, *(f"{name}_file" for name in cls.secret_names())]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_keys(cls, given: Any, info: ValidationInfo) -> Any:
+        if not isinstance(given, dict):
+            return given
+        values = dict(given)
+        known = cls.key_names()
+        for key in values:
+            if key not in known:
+                raise ValueError(f'unknown key "{key}"{suggestion(key, known)}')
+        for name in cls.secret_names():
+            file = values.pop(f"{name}_file", None)
+            if file is not None and name not in values:
+                try:
+                    values[name] = read_text(beside_file(Path(str(file)), info))
+                except ValueError as error:
+                    raise ValueError(f"{name}_file: {error}") from None
+            if isinstance(values.get(name), str):
+                values[name] = values[name].strip()
+                if not values[name]:
+                    raise ValueError(f"{name}_file: the secret is empty")
+        return values
+
+
+class Listener(Section):
+    """A section whose role listens. Give `listen` a loopback default in the subclass."""
+
+    listen: ListenAddress
+    tls_cert_file: LocalPath | None = None
+    tls_key_file: LocalPath | None = None
+
+    @model_validator(mode="after")
+    def _certificate_loads(self) -> Self:
+        self.tls()
+        return self
+
+    @property
+    def scheme(self) -> str:
+        return "https" if self.tls_cert_file else "http"
+
+    def tls(self) -> ssl.SSLContext | None:
+        if self.tls_cert_file is None:
+            if self.tls_key_file:
+                raise ValueError("tls_key_file needs tls_cert_file")
+            return None
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        try:
+            context.load_cert_chain(self.tls_cert_file, self.tls_key_file, password="")
+        except OSError as error:
+            raise ValueError(
+                "tls_cert_file and tls_key_file must be a PEM certificate and its unencrypted key: "
+                f"{error.strerror}"
+            ) from None
+        return context

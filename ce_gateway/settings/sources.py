@@ -1,0 +1,132 @@
+"""Where settings are written: a TOML file, the environment and flags."""
+
+import json
+import os
+import tomllib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from ce_gateway.errors import ConfigError
+from ce_gateway.settings import Section, read_text, suggestion
+
+ENV_PREFIX = "CE_GATEWAY_"
+S = TypeVar("S", bound=Section)
+
+
+def read(file: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(file), parse_float=Decimal)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise ConfigError(f"{file} is not valid TOML: {error}") from None
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
+
+
+def environment(model: type[Section], strict: bool) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for variable, text in sorted(os.environ.items()):
+        if not variable.upper().startswith(ENV_PREFIX):
+            continue
+        name, *keys = variable[len(ENV_PREFIX) :].lower().split("__")
+        if name not in model.model_fields:
+            # Names without "__" are left alone: Kubernetes sets CE_GATEWAY_PORT for a service.
+            if keys and strict:
+                hint = suggestion(name, model.model_fields)
+                raise ConfigError(f'{variable}: there is no section "{name}"{hint}')
+            if strict and not text.startswith("tcp://"):
+                _refuse_one_underscore(model, variable, name)
+            continue
+        value = text if set(keys) & _secrets(model, name) else typed(text)
+        values = merged(values, nested([name, *keys], value))
+    return values
+
+
+def _sections(model: type[Section]) -> dict[str, type[Section]]:
+    return {
+        name: kind
+        for name, field in model.model_fields.items()
+        for kind in get_args(field.annotation) or [field.annotation]
+        if isinstance(kind, type) and issubclass(kind, Section)
+    }
+
+
+def _secrets(model: type[Section], name: str) -> set[str]:
+    section = _sections(model).get(name)
+    return set(section.secret_names()) if section else set()
+
+
+def _refuse_one_underscore(model: type[Section], variable: str, name: str) -> None:
+    for title, section in _sections(model).items():
+        key = name.removeprefix(f"{title}_")
+        if key != name and key in section.key_names():
+            meant = f"{ENV_PREFIX}{title}__{key}".upper()
+            raise ConfigError(f"{variable}: put two underscores after the section: {meant}")
+
+
+def refuse_stray_keys(model: type[Section], written: Mapping[str, Any]) -> None:
+    for key in written.keys() - model.key_names():
+        homes = [
+            f"[{name}]"
+            for name, each in _sections(model).items()
+            if key.lower() in each.key_names()
+        ]
+        if homes and not isinstance(written[key], dict):
+            raise ConfigError(f'"{key}" belongs under a section\'s heading: {", ".join(homes)}')
+
+
+def refuse_inline_secrets(model: type[Section], written: Mapping[str, Any]) -> None:
+    for name, table in written.items():
+        if name in model.model_fields and isinstance(table, dict):
+            for secret in table.keys() & _secrets(model, name):
+                raise ConfigError(
+                    f"{name}.{secret}: keep secrets out of this file; "
+                    f"use {secret}_file or {ENV_PREFIX}{name.upper()}__{secret.upper()}"
+                )
+
+
+def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            below = result.get(key)
+            both_tables = isinstance(value, Mapping) and isinstance(below, Mapping)
+            result[key] = merged(result[key], value) if both_tables else value
+    return result
+
+
+def validated(model: type[S], values: object, base: Path, *place: str) -> S:
+    try:
+        return model.model_validate(values, context={"base": base})
+    except ValidationError as error:
+        faults = error.errors()
+        # A list whose only item is bad is also reported as too short.
+        shown = [fault for fault in faults if fault["type"] != "too_short"] or faults
+        raise ConfigError("\n".join(_line(fault, place) for fault in shown)) from None
+
+
+def _line(fault: ErrorDetails, place: tuple[str, ...]) -> str:
+    where = ".".join(map(str, (*place, *fault["loc"]))) or "configuration"
+    message = {
+        "missing": "is required",
+        "tuple_type": 'must be a list, such as ["a", "b"]',
+        "model_type": "must be a table",
+    }.get(fault["type"], fault["msg"].removeprefix("Value error, "))
+    return f"{where}: {message}"
+
+
+def nested(keys: Sequence[str], value: object) -> dict[str, Any]:
+    return {keys[0]: nested(keys[1:], value) if keys[1:] else value}
+
+
+def typed(text: str) -> Any:
+    """Values stay text, so that amounts stay exact. A list or a table is written as JSON."""
+    if text.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):  # "[::1]:8935" is no list.
+            return json.loads(text, parse_float=Decimal)
+    return text

@@ -1,0 +1,122 @@
+"""What every way of settling winners has in common."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from time import monotonic
+from typing import get_args
+
+from msgspec.structs import replace
+
+from ce_gateway import hookimpl
+from ce_gateway.gateway import Gateway
+from ce_gateway.store import Transaction
+from ce_gateway_tickets.chain.interface import Chain, ChainUnavailable, Head, Reverted
+from ce_gateway_tickets.protocol.keys import checksummed
+from ce_gateway_tickets.recipient.winners import Outcome, Superseded, Winner, Winners
+
+log = logging.getLogger(__name__)
+
+MAX_TRIES_PER_PASS = 64
+
+
+class Settler(ABC):
+    """One replica at a time holds `duty`. A winner that must wait does so for `patience`."""
+
+    def __init__(
+        self, gateway: Gateway, chain: Chain, winners: Winners, duty: str, patience: float
+    ) -> None:
+        self._gateway = gateway
+        self._store = gateway.store
+        self._chain = chain
+        self._winners = winners
+        self._duty = duty
+        self._patience = patience
+        #: When to look again at a winner that is waiting for something, by its signature.
+        self._look_again: dict[bytes, float] = {}
+        self._fault: str | None = None
+        counter = gateway.metrics.counter
+        outcomes = counter("ticket_redemptions_total", "Winners settled.", ("outcome",))
+        self._outcomes = {outcome: outcomes.labels(outcome) for outcome in get_args(Outcome)}
+        self._paid = counter("ticket_redeemed_value_total", "Wei paid for winners.").labels()
+        self._failures = counter(
+            "ticket_redemption_failures_total", "Passes of redemption that the chain cut short."
+        ).labels()
+
+    @hookimpl
+    async def settle(self) -> None:
+        if not self._winners.open or not await self._gateway.leads(self._duty):
+            return
+        waiting = {winner.ticket.signature for winner in self._winners.open.values()}
+        self._look_again = {name: at for name, at in self._look_again.items() if name in waiting}
+        try:
+            await self._pass()
+        except Superseded:
+            return
+        except ChainUnavailable as error:
+            self._failures.value += 1
+            if error.cause != self._fault:
+                log.warning("redemption will be tried again: %s", error.cause)
+            self._fault = error.cause
+        else:
+            self._fault = None
+
+    @abstractmethod
+    async def _pass(self) -> None: ...
+
+    def _due(self, head: Head) -> list[Winner]:
+        now = monotonic()
+        due = [
+            winner
+            for winner in self._winners.open.values()
+            if winner.state == "queued"
+            # Redeeming reveals the rand, so wait until no payer can still use it.
+            and head.block >= winner.ticket.params.expiration_block
+            and self._look_again.get(winner.ticket.signature, 0) <= now
+        ]
+        due.sort(key=lambda winner: (winner.ticket.params.creation_round, winner.won_at))
+        return due[:MAX_TRIES_PER_PASS]
+
+    async def _hold(self, winner: Winner, reason: str) -> None:
+        self._look_again[winner.ticket.signature] = monotonic() + self._patience
+        if reason != winner.note:
+            log.warning("%s waits: %s", name(winner), reason)
+            await self._change(winner, note=reason)
+
+    async def _is_over(self, winner: Winner, head: Head) -> bool:
+        ticket = winner.ticket
+        expired = head.expired(ticket.params.creation_round)
+        if await self._chain.is_used(ticket.hash):
+            if not expired and not await self._chain.is_used(ticket.hash, final=True):
+                raise Reverted("another transaction has redeemed it, and is not final yet")
+            await self._end(winner, "used")
+            return True
+        if expired:
+            await self._end(winner, "expired")
+        return expired
+
+    async def _end(self, winner: Winner, outcome: Outcome, **fields: object) -> None:
+        winner = await self._change(winner, None, state=outcome, **fields)
+        self._chain.forget_funds()
+        self._outcomes[outcome].value += 1
+        self._paid.value += winner.paid
+        face_value = winner.ticket.params.face_value
+        level = logging.INFO if winner.paid == face_value else logging.WARNING
+        log.log(level, "%s is %s: %d of %d wei", name(winner), outcome, winner.paid, face_value)
+
+    async def _change(
+        self, winner: Winner, also: Callable[[Transaction], None] | None = None, **fields: object
+    ) -> Winner:
+        changed = replace(winner, **fields)
+
+        def write(tx: Transaction) -> None:
+            self._winners.replace(tx, winner, changed)
+            if also is not None:
+                also(tx)
+
+        await self._store.transact(write)
+        return changed
+
+
+def name(winner: Winner) -> str:
+    return f"winner 0x{winner.ticket.hash.hex()[:16]} from {checksummed(winner.ticket.sender)}"

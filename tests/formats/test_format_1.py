@@ -1,0 +1,125 @@
+"""Release 0.1.0 wrote the files in `1/`, and `1/facts.json` says what it had stored in them.
+
+Never write them again with a later release. Their keys hold play money.
+"""
+
+import base64
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from ce_gateway_signer.state import open_state
+from ce_gateway_tickets.chain.network import network_of
+from ce_gateway_tickets.recipient.winners import decode_winner
+from tests.support.credits import CREDIT, FIXED, section
+from tests.support.node import Node
+from tests.support.orchestrator import Session
+from tests.support.signer import Signer
+from tests.support.valkey import ValkeyServer
+from tests.tickets.prices import CERTAIN, FACE
+
+SAVED = Path(__file__).with_name("1")
+FACTS = json.loads((SAVED / "facts.json").read_text())
+KEPT_FOR_EVER = "9999999999"
+
+
+@pytest.fixture
+def saved(tmp_path):
+    return shutil.copytree(SAVED, tmp_path / "saved")
+
+
+async def open_node(start, http, saved):
+    settings = {"listen": "127.0.0.1:0", "log": str(saved / "network.sqlite")}
+    gateway = await start({"data_dir": saved / "node", "node": settings})
+    return Node(http, gateway.urls["node"], saved / "node")
+
+
+@pytest.fixture(params=["sqlite", "valkey"])
+async def seller(request, stack, orchestrator, start, http, saved):
+    node = await open_node(start, http, saved)
+    sections = {"credits": section(node, idle_timeout="36500d"), "data_dir": saved / "data_dir"}
+    # What lapses is put off, so that the test means the same in any year.
+    if request.param == "sqlite":
+        with closing(sqlite3.connect(saved / "data_dir" / "state.sqlite")) as db, db:
+            db.execute(f"UPDATE entries SET keep_until = {KEPT_FOR_EVER} WHERE keep_until")
+    else:
+        server = ValkeyServer(saved / "valkey")
+        stack.push_async_callback(server.kill)
+        await server.start()
+        for command in map(json.loads, (SAVED / "valkey.jsonl").read_text().splitlines()):
+            if command[0] == "ZADD":
+                command[2::2] = [KEPT_FOR_EVER] * len(command[2::2])
+            await server.command(command[0], *(word.encode("latin-1") for word in command[1:]))
+        sections |= server.sections() | {"data_dir": saved / "empty"}
+    seller = await orchestrator(sections=sections, heartbeat_ttl="1h")
+    seller.facts = FACTS[request.param]
+    secret = seller.facts["heartbeat_secret"]
+    await seller.register(secret=secret, mode="single-shot", capacity=5, price_info=FIXED)
+    return seller
+
+
+async def test_runners_sessions_and_channels_are_still_there(seller, http):
+    assert len(await seller.runners()) >= 3
+    control = f"{seller.url}/apps/live/session/{seller.facts['credits_session']}"
+    assert (await http.get(f"{seller.url}/ai/trickle/{seller.facts['trickle_channel']}/next")).ok
+    assert (await http.post(f"{control}/payment", headers=seller.facts["next_receipt"])).ok
+    status = await (await http.get(f"{seller.admin_url}/status")).json()
+    (paid,) = (each for each in status["sessions"] if each["rail"] == "credits")
+    assert int(paid["credited"]) == 101 * CREDIT
+    session = Session(seller, "", f"{control}/app", control)
+    await session.stop()
+    assert await session.end_reason() == "client_stop"
+
+
+async def test_a_spent_receipt_stays_spent_and_the_totals_carry_over(seller, http):
+    assert (await seller.call(headers=seller.facts["spent_receipt"])).status == 403
+    status = await (await http.get(f"{seller.admin_url}/status")).json()
+    assert status["earnings"] == seller.facts["earnings"]
+    assert await seller.metric("unredeemed_value", rail="credits") == 104 * CREDIT
+
+
+async def test_a_manifest_id_is_still_read(seller, monkeypatch):
+    then = SimpleNamespace(time=lambda: seller.facts["written_at"])
+    for module in ("manifests", "billing"):
+        monkeypatch.setattr(f"ce_gateway.payments.{module}.time", then)
+    terms = await seller.gateway.orchestrator.terms("credits", seller.facts["manifest_id"])
+    assert (terms.runner_id, terms.price, terms.unit) == ("r1", CREDIT, "fixed")
+
+
+async def test_winners_the_dev_chain_the_outbox_and_a_signers_state_open(start, http, saved):
+    facts = FACTS["sqlite"]
+    sections = {
+        "data_dir": saved / "data_dir",
+        "settle_interval": "1h",
+        "chain": {"network": "dev"},
+        "tickets": CERTAIN,
+        "signer": {"listen": "127.0.0.1:0"},
+        "kafka": {"broker": "kafka://127.0.0.1:11999", "topic": "t"},
+    }
+    signer = Signer(gateway := await start(sections), http)
+    assert await signer.address() == facts["signer"]
+    assert await signer.metric("signer_kafka_pending_events") == 1
+    winners = await gateway.store.scan("winner_dev") | await gateway.store.scan("settled_dev")
+    assert [decode_winner(each).ticket.params.face_value for each in winners.values()] == [FACE] * 6
+
+    chain, _ = await network_of(gateway)
+    funds = await chain.read_funds(payer := bytes.fromhex(facts["signer"][2:]), bytes(20))
+    assert (int(facts["deposit"]) - funds.deposit) in range(0, 6 * FACE + 1, FACE)
+    signed, signature = (base64.b64decode(facts["signer_state"][part]) for part in ("state", "sig"))
+    assert open_state(signed, signature, payer).manifest_id == facts["tickets_session"]
+
+
+@pytest.mark.parametrize("rebuilt", [False, True])
+async def test_a_node_opens_its_database_and_replays_its_log(saved, start, http, rebuilt):
+    if rebuilt:
+        (saved / "node" / "node.sqlite").unlink()
+    node, facts = await open_node(start, http, saved), FACTS["node"]
+    assert node.id == facts["id"]
+    assert await node.amount("height") >= facts["height"]
+    assert await node.get("/channels") == facts["channels"]
+    assert await node.get(f"/transactions/{facts['buyer']}") == facts["buyer_history"]
