@@ -1,7 +1,7 @@
 """Routes that take a slot or reach an app: reservations, calls and generated proxies."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from functools import lru_cache, partial
 from time import perf_counter
 
@@ -76,25 +76,31 @@ class Calls:
         exchange.flow.runner = runner = await self._registry.available(runner_id, PERSISTENT)
         return await self._front.serve(exchange, self._reserve, partial(self._reserved, runner))
 
-    async def session_call(
+    def session_call(
         self, client: ClientSide, runner_id: str, session_id: str, prefix: str, path: str
-    ) -> web.StreamResponse:
-        session = await self._index.find(runner_id, session_id)
+    ) -> Awaitable[web.StreamResponse]:
+        """Not a coroutine, like `single_shot`: that would add 3% to a request's CPU."""
+        session = self._index.open.get(session_id)
+        if session is None or session.runner.id != runner_id or session.record.pending:
+            again = partial(self.session_call, client, runner_id, session_id, prefix, path)
+            return _after(self._index.find(runner_id, session_id), again)
         if session.record.mode != PERSISTENT:
             raise UnknownSession("a single-shot session takes no further requests")
         exchange = self._front.begin(client, "call", prefix, path)
         exchange.flow.session, exchange.flow.runner = session, session.runner
         call = partial(self._call_on_session, session, None)
-        return await self._front.serve(exchange, self._session_call, call)
+        return self._front.serve(exchange, self._session_call, call)
 
-    async def single_shot(
+    def single_shot(
         self, client: ClientSide, runner_id: str, prefix: str, path: str
-    ) -> web.StreamResponse:
+    ) -> Awaitable[web.StreamResponse]:
+        runner = self._registry.runners.get(runner_id)
+        if runner is None or runner.mode != SINGLE_SHOT or not self._registry.on_offer(runner):
+            again = partial(self.single_shot, client, runner_id, prefix, path)
+            return _after(self._registry.available(runner_id, SINGLE_SHOT), again)
         exchange = self._front.begin(client, "call", prefix, path)
-        exchange.flow.runner = runner = await self._registry.available(runner_id, SINGLE_SHOT)
-        return await self._front.serve(
-            exchange, self._single_shot, partial(self._call_once, runner)
-        )
+        exchange.flow.runner = runner
+        return self._front.serve(exchange, self._single_shot, partial(self._call_once, runner))
 
     async def generated_proxy(
         self, client: ClientSide, proxy_id: str, prefix: str, path: str
@@ -159,7 +165,8 @@ class Calls:
 
     async def _call_once(self, runner: Runner, exchange: Exchange) -> None:
         flow = exchange.flow
-        runner.check_request(flow.request.method, flow.request.path)
+        if runner.static is not None:
+            runner.check_request(flow.request.method, flow.request.path)
         session = await self._open(runner, flow)
         try:
             await self._forward(exchange, session, runner.target)
@@ -217,6 +224,14 @@ class Calls:
             return for_good
 
         return gate
+
+
+async def _after(
+    look_up: Awaitable[object], route: Callable[[], Awaitable[web.StreamResponse]]
+) -> web.StreamResponse:
+    """`look_up` raises the refusal, or brings this replica up to date."""
+    await look_up
+    return await route()
 
 
 def _count_outcome(exchange: Exchange, stats: RunnerStats, target: Target, failure: str) -> None:
