@@ -29,6 +29,10 @@ class Config:
         """Whether a plugin implements it, apart from objects that are registered in `startup`."""
         return self.plugins.implements(name)
 
+    def may_take_payments(self) -> bool:
+        """An operator's plugin may add a rail as it starts, so only the start can tell then."""
+        return self.plugins.has_others or any(self.plugins.call("takes_payments", self))
+
     def is_public(self, listener: Listener) -> bool:
         """Whether other machines can reach it, directly or through this process's edge."""
         edge = self.core.edge

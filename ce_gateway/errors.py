@@ -2,9 +2,16 @@
 
 from collections.abc import Mapping
 
+#: The header that has a `Refusal`'s reason, so that no client has to match its text.
+REFUSAL = "Gateway-Refusal"
+
 
 class ConfigError(Exception):
     """Stops start-up. The message is shown alone, so it says what to change."""
+
+
+class DataDirInUse(ConfigError):
+    pass
 
 
 class Refusal(Exception):

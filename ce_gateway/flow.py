@@ -59,6 +59,8 @@ class Request(_Record):
     headers: CIMultiDict[str]
     content: bytes | None = None
     stream: Stream = True
+    #: The most that may be buffered of it, in place of `proxy.max_buffered_body`.
+    limit: int | None = None
 
     @property
     def path_components(self) -> tuple[str, ...]:
@@ -100,6 +102,8 @@ class Flow(_Record):
     hooks: Hooks = msgspec.field(default_factory=Hooks)
     response: Response | None = None
     error: Refusal | None = None
+    #: Makes the JSON body of the gateway's refusals, for clients that expect their own API's.
+    error_body: Callable[[Refusal], object] | None = None
     runner: RunnerView | None = None
     session: SessionView | None = None
     metadata: dict[str, Any] = msgspec.field(default_factory=dict)

@@ -5,16 +5,17 @@ import fcntl
 import os
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, suppress
+from fractions import Fraction
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypeVar
 
 import aiohttp
 from aiohttp import web
 
 from ce_gateway.addresses.destination import Purpose
 from ce_gateway.config import Config, load_config
-from ce_gateway.errors import ConfigError
+from ce_gateway.errors import ConfigError, DataDirInUse
 from ce_gateway.metrics import Metrics
 from ce_gateway.money import Terms
 from ce_gateway.plugins.dispatch import Dispatcher, Implementation
@@ -35,11 +36,13 @@ from ce_gateway.runtime.logs import without_secrets
 from ce_gateway.runtime.scope import Moment, Scope, current_scope, undo_with_scope
 from ce_gateway.runtime.tasks import Work
 from ce_gateway.settings import Listener
-from ce_gateway.store import Store, StoreUnavailable
+from ce_gateway.store import Store, StoreUnavailable, Transaction
 from ce_gateway.store.local import FILE, LocalStore
 from ce_gateway.store.replicas import Cluster, Replicas
 
 __all__ = ["Config", "Gateway", "load_config", "undo_with_scope"]
+
+T = TypeVar("T")
 
 
 class OrchestratorView(Protocol):
@@ -51,6 +54,22 @@ class OrchestratorView(Protocol):
     @property
     def withhold(self) -> Callable[..., None]:
         """Keeps the request headers that it is given from apps. Hooks still see them."""
+
+    @property
+    def copy_charges(self) -> Callable[[str], None]:
+        """Has each charge's entry also written to this space, in the same transaction."""
+
+    async def sell(
+        self,
+        request: web.BaseRequest,
+        name: str,
+        usd: Fraction,
+        deliver: Callable[[Transaction], T],
+    ) -> tuple[T, dict[str, str]]:
+        """Be paid on any rail for what `deliver` stores, in the transaction that takes the money.
+
+        It is not counted as earned. Returns the result and the answer's headers, or raises the 402.
+        """
 
     async def terms(self, rail: str, manifest_id: str, holder: str = "") -> Terms | None:
         """The terms of an open session, or of a manifest that can still open one."""
@@ -67,6 +86,8 @@ class Gateway:
         self.metrics = Metrics()
         self.clock = Clock()
         self.orchestrator: OrchestratorView | None = None
+        #: The admin listener's routes that need its token. Their paths start with /api/.
+        self.admin_api: Router | None = None
         self._dispatcher = Dispatcher(config.plugins.specs, self.metrics)
         self.hooks = self._dispatcher.live
         self._own = Scope("")
@@ -98,7 +119,7 @@ class Gateway:
             self._locks.callback(os.close, lock)
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise ConfigError(
+            raise DataDirInUse(
                 f"data_dir: another ce-gateway is using {path}; stop it, or give this one its own"
             ) from None
         except OSError as error:

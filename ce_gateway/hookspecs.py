@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from ce_gateway.demo import Scene
     from ce_gateway.flow import Flow, RunnerView, SessionView, SseEvent, WebSocketMessage
     from ce_gateway.gateway import Gateway
-    from ce_gateway.money import Price
-    from ce_gateway.payments import Payment, Quote
+    from ce_gateway.money import Price, Units
+    from ce_gateway.payments import Challenge, Payment, Quote, Unsettled, Usage
     from ce_gateway.settings import Section
     from ce_gateway.store import Store
 
@@ -97,6 +97,34 @@ def quote_price(flow: Flow, runner: RunnerView) -> Price | None:
 
 
 @hookspec
+def meter_usage(flow: Flow, runner: RunnerView) -> Usage | None:
+    """No `quote_price` has answered. Return a meter, to charge this call for what it uses.
+
+    For a discovery listing only its ceiling is read, which must be the largest that a call has.
+    """
+
+
+@hookspec
+def charges_status(flow: Flow, status: int) -> bool | None:
+    """The app has answered with an error or a redirect to itself. True charges it all the same."""
+
+
+@hookspec
+def rail_rate(rail: str) -> Units | None:
+    """If this is your rail, return how many of its units make a dollar. Balance tokens need it."""
+
+
+@hookspec
+def identify_payer(flow: Flow) -> tuple[str, str] | None:
+    """For `GET /balance`: return the rail and payer that the request's key belongs to."""
+
+
+@hookspec
+def unsettled_funds(config: Config, store: Store) -> Sequence[Unsettled] | None:
+    """For reports, also with no gateway running: what has been taken and is not yet money."""
+
+
+@hookspec
 def check_price(runner_id: str, price: Price) -> None:
     """A runner registers with a price. Raise `Refusal` if this rail cannot carry it."""
 
@@ -107,7 +135,7 @@ def advertise_price(price: Price) -> Mapping[str, object] | None:
 
 
 @hookspec
-def payment_challenge(flow: Flow, quote: Quote) -> Mapping[str, object] | None:
+def payment_challenge(flow: Flow, quote: Quote) -> Mapping[str, object] | Challenge | None:
     """A priced request carries no proof. Return this rail's fields for the one 402."""
 
 
@@ -149,6 +177,11 @@ def declare_flags() -> Sequence[Flag] | None:
 @hookspec
 def declare_demo() -> Sequence[Scene] | None:
     """Return scenes for `ce-gateway demo`."""
+
+
+@hookspec
+def takes_payments(config: Config) -> bool | None:
+    """A built-in rail says whether it is on, so that `check` can refuse a price with no rail."""
 
 
 @hookspec

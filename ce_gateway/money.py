@@ -7,10 +7,11 @@ from typing import Literal
 
 import msgspec
 
-__all__ = ["MAX_DIGITS", "Price", "Unit", "decimal_text", "exact"]
+__all__ = ["MAX_DIGITS", "Price", "Unit", "Units", "decimal_text", "exact"]
 
 Unit = Literal["seconds", "fixed"]
 MAX_DIGITS = 100
+PARTS_PER_USD = 10**18
 
 
 def exact(value: object) -> Fraction:
@@ -77,3 +78,26 @@ class Terms(msgspec.Struct, frozen=True):
     price: int
     unit: Unit
     expires_at: int
+
+
+#: In a rail's smallest unit. Whole amounts stay `int`, whose arithmetic is far cheaper.
+Units = Fraction | int
+
+
+def dump_units(amount: Units) -> str:
+    return str(amount.numerator) if amount.denominator == 1 else str(amount)
+
+
+def load_units(text: str) -> Units:
+    top, _, bottom = text.partition("/")
+    return int(top) if bottom in ("", "1") else Fraction(int(top), int(bottom))
+
+
+def usd_parts(usd: Units) -> int:
+    """Accounts keep dollars as whole parts, so that entries add up to their totals exactly."""
+    return (usd.numerator * PARTS_PER_USD * 2 // usd.denominator + 1) // 2
+
+
+def usd_text(parts: int) -> str:
+    whole, part = divmod(parts, PARTS_PER_USD)
+    return f"{whole}.{part:018d}".rstrip("0").rstrip(".")

@@ -63,7 +63,7 @@ def test_one_file_alone_builds_on_the_inside_of_aiohttp():
     def leans_on_it(node):
         if isinstance(node, ast.ClassDef):
             return any(
-                "RequestHandler" in (name := ast.unparse(b)) or "Connector" in name
+                "web.RequestHandler" in (name := ast.unparse(b)) or "Connector" in name
                 for b in node.bases
             )
         from_aiohttp = isinstance(node, ast.ImportFrom) and node.module.startswith("aiohttp")

@@ -1,10 +1,12 @@
-"""The routes that need no login."""
+"""The routes that need no login, and the way to those that do."""
 
 import asyncio
 from importlib.metadata import version
 
 from aiohttp import web
 
+from ce_gateway.admin.access import Access
+from ce_gateway.admin.accounts import Accounts
 from ce_gateway.gateway import Gateway
 from ce_gateway.routing import json_response
 from ce_gateway.settings.core import AdminSettings
@@ -19,7 +21,10 @@ class Admin:
         router = gateway.router("admin", limit=64)
         for route in (self.healthz, self.readyz, self.metrics, self.status):
             router.add("GET", f"/{route.__name__}", route)
-        gateway.listen("admin", settings, router, router)
+        self._open_routes, self._access = router, Access(gateway.config.core.data_dir)
+        gateway.admin_api = self._api = gateway.router("admin", limit=64)
+        Accounts(gateway, self._api)
+        gateway.listen("admin", settings, self._route, router)
         metrics = gateway.metrics
         metrics.gauge("build_info", "Always 1.", ("version",)).labels(self._version).value = 1
         self._ready = metrics.gauge("ready", "1 while a dependency works.", ("dependency",))
@@ -27,6 +32,15 @@ class Admin:
         self._lag = metrics.histogram("event_loop_lag_seconds", "How late timers fire.").labels()
         metrics.on_scrape(self._refresh)
         gateway.spawn(self._watch_lag)
+
+    async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
+        if not request.rel_url.raw_path.startswith("/api/"):
+            return await self._open_routes(request)
+        self._access.require(request)
+        response = await self._api(request)
+        if not response.prepared:
+            response.headers["Cache-Control"] = "no-store"
+        return response
 
     async def healthz(self, request: web.BaseRequest) -> web.Response:
         return web.Response(text="ok\n")

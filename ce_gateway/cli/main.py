@@ -9,6 +9,7 @@ import click
 
 from ce_gateway.commands import config_flags, read_config, run_async, serve
 from ce_gateway.errors import ConfigError
+from ce_gateway.payments import reports
 from ce_gateway.plugins.loader import Plugins
 from ce_gateway.runners.static import static_runners
 from ce_gateway.runtime.logs import without_secrets
@@ -98,11 +99,34 @@ def status(url: str | None, as_json: bool) -> None:
     """Show a running gateway's runners, sessions and earnings."""
     from ce_gateway.cli.status import fetch, show
 
-    report = run_async(fetch(read_config().core, url))
+    report = run_async(fetch(read_config(), url))
     if as_json:
         click.echo(json.dumps(report, indent=2))
     else:
         show(report)
+
+
+@main.command()
+@config_flags
+@click.option("--by", metavar="day|app|rail|payer", help="Totals, by one or several of these.")
+@click.option("--since", metavar="DATE", default="", help="The first day or month, in UTC.")
+@click.option("--until", metavar="DATE", default="", help="The last one.")
+@click.option("--payer", metavar="NAME", default="", help="Only this payer.")
+@click.option("--rail", metavar="NAME", default="", help="Only this rail.")
+@click.option("--csv", "form", flag_value="csv", help="Print CSV.")
+@click.option("--json", "form", flag_value="json", help="Print JSON.")
+def earnings(by: str | None, form: str | None, **selectors: str) -> None:
+    """Show what was charged, and how much of it has arrived. Without --by, each charge."""
+    from ce_gateway.cli.earnings import report
+
+    try:
+        headings, selection = (
+            reports.headings(by) if by else (),
+            reports.Selection.parse(**selectors),
+        )
+    except ValueError as error:
+        raise click.UsageError(f"--{error}") from None
+    run_async(report(read_config(), headings, selection, form or "table"))
 
 
 @main.command()

@@ -1,10 +1,13 @@
 """SQLite off the event loop: WAL, fully synced, group commit, numbered migrations."""
 
 import asyncio
+import os
 import sqlite3
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -68,7 +71,35 @@ class Database:
 
 def _connect(path: Path, migrations: Sequence[Sequence[str]]) -> sqlite3.Connection:
     if not path.exists():
-        path.touch(mode=0o600)
+        _create(path, migrations)
+    require_content(path)
+    return _migrated(path, migrations)
+
+
+def require_content(path: Path) -> None:
+    """SQLite takes an empty file for a new database, which would forget what has been spent."""
+    if not path.stat().st_size:
+        raise ConfigError(
+            f"{path} is empty, so what it held is lost; restore it from a backup, "
+            "or delete it to begin afresh"
+        )
+
+
+def _create(path: Path, migrations: Sequence[Sequence[str]]) -> None:
+    """Whole or absent after a crash. Of two processes that make it, one wins."""
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        (draft := Path(scratch) / path.name).touch(mode=0o600)
+        _migrated(draft, migrations).close()
+        with suppress(FileExistsError):
+            os.link(draft, path)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def _migrated(path: Path, migrations: Sequence[Sequence[str]]) -> sqlite3.Connection:
     db = sqlite3.connect(path, isolation_level=None, timeout=LOCK_TIMEOUT)
     try:
         _use_wal(db)

@@ -10,13 +10,13 @@ from aiohttp import web
 from ce_gateway.addresses.destination import Purpose
 from ce_gateway.addresses.target import Target
 from ce_gateway.errors import Refusal
-from ce_gateway.flow import Flow, Response
+from ce_gateway.flow import Response
+from ce_gateway.orchestrator.admission import Admission
+from ce_gateway.orchestrator.paid_call import PaidCall
 from ce_gateway.orchestrator.urls import Urls
-from ce_gateway.payments import meter
-from ce_gateway.payments.billing import Billing
+from ce_gateway.payments.sale import Sale
 from ce_gateway.proxy.exchange import Exchange
 from ce_gateway.proxy.front import Front
-from ce_gateway.proxy.relays import Gate
 from ce_gateway.proxy.sides import ClientSide, UpstreamFailed
 from ce_gateway.routing import Router, encode_json
 from ce_gateway.runners.registry import Registry, UnknownRunner
@@ -26,9 +26,7 @@ from ce_gateway.runners.stats import RunnerStats
 from ce_gateway.runtime.clock import Clock
 from ce_gateway.sessions.endings import Endings
 from ce_gateway.sessions.index import SessionIndex
-from ce_gateway.sessions.lifecycle import Sessions
 from ce_gateway.sessions.session import Session, SessionEnded, UnknownSession
-from ce_gateway.sessions.slots import CapacityExhausted, Slots
 from ce_gateway.sessions.sweep import Sweeper
 from ce_gateway.settings.core import OrchestratorSettings
 from ce_gateway.store import Store, StoreUnavailable
@@ -46,23 +44,21 @@ class Calls:
         store: Store,
         clock: Clock,
         registry: Registry,
-        slots: Slots,
         index: SessionIndex,
-        sessions: Sessions,
         endings: Endings,
         sweeper: Sweeper,
-        billing: Billing,
+        admission: Admission,
+        paid_call: Callable[[Exchange, Session, Sale], PaidCall],
     ) -> None:
         self._urls = urls
         self._store = store
         self._clock = clock
         self._registry = registry
-        self._slots = slots
         self._index = index
-        self._sessions = sessions
         self._endings = endings
         self._sweeper = sweeper
-        self._billing = billing
+        self._admission = admission
+        self._paid_call = paid_call
         self._front = front
         self._reserve = router.operation("reserve")
         self._session_call = router.operation("session_call")
@@ -125,30 +121,9 @@ class Calls:
         call = partial(self._call_on_session, session, target)
         return await self._front.serve(exchange, self._session_call, call)
 
-    async def _open(self, runner: Runner, flow: Flow) -> Session:
-        payment, outcome = None, "failed"
-        try:
-            # Full comes before 402, so that nobody pays to find that out.
-            if not self._slots.free(runner):
-                await self._sessions.require_room(runner)
-            if self._billing.enabled:
-                payment = await self._billing.verify(flow, runner)
-            if runner.departure or not runner.healthy:
-                raise UnknownRunner("the runner is unknown or not ready")
-            flow.session = session = await self._sessions.open(runner, payment)
-            outcome = "success"
-        except CapacityExhausted:
-            outcome = "full"
-            raise
-        except Refusal as refusal:
-            outcome = "payment_required" if refusal.status == 402 else "refused"
-            raise
-        finally:
-            runner.stats["session_reservations_total", outcome].value += 1
-        return session
-
     async def _reserved(self, runner: Runner, exchange: Exchange) -> None:
-        body = encode_json(self._urls.reservation(await self._open(runner, exchange.flow)))
+        session, _ = await self._admission.admit(runner, exchange)
+        body = encode_json(self._urls.reservation(session))
         exchange.answer(Response.make(200, body, {"Content-Type": "application/json"}))
 
     def _call_on_session(
@@ -164,23 +139,29 @@ class Calls:
         return self._forward(exchange, session, target or runner.target)
 
     async def _call_once(self, runner: Runner, exchange: Exchange) -> None:
-        flow = exchange.flow
         if runner.static is not None:
-            runner.check_request(flow.request.method, flow.request.path)
-        session = await self._open(runner, flow)
+            runner.check_request(exchange.flow.request.method, exchange.flow.request.path)
+        session, sale = await self._admission.admit(runner, exchange)
+        paid = None if sale is None else self._paid_call(exchange, session, sale)
+        error = None
         try:
-            await self._forward(exchange, session, runner.target)
+            await self._forward(exchange, session, runner.target, paid)
+        except BaseException as raised:
+            error = raised
+            raise
         finally:
+            verdict = None if paid is None else paid.verdict(error)
             exchange.close()  # After this, a request that has not gone never will.
-            served = exchange.delivered
-            reason = "completed" if served else "reservation_failed"
-            finishing = self._endings.finish(session, reason, served)
-            task = asyncio.current_task() if finishing and not served else None
-            if finishing and task and not task.cancelling():
-                # The client may send the same payment again as soon as it has this answer.
+            reason = "completed" if exchange.delivered else "reservation_failed"
+            finishing = self._endings.finish(session, reason, verdict)
+            if finishing and verdict and isinstance(error, Refusal):
+                # The client may try again, on another replica too, as soon as it has this answer.
                 await asyncio.wait([finishing], timeout=REFUND_WAIT)
+            error = None  # Its traceback leads back to this frame.
 
-    async def _forward(self, exchange: Exchange, session: Session, target: Target) -> None:
+    async def _forward(
+        self, exchange: Exchange, session: Session, target: Target, paid: PaidCall | None = None
+    ) -> None:
         if session.record.reason:
             raise SessionEnded(session.record.reason)
         if not session.headers:
@@ -195,35 +176,22 @@ class Calls:
             response = await exchange.ask(target, session.headers)
             stats.header_duration.observe(exchange.headers_at - began)
             stats.upstream_duration.observe(exchange.headers_at - exchange.asked_at)
-            metered_call = session.record.account is not None and session.mode == SINGLE_SHOT
-            await exchange.relay(response, self._gate(exchange, session) if metered_call else None)
+            if paid is not None:
+                await paid.answered(response)
+            await exchange.relay(response, paid)
         except Refusal as refusal:
             outcome = refusal.outcome if isinstance(refusal, UpstreamFailed) else "refused"
+            runner.unreachable |= outcome == "unreachable" and target is runner.target
             raise
         finally:
             session.streams.discard(exchange)
             if session.stored:
-                session.active_at = self._clock.now()
+                session.active_at = now = self._clock.now()
+                if exchange.headers_at:
+                    session.served_at = now
             stats.in_flight.value -= 1
             stats.call_duration.observe(perf_counter() - began)
             _count_outcome(exchange, stats, target, outcome)
-
-    def _gate(self, exchange: Exchange, session: Session) -> Gate | None:
-        """The app has answered, so the call's leave to overdraw starts to run out."""
-        if session.record.runs_out_at is None:
-            return None
-        session.headers_at = self._clock.now()
-        self._index.deadlines.hasten(session)
-
-        async def gate() -> bool:
-            for_good = await self._sessions.paid_up(session)
-            if exchange.protocol == "websocket":
-                # A tunnel cannot be held again, so it may not overdraw again.
-                session.headers_at = -meter.FUNDING_DELAY_MS
-                self._index.deadlines.hasten(session)
-            return for_good
-
-        return gate
 
 
 async def _after(

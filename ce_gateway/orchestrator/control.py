@@ -18,7 +18,6 @@ from ce_gateway.runners.runner import Runner
 from ce_gateway.runners.spec import InvalidRunner, parse_spec
 from ce_gateway.sessions.endings import Endings
 from ce_gateway.sessions.index import SessionIndex
-from ce_gateway.sessions.lifecycle import Sessions
 from ce_gateway.sessions.session import SessionEnded
 from ce_gateway.sessions.slots import Slots
 from ce_gateway.sessions.sweep import Sweeper
@@ -44,7 +43,6 @@ class Control:
         registry: Registry,
         slots: Slots,
         index: SessionIndex,
-        sessions: Sessions,
         endings: Endings,
         sweeper: Sweeper,
         billing: Billing,
@@ -55,7 +53,6 @@ class Control:
         self._registry = registry
         self._slots = slots
         self._index = index
-        self._sessions = sessions
         self._endings = endings
         self._sweeper = sweeper
         self._billing = billing
@@ -65,7 +62,6 @@ class Control:
         router.add("POST", "/runners/{runner_id}/unregister", self.unregister)
         router.add("GET", "/discovery", self.discovery)
         router.add("POST", "/apps/{runner_id}/session/{session_id}/stop", self.stop)
-        router.add("POST", "/apps/{runner_id}/session/{session_id}/payment", self.payment)
 
     async def heartbeat(self, request: web.BaseRequest) -> web.Response:
         credential = request.headers.get("Authorization", "")
@@ -116,21 +112,9 @@ class Control:
             await self._endings.release(session, "client_stop")
         return json_response(OK)
 
-    async def payment(
-        self, request: web.BaseRequest, runner_id: str, session_id: str
-    ) -> web.Response:
-        if not self._billing.enabled:
-            raise Refusal(404, "this orchestrator takes no payments", reason="payments_off")
-        flow = self._front.open(request, "payment", "", "/").flow
-        flow.session = session = await self._index.find(runner_id, session_id)
-        flow.runner = session.runner
-        payment = await self._billing.verify_top_up(flow, session)
-        await self._sessions.fund(session, payment)
-        return json_response(payment.reply or OK)
-
     async def _record(self, flow: Flow, runner: Runner) -> dict[str, Any]:
         spec = runner.spec
-        flow.runner = runner
+        flow.runner, has_rail = runner, flow.hooks.accept_payment.implementations
         optional = {
             "version": spec.version,
             "metadata": spec.metadata,
@@ -144,5 +128,5 @@ class Control:
             "capacity_used": self._slots.used(runner),
             "capacity_available": self._slots.free(runner),
             **{name: value for name, value in optional.items() if value},
-            **(await self._billing.advertised(flow, runner) if self._billing.enabled else {}),
+            **(await self._billing.advertised(flow, runner) if has_rail else {}),
         }

@@ -14,7 +14,9 @@ from ce_gateway.proxy.sides import ClientSide
 from ce_gateway.routing import Router
 from ce_gateway.runners.static import SIDECAR_ID
 
-_ROUTE_WORDS = frozenset({"apps", "ai", "discovery", "refresh-payment", "runner", "runners"})
+_ROUTE_WORDS = frozenset(
+    {"apps", "ai", "balance", "top-up", "discovery", "refresh-payment", "runner", "runners"}
+)
 
 
 class Dispatch:

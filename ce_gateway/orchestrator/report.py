@@ -1,9 +1,11 @@
 """The orchestrator's part of `/status`."""
 
-from ce_gateway.payments import ledger
+from ce_gateway.payments import reports
+from ce_gateway.payments.tariffs import Served, tariff_of
 from ce_gateway.runners.registry import Registry
 from ce_gateway.runtime.ids import abridged
 from ce_gateway.sessions.index import SessionIndex
+from ce_gateway.sessions.session import SessionRecord
 from ce_gateway.sessions.slots import Slots
 from ce_gateway.store import Store, StoreUnavailable
 
@@ -37,7 +39,7 @@ async def report(
                 "rail": session.rail,
                 "payer": session.payer,
                 "credited": str(int(session.record.credited)),
-                "charged": str(session.record.charge(now, served=True)),
+                "charged": str(_charged_so_far(session.record, now)),
             }
             for session in sessions[:MAX_SESSIONS_LISTED]
         ],
@@ -47,11 +49,13 @@ async def report(
 
 async def _earnings(store: Store) -> list[dict[str, str]] | None:
     try:
-        earned = await store.scan("earned")
+        return await reports.lifetime(store)
     except StoreUnavailable:
         return None
-    rows = []
-    for name, amount in sorted(earned.items()):
-        rail, _, app = name.partition("/")
-        rows.append({"rail": rail, "app": app, "amount": str(int(ledger.load(amount)))})
-    return rows
+
+
+def _charged_so_far(record: SessionRecord, now: int) -> int:
+    if record.account is None or record.runs_out_at is None:
+        return record.charged
+    tariff = tariff_of(record.account.terms)
+    return tariff.charge(Served.ALL, now - record.started_at, record.credited).amount

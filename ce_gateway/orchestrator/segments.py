@@ -4,7 +4,7 @@ import asyncio
 import re
 from collections.abc import Awaitable, Callable
 
-from ce_gateway.errors import Refusal
+from ce_gateway.errors import REFUSAL, Refusal
 from ce_gateway.flow import Response
 from ce_gateway.proxy.exchange import Exchange
 from ce_gateway.trickle.channel import Channel, InvalidIndex, Segment
@@ -16,7 +16,8 @@ _BURST = 256 << 10
 
 
 def plain(status: int, text: str = "", headers: dict[str, str] | None = None) -> Response:
-    return Response.make(status, text, {"Content-Type": "text/plain", **(headers or {})})
+    refusal = {REFUSAL: "trickle"} if status >= 400 else {}
+    return Response.make(status, text, {"Content-Type": "text/plain", **refusal, **(headers or {})})
 
 
 class Segments:

@@ -1,37 +1,54 @@
 """Puts the orchestrator together in a gateway."""
 
 import logging
+from collections.abc import Callable
+from fractions import Fraction
 from functools import partial
+from typing import TypeVar
+
+from aiohttp import web
 
 from ce_gateway.addresses.destination import Purpose
+from ce_gateway.errors import REFUSAL
 from ce_gateway.gateway import Gateway
 from ce_gateway.hookspecs import hookimpl
 from ce_gateway.money import Terms
+from ce_gateway.orchestrator.admission import Admission
 from ce_gateway.orchestrator.callbacks import Callbacks
 from ce_gateway.orchestrator.calls import Calls
 from ce_gateway.orchestrator.channels import Channels
 from ce_gateway.orchestrator.control import Control
 from ce_gateway.orchestrator.health import Health
 from ce_gateway.orchestrator.listener import Dispatch
+from ce_gateway.orchestrator.paid_call import PaidCall
+from ce_gateway.orchestrator.paying import Paying
 from ce_gateway.orchestrator.report import report
 from ce_gateway.orchestrator.statuses import STATUSES
 from ce_gateway.orchestrator.upkeep import Upkeep
 from ce_gateway.orchestrator.urls import Urls
-from ce_gateway.payments.billing import Billing
+from ce_gateway.payments import tokens
+from ce_gateway.payments.billing import BALANCE, HOLD, MANIFEST, Billing
+from ce_gateway.payments.cashier import Cashier
 from ce_gateway.runners.o2r import KEEP_ALIVE_SECONDS, O2R, LocalO2R, SharedO2R
+from ce_gateway.runners.prices import describe_prices
 from ce_gateway.runners.registry import Registry
 from ce_gateway.runners.static import static_runners
 from ce_gateway.sessions.endings import Endings
+from ce_gateway.sessions.funding import Funding
 from ce_gateway.sessions.index import SessionIndex
 from ce_gateway.sessions.lifecycle import Sessions
 from ce_gateway.sessions.slots import SharedSlots, Slots
 from ce_gateway.sessions.sweep import SharedSweeper, Sweeper
 from ce_gateway.settings.core import OrchestratorSettings
+from ce_gateway.store import Transaction
 from ce_gateway.trickle.hub import Hub
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 SWEEP_SECONDS = 0.25
+ORPHANS_SECONDS = 5
 
 
 class Orchestrator:
@@ -44,6 +61,8 @@ class Orchestrator:
         replicas, hooks, metrics = gateway.replicas, gateway.hooks, gateway.metrics
         self.routes = routes = gateway.router("orchestrator", errors=STATUSES)
         front = gateway.front(routes)
+        front.withhold(tokens.HEADER, MANIFEST)
+        front.distrust(REFUSAL, tokens.HEADER, BALANCE, HOLD)
         self.withhold = front.withhold
         url = gateway.bind("orchestrator", settings)
         replicas.url = store.replica_url or url
@@ -65,17 +84,22 @@ class Orchestrator:
         self.index = index = SessionIndex(
             store, clock, replicas, registry, slots, o2r, hub, hooks, metrics
         )
-        endings = Endings(store, clock, index, slots, o2r)
-        sessions = Sessions(store, clock, replicas, index, slots, endings, o2r, metrics)
-        self._billing = billing = Billing(urls.public, store, hooks)
+        self.cashier = cashier = Cashier(store, replicas, metrics)
+        self.copy_charges = cashier.copy_charges
+        self._billing = billing = Billing(urls.public, store)
+        endings = Endings(store, clock, index, slots, o2r, cashier)
+        sessions = Sessions(store, clock, replicas, index, slots, endings, o2r, cashier)
+        funding = Funding(clock, sessions)
         self._sweeper = sweeper = sweeping(
-            settings, store, clock, replicas, registry, index, sessions, endings
+            settings, store, clock, replicas, registry, index, sessions, funding, endings
         )
         checks = Purpose("health", "orchestrator.health_grants", settings.health_grants)
         health = Health(partial(gateway.client, checks))
         self._statics = partial(static_runners, core)
         self.upkeep = Upkeep(self._statics, health, hub, registry, slots, index, sweeper, metrics)
 
+        admission = Admission(slots, sessions, billing)
+        paid_call = partial(PaidCall, store, clock, index.deadlines, funding, cashier)
         calls = Calls(
             routes,
             front,
@@ -84,15 +108,16 @@ class Orchestrator:
             store,
             clock,
             registry,
-            slots,
             index,
-            sessions,
             endings,
             sweeper,
-            billing,
+            admission,
+            paid_call,
         )
+        # A front of its own, since it relays other replicas' refusals.
+        relays = gateway.front(routes)
         channels = Channels(
-            routes, front, urls, store, clock, replicas, hub, index, sessions, sweeper
+            routes, relays, urls, store, clock, replicas, hub, index, sessions, sweeper
         )
         Control(
             routes,
@@ -102,12 +127,12 @@ class Orchestrator:
             registry,
             slots,
             index,
-            sessions,
             endings,
             sweeper,
             billing,
             replicas,
         )
+        self._paying = Paying(routes, front, store, index, funding, billing, cashier)
         Callbacks(routes, urls, index, sessions, endings, replicas, hub)
         dispatch = Dispatch(urls, core.sidecar is not None, routes, calls, channels)
         gateway.serve("orchestrator", dispatch.route, routes)
@@ -126,7 +151,17 @@ class Orchestrator:
                 rail, manifest_id, holder, self.registry.runners
             )
         terms = session.terms
-        return terms if terms and (terms.rail, terms.holder) == (rail, holder) else None
+        is_theirs = terms and terms.rail == rail and holder in (terms.holder, session.payer)
+        return terms if is_theirs else None
+
+    async def sell(
+        self,
+        request: web.BaseRequest,
+        name: str,
+        usd: Fraction,
+        deliver: Callable[[Transaction], T],
+    ) -> tuple[T, dict[str, str]]:
+        return await self._paying.sell(request, name, usd, deliver)
 
     @hookimpl
     async def status_fields(self) -> dict[str, object]:
@@ -136,7 +171,9 @@ class Orchestrator:
     async def _start(self) -> None:
         """After the other plugins, whose hooks check the stored runners' prices."""
         gateway, upkeep = self._gateway, self.upkeep
-        await self._billing.start()
+        if gateway.hooks.accept_payment.implementations:
+            await self._billing.start()
+        describe_prices(gateway.config.core, gateway.hooks, self._statics())
         await self._o2r.start()
         await self.registry.load_static(self._statics())
         await self.registry.start()
@@ -149,6 +186,10 @@ class Orchestrator:
         gateway.every(self._settings.heartbeat_interval, upkeep.check_health, delay=True)
         gateway.every(SWEEP_SECONDS, upkeep.sweep)
         gateway.every(1, self._sweeper.guard)
+        gateway.every(1, self.cashier.note_progress)
+        gateway.every(
+            ORPHANS_SECONDS, partial(self.cashier.close_orphans, self._sweeper.held_by_sessions)
+        )
         gateway.every(KEEP_ALIVE_SECONDS, self._keep_o2r_alive, delay=True)
 
     async def _keep_o2r_alive(self) -> None:

@@ -1,6 +1,42 @@
-"""What a payment rail is given, and what it returns."""
+"""What payment plugins are given, what they return, and their way into the accounts."""
 
 from ce_gateway.money import Terms
-from ce_gateway.payments.types import Payment, Quote, payment_url
+from ce_gateway.payments.balances import balance_of, bar, missing
+from ce_gateway.payments.collection import Attempt, open_attempts, resolve_attempt
+from ce_gateway.payments.earnings import record_credit, record_receipt
+from ce_gateway.payments.reports import shown_entry
+from ce_gateway.payments.types import (
+    Challenge,
+    Collected,
+    Cost,
+    Credit,
+    NotCollected,
+    Payment,
+    Quote,
+    Unsettled,
+    Usage,
+    payment_url,
+)
 
-__all__ = ["Payment", "Quote", "Terms", "payment_url"]
+__all__ = [
+    "Attempt",
+    "Challenge",
+    "Collected",
+    "Cost",
+    "Credit",
+    "NotCollected",
+    "Payment",
+    "Quote",
+    "Terms",
+    "Unsettled",
+    "Usage",
+    "balance_of",
+    "bar",
+    "missing",
+    "open_attempts",
+    "payment_url",
+    "record_credit",
+    "record_receipt",
+    "resolve_attempt",
+    "shown_entry",
+]

@@ -1,25 +1,32 @@
-"""What a payment rail is given, and what it returns."""
+"""What payment plugins are given, and what they return."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from fractions import Fraction
+from typing import NamedTuple, Protocol
 
 import msgspec
 
 from ce_gateway.errors import Refusal
-from ce_gateway.flow import RunnerView, SessionView
-from ce_gateway.money import Price, Terms
+from ce_gateway.flow import Response, RunnerView, SessionView
+from ce_gateway.money import Price, Terms, Units
+from ce_gateway.payments import balances
 from ce_gateway.payments.manifests import Manifests
-from ce_gateway.store import Transaction
+from ce_gateway.store import Store, Transaction
 
 
 class Quote(msgspec.Struct, frozen=True):
-    """The price of one request. `session` is set when it tops up an open session."""
+    """The price of one request. `session` is set when it tops up an open session.
+
+    With `by_usage`, the price is the most that the call can cost, and the rest comes back.
+    """
 
     runner: RunnerView
     price: Price
     service_url: str
     _manifests: Manifests
+    _store: Store
     session: SessionView | None = None
+    by_usage: bool = False
 
     def issue(self, rail: str, price: int, holder: str = "") -> Terms:
         """Make a manifest. Nothing is stored: its id carries the terms, under a MAC."""
@@ -32,9 +39,13 @@ class Quote(msgspec.Struct, frozen=True):
         terms = self.session.terms
         if terms is None or (rail, manifest_id) != (terms.rail, terms.manifest_id):
             raise Refusal(403, "the payment is for another session", reason="wrong_manifest")
-        if holder != terms.holder:
+        if holder not in (terms.holder, self.session.payer):
             raise Refusal(403, "the session belongs to another payer", reason="wrong_payer")
         return terms
+
+    async def missing(self, terms: Terms, payer: str) -> int:
+        """What to ask of this payer: a fixed price less its balance, and at least one unit."""
+        return await balances.missing(self._store, terms, payer)
 
     def payment_url(self, terms: Terms) -> str:
         return payment_url(self.service_url, terms)
@@ -44,22 +55,87 @@ def payment_url(service_url: str, terms: Terms) -> str:
     return f"{service_url}/apps/{terms.runner_id}/session/{terms.manifest_id}/payment"
 
 
+class Challenge(NamedTuple):
+    """A rail's part of the 402, if that has headers too."""
+
+    fields: Mapping[str, object]
+    headers: Mapping[str, str]
+
+
+class Credit(NamedTuple):
+    """What a proof adds to the balance, and how much of that its own session is to take."""
+
+    amount: Units
+    meant: Units
+
+
+class Collected(NamedTuple):
+    """The money has arrived. `reference` goes into the accounts, and `headers` to the client."""
+
+    reference: str
+    headers: Mapping[str, str] = {}
+
+
+class NotCollected(Refusal):
+    """It is certain that no money has moved. Any other failure leaves the outcome unknown."""
+
+
 class Payment(msgspec.Struct, frozen=True):
     """A verified proof. The core commits all of it with the credit, or none of it.
 
-    `proof` names these exact credentials, so that a request which never reached the app can be
-    sent again. Each of `replay_keys` (store key: Unix time to keep it) must be new. `records` are
-    written as they are. `update` is for rules that read the store: it runs inside the commit, may
-    raise `Refusal`, and may return the amount to credit in place of `amount`. `reply` is the
-    body of the answer to a top-up. `on_credit` is called once, after the commit, for metrics.
+    `amount` goes to the payer's balance, and the price is held from there. `proof` names these
+    exact credentials, so that a request which never reached the app can be sent again. With no
+    amount and no proof, it only says who the payer is, as an API key does.
+
+    Each of `replay_keys` (store key: Unix time to keep it) must be new. `records` are written as
+    they are. `update` is for rules that read the store: it runs inside the commit, may raise
+    `Refusal`, and may return the amount to credit in place of `amount`. `reply` is the body of the
+    answer to a top-up. `on_credit` is called once, after the commit, for metrics.
+
+    With `collect`, the amount is only promised. It is awaited once the app has answered well, and
+    `note` is stored meanwhile, for `settle` to find if the outcome stays unknown.
     """
 
     terms: Terms
     payer: str
-    amount: Fraction | int
+    amount: Units
     proof: str
     replay_keys: Mapping[str, int | None] = {}
     records: Mapping[str, bytes] = {}
-    update: Callable[[Transaction], Fraction | int | None] | None = None
+    update: Callable[[Transaction], Units | Credit | None] | None = None
     reply: Mapping[str, object] = {}
     on_credit: Callable[[], None] | None = None
+    collect: Callable[[], Awaitable[Collected]] | None = None
+    note: str = ""
+    #: What the money comes through, such as a channel. It is the `reference` of the entry.
+    source: str = ""
+    #: Whether the answer may carry a balance token. One would outlast a key that is revoked.
+    gives_token: bool = True
+
+
+class Cost(NamedTuple):
+    """What a call has used, as `{"input_tokens": 12}`, and what that comes to."""
+
+    usd: Fraction
+    usage: Mapping[str, int]
+    estimated: bool = False
+
+
+class Usage(Protocol):
+    """Meters one call. `ceiling` is the most that it can cost, in USD."""
+
+    ceiling: Fraction
+
+    def read(self, response: Response) -> Callable[[bytes], bytes] | None:
+        """The app has answered well. The function maps each chunk, and gets b"" at the end."""
+
+    def cost(self) -> Cost:
+        """So far. It is asked each second while the answer streams, and at the end."""
+
+
+class Unsettled(NamedTuple):
+    """Value that a payer has handed over, and that has not become money yet."""
+
+    rail: str
+    payer: str
+    amount: int

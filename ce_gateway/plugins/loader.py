@@ -59,6 +59,10 @@ class Plugins:
                         f'plugin "{point.name}" cannot be loaded: {error}; '
                         "reinstall it or add it to plugins.disable"
                     ) from error
+        #: Whether any plugin is not built in.
+        self.has_others = len(self.origins) > sum(
+            _is_ours(p) and p.value in self.origins.values() for p in points
+        )
         self._declare_hooks()
         for name, plugin in self._manager.list_name_plugin():
             self._check(name, plugin)

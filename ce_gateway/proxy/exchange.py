@@ -1,12 +1,13 @@
 """One request on its way to an upstream, and the answer on its way back."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from time import perf_counter
 from typing import Protocol
 
 from aiohttp import web
 from aiohttp.hdrs import CONTENT_LENGTH, CONTENT_TYPE, HOST
+from multidict import CIMultiDict
 
 from ce_gateway.addresses.paths import strip_prefix
 from ce_gateway.addresses.target import Target
@@ -14,14 +15,14 @@ from ce_gateway.errors import Refusal
 from ce_gateway.flow import Flow, Kind, Request, Response
 from ce_gateway.metrics import Series
 from ce_gateway.proxy import bodies, relays, tunnel
-from ce_gateway.proxy.headers import HOP_BY_HOP, Names, Origin, keep_end_to_end, serialize
-from ce_gateway.proxy.relays import Gate
+from ce_gateway.proxy.headers import Names, Origin, keep_end_to_end, serialize
+from ce_gateway.proxy.relays import Gate, Tap, Toll
 from ce_gateway.proxy.shared import HeaderRules, Proxy
 from ce_gateway.proxy.sides import NO_BODY, UNCOUNTED, AppSide, ClientSide, UpstreamFailed, Wish
 from ce_gateway.proxy.upload import Upload
 
+PROBE_SECONDS = 1
 _SAFE_TO_REPEAT = frozenset({"GET", "HEAD", "OPTIONS"})
-_HOP_BY_HOP = Names(HOP_BY_HOP)
 _OF_A_HANDSHAKE = Names(["sec-websocket-"])
 
 
@@ -58,6 +59,7 @@ class Exchange:
         "origin",
         "protocol",
         "responded",
+        "stamp",
         "traffic",
         "unusual",
         "wish",
@@ -94,6 +96,8 @@ class Exchange:
         self.traffic: Mapping[str, Traffic] = _UNCOUNTED
         #: Whether the `response` hook has fired.
         self.responded = False
+        #: Edits the headers of whatever answer the client gets, after the plugins.
+        self.stamp: Callable[[CIMultiDict[str]], None] | None = None
         self.headers_at = 0.0
         self.interruption: Exception | None = None
         self._closed = self._delivered = False
@@ -111,6 +115,24 @@ class Exchange:
         """Whether any byte has been written to an upstream."""
         return self._delivered or (self._app is not None and not self._app.unsent)
 
+    @property
+    def received_whole(self) -> bool:
+        """Whether the upstream has been given all of the request."""
+        return self.delivered and (self._upload is None or self._upload.done)
+
+    @property
+    def trailers(self) -> CIMultiDict[str] | None:
+        return self._app.trailers if self._app is not None and self._app.status else None
+
+    async def can_reach(self, target: Target) -> bool:
+        """Connect, and send nothing."""
+        try:
+            async with asyncio.timeout(PROBE_SECONDS):
+                (await self._proxy.apps.connect(target)).release(sent_all=False)
+        except (UpstreamFailed, TimeoutError):
+            return False
+        return True
+
     def interrupt(self, cause: Exception) -> None:
         """Stop from outside. The client gets `cause` if nothing has been sent yet."""
         if self.interruption is None and not self._closed:
@@ -120,6 +142,8 @@ class Exchange:
     def answer(self, response: Response) -> None:
         """Answer without an upstream."""
         self.flow.response = response
+        if self.stamp is not None:
+            self.stamp(response.headers)
         body = response.content or b""
         self.client.whole(response, body, len(body))
 
@@ -180,8 +204,8 @@ class Exchange:
         self.headers_at = perf_counter()
         if app.status == 101 and wish != "websocket":
             raise UpstreamFailed("malformed", "the app switched protocols unasked")
-        if not _HOP_BY_HOP.harmless.issuperset(app.headers):
-            keep_end_to_end(app.headers, _HOP_BY_HOP)
+        if not self._rules.forged.harmless.issuperset(app.headers):
+            keep_end_to_end(app.headers, self._rules.forged)
         return Response(app.status, app.headers)
 
     async def read(self, limit: int) -> bytes:
@@ -189,8 +213,8 @@ class Exchange:
         assert self._app is not None
         return await bodies.collected(bodies.chunks(self._app.read), limit)
 
-    async def relay(self, response: Response, gate: Gate | None = None) -> None:
-        """Pass the answer on. With a `gate`, the body waits for it, but the headers do not."""
+    async def relay(self, response: Response, toll: Toll | None = None) -> None:
+        """Pass the answer on."""
         flow, client, app = self.flow, self.client, self._app
         assert app is not None
         hooks, status = flow.hooks, app.status
@@ -200,10 +224,17 @@ class Exchange:
         flow.response = response
         if pending := hooks.responseheaders.edit((flow,)):
             await pending
+        gate = tap = None
+        if toll is not None:
+            gate, tap = toll.gate, toll.tap
+            if pending := toll.before_answer(flow.response):
+                await pending
         if flow.response is not response or response.content is not None:
             return self.answer(flow.response)
         if response.status_code != status and self._overruled(response, status):
             return self.answer(response)
+        if self.stamp is not None:
+            self.stamp(response.headers)
         client.counted = self.traffic[self.protocol].outward
         if status == 101:
             await self._tunnel(response, app, gate)
@@ -212,10 +243,14 @@ class Exchange:
         elif response.stream is not True or (
             self.protocol == "sse" and hooks.sse_event.implementations
         ):
-            await self._through_plugins(response, app, gate)
+            await self._through_plugins(response, app, gate, tap)
         elif app.complete and (gate is None or not app.parts) and not app.trailers:
             body = b"".join(app.take())
+            if tap is not None:
+                body = (body and bodies.apply(tap, body)) + bodies.apply(tap, b"")
             client.whole(response, body, len(body))
+        elif tap is not None:
+            await relays.tapped(client, response, app, tap)
         else:
             await relays.stream(client, response, app, gate)
 
@@ -238,15 +273,19 @@ class Exchange:
             _OF_A_HANDSHAKE.remove_from(response.headers)
         return status == 101
 
-    async def _through_plugins(self, response: Response, app: AppSide, gate: Gate | None) -> None:
+    async def _through_plugins(
+        self, response: Response, app: AppSide, gate: Gate | None, tap: Tap | None
+    ) -> None:
         flow, limit = self.flow, self._proxy.settings.max_buffered_body
-        body = relays.edited(flow, response, app, self.protocol == "sse", limit)
+        body = relays.edited(flow, response, app, self.protocol == "sse", limit, tap)
         if response.stream is not False:
             return await relays.chunks(self.client, response, body, app, gate)
         response.content = await bodies.collected(body, limit)
         self.responded = True
         await flow.hooks.response.each(flow=flow)
         assert flow.response is not None
+        if self.stamp is not None:
+            self.stamp(flow.response.headers)
         await relays.buffered(self.client, flow.response, app, gate)
 
     async def _tunnel(self, response: Response, app: AppSide, gate: Gate | None) -> None:

@@ -12,7 +12,7 @@ from aiohttp import web
 
 from ce_gateway.addresses.paths import climbs
 from ce_gateway.addresses.target import TOKEN
-from ce_gateway.errors import Refusal
+from ce_gateway.errors import REFUSAL, Refusal
 from ce_gateway.flow import Flow, Kind, Request
 from ce_gateway.proxy.exchange import Exchange
 from ce_gateway.proxy.shared import HeaderRules, Proxy
@@ -43,6 +43,10 @@ class Front:
         """Keep these request headers from upstreams. Hooks still see them."""
         self._rules.withheld.extend(headers)
         undo_with_scope(lambda: self._rules.withheld.retract(headers))
+
+    def distrust(self, *headers: str) -> None:
+        """Drop these from upstreams' answers, since clients take them for the gateway's word."""
+        self._rules.forged.extend(headers)
 
     def open(self, request: web.BaseRequest, kind: Kind, prefix: str, path: str) -> Exchange:
         """Begin a flow for `path`, which is what remains of the target after `prefix`."""
@@ -86,6 +90,7 @@ class Front:
             if flow.response is not None:
                 if flow.response.status_code >= 400:
                     self._router.count_refusal("plugin")
+                    flow.response.headers.setdefault(REFUSAL, "plugin")
                 exchange.answer(flow.response)
                 return SENT
             if request.method is not method or request.path is not path:
@@ -125,7 +130,10 @@ class Front:
 
     async def _buffer(self, exchange: Exchange) -> None:
         flow, settings = exchange.flow, self._proxy.settings
-        limit, seconds = settings.max_buffered_body, settings.buffered_body_timeout
+        limit, seconds = (
+            flow.request.limit or settings.max_buffered_body,
+            settings.buffered_body_timeout,
+        )
         flow.request.content = await read_whole(exchange.request, limit, seconds, 413)
         if pending := flow.hooks.request.edit((flow,), _answered):
             await pending
@@ -139,7 +147,10 @@ class Front:
         if exchange.client.status or refusal.status == CLIENT_LEFT:
             exchange.client.break_off()
             return SENT
-        return self._router.refuse(refusal)
+        response = self._router.refuse(refusal, exchange.flow.error_body)
+        if exchange.stamp is not None:
+            exchange.stamp(response.headers)
+        return response
 
 
 def _check_target(request: Request) -> None:

@@ -1,13 +1,27 @@
 """The ways in which an answer that has not fully arrived goes on to the client."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Protocol
 
+from ce_gateway.errors import Refusal
 from ce_gateway.flow import Flow, Response
 from ce_gateway.proxy import bodies, sse
 from ce_gateway.proxy.sides import AppSide, ClientSide
 
 #: Waits until body bytes may pass, and says whether the rest may pass unasked.
 Gate = Callable[[], Awaitable[bool]]
+#: Maps each chunk of a body, and gets b"" at its end.
+Tap = Callable[[bytes], bytes]
+
+
+class Toll(Protocol):
+    """What payment asks of an answer. With a `gate`, the body waits but the headers do not."""
+
+    gate: Gate | None
+    tap: Tap | None
+
+    def before_answer(self, response: Response) -> Awaitable[None] | None:
+        """Plugins have seen the head, and nothing has gone to the client."""
 
 
 async def stream(client: ClientSide, response: Response, app: AppSide, gate: Gate | None) -> None:
@@ -24,11 +38,36 @@ async def stream(client: ClientSide, response: Response, app: AppSide, gate: Gat
     client.end(app.trailers)
 
 
+async def tapped(client: ClientSide, response: Response, app: AppSide, tap: Tap) -> None:
+    """Like `stream`: the tap runs where the bytes arrive."""
+
+    def write(parts: list[bytes]) -> None:
+        try:
+            if chunk := b"".join(parts):
+                client.write([bodies.apply(tap, chunk)])
+        except Refusal as refusal:
+            failures.append(refusal)
+            app.fail(refusal)
+
+    failures: list[Refusal] = []
+    client.start(response, None)
+    try:
+        await app.pour(client, write)
+    finally:
+        client.fed_by(None)
+    if failures:
+        raise failures[0]
+    client.write([bodies.apply(tap, b"")])
+    client.end(app.trailers)
+
+
 def edited(
-    flow: Flow, response: Response, app: AppSide, is_sse: bool, limit: int
+    flow: Flow, response: Response, app: AppSide, is_sse: bool, limit: int, tap: Tap | None
 ) -> AsyncIterator[bytes]:
     """The body after the plugins that see it as it passes."""
     body = bodies.chunks(app.read)
+    if tap is not None:
+        body = bodies.mapped(body, tap)
     if is_sse and flow.hooks.sse_event.implementations:
         encoding = ",".join(response.headers.popall("Content-Encoding", ()))
         body = sse.hooked(sse.decoded(body, encoding), flow, limit)

@@ -50,3 +50,5 @@ class HeaderRules:
     def __init__(self, ignored: Iterable[str]) -> None:
         self.ignored = Names([*HOP_BY_HOP, *RESERVED, *ignored])
         self.withheld = Names([*HOP_BY_HOP, *_FRAMING, *_FORWARDED])
+        #: Dropped from answers.
+        self.forged = Names(HOP_BY_HOP)

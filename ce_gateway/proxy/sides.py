@@ -107,8 +107,8 @@ class AppSide(Side, Protocol):
     async def read(self) -> bytes:
         """The next bytes of the body, or none at its end."""
 
-    async def pour(self, client: Side) -> None:
-        """Write the rest of the body to `client`, as directly as both allow."""
+    async def pour(self, client: Side, write: Callable[[list[bytes]], None] | None = None) -> None:
+        """Write the rest of the body to `client`: through `write`, or as directly as both allow."""
 
     def fail(self, failure: Refusal) -> None: ...
 
@@ -146,6 +146,8 @@ class ClientSide(Side, Protocol):
     has_body: bool
     status: int
     ended: bool
+    #: Goes up with each write of the body.
+    writes: int
 
     @property
     def peer(self) -> Peer: ...

@@ -21,7 +21,7 @@ class Upload:
         self._flow = flow
         self._client = client
         self._is_clients = given is None
-        self._done = False
+        self.done = False
         self._body: AsyncIterator[bytes] | None = None
         if given is not None:
             self._body, self.length = given
@@ -37,7 +37,7 @@ class Upload:
     def stop(self) -> bool:
         """Says whether all of it was sent."""
         self._task.cancel()
-        return self._done
+        return self.done
 
     async def _send(self, app: AppSide, patience: float) -> None:
         try:
@@ -55,7 +55,7 @@ class Upload:
             app.fail(Refusal(400, "the request body broke off", reason="bad_framing"))
         if app.closed:
             return
-        self._done = True
+        self.done = True
         app.end()
         if self._is_clients:
             self._flow.hooks.request.notify(self._flow)

@@ -8,7 +8,7 @@ from typing import Any
 
 from aiohttp import web
 
-from ce_gateway.errors import Refusal
+from ce_gateway.errors import REFUSAL, Refusal
 from ce_gateway.metrics import Metrics, Series
 from ce_gateway.routing.json_bodies import (
     json_response,
@@ -125,16 +125,20 @@ class Router:
         log.error("%s: unexpected failure", self._role, exc_info=error)
         return Refusal(500, "internal error", reason="internal_error")
 
-    def refuse(self, error: BaseException) -> web.Response:
+    def refuse(
+        self, error: BaseException, shape: Callable[[Refusal], object] | None = None
+    ) -> web.Response:
         refusal = self.translate(error)
         self.count_refusal(refusal.reason)
         # A message may quote bytes of the request that are not UTF-8.
         message = refusal.message.encode(errors="replace").decode()
         headers = {
             "X-Request-Id": request_id(current_request.get() or next_serial()),
+            REFUSAL: re.sub(r"[^!-~]", "_", refusal.reason),
             **(refusal.headers or {}),
         }
-        response = json_response(refusal.fields or self._body(message), refusal.status, headers)
+        body = shape(refusal) if shape else refusal.fields or self._body(message)
+        response = json_response(body, refusal.status, headers)
         if refusal.reason in ("body_timeout", "body_too_large", "bad_framing", "draining"):
             response.force_close()
         return response

@@ -69,6 +69,7 @@ class Runner:
         "static",
         "stats",
         "target",
+        "unreachable",
     )
     stats: RunnerStats
 
@@ -82,6 +83,8 @@ class Runner:
         self.static: StaticRunner | None = None
         self.healthy = True
         self.failed_checks = 0
+        #: Whether a call has failed to connect, and no probe has connected since.
+        self.unreachable = False
         #: It left the runners file. Its sessions go on, but it takes no new ones.
         self.retired = False
         #: Why its sessions must end, once it has gone.

@@ -151,7 +151,7 @@ class SessionIndex:
             asyncio.get_running_loop().call_later(grace, session.cut, SessionEnded(record.reason))
 
     def ended(self, session: Session, record: SessionRecord) -> None:
-        """Tell the runner, the log and plugins. Only the process that ended it does."""
+        """Tell the runner and the log. Only the process that ended it does."""
         runner, reason = session.runner, record.reason
         if runner.registration is not None and self._is_current(runner):
             self._o2r.publish(runner.id, released(record))
@@ -163,8 +163,11 @@ class SessionIndex:
             log.log(
                 level, 'session %s on runner "%s" ended: %s', abridged(record.id), runner.id, reason
             )
+
+    def charged(self, session: Session, reason: str, amount: int) -> None:
+        """Tell plugins of its end. Only the process that closed its hold does."""
         if self._hooks.session_ended.implementations:
-            self._hooks.session_ended.notify(session, reason, record.charged)
+            self._hooks.session_ended.notify(session, reason, amount)
 
     def update(self, session: Session, record: SessionRecord) -> None:
         old, session.record = session.record, record

@@ -1,7 +1,7 @@
-"""Opening, funding and changing sessions.
+"""Opening and changing sessions.
 
-A session is stored if it can outlive one request of one process: it is persistent, metered, or
-among replicas. Any other lives in memory alone, so a free call never waits for a disk.
+A session is stored if it can outlive one request of one process: it is persistent, charged by the
+second, or among replicas. Any other lives in memory alone, so a free call never waits for a disk.
 """
 
 import asyncio
@@ -9,9 +9,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from ce_gateway.errors import Refusal
-from ce_gateway.metrics import Metrics
-from ce_gateway.payments import Payment, ledger, meter
+from ce_gateway.money import dump_units
+from ce_gateway.payments import collection
+from ce_gateway.payments.cashier import Cashier, Verdict
+from ce_gateway.payments.earnings import Entry
+from ce_gateway.payments.sale import LowBalance, Opening, Sale
+from ce_gateway.payments.tariffs import Served
 from ce_gateway.runners.o2r import O2R
 from ce_gateway.runners.runner import Runner
 from ce_gateway.runners.spec import PERSISTENT
@@ -34,8 +37,7 @@ from ce_gateway.store import Store, Transaction
 from ce_gateway.store.replicas import Replicas
 
 T = TypeVar("T")
-#: Gives the amount credited, if any was.
-_Commit = asyncio.Future[ledger.Amount | None]
+_Commit = asyncio.Future[Opening | None]
 
 
 class Sessions:
@@ -48,7 +50,7 @@ class Sessions:
         slots: Slots,
         endings: Endings,
         events: O2R,
-        metrics: Metrics,
+        cashier: Cashier,
     ) -> None:
         self._store = store
         self._clock = clock
@@ -57,9 +59,7 @@ class Sessions:
         self._slots = slots
         self._endings = endings
         self._o2r = events
-        self._revenue = metrics.counter(
-            "revenue_total", "Value credited, in the rail's smallest unit.", ("app", "rail")
-        )
+        self._cashier = cashier
 
     async def require_room(self, runner: Runner) -> None:
         """Raise `CapacityExhausted`, unless a release that is under way makes room."""
@@ -70,54 +70,32 @@ class Sessions:
         if not self._slots.free(runner):
             raise CapacityExhausted
 
-    async def open(self, runner: Runner, payment: Payment | None) -> Session:
-        """Take a slot and the payment together, or neither."""
-        metered = payment is not None and payment.terms.unit != "fixed"
-        stored = runner.mode == PERSISTENT or metered or self._slots.in_store
+    async def open(self, runner: Runner, sale: Sale | None) -> Session:
+        """Take a slot and the hold together, or neither. Raises `LowBalance`."""
+        timed = sale is not None and sale.tariff.is_timed
+        stored = runner.mode == PERSISTENT or timed or self._slots.in_store
         if stored:
             await self._replicas.wake()
         if not self._slots.free(runner):
             raise CapacityExhausted
-        if payment is None and not stored:
-            session = self._take_slot(runner, "", stored=False)
+        session = self._take_slot(runner, sale.payment.terms.manifest_id if sale else "", stored)
+        if sale is None and not stored:
             self._index.appear(session)
             self._index.started(session)
             return session
-        session = self._take_slot(runner, payment.terms.manifest_id if payment else "", stored)
         # The commit and what follows it go on if the client leaves, which cancels only `opened`.
         opened = asyncio.get_running_loop().create_future()
-        commit = self._commit(session, payment)
-        commit.add_done_callback(partial(self._committed, session, payment, opened))
+        commit = self._commit(session, sale)
+        commit.add_done_callback(partial(self._committed, session, sale, opened))
         try:
             await opened
-            if session.record.pending:
-                await self.change(session, _confirm)
+            if sale is not None and session.record.pending:
+                await collection.collect(self._store, sale)
+                await shielded(self._confirm(session, sale))
         except BaseException:
-            self._endings.abandon(session, commit)
+            self._endings.abandon(session, commit, sale)
             raise
         return session
-
-    async def fund(self, session: Session, payment: Payment) -> None:
-        def add(tx: Transaction, record: SessionRecord) -> ledger.Amount:
-            account = record.account
-            if account is None or (account.terms, account.payer) != (payment.terms, payment.payer):
-                raise Refusal(403, "the session belongs to another payer", reason="wrong_payer")
-            amount = ledger.credit(tx, payment, record.app)
-            account.credited = ledger.dump(record.credited + amount).decode()
-            return amount
-
-        async def commit() -> None:
-            self._earned(session, payment, await self.change(session, add))
-
-        session.active_at = self._clock.now()
-        await shielded(commit())
-
-    async def paid_up(self, session: Session) -> bool:
-        """Hold a single-shot call's body while it is overdrawn. True once it may no longer be."""
-        while (session.record.runs_out_at or 0) <= self._clock.now():
-            session.funded = asyncio.Event()
-            await session.funded.wait()
-        return self._clock.now() >= (session.headers_at or 0) + meter.FUNDING_DELAY_MS
 
     async def change(self, session: Session, edit: Callable[[Transaction, SessionRecord], T]) -> T:
         """Edit the record of an open session. For one in memory alone, `tx` goes nowhere."""
@@ -154,39 +132,58 @@ class Sessions:
         self._slots.take(runner.slots)
         return Session(record, runner, stored)
 
-    def _commit(self, session: Session, payment: Payment | None) -> _Commit:
+    def _commit(self, session: Session, sale: Sale | None) -> _Commit:
         record, runner = session.record, session.runner
-        limits = runner.limits
-        if payment is not None:
-            record.account = Account(payment.terms, payment.payer, ledger.proof_digest(payment))
-            record.pending = runner.mode == PERSISTENT and payment.terms.unit == "fixed"
-        if runner.mode == PERSISTENT and runner.spec.proxy:
+        limits, is_reserved = runner.limits, runner.mode == PERSISTENT
+        if sale is not None:
+            payment, timed = sale.payment, sale.tariff.is_timed
+            sale.key = self._cashier.new_key(outlives_request=is_reserved and timed)
+            record.account = Account(
+                payment.terms, payment.payer, sale.proof, "0", sale.key, sale.draws
+            )
+            record.pending = is_reserved and not timed
+        if is_reserved and runner.spec.proxy:
             record.app_proxy = random_id(16)
 
-        def write(tx: Transaction) -> ledger.Amount | None:
-            amount = None
+        def write(tx: Transaction) -> Opening | None:
+            opening = None
             self._slots.claim(tx, limits)
-            if payment is not None and record.account is not None:
-                amount = ledger.admit(tx, payment, record.account.proof, record.app)
-                record.account.credited = ledger.dump(amount or 0).decode()
+            if sale is not None and record.account is not None:
+                opening = sale.open(tx)
+                if opening.held is None:
+                    self._slots.unclaim(tx, limits)
+                    return opening
+                record.account.credited = dump_units(opening.held)
             if session.stored:
                 record.started_at = record.active_at = self._clock.now()
                 tx.put(f"session/{record.id}", encode_record(record))
                 self._o2r.stage(tx, runner.id, reserved(record))
-            return amount
+            return opening
 
         self._index.opening[record.token] = session
         return asyncio.ensure_future(self._store.transact(write))
 
+    async def _confirm(self, session: Session, sale: Sale) -> None:
+        """A reservation at a fixed price has been served once its client can be told of it."""
+
+        def charge(tx: Transaction, record: SessionRecord) -> Entry:
+            entry = self._cashier.close(tx, sale.key, Verdict(Served.ALL, "reserved"))
+            if entry is None:
+                raise SessionEnded("reservation_failed")
+            record.pending, record.charged = False, entry.amount
+            return entry
+
+        self._cashier.closed(await self.change(session, charge))
+
     def _committed(
         self,
         session: Session,
-        payment: Payment | None,
+        sale: Sale | None,
         opened: asyncio.Future[None],
         commit: _Commit,
     ) -> None:
         try:
-            self._take_up(session, payment, commit)
+            self._take_up(session, sale, commit)
         except (Exception, asyncio.CancelledError) as error:
             if not opened.done():
                 opened.set_exception(error)
@@ -194,10 +191,14 @@ class Sessions:
             if not opened.done():
                 opened.set_result(None)
 
-    def _take_up(self, session: Session, payment: Payment | None, commit: _Commit) -> None:
+    def _take_up(self, session: Session, sale: Sale | None, commit: _Commit) -> None:
         record, index = session.record, self._index
         try:
-            amount = commit.result()
+            if (opening := commit.result()) is not None and sale is not None:
+                sale.opening = opening
+                self._cashier.opened(sale)
+                if opening.held is None:
+                    raise LowBalance
         except BaseException:
             if index.opening.pop(record.token, None):
                 self._slots.give_back(record.slots)
@@ -207,14 +208,3 @@ class Sessions:
         if not session.stored:
             index.appear(index.opening.pop(record.token))
         index.started(session)
-        if payment is not None and amount is not None:
-            self._earned(session, payment, amount)
-
-    def _earned(self, session: Session, payment: Payment, amount: ledger.Amount) -> None:
-        self._revenue.labels(session.record.app, payment.terms.rail).value += float(amount)
-        if payment.on_credit is not None:
-            payment.on_credit()
-
-
-def _confirm(tx: Transaction, record: SessionRecord) -> None:
-    record.pending = False

@@ -7,7 +7,9 @@ from typing import Protocol
 import msgspec
 
 from ce_gateway.errors import Refusal
-from ce_gateway.payments import Terms, ledger, meter
+from ce_gateway.money import Units, load_units
+from ce_gateway.payments import Terms, holds
+from ce_gateway.payments.tariffs import tariff_of
 from ce_gateway.runners.runner import Runner
 from ce_gateway.store import Transaction
 
@@ -31,7 +33,12 @@ class Account(msgspec.Struct):
     terms: Terms
     payer: str
     proof: str
+    #: All that its hold has been given.
     credited: str = "0"
+    #: The key of its hold. A session that was stored in format 1 has none at first.
+    hold: str = ""
+    #: Whether it is funded from its payer's balance, with no top-ups.
+    draws: bool = False
 
 
 class ChannelRecord(msgspec.Struct):
@@ -61,29 +68,21 @@ class SessionRecord(msgspec.Struct, omit_defaults=True):
     #: The runner's own proxies: id to target URL, empty for the runner's URL.
     proxies: dict[str, str] = {}
     channels: dict[str, ChannelRecord] = {}
-    #: Its fixed fee may yet be given back, so it serves nothing. The payer knows its id already.
+    #: Its fixed fee is not charged yet, so it serves nothing. The payer knows its id already.
     pending: bool = False
     reason: str = ""
     charged: int = 0
 
     @property
-    def credited(self) -> ledger.Amount:
-        return ledger.load(self.account.credited.encode()) if self.account else 0
+    def credited(self) -> Units:
+        return load_units(self.account.credited) if self.account else 0
 
     @property
     def runs_out_at(self) -> int | None:
-        """None unless it is metered."""
-        if self.account is None or self.account.terms.unit == "fixed":
-            return None
-        return meter.runs_out_at(self.started_at, self.credited, self.account.terms.price)
-
-    def charge(self, now: int, served: bool) -> int:
+        """None unless it is charged by the second."""
         if self.account is None:
-            return 0
-        terms = self.account.terms
-        if terms.unit == "fixed":
-            return terms.price if served else 0
-        return meter.charged(self.started_at, now, self.credited, terms.price)
+            return None
+        return tariff_of(self.account.terms).runs_out_at(self.started_at, self.credited)
 
 
 encode_record = msgspec.json.Encoder().encode
@@ -96,6 +95,7 @@ class Session:
     __slots__ = (
         "active_at",
         "began",
+        "drawn_at",
         "due",
         "funded",
         "headers",
@@ -103,6 +103,7 @@ class Session:
         "id",
         "record",
         "runner",
+        "served_at",
         "stored",
         "streams",
     )
@@ -114,7 +115,8 @@ class Session:
         self.stored = stored
         self.streams: set[Stream] = set()
         self.began = perf_counter()
-        self.active_at = 0
+        #: When it was last used, last answered by its app, and last funded from a balance.
+        self.active_at = self.served_at = self.drawn_at = 0
         #: When the sweep must next look at it.
         self.due = 0
         #: The lines that tell the app about the session, built at the first request.
@@ -148,3 +150,16 @@ def stored_record(tx: Transaction, session: Session) -> SessionRecord | None:
     value = tx.get(f"session/{session.id}")
     record = decode_record(value) if value else None
     return record if record and record.token == session.record.token else None
+
+
+def hold_key(tx: Transaction, record: SessionRecord) -> str:
+    """Empty if it has no hold. The caller stores `record`, which this may change."""
+    account = record.account
+    if account is None:
+        return ""
+    if not account.hold and (record.pending or record.runs_out_at is not None):
+        account.hold = f"{holds.OF_SESSIONS}/{record.id}"
+        holds.adopt(tx, account.hold, account.terms, account.payer, record.app, record.credited)
+    elif not account.hold:
+        record.charged = account.terms.price
+    return account.hold

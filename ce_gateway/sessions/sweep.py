@@ -6,12 +6,13 @@ from contextlib import suppress
 from typing import Any
 
 from ce_gateway.errors import Refusal
-from ce_gateway.payments import meter
+from ce_gateway.payments import tariffs
 from ce_gateway.runners.registry import Registry
 from ce_gateway.runners.runner import FAILURES_TO_HIDE, Runner
 from ce_gateway.runners.spec import PERSISTENT
 from ce_gateway.runtime.clock import Clock
 from ce_gateway.sessions.endings import Endings
+from ce_gateway.sessions.funding import Funding
 from ce_gateway.sessions.index import SessionIndex
 from ce_gateway.sessions.lifecycle import Sessions
 from ce_gateway.sessions.session import Session, SessionRecord
@@ -20,6 +21,7 @@ from ce_gateway.store import Store, StoreUnavailable, Transaction
 from ce_gateway.store.replicas import Replicas
 
 NEVER = 1 << 62
+DRAW_AHEAD_MS = 5000
 _Work = Coroutine[Any, Any, None]
 
 
@@ -33,6 +35,7 @@ class Sweeper:
         registry: Registry,
         index: SessionIndex,
         sessions: Sessions,
+        funding: Funding,
         endings: Endings,
     ) -> None:
         self._store = store
@@ -41,7 +44,9 @@ class Sweeper:
         self._registry = registry
         self._index = index
         self._sessions = sessions
+        self._funding = funding
         self._endings = endings
+        self._check_every = round(settings.heartbeat_interval * 1000)
         self._grace = settings.store_grace
         self._idle = round(settings.session_idle_timeout * 1000) or NEVER
         self._known: set[Runner] = set()
@@ -64,16 +69,18 @@ class Sweeper:
         index, now = self._index, self._clock.now()
         for session in list(index.unclaimed):
             index.unclaimed.discard(session)
-            self._endings.finish(session, "reservation_failed", served=False)
-        work = [
-            self._endings.release(session, reason) for session, reason in self._without_runner()
-        ]
+            self._endings.fail(session)
+        work = [self._leave(session, reason) for session, reason in self._without_runner()]
         for session in index.deadlines.due(now):
             if (step := self._review(session, now)) is not None:
                 work.append(step)
         for outcome in await asyncio.gather(*work, return_exceptions=True):
             if isinstance(outcome, BaseException) and not isinstance(outcome, Refusal):
                 raise outcome
+
+    def held_by_sessions(self) -> set[str]:
+        accounts = (session.record.account for session in self._index.stored.values())
+        return {account.hold for account in accounts if account}
 
     async def end_calls(self) -> None:
         """At shutdown. Persistent sessions stay in the store for the next start."""
@@ -94,16 +101,26 @@ class Sweeper:
         self._known -= lost.difference(session.runner for session in found)
         return [(session, session.runner.departure or "runner_unhealthy") for session in found]
 
+    def _leave(self, session: Session, reason: str) -> _Work:
+        """The time that it took to notice a dead runner was not served, unless a stream was."""
+        runner, until = session.runner, None
+        if reason == "runner_expired" and runner.registration and not session.streams:
+            until = max(runner.registration.seen_at, session.served_at, session.record.started_at)
+        elif reason == "runner_unhealthy" and not session.streams:
+            last_passed = self._clock.now() - runner.failed_checks * self._check_every
+            until = max(last_passed, session.served_at, session.record.started_at)
+        return self._endings.release(session, reason, until=until)
+
     def _review(self, session: Session, now: int) -> _Work | None:
         """What to do about a stored session. If nothing, set when to look again."""
         record, runner = session.record, session.runner
         ours = record.owner == self._replicas.id
         if runner.departure:
-            return self._endings.release(session, runner.departure)
+            return self._leave(session, runner.departure)
         if record.pending and not ours:
             if not self._replicas.alive(record.owner):
                 session.due = now + 5000
-                self._endings.finish(session, "reservation_failed", served=False)
+                self._endings.fail(session)
             return None
         if not ours and (record.mode != PERSISTENT or (runner.retired and not runner.static)):
             # Only its owner drives a call, or knows a runner that our file lacks.
@@ -116,7 +133,7 @@ class Sweeper:
             runs_out = record.runs_out_at
             if runs_out is None or record.mode == PERSISTENT:
                 return NEVER if runs_out is None else runs_out
-            return meter.cut_off_at(runs_out, session.headers_at)
+            return tariffs.cut_off_at(runs_out, session.headers_at)
 
         def idle_at(record: SessionRecord) -> int:
             if record.mode != PERSISTENT:
@@ -124,13 +141,19 @@ class Sweeper:
             last = now if session.streams else max(session.active_at, record.active_at)
             return last + self._idle + self._idle_margin()
 
+        runs_out, draw_at = record.runs_out_at, NEVER
+        if runs_out is not None and record.account is not None and record.account.draws:
+            draw_at = max(runs_out - DRAW_AHEAD_MS, session.drawn_at + 1000)
+            if draw_at <= now:
+                session.drawn_at = now
+                return self._funding.draw(session)
         if unpaid_at(record) <= now:
             return self._endings.release(
                 session, "insufficient_funds", still=lambda r: unpaid_at(r) <= now
             )
         if idle_at(record) <= now:
             return self._endings.release(session, "idle", still=lambda r: idle_at(r) <= now)
-        session.due = min(unpaid_at(record), idle_at(record))
+        session.due = min(unpaid_at(record), idle_at(record), draw_at)
         return self._report_traffic(session, now)
 
     def _needs_store(self, session: Session) -> bool:

@@ -24,6 +24,8 @@ from ce_gateway.settings import (
     written,
 )
 
+ADMIN_TOKEN_FILE = "admin.token"
+
 
 class PluginSettings(Section):
     paths: tuple[LocalPath, ...] = ()

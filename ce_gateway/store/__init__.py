@@ -91,6 +91,16 @@ class Store(ABC):
     @abstractmethod
     async def close(self) -> None: ...
 
+    async def page(
+        self, space: str, first: str, past: str, limit: int, backwards: bool = False
+    ) -> list[tuple[str, bytes]]:
+        """Entries from `first` to just before `past`, in the order of their names.
+
+        It is for spaces whose name starts with `sorted_`, which may be far too large to scan.
+        """
+        within = (each for each in (await self.scan(space)).items() if first <= each[0] < past)
+        return sorted(within, reverse=backwards)[:limit]
+
     async def get(self, key: str) -> bytes | None:
         return await self.transact(lambda tx: tx.get(key))
 

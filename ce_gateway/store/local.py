@@ -4,16 +4,19 @@ A group's transactions run back to back on the loop, reading by primary key from
 WAL mode a reader waits for no writer, and an hour of replay guards costs no memory.
 """
 
+import asyncio
 import logging
 import sqlite3
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from ce_gateway.database import Database
 from ce_gateway.database.group_commit import Groups, Outcome
+from ce_gateway.database.sqlite import require_content
 from ce_gateway.errors import ConfigError
 from ce_gateway.runtime.scope import undo_with_scope
 from ce_gateway.store import Entry, Store, StoreUnavailable, T, Transaction, Watcher
@@ -26,13 +29,16 @@ MIGRATIONS = [
         "CREATE TABLE entries (key TEXT PRIMARY KEY, value BLOB NOT NULL, keep_until INT) "
         "WITHOUT ROWID",
         "CREATE INDEX lapsing ON entries (keep_until) WHERE keep_until IS NOT NULL",
-    ]
+    ],
+    # Format 2 adds balances and holds, which an older release would ignore, and so must refuse.
+    [],
 ]
 FORGET_AT_ONCE = 2_000
 
 #: A key is bound as bytes, because it may hold a client's text, which need not be UTF-8.
 _KEY = "CAST(? AS TEXT)"
 _SELECT = f"SELECT value FROM entries WHERE key = {_KEY}"
+_RANGE = f"SELECT CAST(key AS BLOB), value FROM entries WHERE key >= {_KEY} AND key < {_KEY}"
 _Writes = dict[str, Entry | None]
 _Change = Callable[[Transaction], Any]
 
@@ -54,8 +60,8 @@ class LocalStore(Store):
         store, path = cls(lambda: data_dir), data_dir / FILE
         try:
             if path.exists():
-                uri = f"{path.as_uri()}?mode=ro"
-                store._reader = sqlite3.connect(uri, uri=True, isolation_level=None)
+                require_content(path)
+                store._reader = _read_only(path)
         except sqlite3.Error as error:
             raise ConfigError(f"cannot read {path}: {error}") from error
         return store
@@ -79,6 +85,24 @@ class LocalStore(Store):
     async def scan(self, space: str) -> dict[str, bytes]:
         await self.transact(lambda tx: None)
         return self._entries(space)
+
+    async def page(
+        self, space: str, first: str, past: str, limit: int, backwards: bool = False
+    ) -> list[tuple[str, bytes]]:
+        await self.transact(lambda tx: None)
+        if self._reader is None:
+            return []
+        statement = f"{_RANGE} ORDER BY key {'DESC' if backwards else 'ASC'} LIMIT ?"
+        values = _stored(f"{space}/{first}"), _stored(f"{space}/{past}"), limit
+
+        def read() -> list[Any]:
+            with closing(_read_only(self._data_dir() / FILE)) as db:
+                return db.execute(statement, values).fetchall()
+
+        try:
+            return list(_named(space, await asyncio.to_thread(read)))
+        except sqlite3.Error:
+            raise StoreUnavailable from None
 
     async def watch(self, space: str, watcher: Watcher) -> None:
         await self._groups.idle()
@@ -114,13 +138,7 @@ class LocalStore(Store):
                 raise StoreUnavailable from None
 
     def _entries(self, space: str) -> dict[str, bytes]:
-        first, past = _stored(f"{space}/"), _stored(f"{space}0")
-        rows = self._query(
-            f"SELECT CAST(key AS BLOB), value FROM entries WHERE key >= {_KEY} AND key < {_KEY}",
-            first,
-            past,
-        )
-        return {key[len(first) :].decode(errors="surrogatepass"): value for key, value in rows}
+        return dict(_named(space, self._query(_RANGE, _stored(f"{space}/"), _stored(f"{space}0"))))
 
     def _query(self, statement: str, *values: object) -> list[Any]:
         try:
@@ -206,6 +224,15 @@ class LocalStore(Store):
                 watcher(name, None if entry is None else entry.value)
             except Exception:
                 log.exception('a watcher of "%s" failed', space)
+
+
+def _read_only(path: Path) -> sqlite3.Connection:
+    return sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True, isolation_level=None)
+
+
+def _named(space: str, rows: list[Any]) -> Iterator[tuple[str, bytes]]:
+    start = len(_stored(space)) + 1
+    return ((key[start:].decode(errors="surrogatepass"), value) for key, value in rows)
 
 
 def _stored(key: str) -> bytes:

@@ -2,13 +2,20 @@
 
 from ce_gateway import ConfigError, hookimpl
 from ce_gateway.gateway import Config, Gateway
+from ce_gateway.payments import Unsettled
 from ce_gateway.settings import Section
+from ce_gateway.store import Store
 from ce_gateway_credits.settings import CreditSettings
 
 
 @hookimpl
 def declare_settings() -> dict[str, type[Section]]:
     return {"credits": CreditSettings}
+
+
+@hookimpl
+def takes_payments(config: Config) -> bool:
+    return config.section(CreditSettings) is not None
 
 
 @hookimpl
@@ -24,6 +31,14 @@ def check_settings(config: Config) -> None:
 
 
 @hookimpl
+async def unsettled_funds(store: Store) -> list[Unsettled]:
+    from ce_gateway_credits import tabs, wire
+
+    owing = map(tabs.decode, (await store.scan(tabs.TABS)).values())
+    return [Unsettled(wire.RAIL, tab.channel.payer, tab.highest) for tab in owing]
+
+
+@hookimpl
 async def startup(gateway: Gateway) -> None:
     if (settings := gateway.config.section(CreditSettings)) is None:
         return
@@ -32,6 +47,9 @@ async def startup(gateway: Gateway) -> None:
         raise ConfigError("credits: there is nothing to charge for; add [orchestrator] or --app")
     if "node" in gateway.urls and "node_url" not in settings.model_fields_set:
         settings = settings.model_copy(update={"node_url": gateway.urls["node"]})
+        if settings.burn_bps is None:
+            burn_bps = dict(gateway.config.core)["node"].burn_bps
+            settings = settings.model_copy(update={"burn_bps": burn_bps})
     from ce_gateway_credits.directory import Directory
     from ce_gateway_credits.rail import Rail
     from ce_gateway_credits.settlement import Settlement

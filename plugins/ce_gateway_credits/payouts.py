@@ -5,11 +5,13 @@ import time
 from functools import partial
 
 from ce_gateway.gateway import Gateway
+from ce_gateway.payments import record_receipt
 from ce_gateway.store import Transaction
 from ce_gateway_credits import tabs
 from ce_gateway_credits.client import Row
 from ce_gateway_credits.directory import Directory
 from ce_gateway_credits.tabs import Tab
+from ce_gateway_credits.wire import RAIL
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +21,10 @@ REMEMBER_PAYOUT = 30 * 86400
 class Payouts:
     """A public ledger's tip can be replaced, so a receipt is kept until its end is buried."""
 
-    def __init__(self, gateway: Gateway, directory: Directory, confirmations: int) -> None:
+    def __init__(
+        self, gateway: Gateway, directory: Directory, confirmations: int, burn_bps: int
+    ) -> None:
+        self._burn_bps = burn_bps
         self._store = gateway.store
         self._directory = directory
         self._confirmations = confirmations
@@ -54,7 +59,7 @@ class Payouts:
             channel_id, worth = tab.channel.channel_id, tab.highest
             if height > tab.channel.expiry_height and worth in spoken_for:
                 continue
-            if await self._store.transact(partial(_claim, tab, closes.get(worth, []))):
+            if await self._store.transact(partial(self._claim, tab, closes.get(worth, []))):
                 self._confirmed.value += 1
                 log.info("credits: channel %s paid %s base units", channel_id, worth)
             elif self._is_lost(tab, height) and await self._store.transact(partial(_drop, tab)):
@@ -72,21 +77,22 @@ class Payouts:
                 closes.setdefault(int(row.amount), []).append(row)
         return closes
 
+    def _claim(self, tab: Tab, closes: list[Row], tx: Transaction) -> bool:
+        for row in closes:
+            if row.height >= tab.height and tx.get(key := f"{tabs.PAYOUTS}/{row.tx_id}") is None:
+                if dropped := _drop(tab, tx):
+                    tx.put(key, b"", int(time.time()) + REMEMBER_PAYOUT)
+                    burnt = tab.highest * self._burn_bps // 10_000
+                    record_receipt(tx, RAIL, tab.channel.payer, tab.highest, burnt, row.tx_id)
+                return dropped
+        return False
+
     def _is_lost(self, tab: Tab, height: int) -> bool:
         # Before its expiry it cannot have been reclaimed: the node may just be catching up.
         if height <= tab.channel.expiry_height:
             return False
         # The height is read before the list, so a close may lie above where it was missed.
         return height - self._gone_since[tab.channel.channel_id] >= 2 * self._confirmations
-
-
-def _claim(tab: Tab, closes: list[Row], tx: Transaction) -> bool:
-    for row in closes:
-        if row.height >= tab.height and tx.get(key := f"{tabs.PAYOUTS}/{row.tx_id}") is None:
-            if dropped := _drop(tab, tx):
-                tx.put(key, b"", int(time.time()) + REMEMBER_PAYOUT)
-            return dropped
-    return False
 
 
 def _drop(tab: Tab, tx: Transaction) -> bool:

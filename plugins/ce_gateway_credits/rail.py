@@ -1,10 +1,11 @@
 """The payment rail: prices in base units, challenges, and the verdict on a receipt."""
 
 import time
+from fractions import Fraction
 
 from ce_gateway import Flow, Price, Refusal, hookimpl
 from ce_gateway.gateway import Gateway
-from ce_gateway.payments import Payment, Quote, Terms
+from ce_gateway.payments import Credit, Payment, Quote, Terms
 from ce_gateway.store import Transaction
 from ce_gateway_credits import tabs, wire
 from ce_gateway_credits.client import Channel
@@ -28,6 +29,10 @@ class Rail:
         self._units(price, too_dear=400)
 
     @hookimpl
+    def rail_rate(self, rail: str) -> Fraction | None:
+        return self._per_usd if rail == RAIL else None
+
+    @hookimpl
     async def advertise_price(self, price: Price) -> dict[str, object]:
         await self._directory.require_fresh()
         return {RAIL: self._offer(self._units(price), price.unit)}
@@ -41,6 +46,8 @@ class Rail:
         if wire.CHANNEL in flow.request.headers:
             channel_id = wire.read_channel(flow.request.headers).hex()
             offer["channel_closed"] = await self._is_closed(channel_id)
+            if payer := await self._payer_of(channel_id):
+                offer["price"] = str(await quote.missing(terms, payer))
         return {RAIL: offer}
 
     @hookimpl
@@ -75,21 +82,24 @@ class Rail:
 
         # The core skips this for a paid call that was never served, so that call may be sent
         # again even if its fee was the channel's last.
-        def spend(tx: Transaction) -> int:
+        def spend(tx: Transaction) -> Credit:
             if channel is not None and directory.near_expiry(channel):
                 text = "the channel is too close to its expiry; open another"
                 raise refused(403, "channel_expiring", text)
             if channel is None or (tab := tabs.open_tab(tx, channel)) is None:
                 raise tabs.closed()
-            amount = tabs.admit(tx, tab, receipt, terms)
+            credit = tabs.admit(tx, tab, receipt, terms)
             tab.used_at, tab.height = time.time(), directory.height
             tabs.save(tx, tab)
-            if terms.unit != "fixed" and quote.session is None:
+            if terms.unit != "fixed":
                 tx.put(f"{tabs.SESSIONS}/{terms.manifest_id}", channel_id.encode())
-            return amount
+            return credit
 
+        # A session that was opened in format 1 knows its payer by the channel.
+        named = channel_id if quote.session and quote.session.payer == channel_id else payer
         # Anyone may open an ended channel's id again, so the proof says who signed.
-        return Payment(terms, channel_id, 0, f"{payer}/{receipt.cumulative}", update=spend)
+        proof = f"{payer}/{receipt.cumulative}"
+        return Payment(terms, named, 0, proof, update=spend, source=channel_id)
 
     async def _look_up(self, channel_id: str) -> tuple[Channel | None, str]:
         """A channel that the last poll did not list has ended, or is newer than that poll."""
@@ -106,6 +116,11 @@ class Rail:
             text = "the channel is not open; a new one must be in a block first"
             raise refused(403, "unknown_channel", text)
         return None, payer
+
+    async def _payer_of(self, channel_id: str) -> str | None:
+        if (channel := self._directory.channels.get(channel_id)) is not None:
+            return channel.payer
+        return await self._store.transact(lambda tx: tabs.known_payer(tx, channel_id))
 
     async def _is_closed(self, channel_id: str) -> bool:
         """Lets a payer learn, before it signs, that a receipt would be wasted."""

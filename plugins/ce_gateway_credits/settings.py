@@ -15,6 +15,7 @@ class CreditSettings(Section):
     node_url: BaseUrl = "http://127.0.0.1:8844"
     node_token_file: LocalPath | None = None
     credits_per_usd: Amount
+    burn_bps: int | None = Field(None, ge=0, le=10_000)
     idle_timeout: Interval = written("10m")
     expiry_margin: int = Field(60, ge=3)
     confirmations: int = Field(6, ge=1)

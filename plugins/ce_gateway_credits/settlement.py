@@ -37,7 +37,7 @@ class Settlement:
         # Undecoded, because a tab changes with every payment and is read once a round.
         self._stored: dict[str, bytes] = {}
         self._submitted: dict[str, int] = {}
-        self._payouts = Payouts(gateway, directory, settings.confirmations)
+        self._payouts = Payouts(gateway, directory, settings.confirmations, settings.burn_bps or 0)
         self._serving_since = self._swept_at = time.time()
         self._fault: str | None = None
         metrics = gateway.metrics

@@ -5,12 +5,12 @@ from bisect import bisect_left
 import msgspec
 
 from ce_gateway import Refusal
-from ce_gateway.payments import Terms
+from ce_gateway.payments import Credit, Terms
 from ce_gateway.store import Transaction
 from ce_gateway_credits.client import Channel
 from ce_gateway_credits.wire import Receipt, refused
 
-VERSION = 1
+VERSION = 2
 #: Store spaces. All but the last two are keyed by channel id.
 TABS = "credit_tab"
 SEEN = "credit_seen"
@@ -29,6 +29,7 @@ class Tab(msgspec.Struct):
     channel: Channel
     highest: int = 0
     signature: bytes = b""
+    #: The sum of what each receipt was meant for. At `highest`, no receipt is still on its way.
     spent: int = 0
     #: Cumulatives up to here count as seen. Those seen above it are under `SEEN`.
     floor: int = 0
@@ -81,8 +82,8 @@ def open_tab(tx: Transaction, channel: Channel) -> Tab | None:
     return None if tab.closing or tab.channel != channel else tab
 
 
-def admit(tx: Transaction, tab: Tab, receipt: Receipt, terms: Terms) -> int:
-    """Spend a verified receipt, and return what it buys. The caller saves `tab`."""
+def admit(tx: Transaction, tab: Tab, receipt: Receipt, terms: Terms) -> Credit:
+    """Spend a verified receipt. All that it newly promises is credited. The caller saves `tab`."""
     key, cumulative = f"{SEEN}/{tab.channel.channel_id}", receipt.cumulative
     # Fixed-width and big-endian, so that the sorted set is searched without being decoded.
     seen = (tx.get(key) or b"") if tab.floor < tab.highest else b""
@@ -93,32 +94,29 @@ def admit(tx: Transaction, tab: Tab, receipt: Receipt, terms: Terms) -> int:
     if 0 < cumulative <= tab.floor or seen[at : at + _WIDTH] == mark:
         text = "the receipt has already been used, or later ones have replaced it"
         raise refused(403, "replay", text)
+    if not cumulative:
+        raise refused(402, "underpaid", "the receipt is for nothing")
+    # Version 1 credited only what was spent.
+    credited, tab.version = tab.highest if tab.version > 1 else tab.spent, VERSION
     if cumulative > tab.highest:
         tab.highest, tab.signature = cumulative, receipt.signature
-    unspent = tab.highest - tab.spent
-    if terms.unit == "fixed":
-        amount = terms.price
-    elif receipt.amount is not None:
-        amount = receipt.amount
-    else:
+    if (meant := receipt.amount) is None:
         # Only its own step: the rest may belong to calls that are still on their way.
-        below = int.from_bytes(seen[at - _WIDTH : at]) if at else tab.floor
-        amount = max(terms.price, min(cumulative - below, unspent))
-    if not cumulative or not terms.price <= amount <= unspent:
-        text = f"the receipt does not cover the price: {tab.spent} is spent, and this costs"
-        raise refused(402, "underpaid", f"{text} {max(amount, terms.price)}")
-    tab.spent += amount
+        step = cumulative - (int.from_bytes(seen[at - _WIDTH : at]) if at else tab.floor)
+        meant = min(step, terms.price) if terms.unit == "fixed" else step
+    credit = Credit(tab.highest - credited, min(meant, tab.highest - tab.spent))
+    tab.spent += int(credit.meant)
     tab.cheapest = min(tab.cheapest or terms.price, terms.price)
     if tab.spent == tab.highest:
         tab.floor = tab.highest
         if seen:
             tx.delete(key)
-        return amount
+        return credit
     seen = seen[:at] + mark + seen[at:]
     if len(seen) > WINDOW * _WIDTH:
         tab.floor, seen = int.from_bytes(seen[:_WIDTH]), seen[_WIDTH:]
     tx.put(key, seen)
-    return amount
+    return credit
 
 
 def retire(tx: Transaction, channel: Channel) -> None:

@@ -6,7 +6,9 @@ import click
 
 from ce_gateway import ConfigError, hookimpl
 from ce_gateway.gateway import Config, Gateway
+from ce_gateway.payments import Unsettled
 from ce_gateway.settings import Listener, Section
+from ce_gateway.store import Store
 from ce_gateway_tickets import hookspecs
 from ce_gateway_tickets.settings import ChainSettings, TicketSettings
 
@@ -34,6 +36,11 @@ def declare_commands() -> list[click.Command]:
 
 
 @hookimpl
+def takes_payments(config: Config) -> bool:
+    return config.section(TicketSettings) is not None
+
+
+@hookimpl
 def check_settings(config: Config) -> None:
     sections = dict(config.core)
     if tickets := config.section(TicketSettings):
@@ -51,6 +58,15 @@ def check_settings(config: Config) -> None:
                 f'chain.network: "dev" is play money, and other machines can reach the {role}; '
                 "choose a real network, or set chain.allow_public_dev = true"
             )
+
+
+@hookimpl
+async def unsettled_funds(config: Config, store: Store) -> list[Unsettled] | None:
+    if (chain := config.section(ChainSettings)) is None:
+        return None
+    from ce_gateway_tickets.recipient.winners import unsettled
+
+    return await unsettled(store, "dev" if chain.is_dev else str(chain.chain_id))
 
 
 # First, so that other plugins find the network in their own start-up.

@@ -17,7 +17,13 @@ from ce_gateway_valkey.settings import ClusterSettings
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-FORMAT = 1
+FORMAT = 2
+#: Format 1 needs no change but its number. The new id stops replicas that still run the old rules.
+_UPGRADE = """
+if redis.call('HGET', KEYS[1], 'format') == '1' then
+  redis.call('HSET', KEYS[1], 'format', '2', 'id', ARGV[1])
+end
+"""
 Mode = Literal["try", "insist", "resolve"]
 #: A key, its stored value, and when to forget it.
 Write = tuple[str, bytes, int | None]
@@ -60,6 +66,7 @@ class Server:
         self._writer = os.urandom(8).hex()
         self._id = b""
         self._timeout = settings.timeout
+        self._max_entries = settings.max_entries
         self._client: Any = Valkey(
             host=self.address.host,
             port=self.address.port,
@@ -89,6 +96,7 @@ class Server:
                     ("head", "0-0"),
                 ):
                     both.hsetnx(f"{self._prefix}meta", field, value)
+                both.eval(_UPGRADE, 1, f"{self._prefix}meta", os.urandom(8).hex())
                 *_, meta = await self._in_time(both.hgetall(f"{self._prefix}meta").execute())
         except AuthenticationError:
             raise ConfigError(
@@ -122,6 +130,7 @@ class Server:
             self._writer,
             number,
             mode,
+            self._max_entries,
             len(reads),
         ]
         for read in reads.items():
@@ -155,6 +164,19 @@ class Server:
             entries.update({key_text(name): value for name, value in page.items()})
             if not cursor:
                 return entries
+
+    async def page(
+        self, space: str, first: str, past: str, limit: int, backwards: bool
+    ) -> list[tuple[str, bytes]]:
+        order, ends = f"{self._prefix}order:{space}", (f"[{first}", f"({past}")
+        client = self._client
+        names = await self._in_time(
+            client.zrevrangebylex(order, *reversed(ends), 0, limit)
+            if backwards
+            else client.zrangebylex(order, *ends, 0, limit)
+        )
+        values = names and await self._in_time(client.hmget(f"{self._prefix}space:{space}", names))
+        return [(key_text(name), value) for name, value in zip(names, values, strict=True) if value]
 
     async def close(self) -> None:
         with suppress(*FAULTS):

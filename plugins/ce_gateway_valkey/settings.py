@@ -4,7 +4,7 @@ import re
 import ssl
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, SecretStr, model_validator
+from pydantic import AfterValidator, Field, SecretStr, model_validator
 from yarl import URL
 
 from ce_gateway.settings import Address, BaseUrl, Interval, LocalPath, Section, written
@@ -46,6 +46,7 @@ class ClusterSettings(Section):
     #: Where the other replicas reach this one's orchestrator listener.
     replica_url: Annotated[BaseUrl, AfterValidator(_origin)] | None = None
     timeout: Interval = written("2s")
+    max_entries: int = Field(200_000, ge=1)
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:

@@ -94,6 +94,16 @@ class ValkeyStore(Store):
         except FAULTS:
             raise StoreUnavailable from None
 
+    async def page(
+        self, space: str, first: str, past: str, limit: int, backwards: bool = False
+    ) -> list[tuple[str, bytes]]:
+        await self.sync()
+        try:
+            found = await self._server.page(space, first, past, limit, backwards)
+        except FAULTS:
+            raise StoreUnavailable from None
+        return [(name, held[1:]) for name, held in found]
+
     async def watch(self, space: str, watcher: Watcher) -> None:
         while self._writer is not None:
             await asyncio.shield(self._writer)

@@ -38,7 +38,7 @@ async def test_a_sidecar_keeps_three_paths_and_gives_the_app_the_rest(spawn, app
     assert await (await http.get(f"{url}/events?data=a@b.example")).text() == "data: [email]\n\n"
     async with http.get(f"{url}/events"):
         assert (await http.get(url)).status == 503
-    assert not (process.folder / "data").exists()
+    assert not list(process.folder.glob("data/*.sqlite"))
 
 
 async def test_an_app_that_is_down_is_named_in_the_log_once(spawn, http):
@@ -65,6 +65,7 @@ async def test_start_up_faults_are_one_line_with_no_traceback(tmp_path, app):
         (["--app", app.url, "--price", "cheap"], "sidecar.price: must be a decimal"),
         (["--app", app.url, "--plugin", "bad.py"], "ZeroDivisionError"),
         (["--config", "none.toml"], "cannot read none.toml"),
+        (["--app", app.url, *FREE, "--price", "1"], "no payment rail is on to collect it"),
         ([], "nothing to run"),
     ):
         status, _, err = await run_command("run", *arguments, cwd=tmp_path)
@@ -74,7 +75,8 @@ async def test_start_up_faults_are_one_line_with_no_traceback(tmp_path, app):
 async def test_check_prints_the_settings_without_secrets(tmp_path):
     file = tmp_path / "gateway.toml"
     file.write_text(
-        '[sidecar]\napp = "http://user:hunter2@127.0.0.1:9/v1?key=hunter2"\nprice = 0.1'
+        '[sidecar]\napp = "http://user:hunter2@127.0.0.1:9/v1?key=hunter2"\nprice = 0.1\n'
+        '[chain]\nnetwork = "dev"\n[tickets]'
     )
     env = {"CE_GATEWAY_ORCHESTRATOR__BOOTSTRAP_SECRET": "hunter2"}
     status, out, _ = await run_command("check", "--config", file, env=env)

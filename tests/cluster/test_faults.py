@@ -11,7 +11,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from ce_gateway.payments import ledger
+from ce_gateway.payments.balances import all_balances
 from ce_gateway.sessions.session import decode_record
 from ce_gateway_tickets.recipient.issuer import Issuer
 from ce_gateway_tickets.recipient.winners import decode_winner
@@ -168,7 +168,7 @@ async def test_no_kill_loses_money_or_leaks_a_slot(deployment, valkey, auditor, 
         won |= {each.hex() for each in hashes if params.wins(key.sign(each), rand)}
         tally.update(acknowledged=len(client.acknowledged), credited=len(credited))
         tally.update(signed=challenge.last_nonce, unsure=client.unsure)
-    assert ledger.load(await auditor.get("earned/tickets/echo")) == earned
+    assert sum(each.paid_in for each in (await all_balances(auditor)).values()) == earned
     assert won and (await auditor.scan(f"winner_{anvil.chain_id}")).keys() == won
 
     # The replica that redeems dies as soon as it has begun, and stays dead.

@@ -2,9 +2,11 @@ import asyncio
 import dataclasses
 import json
 import random
+from fractions import Fraction
 
 import msgspec
 import pytest
+from aiohttp import web
 
 from ce_gateway import Refusal
 from ce_gateway.payments import Terms
@@ -12,6 +14,7 @@ from ce_gateway.store import Transaction
 from ce_gateway_credits import client, tabs
 from ce_gateway_credits.identity import Identity
 from ce_gateway_credits.wire import Receipt
+from tests.support.books import settled_books
 from tests.support.credits import CREDIT, FIXED
 from tests.support.programs import free_port
 from tests.support.sdk import sdk_script
@@ -105,9 +108,9 @@ async def test_a_live_session_runs_as_long_as_its_channel_has_paid(market, http)
     manifest, url = offer["manifest_id"], offer["payment_url"]
     session = await seller.reserve("live", headers=channel.receipt(60, Manifest=manifest))
     assert (session.session_id, offer["unit"]) == (manifest, "seconds")
-    assert (await http.post(url, headers=other.receipt(5, Manifest=manifest))).status == 403
-    assert (await http.post(url, headers=channel.receipt(120))).status == 200
-    assert await outcome(http.post(url, headers=channel.receipt(120))) == (403, "replay")
+    assert (await http.post(url, headers=other.receipt(5, Manifest=manifest))).status == 200
+    assert (await http.post(url, headers=channel.receipt(115))).status == 200
+    assert await outcome(http.post(url, headers=channel.receipt(115))) == (403, "replay")
     await seller.skip(90)
     assert await session.end_reason() is None
     await seller.skip(32)
@@ -118,8 +121,11 @@ async def test_a_session_that_overtakes_a_call_leaves_it_its_share(market):
     seller, channel = await market.seller(), await market.channel(100)
     await seller.reserve("live", headers=channel.receipt(31, Amount=30 * CREDIT))
     assert (await seller.call(headers=channel.receipt(1))).status == 200
-    greedy = seller.try_reserve("live", headers=channel.receipt(33, Amount=3 * CREDIT))
-    assert await outcome(greedy) == (402, "underpaid")
+    greedy = await seller.try_reserve("live", headers=channel.receipt(33, Amount=3 * CREDIT))
+    assert (greedy.headers["Gateway-Hold"], greedy.headers["Gateway-Balance"]) == (
+        str(2 * CREDIT),
+        "0",
+    )
 
 
 async def test_a_fee_whose_call_never_reached_the_app_outlasts_its_channel(market, app):
@@ -171,7 +177,7 @@ def spend(stored, tab, cumulative, price):
 
 
 def new_tab():
-    return tabs.Tab(1, client.Channel("a" * 64, "b" * 64, "c" * 64, str(10**30), 1000))
+    return tabs.Tab(tabs.VERSION, client.Channel("a" * 64, "b" * 64, "c" * 64, str(10**30), 1000))
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -197,3 +203,19 @@ def test_a_lost_receipt_does_not_make_the_record_grow_for_ever():
         tab = spend(stored, tab, cumulative, 1)
     assert sum(map(len, stored.values())) == 16 * 1024
     assert not any(spend(stored, tab, cumulative, 1) for cumulative in range(1, 3000))
+
+
+async def test_change_belongs_to_the_payer_and_not_to_its_channel(market, app):
+    async def fail(request):
+        return web.Response(status=500)
+
+    app.handlers["/fail"] = fail
+    seller, first, second = await market.seller(), await market.channel(), await market.channel()
+    assert (await seller.call("/fail", headers=first.receipt(1))).status == 500
+    offer = (await (await seller.call(headers={"CE-Channel": second.id})).json())["credits"]
+    assert offer["price"] == "1"
+    paid = await seller.call(
+        headers=second.receipt(Fraction(1, CREDIT), Manifest=offer["manifest_id"])
+    )
+    assert (paid.status, paid.headers["Gateway-Balance"]) == (200, "1")
+    assert (await settled_books(seller))["credits", market.buyer.id].charged == CREDIT

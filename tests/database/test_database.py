@@ -3,6 +3,7 @@ import sqlite3
 
 import pytest
 
+from ce_gateway import ConfigError
 from ce_gateway.database import Database, group_commit
 
 MIGRATIONS = [["CREATE TABLE numbers (n INT UNIQUE)"]]
@@ -49,3 +50,10 @@ async def test_jobs_keep_their_order_across_groups_and_a_full_queue_refuses(data
     *taken, refused = await asyncio.gather(*jobs, return_exceptions=True)
     assert (taken, type(refused)) == ([1] * limit, sqlite3.OperationalError)
     assert await stored(database) == list(range(limit))
+
+
+async def test_a_file_cut_to_nothing_does_not_pass_for_a_new_one(tmp_path):
+    await (await Database.open(path := tmp_path / "state.sqlite", [["CREATE TABLE t (a)"]])).close()
+    path.write_bytes(b"")
+    with pytest.raises(ConfigError, match="restore it from a backup, or delete it to begin afresh"):
+        await Database.open(path, [["CREATE TABLE t (a)"]])

@@ -85,7 +85,8 @@ async def test_a_prepaid_key_funds_a_live_session(orchestrator, http):
     ],
 )
 async def test_a_comment_in_a_file_of_keys_is_no_key(name, settings, header, refusal):
-    sections = {name: settings, "sidecar": {"price": "0.01", "unit": "fixed"}}
+    price = "0.01" if name == "prepaid" else "0"
+    sections = {name: settings, "sidecar": {"price": price, "unit": "fixed"}}
     async with Sandbox(EXAMPLES / f"{name}.py", settings=sections) as sandbox:
         for key, status in (("#", refusal), ("2026", refusal), ("key", 200)):
             assert (await sandbox.request("GET", "/", headers={header: key})).status_code == status

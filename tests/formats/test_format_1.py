@@ -16,6 +16,7 @@ import pytest
 from ce_gateway_signer.state import open_state
 from ce_gateway_tickets.chain.network import network_of
 from ce_gateway_tickets.recipient.winners import decode_winner
+from tests.support.books import settled_books
 from tests.support.credits import CREDIT, FIXED, section
 from tests.support.node import Node
 from tests.support.orchestrator import Session
@@ -123,3 +124,19 @@ async def test_a_node_opens_its_database_and_replays_its_log(saved, start, http,
     assert await node.amount("height") >= facts["height"]
     assert await node.get("/channels") == facts["channels"]
     assert await node.get(f"/transactions/{facts['buyer']}") == facts["buyer_history"]
+
+
+async def test_a_fee_that_bought_nothing_still_buys_a_call(seller):
+    headers = seller.facts["unserved_receipt"]
+    assert [(await seller.call(headers=headers)).status for _ in range(2)] == [200, 403]
+    assert (await settled_books(seller))["credits", FACTS["node"]["buyer"]].charged == CREDIT
+
+
+async def test_an_open_session_is_charged_for_its_seconds_and_no_longer_for_its_credit(
+    seller, http
+):
+    await http.post(f"{seller.url}/apps/live/session/{seller.facts['credits_session']}/stop")
+    balance = (await settled_books(seller))["credits", seller.facts["channel"]]
+    assert (balance.paid_in, balance.held) == (100 * CREDIT, 0)
+    status = await (await http.get(f"{seller.admin_url}/status")).json()
+    assert int(status["earnings"][0]["amount"]) == 4 * CREDIT + balance.charged < 50 * CREDIT

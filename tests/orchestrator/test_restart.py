@@ -156,7 +156,8 @@ async def test_a_kill_amid_payments_loses_none_that_was_acknowledged(durable, ht
         await process.start()
         credited = decode_record(stored(process, f"session/{session.session_id}")).credited
         assert acknowledged <= credited / PAYMENT <= sent
-        assert stored(process, "earned/prepaid/echo") == b"%d/1" % credited
+        payer = decode_record(stored(process, f"session/{session.session_id}")).account.payer
+        assert stored(process, f"balance/prepaid\t{payer}") == b"%d 0 %d 1 0" % (credited, credited)
 
 
 async def test_a_metered_call_that_died_with_the_process_frees_its_slot(durable):
@@ -201,4 +202,4 @@ async def test_a_free_single_shot_call_writes_nothing(start, app, http):
     for _ in range(20):
         assert (await http.get(gateway.urls["orchestrator"])).status == 200
     await asyncio.sleep(1.2)
-    assert not gateway.config.core.data_dir.exists()
+    assert [file.name for file in gateway.config.core.data_dir.iterdir()] == ["admin.token"]

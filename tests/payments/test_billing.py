@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import random
-from fractions import Fraction
 from types import SimpleNamespace
 
 import aiohttp
@@ -11,58 +10,13 @@ import pytest
 from aiohttp import web
 
 from ce_gateway import Price, Refusal, hookimpl
-from ce_gateway.payments import Payment
 from ce_gateway.sessions.session import decode_record
+from tests.support.books import settled_books
 from tests.support.programs import free_port
 from tests.support.waiting import eventually
 
 FIXED = {"price": 1, "unit": "fixed"}
 LIVE = {"price": 3600, "unit": "hour"}
-
-
-class Rail:
-    """100 units to the dollar. A proof is `Pay: manifest serial amount`."""
-
-    def __init__(self):
-        self.ended = []
-
-    @hookimpl
-    def advertise_price(self, price):
-        return {"cents": price.convert(100)}
-
-    @hookimpl
-    def payment_challenge(self, quote):
-        return {"manifest": quote.issue("test", quote.price.convert(100)).manifest_id}
-
-    @hookimpl
-    def accept_payment(self, flow, quote):
-        if (proof := flow.request.headers.get("Pay")) is None:
-            return None
-        manifest, serial, amount = proof.split()
-        terms = quote.terms("test", manifest)
-        payer = flow.request.headers.get("Payer", "alice")
-        return Payment(terms, payer, Fraction(amount), proof, {f"serial/{serial}": None})
-
-    @hookimpl
-    def session_ended(self, reason, charged):
-        self.ended.append((reason, charged))
-
-
-@pytest.fixture
-def rail():
-    return Rail()
-
-
-@pytest.fixture
-def paid(orchestrator, rail):
-    async def paid(price, mode, *plugins, **fields):
-        orch = await orchestrator(rail, *plugins, heartbeat_ttl="1h")
-        orch.registration = await orch.register(
-            **{"price_info": price, "mode": mode, "capacity": 10, **fields}
-        )
-        return orch
-
-    return paid
 
 
 async def manifest(response):
@@ -78,10 +32,11 @@ async def test_a_fixed_call_is_served_once_for_its_fee(paid, rail, app):
     orch = await paid(FIXED, "single-shot")
     assert (await orch.runners())[0]["cents"] == 100
     quoted = await manifest(await orch.call())
-    assert (await orch.call(**pay(quoted, 1, 99))).status == 402
-    assert (await orch.call(**pay(quoted, 1, 100))).status == 200
-    assert (await orch.call(**pay(quoted, 1, 100))).status == 403
-    assert (await orch.call(**pay(quoted, 2, 100))).status == 402
+    statuses = [
+        (await orch.call(**pay(quoted, serial, amount))).status
+        for serial, amount in ((1, 99), (1, 99), (2, 1), (2, 1), (3, 100))
+    ]
+    assert statuses == [402, 403, 200, 403, 402]
     assert len(app.requests) == 1
     assert await eventually(lambda: rail.ended) == [("completed", 100)]
     assert await orch.metric("revenue_total", app="echo", rail="test") == 100
@@ -102,8 +57,8 @@ async def test_a_fee_for_a_request_that_never_reached_the_app_can_be_used_again(
     secret = orch.registration["heartbeat_secret"]
     await orch.register(secret=secret, price_info=FIXED, mode="single-shot", capacity=10)
     assert [(await orch.call(**proof)).status for _ in range(2)] == [200, 403]
-    assert await orch.metric("revenue_total") == 100
     await eventually(lambda: len(rail.ended) == 3)
+    assert await orch.metric("revenue_total") == 100
     assert sum(charged for _, charged in rail.ended) == 100
 
 
@@ -187,7 +142,8 @@ async def test_a_session_is_charged_for_its_seconds_and_nothing_after_its_releas
         chosen, amount = draw.choice(sessions), draw.randrange(1, 500)
         if draw.random() < 0.15:
             await http.post(f"{chosen.url}/stop")
-            chosen.charged = owed if chosen.charged is None else chosen.charged
+            begun = min(-((1000 - now) // 1000), chosen.credit // 100) * 100
+            chosen.charged = begun if chosen.charged is None else chosen.charged
         else:
             paying = await http.post(
                 f"{chosen.url}/payment", **pay(chosen.id, next(serials), amount)
@@ -208,7 +164,7 @@ async def test_a_top_up_must_fit_its_session(paid, http):
     assert (await http.post(url)).status == 402
     assert (await http.post(url, **pay(second, 2, 100))).status == 403
     assert (await http.post(url, headers={"Pay": f"{first} 2 100", "Payer": "bob"})).status == 403
-    assert await orch.metric("revenue_total") == 10000
+    assert (await settled_books(orch))["test", "alice"].paid_in == 10000
 
 
 async def test_a_fixed_session_takes_no_top_up(paid, http):
@@ -258,7 +214,7 @@ async def test_an_overdrawn_answer_that_is_never_paid_is_never_seen(slow_call, r
     with pytest.raises(aiohttp.ClientPayloadError):
         await response.read()
     assert response.content.total_bytes == 0
-    assert rail.ended == [("insufficient_funds", 1000)]
+    assert await eventually(lambda: rail.ended) == [("insufficient_funds", 1000)]
 
 
 async def test_a_call_overdraws_by_a_minute_at_most(slow_call, app):

@@ -19,7 +19,9 @@ from tests.support.programs import ROOT
 from tests.support.signer import RECIPIENT, SIGNER, Recorder, challenge
 from tests.tickets.prices import LIVE
 
-VECTORS = json.loads((ROOT / "tests" / "tickets" / "vectors.json").read_text())["vectors"]
+VECTORS = json.loads((ROOT / "tests" / "tickets" / "protocol" / "vectors.json").read_text())[
+    "vectors"
+]
 
 
 @pytest.fixture

@@ -194,8 +194,8 @@ async def test_start_up_checks_the_server(valkey, connect, caplog):
     await valkey.command("CONFIG", "SET", "appendfsync", "everysec")
     await connect(url=valkey.url)
     assert "appendfsync always" in caplog.text
-    await valkey.command("HSET", "ce-gateway:meta", "format", 2)
-    with pytest.raises(ConfigError, match="format 2"):
+    await valkey.command("HSET", "ce-gateway:meta", "format", 3)
+    with pytest.raises(ConfigError, match="format 3"):
         await connect(url=valkey.url)
     await valkey.command("CONFIG", "SET", "maxmemory", "1gb", "maxmemory-policy", "allkeys-lru")
     with pytest.raises(ConfigError, match="noeviction"):
@@ -223,3 +223,17 @@ def test_a_bad_setting_says_what_to_change(settings, says):
     with pytest.raises(ConfigError, match=says) as caught:
         load_config(None, {"orchestrator": {}, "cluster": {"url": "valkey://127.0.0.1"} | settings})
     assert "sesame" not in str(caught.value)
+
+
+async def test_the_oldest_entries_go_past_the_stated_count_and_totals_stay(valkey, connect):
+    def write(tx):
+        for number in range(30):
+            tx.put(f"sorted_entry/{number:03}", b"entry", 2**33)
+            tx.put(f"sorted_day/{number:03}", b"total")
+
+    store = await connect(url=valkey.url, max_entries=10)
+    await store.transact(write)
+    assert [name for name, _ in await store.page("sorted_entry", "0", "1", 99)] == [
+        f"{n:03}" for n in range(20, 30)
+    ]
+    assert (len(await store.scan("sorted_entry")), len(await store.scan("sorted_day"))) == (10, 30)

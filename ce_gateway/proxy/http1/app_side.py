@@ -74,6 +74,7 @@ class Upstream(asyncio.Protocol):
         self._pool = pool
         self.key = key
         self.counted = UNCOUNTED
+        self.status = 0
         self._new_future = asyncio.get_running_loop().create_future
         self._parser: HttpResponseParser | None = None
         self._waiter: asyncio.Future[None] | None = None
@@ -143,9 +144,14 @@ class Upstream(asyncio.Protocol):
         if not self._sized:
             self.transport.write(b"0\r\n\r\n")
 
-    async def pour(self, client: Side) -> None:
-        client.write(self.take())
-        if self.remaining and self.failure is None and (socket := client.socket) is not None:
+    async def pour(self, client: Side, write: Callable[[list[bytes]], None] | None = None) -> None:
+        (write or client.write)(self.take())
+        if (
+            self.remaining
+            and not write
+            and self.failure is None
+            and (socket := client.socket) is not None
+        ):
 
             def taken(count: int) -> None:
                 client.counted.value += count
@@ -154,7 +160,7 @@ class Upstream(asyncio.Protocol):
             move = self._pool.splicer.move
             await move(self.transport, socket, self.remaining, taken, self.changed())
         client.fed_by(self)
-        self.sink = client.write
+        self.sink = write or client.write
         while not self.complete:
             if self.failure is not None:
                 raise self.failure

@@ -36,6 +36,7 @@ class Incoming:
         "peer",
         "status",
         "target",
+        "writes",
     )
 
     def __init__(self, peer: Connection) -> None:
@@ -43,7 +44,7 @@ class Incoming:
         message = peer.message
         self.method, self.target, self.headers = message.method, message.path, message.headers
         self.has_body = peer.body is not EMPTY_PAYLOAD
-        self.status = 0
+        self.status = self.writes = 0
         self.ended = self._chunked = self._ends_by_close = self._invited = False
         self.counted = UNCOUNTED
 
@@ -131,6 +132,7 @@ class Incoming:
         size = sum(map(len, parts))
         if size:
             self.counted.value += size
+            self.writes += 1
             self._send([b"%x\r\n" % size, *parts, b"\r\n"] if self._chunked else parts)
 
     def pass_on(self, data: bytes) -> None:

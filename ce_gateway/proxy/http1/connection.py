@@ -15,7 +15,7 @@ from aiohttp.http_exceptions import LineTooLong
 from aiohttp.http_parser import HttpRequestParserPy
 from aiohttp.web_protocol import MAX_MSG_QUEUE_SIZE, RequestPayloadError, _ErrInfo
 
-from ce_gateway.errors import Refusal
+from ce_gateway.errors import REFUSAL, Refusal
 from ce_gateway.flow import Response
 from ce_gateway.proxy.headers import Origin
 from ce_gateway.proxy.http1.splice import Splicer
@@ -331,6 +331,7 @@ class Connection(web.RequestHandler):
             assert isinstance(response.body, bytes)
             head = (
                 f"HTTP/1.1 {response.status} {response.reason}\r\nConnection: close\r\n"
+                f"{REFUSAL}: {response.headers[REFUSAL]}\r\n"
                 f"Content-Type: application/json\r\nContent-Length: {len(response.body)}\r\n\r\n"
             )
             self.transport.write(head.encode() + response.body)

@@ -67,6 +67,8 @@ class _Receipt(msgspec.Struct, rename="camel"):
     block_hash: Data
     block_number: Quantity
     logs: list[_Log]
+    gas_used: Quantity
+    effective_gas_price: Quantity
 
 
 def redeem_calldata(ticket: Ticket) -> bytes:
@@ -188,7 +190,8 @@ class EthereumChain(Chain):
             return None
         transfer = self._contract(BROKER), [TRANSFER]
         logs = [log for log in found.logs if (log.address, log.topics[:1]) == transfer]
-        return Receipt(found.status == 1, final, sum(int.from_bytes(log.data) for log in logs))
+        paid = sum(int.from_bytes(log.data) for log in logs)
+        return Receipt(found.status == 1, final, paid, found.gas_used * found.effective_gas_price)
 
     async def close(self) -> None:
         """The HTTP client is the caller's."""

@@ -110,6 +110,7 @@ class Receipt(NamedTuple):
     final: bool
     #: What a redemption really paid, which can be less than the face value.
     paid: int
+    gas_cost: int = 0
 
 
 class Chain(ABC):

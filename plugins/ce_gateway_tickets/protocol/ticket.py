@@ -79,9 +79,11 @@ def win_prob_for(face_value: int, ev_ceiling: int, price: int, unit: Unit) -> in
     most = min(ev_ceiling * M // face_value, M - 1)
     if unit == "seconds":
         # With larger tickets, payments are so far apart that losing one ends the session.
-        return min(most, SECONDS_PER_TICKET * price * M // face_value)
-    # Whole tickets add up to the fee and a sliver of a wei. A sliver short would cost another.
+        price *= SECONDS_PER_TICKET
+    # Whole tickets add up to that and a sliver of a wei. A sliver short would cost another.
     needed = -(-price * M // face_value)
+    if needed == M and unit == "seconds":
+        needed -= 1  # No ticket is certain to win.
     count = -(-needed // most)
     return -(-needed // count)
 

@@ -96,7 +96,9 @@ def read_batch(
         text = "the ticket parameters were not issued for this manifest"
         raise Refusal(403, text, reason="wrong_params")
     price = payment.expected_price
-    quoted = (price.pricePerUnit, price.pixelsPerUnit) == (terms.price, 1)
+    # A challenge asks for less than a fixed price when the payer has some of it in its balance.
+    least = 1 if terms.unit == "fixed" else terms.price
+    quoted = price.pixelsPerUnit == 1 and least <= price.pricePerUnit <= terms.price
     _require(quoted, "wrong_price", "expected_price is not the quoted price")
     message = segment_message(terms.manifest_id, segment.hash)
     signed = len(segment.hash) == 32 and recover(message, segment.sig) == payment.sender

@@ -5,6 +5,7 @@ import logging
 import time
 from contextlib import suppress
 from decimal import Decimal
+from fractions import Fraction
 from math import ceil
 
 import msgspec
@@ -13,7 +14,7 @@ from aiohttp import web
 from ce_gateway import Flow, Price, Refusal, hookimpl
 from ce_gateway.gateway import Gateway
 from ce_gateway.money import decimal_text
-from ce_gateway.payments import Payment, Quote, Terms, payment_url
+from ce_gateway.payments import Payment, Quote, Terms, missing, payment_url
 from ce_gateway.routing import json_response, read_json
 from ce_gateway.store import Transaction
 from ce_gateway_tickets.chain.interface import ChainUnavailable, Funds, Head
@@ -52,6 +53,7 @@ class Rail:
     ) -> None:
         assert gateway.orchestrator is not None
         self._orchestrator = gateway.orchestrator
+        self._store = gateway.store
         self._settings = settings
         self._chain, self._rate = network
         self._issuer = issuer
@@ -89,19 +91,24 @@ class Rail:
         )
 
     @hookimpl
+    def rail_rate(self, rail: str) -> Fraction | None:
+        return self._rate.wei_per_usd() if rail == RAIL else None
+
+    @hookimpl
     def advertise_price(self, price: Price) -> dict[str, object]:
         usd = Decimal(decimal_text(price.usd, 36))
         info = {"price": self._wei(price), "currency": "wei", "unit": price.unit, "price_usd": usd}
         return {"price_info": info}
 
     @hookimpl
-    def payment_challenge(self, flow: Flow, quote: Quote) -> dict[str, object]:
+    async def payment_challenge(self, flow: Flow, quote: Quote) -> dict[str, object]:
         wei = self._wei(quote.price)
         try:
             payer = parse_address(flow.request.headers.get(wire.PAYER, ""))
         except ValueError:
             return {"error": f"payment required; for tickets, send your address in {wire.PAYER}"}
-        return self._challenge(quote.issue(RAIL, wei, checksummed(payer)))
+        terms = quote.issue(RAIL, wei, checksummed(payer))
+        return self._challenge(terms, await quote.missing(terms, terms.holder))
 
     async def refresh_payment(self, request: web.BaseRequest) -> web.Response:
         asked = await read_json(request, _Refresh)
@@ -114,7 +121,7 @@ class Rail:
         terms = await self._orchestrator.terms(RAIL, asked.manifest_id, payer)
         if terms is None:
             raise Refusal(404, "this payer has no such manifest", reason="unknown_manifest")
-        return json_response(self._challenge(terms))
+        return json_response(self._challenge(terms, await missing(self._store, terms, payer)))
 
     @hookimpl
     async def accept_payment(self, flow: Flow, quote: Quote) -> Payment | None:
@@ -160,7 +167,13 @@ class Rail:
         proof = f"{params.rand_hash.hex()} {nonces:x}"
         amount = worth(params.face_value, params.win_prob, count)
         return Payment(
-            terms, terms.holder, amount, proof, update=update, reply=reply, on_credit=on_credit
+            terms,
+            checksummed(sender),
+            amount,
+            proof,
+            update=update,
+            reply=reply,
+            on_credit=on_credit,
         )
 
     def _wei(self, price: Price, too_dear: int = 503) -> int:
@@ -193,8 +206,8 @@ class Rail:
         full = len(self._winners.open) >= self._settings.max_winners
         return "tickets.max_winners winners await redemption" if full else None
 
-    def _challenge(self, terms: Terms) -> dict[str, object]:
-        head = self._head(inactive=502)
+    def _challenge(self, terms: Terms, asked: int) -> dict[str, object]:
+        head, terms = self._head(inactive=502), msgspec.structs.replace(terms, price=asked)
         return self._body(terms, *self._issuer.issue(terms, head, int(time.time())))
 
     def _body(

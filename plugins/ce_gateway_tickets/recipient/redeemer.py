@@ -20,7 +20,7 @@ from ce_gateway.gateway import Gateway
 from ce_gateway.store import Transaction
 from ce_gateway_tickets.chain.interface import Chain, Head, Redeem, Reverted
 from ce_gateway_tickets.protocol.keys import Sender
-from ce_gateway_tickets.recipient.settler import Settler, name
+from ce_gateway_tickets.recipient.settler import Settler, name, receipt_of
 from ce_gateway_tickets.recipient.winners import Superseded, Winner, Winners, reveal
 from ce_gateway_tickets.settings import TicketSettings
 
@@ -88,11 +88,13 @@ class Redeemer(Settler):
             if not receipt.final:
                 return False
             if receipt.succeeded:
-                await self._end(winner, "confirmed", paid=receipt.paid, attempts=(attempt,))
+                await self._end(
+                    winner, "confirmed", receipt.gas_cost, paid=receipt.paid, attempts=(attempt,)
+                )
             elif winner.reverts + 1 >= MAX_REVERTS:
-                await self._end(winner, "reverted")
+                await self._end(winner, "reverted", receipt.gas_cost)
             else:
-                await self._requeue(winner, reverts=1)
+                await self._requeue(winner, reverts=1, gas=receipt.gas_cost)
             return True
         # A node can count a transaction a little before it shows the receipt.
         if self._has_waited(winner):
@@ -170,6 +172,12 @@ class Redeemer(Settler):
         if winner.state != "submitted":
             await self._change(winner, state="submitted")
 
-    async def _requeue(self, winner: Winner, reverts: int = 0) -> None:
+    async def _requeue(self, winner: Winner, reverts: int = 0, gas: int = 0) -> None:
         log.warning("%s was not redeemed by its transaction, and is queued again", name(winner))
-        await self._change(winner, state="queued", attempts=(), reverts=winner.reverts + reverts)
+        await self._change(
+            winner,
+            receipt_of(winner, 0, gas),
+            state="queued",
+            attempts=(),
+            reverts=winner.reverts + reverts,
+        )

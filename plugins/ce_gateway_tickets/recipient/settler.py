@@ -4,15 +4,17 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from time import monotonic
-from typing import get_args
+from typing import Any, get_args
 
 from msgspec.structs import replace
 
 from ce_gateway import hookimpl
 from ce_gateway.gateway import Gateway
+from ce_gateway.payments import record_receipt
 from ce_gateway.store import Transaction
 from ce_gateway_tickets.chain.interface import Chain, ChainUnavailable, Head, Reverted
 from ce_gateway_tickets.protocol.keys import checksummed
+from ce_gateway_tickets.recipient.batch import RAIL
 from ce_gateway_tickets.recipient.winners import Outcome, Superseded, Winner, Winners
 
 log = logging.getLogger(__name__)
@@ -95,8 +97,10 @@ class Settler(ABC):
             await self._end(winner, "expired")
         return expired
 
-    async def _end(self, winner: Winner, outcome: Outcome, **fields: object) -> None:
-        winner = await self._change(winner, None, state=outcome, **fields)
+    async def _end(self, winner: Winner, outcome: Outcome, gas: int = 0, **fields: Any) -> None:
+        # The contract pays us, whoever sends a ticket.
+        paid = winner.ticket.params.face_value if outcome == "used" else fields.get("paid", 0)
+        winner = await self._change(winner, receipt_of(winner, paid, gas), state=outcome, **fields)
         self._chain.forget_funds()
         self._outcomes[outcome].value += 1
         self._paid.value += winner.paid
@@ -120,3 +124,11 @@ class Settler(ABC):
 
 def name(winner: Winner) -> str:
     return f"winner 0x{winner.ticket.hash.hex()[:16]} from {checksummed(winner.ticket.sender)}"
+
+
+def receipt_of(winner: Winner, paid: int, gas: int) -> Callable[[Transaction], None] | None:
+    """What puts a transaction's result into the accounts."""
+    payer, reference = checksummed(winner.ticket.sender), f"0x{winner.ticket.hash.hex()}"
+    return (
+        (lambda tx: record_receipt(tx, RAIL, payer, paid, gas, reference)) if paid or gas else None
+    )

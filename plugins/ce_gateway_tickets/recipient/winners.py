@@ -10,9 +10,12 @@ from typing import Literal
 import msgspec
 
 from ce_gateway import ConfigError, Refusal
-from ce_gateway.store import Transaction
+from ce_gateway.payments import Unsettled
+from ce_gateway.store import Store, Transaction
 from ce_gateway_tickets.chain.interface import Head, Signed
+from ce_gateway_tickets.protocol.keys import checksummed
 from ce_gateway_tickets.protocol.ticket import Params, Ticket
+from ce_gateway_tickets.recipient.batch import RAIL
 from ce_gateway_tickets.recipient.issuer import TOKEN_LIFETIME
 
 FORMAT = 1
@@ -130,3 +133,9 @@ class Winners:
             tx.put(key, msgspec.json.encode(left))
         else:
             tx.delete(key)
+
+
+async def unsettled(store: Store, chain_name: str) -> list[Unsettled]:
+    stored = (await store.scan(Winners(chain_name).open_space)).values()
+    tickets = (decode_winner(each).ticket for each in stored)
+    return [Unsettled(RAIL, checksummed(each.sender), each.params.face_value) for each in tickets]

@@ -86,7 +86,7 @@ def test_tickets_fit_any_price():
         live, fixed = (win_prob_for(face_value, ceiling, price, u) for u in ("seconds", "fixed"))
         assert 0 < live < M and 0 < fixed < M
         ev = Fraction(face_value * live, M)
-        assert 0 <= min(ceiling, 2 * price) - ev < Fraction(1, 10**20)
+        assert ev <= ceiling and abs(round(2 * price / ev) * ev - 2 * price) < Fraction(1, 10**20)
         ev = Fraction(face_value * fixed, M)
         count = ceil(price / ev)
         assert ev <= ceiling and count * ev - price < Fraction(1, 10**20)

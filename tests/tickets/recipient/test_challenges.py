@@ -33,7 +33,7 @@ async def test_a_request_with_no_usable_address_gets_an_error_and_no_challenge(d
     for headers in ({}, half, {wire.PAYER: "0x12"}, {wire.PAYER: "0x" + "g" * 40}):
         response = await dev.ask(headers)
         assert response.status == 402
-        assert list(await response.json()) == ["error"]
+        assert list(await response.json()) == ["error", "unit", "price_usd"]
     lower = await dev.payer.challenged(await dev.ask({wire.PAYER: dev.payer.address.lower()}))
     assert (await dev.ask(lower.pay())).status == 200
 

@@ -4,10 +4,10 @@ import asyncio
 import base64
 import random
 import time
-from fractions import Fraction
 
 import pytest
 
+from ce_gateway.payments.balances import all_balances
 from ce_gateway_tickets.chain.interface import Funds
 from ce_gateway_tickets.protocol import wire
 from ce_gateway_tickets.protocol import wire_pb2 as pb
@@ -25,8 +25,7 @@ def edited(headers, name, edit):
 
 
 async def credited(orch):
-    earned = await orch.gateway.store.get("earned/tickets/echo") or b"0"
-    return Fraction(earned.decode())
+    return sum(each.paid_in for each in (await all_balances(orch.gateway.store)).values())
 
 
 async def test_one_ticket_buys_one_fixed_call_and_the_app_sees_no_payment(world, app):
@@ -97,7 +96,8 @@ async def test_a_batch_counts_whole_or_not_at_all_in_any_order(dev):
 async def test_a_top_up_answers_with_its_challenge(dev):
     await dev.open()
     challenge = await dev.session()
-    assert await (await dev.top_up(challenge, challenge.pay())).json() == challenge.body
+    reply = await (await dev.top_up(challenge, challenge.pay())).json()
+    assert len(reply) == 4 and reply.items() <= challenge.body.items()
 
 
 async def test_a_payment_cannot_move_to_another_runner_session_or_payer(dev):

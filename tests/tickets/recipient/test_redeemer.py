@@ -200,7 +200,7 @@ async def test_a_reverted_redemption_is_tried_again(ethereum):
 async def test_a_redemption_whose_nonce_was_taken_is_signed_anew(ethereum):
     await stuck(ethereum, tickets={"fee_bump_after": "1s"})
     ours = await ethereum.chain.prepare(ethereum.key, Fund(1, 0), 0)
-    rival = ethereum.chain._sign(ethereum.key, Fund(1, 0), 0, ours.gas, 10**12, 10**12)
+    rival = await ethereum.chain._sign(ethereum.key, Fund(1, 0), 0, ours.gas, 10**12, 10**12)
     await ethereum.chain.send(rival)
     (settled,) = await eventually(ethereum.settled, within=60)
     assert (settled.paid, settled.attempts[0].nonce) == (FACE, 1)

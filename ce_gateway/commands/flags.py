@@ -1,41 +1,17 @@
-"""For a plugin's subcommands."""
+"""The flags that name a configuration."""
 
-import asyncio
-import gc
-import logging
-import resource
-import signal
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import click
-import uvloop
 
 from ce_gateway.config import Config, load_config
 from ce_gateway.errors import ConfigError
-from ce_gateway.gateway import Gateway
 from ce_gateway.plugins.loader import Plugins
-from ce_gateway.runtime import logs
 from ce_gateway.settings import sources
-from ce_gateway.store import Store, StoreUnavailable
-from ce_gateway.store.local import LocalStore
 
-__all__ = [
-    "Flag",
-    "config_flags",
-    "config_option",
-    "read_config",
-    "read_store",
-    "run_async",
-    "serve",
-]
-
-log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 C = TypeVar("C", bound=Callable[..., Any])
 
 _PLUGIN_HELP = "A plugin file or folder. May be repeated."
@@ -127,61 +103,3 @@ def _setting(text: str) -> tuple[str, str]:
     if not equals or not all(key.strip().split(".")):
         raise click.UsageError(f'--set "{text}": write SECTION.KEY=VALUE, such as log.level=debug')
     return key.strip(), value.strip()
-
-
-def run_async(work: Coroutine[Any, Any, T]) -> T:
-    return uvloop.run(work)
-
-
-async def read_store(config: Config, *spaces: str) -> dict[str, bytes]:
-    """These spaces' entries by name, while a gateway may be running. Raises `ConfigError`."""
-    # Never started, so it takes no lock and listens nowhere.
-    gateway = Gateway(config)
-    store: Store | None = None
-    try:
-        store = await gateway.hooks.open_store.first(gateway=gateway)
-        store = store or LocalStore.read_only(config.core.data_dir)
-        return {
-            name: value for space in spaces for name, value in (await store.scan(space)).items()
-        }
-    except StoreUnavailable:
-        raise ConfigError((store and store.fault) or "the shared store is unavailable") from None
-    finally:
-        if store is not None:
-            await store.close()
-
-
-def serve(config: Config, ready: Callable[[Gateway], None] | None = None) -> None:
-    """Run a gateway until SIGTERM or SIGINT. A second signal cuts the drain short."""
-    logs.configure(config.core.log.level, config.core.log.format == "json")
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    run_async(_serve(config, ready))
-
-
-async def _serve(config: Config, ready: Callable[[Gateway], None] | None) -> None:
-    signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
-
-    async def until_stopped(gateway: Gateway) -> None:
-        while await signals.get() == signal.SIGHUP:
-            await gateway.reload()
-
-    async with Gateway(config) as gateway:
-        for role, url in gateway.urls.items():
-            log.info("%s is listening on %s", role, url)
-        log.info("the gateway is ready")
-        if ready is not None:
-            ready(gateway)
-        # What start-up made is there for good, so full collections need not walk it.
-        gc.freeze()
-        # Requests leave few cycles, and each young collection walks all that are in flight.
-        gc.set_threshold(5000)
-        await until_stopped(gateway)
-        log.info("draining for up to %g s", config.core.shutdown_timeout)
-        waits = [asyncio.create_task(each) for each in (gateway.drain(), until_stopped(gateway))]
-        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-        for wait in waits:
-            wait.cancel()

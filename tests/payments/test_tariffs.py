@@ -5,21 +5,21 @@ import pytest
 
 from ce_gateway import Price
 from ce_gateway.money import decimal_text, exact
-from ce_gateway.payments import meter
+from ce_gateway.payments.tariffs import BySecond, Served
 
 
-def test_the_meter_agrees_with_debiting_each_second():
+def test_a_price_by_the_second_agrees_with_debiting_each_as_it_begins():
     chance = random.Random(1)
     for _ in range(500):
-        price, start = chance.randint(1, 50), chance.randint(0, 10**6)
-        credited = Fraction(chance.randint(0, 5000), chance.randint(1, 7))
-        now = start + chance.randint(0, 200_000)
-        balance, second = credited, 0
-        while start + (second + 1) * 1000 <= now and balance >= price:
-            balance, second = balance - price, second + 1
-        assert meter.charged(start, now, credited, price) == credited - balance
-        ran_out = start + (second + 1) * 1000 <= now
-        assert (meter.runs_out_at(start, credited, price) <= now) == ran_out
+        price, elapsed = chance.randint(1, 50), chance.randint(1, 200_000)
+        held = Fraction(chance.randint(0, 5000), chance.randint(1, 7))
+        left, second = held, 0
+        while second * 1000 < elapsed and left >= price:
+            left, second = left - price, second + 1
+        tariff = BySecond(price, Fraction(1, 4))
+        charge = tariff.charge(Served.ALL, elapsed, held)
+        assert (charge.amount, charge.usd) == (held - left, second * 10**18 // 4)
+        assert (tariff.runs_out_at(0, held) <= elapsed) == ((second + 1) * 1000 <= elapsed)
 
 
 def test_prices_are_exact_and_round_up_after_dividing():

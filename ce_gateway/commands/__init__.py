@@ -1,0 +1,23 @@
+"""For a plugin's subcommands."""
+
+from ce_gateway.commands.admin import admin_session, ask_admin
+from ce_gateway.commands.flags import Flag, config_flags, config_option, read_config
+from ce_gateway.commands.serving import run_async, serve
+from ce_gateway.commands.stores import looking_on, read_store
+from ce_gateway.commands.tables import print_table
+from ce_gateway.errors import DataDirInUse
+
+__all__ = [
+    "DataDirInUse",
+    "Flag",
+    "admin_session",
+    "ask_admin",
+    "config_flags",
+    "config_option",
+    "looking_on",
+    "print_table",
+    "read_config",
+    "read_store",
+    "run_async",
+    "serve",
+]

@@ -1,0 +1,50 @@
+"""A running gateway's admin listener, as a command uses it."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import aiohttp
+
+from ce_gateway.config import Config
+from ce_gateway.errors import ConfigError
+from ce_gateway.routing import encode_json, parse_json
+from ce_gateway.settings import Address, read_text
+from ce_gateway.settings.core import ADMIN_TOKEN_FILE, AdminSettings
+
+
+def admin_url(config: Config) -> str:
+    admin = config.core.admin or AdminSettings.model_validate({})
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(admin.listen.host, admin.listen.host)
+    return f"{admin.scheme}://{Address(host, admin.listen.port)}"
+
+
+@asynccontextmanager
+async def admin_session(config: Config) -> AsyncIterator[aiohttp.ClientSession]:
+    """Takes paths such as `/api/charges`, and sends the token. A fault is a `ConfigError`."""
+    try:
+        token = read_text(config.core.data_dir / ADMIN_TOKEN_FILE).strip()
+    except ValueError as error:
+        raise ConfigError(f"{error}; run the gateway with [admin], and give its --config") from None
+    url, headers = admin_url(config), {"Authorization": f"Bearer {token}"}
+    connector = aiohttp.TCPConnector(ssl=config.core.proxy.client_tls())
+    try:
+        async with aiohttp.ClientSession(url, connector=connector, headers=headers) as http:
+            yield http
+    except (aiohttp.ClientError, TimeoutError) as error:
+        cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
+        raise ConfigError(
+            f"no admin API at {url} ({cause}); is the gateway running, with an [admin] section?"
+        ) from None
+
+
+async def ask_admin(config: Config, method: str, path: str, body: object = None) -> Any:
+    """The answer's JSON. A refusal is a `ConfigError` with its text."""
+    data = None if body is None else encode_json(body)
+    async with admin_session(config) as http, http.request(method, path, data=data) as response:
+        if response.content_type != "application/json":
+            raise ConfigError(f"{admin_url(config)} is not a gateway's admin listener")
+        answer = parse_json(await response.read())
+    if not response.ok:
+        raise ConfigError(answer["error"])
+    return answer

@@ -1,0 +1,59 @@
+"""Running the event loop, and a gateway on it."""
+
+import asyncio
+import gc
+import logging
+import resource
+import signal
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import uvloop
+
+from ce_gateway.config import Config
+from ce_gateway.gateway import Gateway
+from ce_gateway.runtime import logs
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+def run_async(work: Coroutine[Any, Any, T]) -> T:
+    return uvloop.run(work)
+
+
+def serve(config: Config, ready: Callable[[Gateway], None] | None = None) -> None:
+    """Run a gateway until SIGTERM or SIGINT. A second signal cuts the drain short."""
+    logs.configure(config.core.log.level, config.core.log.format == "json")
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    run_async(_serve(config, ready))
+
+
+async def _serve(config: Config, ready: Callable[[Gateway], None] | None) -> None:
+    signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+
+    async def until_stopped(gateway: Gateway) -> None:
+        while await signals.get() == signal.SIGHUP:
+            await gateway.reload()
+
+    async with Gateway(config) as gateway:
+        for role, url in gateway.urls.items():
+            log.info("%s is listening on %s", role, url)
+        log.info("the gateway is ready")
+        if ready is not None:
+            ready(gateway)
+        # What start-up made is there for good, so full collections need not walk it.
+        gc.freeze()
+        # Requests leave few cycles, and each young collection walks all that are in flight.
+        gc.set_threshold(5000)
+        await until_stopped(gateway)
+        log.info("draining for up to %g s", config.core.shutdown_timeout)
+        waits = [asyncio.create_task(each) for each in (gateway.drain(), until_stopped(gateway))]
+        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        for wait in waits:
+            wait.cancel()

@@ -1,0 +1,87 @@
+"""Payments that a rail collects late, once the app has answered well.
+
+The attempt is stored first. So a crash, or an answer that never comes, leaves a record for the
+rail's `settle` to follow up, and money that did move reaches the payer's balance.
+"""
+
+import logging
+
+import msgspec
+
+from ce_gateway.errors import Refusal
+from ce_gateway.payments import earnings, holds
+from ce_gateway.payments.balances import balance_of
+from ce_gateway.payments.sale import Sale
+from ce_gateway.payments.types import NotCollected
+from ce_gateway.runtime.tasks import shielded
+from ce_gateway.store import Store, Transaction
+
+log = logging.getLogger(__name__)
+
+SPACE = "collection"
+
+
+class Attempt(msgspec.Struct, frozen=True):
+    """`time` is Unix milliseconds, and `note` is the payment's."""
+
+    id: str
+    rail: str
+    payer: str
+    amount: int
+    time: int
+    request_id: str
+    note: str
+
+
+async def collect(store: Store, sale: Sale) -> None:
+    """Raises `NotCollected`, or a 503 if the outcome is unknown. It outlasts the client."""
+    if sale.opening.uncollected:
+        await shielded(_collect(store, sale))
+
+
+async def _collect(store: Store, sale: Sale) -> None:
+    # Once it may have moved money, the proof must not be let in again.
+    payment, sale.proof = sale.payment, ""
+    assert payment.collect is not None
+    rail, amount = payment.terms.rail, int(payment.amount)
+    name, now = sale.key.partition("/")[2], earnings.now_ms()
+    attempt = Attempt(name, rail, payment.payer, amount, now, sale.request_id, payment.note)
+    await store.transact(lambda tx: tx.put(f"{SPACE}/{name}", msgspec.json.encode(attempt)))
+    try:
+        collected = await payment.collect()
+    except NotCollected:
+        await store.transact(lambda tx: resolve_attempt(tx, attempt, None))
+        raise
+    except Exception as error:
+        log.warning("%s: it is unknown whether a payment was collected: %s", rail, error)
+        text = "it is not yet known whether the payment went through; if so, it is in your balance"
+        raise Refusal(503, text, reason="collection_unknown") from None
+
+    def hold_it(tx: Transaction) -> None:
+        resolve_attempt(tx, attempt, collected.reference)
+        balance, hold = balance_of(tx, rail, payment.payer), holds.load(tx, sale.key)
+        if hold is not None and (held := sale.tariff.opening_hold(balance.available, 0)):
+            hold.reference = collected.reference
+            holds.grow(tx, sale.key, hold, balance, held)
+
+    await store.transact(hold_it)
+    sale.collected = collected.headers
+
+
+def resolve_attempt(tx: Transaction, attempt: Attempt, reference: str | None) -> None:
+    """With a reference, the money has arrived. Only the first answer for an attempt counts."""
+    if tx.get(key := f"{SPACE}/{attempt.id}") is None:
+        return
+    tx.delete(key)
+    if reference is not None:
+        balance = balance_of(tx, attempt.rail, attempt.payer)
+        balance.paid_in += attempt.amount
+        balance.save(tx)
+        earnings.record_receipt(tx, attempt.rail, attempt.payer, attempt.amount, 0, reference)
+
+
+async def open_attempts(store: Store, rail: str) -> list[Attempt]:
+    """Those whose outcome is unknown, oldest first. The newest may still be under way."""
+    stored = (await store.scan(SPACE)).values()
+    attempts = (msgspec.json.decode(each, type=Attempt) for each in stored)
+    return sorted((each for each in attempts if each.rail == rail), key=lambda each: each.time)

@@ -1,0 +1,99 @@
+"""Spends a proof, once. Each function runs inside the transaction that credits it."""
+
+import hashlib
+from fractions import Fraction
+
+import msgspec
+
+from ce_gateway.errors import Refusal
+from ce_gateway.money import Terms
+from ce_gateway.payments import earnings
+from ce_gateway.payments.types import Credit, Payment
+from ce_gateway.store import Transaction
+
+#: Replay guards outlast what they guard, in case the wall clock steps back.
+CLOCK_MARGIN = 600
+MAX_SHORT = 8
+#: Follows each proof that fell short, in the list of those that a manifest has taken.
+_SHORT = b"~"
+
+
+def digest(payment: Payment) -> str:
+    """Empty for a payment that only says who the payer is."""
+    if not payment.proof and not payment.amount:
+        return ""
+    text = f"{payment.terms.rail}\0{payment.source or payment.payer}\0{payment.proof}"
+    return hashlib.blake2b(text.encode(errors="surrogateescape"), digest_size=20).hexdigest()
+
+
+def spend(tx: Transaction, payment: Payment) -> Credit:
+    """Guard against a repeat, keep the rail's records, and return what it is worth."""
+    for key, keep_until in payment.replay_keys.items():
+        if tx.get(key) is not None:
+            raise _replay()
+        tx.put(key, b"", None if keep_until is None else keep_until + CLOCK_MARGIN)
+    updated = payment.update(tx) if payment.update else None
+    worth = payment.amount if updated is None else updated
+    credit = worth if isinstance(worth, Credit) else Credit(worth, worth)
+    if not all(isinstance(each, int | Fraction) and each >= 0 for each in credit):
+        raise TypeError("a payment's amount must be an int or a Fraction, and not negative")
+    for key, value in payment.records.items():
+        tx.put(key, value)
+    return credit
+
+
+def admit(tx: Transaction, payment: Payment, proof: str, app: str) -> Credit | None:
+    """Take the first payment for new work. None means that it was spent before, and not served."""
+    terms = payment.terms
+    if not proof:
+        return spend(tx, payment)
+    unserved = tx.get(f"unserved/{proof}")
+    if unserved is None:
+        # This refusal comes before the rail's own rules. The time that those take may depend on
+        # what the payer must not learn, such as whether a ticket won.
+        _spend_manifest(tx, terms, proof)
+        return spend(tx, payment)
+    tx.delete(f"unserved/{proof}")
+    if not (tx.get(_manifest_key(terms)) or b"").endswith(proof.encode()):
+        _spend_manifest(tx, terms, proof)
+    if not unserved:
+        return None
+    # Format 1 kept the fee here, where it is now in the balance.
+    fee = msgspec.json.decode(unserved, type=Terms).price
+    earnings.uncarry(tx, terms.rail, app, fee)
+    return Credit(fee, fee)
+
+
+def leave_unserved(tx: Transaction, terms: Terms, proof: str) -> None:
+    """Let the same paid request in once more, to spend the balance that it has made."""
+    if proof:
+        tx.put(f"unserved/{proof}", b"", terms.expires_at + CLOCK_MARGIN)
+
+
+def leave_open(tx: Transaction, terms: Terms, proof: str) -> None:
+    """The proof fell short, so its manifest takes another, a few times."""
+    spent_by = tx.get(key := _manifest_key(terms)) if proof else None
+    if spent_by and len(spent_by) < MAX_SHORT * len(proof):
+        tx.put(key, spent_by + _SHORT, terms.expires_at + CLOCK_MARGIN)
+
+
+def is_spent(tx: Transaction, terms: Terms) -> bool:
+    return not (tx.get(_manifest_key(terms)) or _SHORT).endswith(_SHORT)
+
+
+def _spend_manifest(tx: Transaction, terms: Terms, proof: str) -> None:
+    spent_by = tx.get(key := _manifest_key(terms)) or b""
+    if proof.encode() in spent_by:
+        raise _replay()
+    if spent_by and not spent_by.endswith(_SHORT):
+        raise Refusal(402, "this manifest has already been used", reason="manifest_spent")
+    tx.put(key, spent_by + proof.encode(), terms.expires_at + CLOCK_MARGIN)
+
+
+def _manifest_key(terms: Terms) -> str:
+    # In time order, so that a group of commits touches few pages of the store.
+    return f"manifest/{terms.expires_at}:{terms.manifest_id}"
+
+
+def _replay() -> Refusal:
+    return Refusal(403, "this payment has already been used", reason="replay")
