@@ -1,0 +1,48 @@
+"""Customers, over the admin API."""
+
+from urllib.parse import unquote
+
+from aiohttp import web
+
+from ce_gateway.routing import Router, json_response, parse_json, read_body
+from ce_gateway_customers.accounts import Accounts
+
+_PRIVATE = {"Cache-Control": "no-store"}
+
+
+class CustomersApi:
+    def __init__(self, api: Router, accounts: Accounts) -> None:
+        self._accounts = accounts
+        api.add("POST", "/api/customers", self.add_customer)
+        api.add("GET", "/api/customers", self.list_customers)
+        api.add("GET", "/api/customers/{who}", self.show_customer)
+        api.add("DELETE", "/api/customers/{who}", self.revoke_customer)
+        api.add("POST", "/api/customers/{who}/credit", self.credit_customer)
+        api.add("POST", "/api/customers/{who}/limit", self.limit_customer)
+        api.add("POST", "/api/customers/{who}/rekey", self.rekey_customer)
+
+    async def add_customer(self, request: web.BaseRequest) -> web.Response:
+        body = parse_json(await read_body(request))
+        return json_response(await self._accounts.add(body), headers=_PRIVATE)
+
+    async def list_customers(self, request: web.BaseRequest) -> web.Response:
+        return json_response(await self._accounts.page(request.query.get("next", "")))
+
+    async def show_customer(self, request: web.BaseRequest, who: str) -> web.Response:
+        return json_response(await self._accounts.show(unquote(who)))
+
+    async def revoke_customer(self, request: web.BaseRequest, who: str) -> web.Response:
+        return json_response(await self._accounts.revoke(unquote(who)))
+
+    async def credit_customer(self, request: web.BaseRequest, who: str) -> web.Response:
+        body = parse_json(await read_body(request))
+        if isinstance(body, dict) and "Idempotency-Key" in request.headers:
+            body.setdefault("reference", request.headers["Idempotency-Key"])
+        return json_response(await self._accounts.credit(unquote(who), body))
+
+    async def limit_customer(self, request: web.BaseRequest, who: str) -> web.Response:
+        body = parse_json(await read_body(request))
+        return json_response(await self._accounts.limit(unquote(who), body))
+
+    async def rekey_customer(self, request: web.BaseRequest, who: str) -> web.Response:
+        return json_response(await self._accounts.rekey(unquote(who)), headers=_PRIVATE)

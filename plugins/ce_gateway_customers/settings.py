@@ -1,0 +1,19 @@
+"""The `[customers]` section."""
+
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from ce_gateway.settings import Amount, Section, written
+
+
+class CustomerSettings(Section):
+    min_top_up: Amount = written("0.01")
+    max_top_up: Amount = written("1000")
+    max_customers: int = Field(100_000, ge=1)
+
+    @model_validator(mode="after")
+    def _top_ups_are_possible(self) -> Self:
+        if not 0 < self.min_top_up <= self.max_top_up:
+            raise ValueError("min_top_up must be more than zero, and at most max_top_up")
+        return self

@@ -1,0 +1,60 @@
+"""`POST /top-up?usd=N`: a payment on another rail buys credit for a key, or a new key."""
+
+from fractions import Fraction
+
+from aiohttp import web
+
+from ce_gateway import Refusal
+from ce_gateway.gateway import Gateway
+from ce_gateway.money import decimal_text
+from ce_gateway.payments import balance_of
+from ce_gateway.routing import json_response
+from ce_gateway.store import Transaction
+from ce_gateway_customers import records
+from ce_gateway_customers.accounts import usd_text
+from ce_gateway_customers.keys import Keys, confirmed, key_in
+from ce_gateway_customers.rail import TOP_UP
+from ce_gateway_customers.records import RAIL, Limits
+from ce_gateway_customers.settings import CustomerSettings
+
+
+class TopUp:
+    def __init__(self, gateway: Gateway, settings: CustomerSettings, keys: Keys) -> None:
+        assert gateway.orchestrator is not None
+        self._sell = gateway.orchestrator.sell
+        self._store, self._hooks = gateway.store, gateway.hooks
+        self._settings = settings
+        self._keys = keys
+
+    async def top_up(self, request: web.BaseRequest) -> web.Response:
+        if len(self._hooks.accept_payment.implementations) < 2:
+            text = "no rail is on to pay for a top-up; ask the operator for credit"
+            raise Refusal(404, text, reason="no_rail")
+        usd, most = self._amount(request), self._settings.max_customers
+        # Whatever can be refused is refused before any money moves.
+        if (key := key_in(request.headers)) is not None:
+            customer, fresh = await self._keys.current_owner(key), {}
+        else:
+            await self._store.transact(lambda tx: records.require_room(tx, most))
+            fresh = {"key": records.new_key()}
+            customer = records.new_customer("", fresh["key"], Limits())
+
+        def deliver(tx: Transaction) -> dict[str, str]:
+            if fresh:
+                records.insert(tx, customer, most)
+            else:
+                confirmed(tx, customer)
+            records.credit(tx, customer.id, usd, TOP_UP)
+            balance = usd_text(balance_of(tx, RAIL, customer.id).available)
+            return {"id": customer.id, **fresh, "balance_usd": balance}
+
+        answer, headers = await self._sell(request, TOP_UP, usd, deliver)
+        return json_response(answer, headers=headers)
+
+    def _amount(self, request: web.BaseRequest) -> Fraction:
+        least, most = self._settings.min_top_up, self._settings.max_top_up
+        given = request.query.getall("usd", ())
+        if len(given) != 1 or not least <= (usd := records.dollars(given[0], "usd")) <= most:
+            text = f"give ?usd= once, from {decimal_text(least, 18)} to {decimal_text(most, 18)}"
+            raise Refusal(400, text, reason="bad_amount")
+        return usd

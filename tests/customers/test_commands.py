@@ -1,0 +1,49 @@
+import json
+
+from tests.customers.shop import bearer
+from tests.support.process import GatewayProcess, run_command
+from tests.support.programs import free_port
+
+
+async def test_the_commands_work_with_or_without_a_gateway_and_survive_a_kill(
+    stack, tmp_path, app, http, store_sections
+):
+    settings = {
+        "sidecar": {"app": app.url, "price": "0.25", "unit": "fixed"},
+        "orchestrator": {"listen": "127.0.0.1:0"},
+        "admin": {"listen": f"127.0.0.1:{free_port()}"},
+        "customers": {},
+    }
+    env = {
+        f"CE_GATEWAY_CLUSTER__{k.upper()}": v for k, v in store_sections.get("cluster", {}).items()
+    }
+    process = GatewayProcess(tmp_path / "seller", settings, env=env)
+    stack.push_async_callback(process.kill)
+
+    async def customer(*arguments, status=0):
+        code, out, err = await run_command(
+            "customer", *arguments, "--config", process.file, env=env
+        )
+        assert code == status, err
+        return err if status else out.strip()
+
+    async def call():
+        return (await http.get(f"{process.urls['orchestrator']}/a", headers=bearer(key))).status
+
+    name = "Ada [b]/é?"
+    key = await customer("add", name, "--credit", "0.1")
+    await process.start()
+    assert await call() == 402
+    assert "1.1" in await customer("credit", name, "1", "--reference", "7")
+    await process.kill()
+    await process.start()
+    assert "no change" in await customer("credit", name, "1", "--reference", "7")
+    assert await call() == 200
+    assert name in await customer("limit", name, "--apps", "x, y")
+    assert await call() == 403
+    await customer("revoke", name)
+    assert await call() == 401
+    assert "no customer" in await customer("revoke", "bob", status=2)
+    (listed,) = json.loads(await customer("list", "--json"))["customers"]
+    assert (listed["balance_usd"], listed["limits"]["apps"]) == ("0.85", ["x", "y"])
+    assert key not in process.log
