@@ -1,4 +1,4 @@
-"""Moves events from the outbox to Kafka, at least once."""
+"""Moves events from where they wait to Kafka, at least once."""
 
 import asyncio
 import logging
@@ -8,13 +8,15 @@ import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Protocol
 
 from aiokafka import AIOKafkaProducer
 
 from ce_gateway.gateway import Gateway
-from ce_gateway_kafka.metrics import KafkaMetrics
-from ce_gateway_kafka.outbox import Event, Outbox
-from ce_gateway_kafka.settings import KafkaSettings
+from ce_gateway.store import StoreUnavailable
+from ce_gateway_kafka.broker import Broker
+from ce_gateway_kafka.metrics import RelayMetrics
+from ce_gateway_kafka.outbox import Event
 
 log = logging.getLogger(__name__)
 
@@ -23,18 +25,23 @@ WRITE_TIMEOUT = 5.0
 MAX_RETRY_DELAY = 30.0
 
 
+class Source(Protocol):
+    async def oldest(self) -> list[Event]: ...
+    async def remove(self, batch: Sequence[Event]) -> None: ...
+
+
 def _partition(key: bytes, partitions: Sequence[int], available: Sequence[int]) -> int:
     return sorted(partitions)[zlib.crc32(key) % len(partitions)]
 
 
 class Relay:
     def __init__(
-        self, gateway: Gateway, outbox: Outbox, settings: KafkaSettings, metrics: KafkaMetrics
+        self, gateway: Gateway, outbox: Source, broker: Broker, topic: str, metrics: RelayMetrics
     ) -> None:
-        self._protect = partial(gateway.protect, *settings.connection.address)
+        self._protect = partial(gateway.protect, *broker.address)
         self._outbox = outbox
-        self._broker = settings.connection
-        self._topic = settings.topic
+        self._broker = broker
+        self._topic = topic
         self._producer: AIOKafkaProducer | None = None
         self._started = self._failing = False
         self._metrics = metrics
@@ -46,8 +53,8 @@ class Relay:
             await self._protect()
         delay = POLL_INTERVAL
         while True:
-            # The outbox reports its own faults, and is tried again at the usual pace.
-            with suppress(sqlite3.Error):
+            # Each source reports its own faults, and is tried again at the usual pace.
+            with suppress(sqlite3.Error, StoreUnavailable):
                 await self._drain()
             await asyncio.sleep(delay if self._failing else POLL_INTERVAL)
             delay = min(delay * 2, MAX_RETRY_DELAY) if self._failing else POLL_INTERVAL
@@ -56,7 +63,7 @@ class Relay:
         """Send what is left if Kafka is well: a container's disk may not outlive it."""
         # Start-up may have failed because the events are for another signer, broker or topic.
         if self._started and not self._failing:
-            with suppress(TimeoutError, sqlite3.Error):
+            with suppress(TimeoutError, sqlite3.Error, StoreUnavailable):
                 async with asyncio.timeout(WRITE_TIMEOUT):
                     await self._drain()
         await self._disconnect()

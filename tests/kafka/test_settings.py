@@ -55,6 +55,14 @@ def test_a_bad_setting_says_what_to_change(settings, advice):
     assert "s3cret" not in str(caught.value)
 
 
-def test_kafka_needs_a_signer():
+def test_kafka_needs_a_signer_or_an_orchestrator():
     with pytest.raises(ConfigError, match=r"add \[signer\]"):
         load_config(None, {"kafka": {"broker": "a", "topic": "t"}})
+
+
+def test_charges_have_a_topic_of_their_own():
+    assert kafka_settings().topic_of_charges == "events-charges"
+    with pytest.raises(ConfigError, match="must differ"):
+        kafka_settings(charges_topic="events")
+    with pytest.raises(ConfigError, match=r"kafka\.topic: is required"):
+        kafka_settings(topic=None)
