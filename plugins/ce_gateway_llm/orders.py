@@ -1,0 +1,169 @@
+"""Reads a request, bounds what it can use, and rewrites it so that the app keeps to that."""
+
+import re
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Raw
+
+from ce_gateway_llm.catalog import Catalog, Model
+from ce_gateway_llm.fields import Fields
+from ce_gateway_llm.routes import CHAT, Route
+
+#: What a chat template may add to the bytes of a request, in tokens.
+TEMPLATE_TOKENS = 512
+#: Hardly any text has longer tokens, so more bytes than this allows cannot fit the model.
+MAX_TOKEN_BYTES = 16
+BYTES_PER_TOKEN = 4
+TOKENS_PER_ATTACHMENT = 1000
+MAX_LIMIT = 2**31 - 1
+MAX_PROMPTS = 128
+
+_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict")
+_CHOICES = ("n", "n_cmpl", "best_of")
+#: Names of what the request's bytes do not bound: media, stored prompts, templates and searches.
+_UNBOUNDED = re.compile(
+    rb'"(?:(?:input_)?(?:image|audio|video|file)(?:s|_url|_data|_embeds|_id)?|document'
+    rb"|multimodal_data|prompt_embeds|previous_response_id|conversation|item_reference"
+    rb'|(?:chat_)?template|mcp(?:_servers)?|(?:web|file)_search\w{0,30})"',
+    re.IGNORECASE,
+)
+#: An escaped letter could hide one of those names.
+_ESCAPED_LETTER = re.compile(rb"\\u00[4-7]")
+_ATTACHMENT = re.compile(rb'"(?:data:[\w/\\.+-]{1,80};base64,)?[\w+/=\\]{1000,}+')
+_ONE_PROMPT = re.compile(rb"[^\[]|\[[\d\s,]*+\]")
+#: Counts a list's items up to a limit, and passes over the rest without building them.
+_first_items = msgspec.json.Decoder(
+    msgspec.defstruct(
+        "Items", [(f"item{n}", Raw, Raw()) for n in range(MAX_PROMPTS + 1)], array_like=True
+    )
+).decode
+
+
+class Order(NamedTuple):
+    route: Route
+    model: Model
+    body: bytes
+    #: The most tokens that the call can use.
+    max_input: int
+    max_output: int
+    #: Whether the request for usage is ours, so that the client must not get its answer.
+    hides_usage: bool
+
+    def estimated_input(self) -> int:
+        start = self.body[: self.max_input * MAX_TOKEN_BYTES]
+        text, attachments = _ATTACHMENT.subn(b"", start)
+        tokens = -(-len(text) // BYTES_PER_TOKEN) + attachments * TOKENS_PER_ATTACHMENT
+        return min(tokens, self.max_input)
+
+
+def read_order(body: bytes, route: Route, catalog: Catalog, app: str) -> Order:
+    """Raises a `Refusal` that names the field."""
+    fields = Fields(body)
+    model = _model(fields, route, catalog, app)
+    if fields.get("background", bool):
+        raise fields.bad("background", "is not offered, since its usage is reported too late")
+    if "response_fields" in fields.values:
+        raise fields.bad("response_fields", "is not offered, since it can hide the usage")
+    prompts, max_output, hides_usage = _prompts(fields, route), 0, False
+    if route.limit:
+        choices = _choices(fields, model, prompts)
+        max_output = _clamp(fields, route, model) * choices
+        # Some servers count the prompt again for each choice.
+        max_input = _input_bound(fields, body, model) * choices
+        if fields.get("stream", bool) and route.asks_for_usage:
+            # A free call has no meter to take the event out again.
+            hides_usage = bool(model.largest_hold) and _ask_for_usage(fields)
+    elif prompts == 1:
+        max_input = _input_bound(fields, body, model)
+    elif len(body) <= model.max_batch:
+        # The quotes and the comma around each text pay for its special tokens.
+        unbounded = _has_unbounded(body, len(body))
+        max_input = (
+            model.max_batch if unbounded else min(len(body) + TEMPLATE_TOKENS, model.max_batch)
+        )
+    else:
+        raise fields.bad("input", f"a batch may have {model.max_batch} bytes at most; split it")
+    return Order(route, model, fields.encoded(), max_input, max_output, hides_usage)
+
+
+def _model(fields: Fields, route: Route, catalog: Catalog, app: str) -> Model:
+    if name := fields.get("model", str):
+        model = catalog.find(app, name)
+    elif route.needs_model or len(models := catalog.of(app)) != 1:
+        raise fields.bad("model", "is required; /v1/models lists those that are for sale")
+    else:
+        (model,) = models
+    if route.limit and not model.generates:
+        raise fields.bad("model", f'"{model.name}" is sold only for embeddings')
+    fields.values["model"] = model.name
+    return model
+
+
+def _prompts(fields: Fields, route: Route) -> int:
+    count = 1
+    for name in route.batches:
+        if (raw := fields.raw(name)) is not None and not _ONE_PROMPT.match(memoryview(raw)):
+            items: Any = _first_items(raw)
+            count = max(count, sum(map(bool, msgspec.structs.astuple(items))))
+    return count
+
+
+def _choices(fields: Fields, model: Model, prompts: int) -> int:
+    most, choices = model.settings.max_choices, 1
+    if prompts > most:
+        raise fields.bad("prompt", f"may be a list of {most} at most")
+    for name in _CHOICES:
+        if name in fields.values and (count := fields.get(name, int)) is not None:
+            if not 1 <= count * prompts <= most:
+                raise fields.bad(name, f"must be from 1 to {most // prompts}")
+            choices = max(choices, count)
+    return choices * prompts
+
+
+def _clamp(fields: Fields, route: Route, model: Model) -> int:
+    """Set every name of the output limit to the lowest, since servers differ on which one wins."""
+    places = [(fields, name) for name in _LIMITS if name in fields.values]
+    if route.limit == "num_predict":
+        places.append((fields.inner("options"), route.limit))
+    limit = model.max_output
+    for holder, name in places:
+        # -1 and -2 are how llama.cpp and Ollama say "no limit".
+        if (asked := holder.get(name, int)) is not None and asked not in (-1, -2):
+            if not 1 <= asked <= MAX_LIMIT:
+                raise holder.bad(name, f"must be from 1 to {model.max_output}")
+            limit = min(limit, asked)
+    for holder, name in places:
+        holder.values[name] = limit
+    if route is CHAT:
+        fields.values.pop("max_tokens", None)
+        fields.values[model.settings.chat_limit_name] = limit
+    elif route.limit != "num_predict":
+        fields.values[route.limit] = limit
+    return limit
+
+
+def _input_bound(fields: Fields, body: bytes, model: Model) -> int:
+    """A token is at least one byte."""
+    most_bytes = (model.max_input + TEMPLATE_TOKENS) * MAX_TOKEN_BYTES
+    # In Responses, `prompt` names one that the app has stored.
+    is_stored = (prompt := fields.raw("prompt")) is not None and memoryview(prompt)[0] == ord("{")
+    if is_stored or _has_unbounded(body, most_bytes):
+        return model.max_input
+    if len(body) > most_bytes:
+        raise fields.bad("body", f"has far more text than the model's {model.max_input} tokens")
+    return min(len(body) + TEMPLATE_TOKENS, model.max_input)
+
+
+def _has_unbounded(body: bytes, within: int) -> bool:
+    return bool(_UNBOUNDED.search(body, 0, within) or _ESCAPED_LETTER.search(body, 0, within))
+
+
+def _ask_for_usage(fields: Fields) -> bool:
+    """Says whether the client had not."""
+    options = fields.inner("stream_options")
+    if options.get("include_usage", bool):
+        return False
+    options.values.pop("continuous_usage_stats", None)
+    options.values["include_usage"] = True
+    return True

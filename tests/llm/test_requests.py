@@ -1,0 +1,205 @@
+"""What is let through to the app, in what form, and what is refused."""
+
+import asyncio
+import io
+import json
+import re
+from fractions import Fraction
+
+import anthropic
+import openai
+import pytest
+from yarl import URL
+
+from ce_gateway import ConfigError
+from ce_gateway.gateway import load_config
+from tests.customers.shop import bearer
+from tests.llm.prices import CHAT, PRICES
+from tests.support.books import Rail, paying, settled_books
+
+LARGEST = Fraction(2048 * 13 + 100 * 41, 10**8)
+
+
+def held(answer):
+    return Fraction(int(answer.headers["Gateway-Hold"]), 10**18)
+
+
+async def test_every_name_of_the_output_limit_is_clamped(selling, script):
+    reasoner = PRICES | {"chat_limit_name": "max_completion_tokens"}
+    seller = await selling(models={"m": PRICES, "o": reasoner})
+    for path, sent, forwarded in [
+        (CHAT, {}, {"max_tokens": 100}),
+        (CHAT, {"max_tokens": None}, {"max_tokens": 100}),
+        (CHAT, {"max_completion_tokens": 5}, {"max_completion_tokens": 5, "max_tokens": 5}),
+        (CHAT, {"max_tokens": 5, "n_predict": -1}, {"max_tokens": 5, "n_predict": 5}),
+        (CHAT, {"model": "o", "max_tokens": 999}, {"model": "o", "max_completion_tokens": 100}),
+        (CHAT, {"model": "m:latest", "top_p": 0.1}, {"top_p": 0.1, "max_tokens": 100}),
+        ("/v1/responses", {"stream": True}, {"stream": True, "max_output_tokens": 100}),
+        ("/api/chat", {"options": {"seed": 1}}, {"options": {"seed": 1, "num_predict": 100}}),
+        ("/api/generate", {"options": {"num_predict": -2}}, {"options": {"num_predict": 100}}),
+        ("/infill", {"n_predict": 10**6}, {"n_predict": 100}),
+        ("/v1/embeddings", {"input": ["a", "b"]}, {"input": ["a", "b"]}),
+    ]:
+        assert (await seller.post(path, sent)).status == 200
+        headers, body = script.requests[-1]
+        assert json.loads(body) == {"model": "m", **forwarded}
+        assert (headers["Accept-Encoding"], "Authorization" in headers) == ("identity", False)
+
+
+async def test_bad_input_gets_a_400_that_names_the_field_and_costs_nothing(selling, script):
+    seller = await selling(llm={"max_request": "1MB"})
+    many = {f"k{n}": 0 for n in range(300)}
+    for path, body, field in [
+        *((CHAT, text, "body") for text in (b"", b"{", b"[]", b'{"model": "m"} x', b'{"\xff": 1}')),
+        (CHAT, b'{"model": "m", "a": %s}' % (b"[" * 100_000), "body"),
+        (CHAT, {"a": "a" * 10**6}, "body"),
+        (CHAT, {"a": "a" * 10**5}, "body"),
+        (CHAT, b"{}", "model"),
+        (CHAT, {"model": ["m"]}, "model"),
+        (CHAT, b'{"model": "m", "mod\\u0065l": "dear"}', "model"),
+        (CHAT, {"Model": "dear"}, "Model"),
+        (CHAT, {"max_to\u212aens": 10**6}, "max_to\u212aens"),
+        (CHAT, many, "k255"),
+        *((CHAT, {"max_tokens": n}, "max_tokens") for n in (0, -5, 1.5, "9", True, 10**30, 1e300)),
+        *((CHAT, {name: 2}, name) for name in ("n", "n_cmpl", "best_of")),
+        (CHAT, {"n": 0}, "n"),
+        (CHAT, {"stream": "yes"}, "stream"),
+        (CHAT, {"stream": True, "stream_options": []}, "stream_options"),
+        ("/v1/completions", {"prompt": ["a", "b"]}, "prompt"),
+        ("/v1/completions", {"prompt": [[1], [2]]}, "prompt"),
+        ("/v1/embeddings", {"input": ["a"] * 1000}, "input"),
+        ("/v1/responses", {"background": True}, "background"),
+        ("/completion", {"response_fields": ["content"]}, "response_fields"),
+        ("/api/chat", {"options": {"Num_Predict": -1}}, "Num_Predict"),
+        ("/api/chat", {"options": {"num_predict": 0}}, "options.num_predict"),
+    ]:
+        answer = await seller.post(path, body)
+        error = (await answer.json())["error"]
+        text = error if path.startswith("/api/") else error["message"]
+        assert (answer.status, text.partition(": ")[0]) == (400, field), text
+    assert (script.requests, await seller.charges()) == ([], [])
+
+
+async def test_the_hold_is_the_worst_case(selling):
+    seller = await selling(models={"m": PRICES, "n": PRICES | {"max_choices": 4}})
+    text = b'{"model": "m", "max_tokens": 7}'
+    assert held(await seller.post(CHAT, text)) == Fraction((len(text) + 512) * 13 + 7 * 41, 10**8)
+    for path, body in [
+        (CHAT, {"messages": [{"content": [{"type": "image_url", "image_url": {"url": "a"}}]}]}),
+        (CHAT, b'{"model": "m", "messages": [{"\\u0069mages": ["a"]}]}'),
+        ("/v1/responses", {"previous_response_id": "a"}),
+        ("/v1/responses", {"prompt": {"id": "a"}}),
+    ]:
+        assert held(await seller.post(path, body)) == LARGEST
+    four = {"model": "n", "prompt": ["a" * 2000] * 2, "n": 2}
+    assert held(await seller.post("/v1/completions", four)) == 4 * LARGEST
+
+
+async def test_an_image_of_20_mb_arrives_whole(selling, script):
+    seller, image = await selling(), "data:image/png;base64," + "A" * (20 * 2**20 * 4 // 3)
+    ask = {"model": "m", "messages": [{"content": [{"image_url": {"url": image}}]}]}
+    assert (await seller.post(CHAT, io.BytesIO(json.dumps(ask).encode()))).status == 200
+    assert json.loads(script.requests[0][1])["messages"] == ask["messages"]
+    assert (await seller.charges())[0]["usage"]["input_tokens"] == pytest.approx(1020, abs=20)
+
+
+@pytest.mark.parametrize(("key", "status"), [("sk-ce-0", 401), ("sk-other", 401), ("", 402)])
+async def test_a_stranger_is_refused_before_its_body_is_read(selling, key, status):
+    url = URL((await selling()).url)
+    reader, writer = await asyncio.open_connection(url.host, url.port)
+    head = f"POST {CHAT} HTTP/1.1\r\nHost: a\r\nContent-Length: 20000000\r\n"
+    writer.write((head + f"X-Api-Key: {key}\r\n" * bool(key) + "\r\n").encode())
+    assert int((await reader.readline()).split()[1]) == status
+    writer.close()
+
+
+async def test_only_the_model_list_health_and_priced_routes_are_open(selling, script, http):
+    rule = {"paths": ["/v1/images"], "price": "0.5", "unit": "fixed"}
+    models = {"m": PRICES, "elsewhere": PRICES | {"apps": ["another"]}}
+    seller = await selling(models=models, pricing={"rules": [rule]})
+    for method, path in [
+        ("POST", "/api/pull"),
+        ("DELETE", "/api/delete"),
+        ("GET", "/slots"),
+        ("POST", "/health"),
+        ("GET", CHAT),
+        ("POST", f"{CHAT}/"),
+        ("POST", CHAT.upper()),
+    ]:
+        answer = await http.request(method, seller.url + path, headers=bearer(seller.secret))
+        assert (answer.status, answer.headers["Gateway-Refusal"]) == (403, "not_for_sale")
+    assert (await seller.post(CHAT, {"model": "elsewhere"})).status == 404
+    (listed,) = (await (await http.get(f"{seller.url}/v1/models")).json())["data"]
+    assert (listed["id"], listed["pricing"]) == ("m", PRICES)
+    assert (await (await http.get(f"{seller.url}/api/tags")).json())["models"] == [listed]
+    assert await (await http.get(f"{seller.url}/v1/models/m")).json() == listed
+    assert script.requests == []
+    assert (await http.get(f"{seller.url}/health")).status == 200
+    assert (await seller.post("/v1/images", {})).status == 200
+    assert [each["usd"] for each in await seller.charges()] == ["0.5"]
+
+
+async def test_the_official_clients_understand_refusals(selling, stack):
+    seller = await selling(models={"m": PRICES, "dear": PRICES}, usd="0.00001")
+    limited = await seller.key(name="bob", models=["m"], requests_per_minute=1)
+    assert (await seller.post(CHAT, {}, bearer(limited))).status == 200
+    for key, model, status, kind, words in [
+        ("sk-ce-wrong", "m", 401, "authentication_error", "API key"),
+        (seller.secret, "m", 402, "billing_error", r"needs 0\.0000\d+ USD, .* is 0\.00001 USD"),
+        (limited, "dear", 403, "permission_error", "only for the models m"),
+        (limited, "other", 404, "not_found_error", "not for sale"),
+        (limited, "m", 429, "rate_limit_error", "1 requests a minute"),
+    ]:
+        ask, options = (
+            {"model": model, "messages": [], "max_tokens": 9},
+            {"api_key": key, "max_retries": 0},
+        )
+        async with openai.AsyncOpenAI(base_url=f"{seller.url}/v1", **options) as client:
+            with pytest.raises(openai.APIStatusError) as refused:
+                await client.chat.completions.create(**ask)
+        error = refused.value
+        assert (error.status_code, error.code) == (
+            status,
+            error.response.headers["Gateway-Refusal"],
+        )
+        assert re.search(words, error.body["message"])
+        async with anthropic.AsyncAnthropic(base_url=seller.url, **options) as client:
+            with pytest.raises(anthropic.APIStatusError) as refused:
+                await client.messages.create(**ask)
+        assert (refused.value.status_code, refused.value.body["error"]["type"]) == (status, kind)
+
+
+async def test_another_rail_is_asked_for_the_hold_and_keeps_its_change(selling, script, http):
+    script.answers("application/json", b'{"usage": {"prompt_tokens": 0, "completion_tokens": 2}}')
+    cent = {"usd_per_million_input": 0, "usd_per_million_output": 10**4, "max_output_tokens": 50}
+    seller = await selling(Rail(), models={"m": cent})
+    ((record,),) = [e["runners"] for e in await (await http.get(f"{seller.url}/discovery")).json()]
+    assert (record["cents"], record["llm"]["m"]["usd_per_million_output"]) == (50, "10000")
+    ask = {"max_tokens": 20}
+    challenge = await (await seller.post(CHAT, ask, bearer("unused"))).json()
+    assert (challenge["unit"], challenge["asked"]) == ("usage", 20)
+    assert (await seller.post(CHAT, ask, paying(20, manifest=challenge["manifest"]))).status == 200
+    assert (await settled_books(seller))["test", "alice"].available == 18
+
+
+async def test_other_apps_are_left_alone_and_a_free_session_is_no_way_round(orchestrator):
+    llm = {"apps": ["chat"], "models": {"m": PRICES}}
+    orch = await orchestrator(sections={"customers": {}, "llm": llm})
+    await orch.register(mode="single-shot")
+    await orch.register(runner_id="r2", app="chat")
+    assert (await orch.call("/api/pull")).status == 200
+    assert (await orch.try_reserve("r2")).status == 403
+
+
+@pytest.mark.parametrize(
+    ("llm", "advice"),
+    [
+        ({"models": {"m": PRICES}}, "no payment rail"),
+        ({}, "models: is required"),
+        ({"models": {"m": {"usd_per_million_input": "1e-13"}}}, "a million tokens"),
+        ({"apps": ["a"], "models": {"m": PRICES | {"apps": ["b"]}}}, "to llm.apps"),
+    ],
+)
+def test_a_bad_setting_says_what_to_change(llm, advice):
+    with pytest.raises(ConfigError, match=advice):
+        load_config(None, {"sidecar": {"app": "http://127.0.0.1:9"}, "llm": llm})

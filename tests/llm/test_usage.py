@@ -1,0 +1,218 @@
+"""Answers in the forms that other servers give, and streams that end badly."""
+
+import asyncio
+import itertools
+import json
+import random
+
+import aiohttp
+import pytest
+
+from ce_gateway_llm import readers, tallies
+from tests.llm.prices import CHAT, used
+from tests.support.orchestrator import metric
+from tests.support.waiting import eventually
+
+SSE, LINES, JSON = "text/event-stream", "application/x-ndjson", "application/json"
+DONE = b"data: [DONE]\n\n"
+
+
+def wire(kind, value):
+    text = json.dumps(value).encode()
+    return {SSE: b"data: %s\n\n", LINES: b"%s\n", JSON: b"%s"}[kind] % text
+
+
+def delta(text, **more):
+    return {"choices": [{"delta": {"content": text}}], "usage": None, **more}
+
+
+def counts(prompt, output, **more):
+    return {"prompt_tokens": prompt, "completion_tokens": output, **more}
+
+
+FINISH = {"choices": [{"delta": {}, "finish_reason": "stop"}]}
+USAGE = {"choices": [], "usage": counts(10, 7, prompt_tokens_details={"cached_tokens": 4})}
+START = {
+    "type": "message_start",
+    "message": {
+        "usage": {
+            "input_tokens": 3,
+            "cache_creation_input_tokens": 2,
+            "cache_read_input_tokens": 4,
+            "output_tokens": 1,
+        }
+    },
+}
+TEXT = {"type": "content_block_delta", "delta": {"text": "a"}}
+ERROR = {"error": {"message": "no memory"}}
+#: The request of these tests comes to about this much, and the exact figure is not the point.
+GUESS = pytest.approx(15, abs=10)
+
+ANSWERS = {
+    "cached tokens are part of OpenAI's input": (CHAT, JSON, [USAGE], (6, 4, 7), False),
+    "and the same in a stream": (CHAT, SSE, [delta("a"), FINISH, USAGE], (6, 4, 7), False),
+    "a reported zero": (CHAT, JSON, [delta("abc", usage=counts(0, 0))], (0, 0, 0), False),
+    "usage that the model wrote": (
+        CHAT,
+        SSE,
+        [USAGE, delta("\n\n" + json.dumps(USAGE)), USAGE],
+        (6, 4, 7),
+        False,
+    ),
+    "running totals": (
+        CHAT,
+        SSE,
+        [delta("a", usage=counts(9, n)) for n in (2, 5)],
+        (9, 0, 5),
+        True,
+    ),
+    "Ollama's zeros": (
+        "/v1/completions",
+        SSE,
+        [{"choices": [{"text": "a", "finish_reason": "stop"}], "usage": counts(0, 0)}],
+        (GUESS, 0, 1),
+        True,
+    ),
+    "only timings": (
+        CHAT,
+        SSE,
+        [delta("a"), FINISH | {"timings": {"prompt_n": 2, "cache_n": 3, "predicted_n": 4}}],
+        (2, 3, 4),
+        False,
+    ),
+    "no usage in a stream": (
+        CHAT,
+        SSE,
+        [delta(""), delta("a"), delta("b"), FINISH],
+        (GUESS, 0, 2),
+        True,
+    ),
+    "no usage in an answer": (CHAT, JSON, [delta("a" * 40)], (GUESS, 0, 10), True),
+    "negative usage": (CHAT, JSON, [delta("a", usage=counts(-9, -9))], (GUESS, 0, 1), True),
+    "an error before any output": (CHAT, SSE, [delta(""), ERROR], (0, 0, 0), False),
+    "an error after some": (CHAT, SSE, [delta("a"), ERROR], (GUESS, 0, 1), True),
+    "an error with the status 200": (CHAT, JSON, [ERROR], (0, 0, 0), False),
+    "cached tokens are on top of Anthropic's input": (
+        "/v1/messages",
+        SSE,
+        [
+            START,
+            TEXT,
+            {"type": "message_delta", "usage": {"input_tokens": None, "output_tokens": 6}},
+        ],
+        (5, 4, 6),
+        False,
+    ),
+    "Anthropic's error": (
+        "/v1/messages",
+        SSE,
+        [START, {"type": "error", **ERROR}],
+        (0, 0, 0),
+        False,
+    ),
+    "a failed response": (
+        "/v1/responses",
+        SSE,
+        [
+            {"type": "response.output_text.delta"},
+            {"type": "response.failed", "response": {"usage": None}},
+        ],
+        (GUESS, 0, 1),
+        True,
+    ),
+    "Ollama's chat": (
+        "/api/chat",
+        LINES,
+        [{"message": {"content": "a"}}, {"done": True, "prompt_eval_count": 8, "eval_count": 2}],
+        (8, 0, 2),
+        False,
+    ),
+    "a zero that Ollama leaves out": (
+        "/api/generate",
+        JSON,
+        [{"response": "a", "done": True, "eval_count": 2}],
+        (0, 0, 2),
+        False,
+    ),
+    "Ollama's embeddings": ("/api/embed", JSON, [{"prompt_eval_count": 8}], (8, 0, 0), False),
+    "Ollama's error": ("/api/chat", LINES, [{"error": "no memory"}], (0, 0, 0), False),
+}
+
+
+@pytest.mark.parametrize("name", ANSWERS)
+async def test_an_answer_passes_unchanged_and_is_charged_for_its_usage(selling, script, name):
+    path, kind, events, expected, estimated = ANSWERS[name]
+    script.answers(kind, *(chunks := [wire(kind, each) for each in events]))
+    seller = await selling()
+    assert await (await seller.post(path, {})).read() == b"".join(chunks)
+    (entry,) = await seller.charges()
+    assert (used(entry), entry["estimated"]) == (expected, estimated)
+    admin = seller.http, seller.urls["admin"]
+    assert (await metric(*admin, "estimated_charges_total") or 0) == estimated
+    assert (await metric(*admin, "llm_tokens_total") or 0) == sum(used(entry))
+
+
+@pytest.mark.parametrize("newline", [b"\n", b"\r\n"])
+def test_the_usage_event_is_taken_out_wherever_the_chunks_are_cut(newline):
+    kept = [
+        b": ping\n\n",
+        wire(SSE, delta("é")),
+        b'event: x\ndata: {"choices":\ndata: [{"text": "a"}]}\n\n',
+    ]
+    whole = b"".join([*kept, wire(SSE, USAGE), DONE]).replace(b"\n", newline)
+    rng = random.Random(1)
+    for count in [0, len(whole) - 1, *[3] * 1000]:
+        cuts = [0, *sorted(rng.sample(range(1, len(whole)), count)), len(whole), len(whole)]
+        reader = readers.Events(tally := tallies.OpenAI(), drops_usage=True)
+        passed = b"".join(reader.feed(whole[a:b]) for a, b in itertools.pairwise(cuts))
+        assert passed == b"".join([*kept, DONE]).replace(b"\n", newline)
+        assert (tally.input, tally.output, tally.deltas, tally.is_final) == (10, 7, 2, True)
+
+
+async def test_the_client_gets_only_the_events_that_it_asked_for(selling, script):
+    script.answers(SSE, first := wire(SSE, delta("a")), wire(SSE, USAGE), DONE)
+    seller = await selling()
+    assert await (await seller.post(CHAT, {"stream": True})).read() == first + DONE
+    assert json.loads(script.requests[0][1])["stream_options"] == {"include_usage": True}
+    assert used((await seller.charges())[0]) == (6, 4, 7)
+
+
+@pytest.mark.parametrize(
+    ("events", "then", "expected"),
+    [
+        ([START, TEXT, TEXT], "hang", (5, 4, 2)),
+        ([START], "hang", (5, 4, 1)),
+        ([START, TEXT, TEXT], "break", (5, 4, 2)),
+        ([START], "break", (0, 0, 0)),
+    ],
+)
+async def test_a_stream_that_is_cut_short(selling, script, events, then, expected):
+    script.answers(SSE, *(chunks := [wire(SSE, each) for each in events]), then=then)
+    seller = await selling()
+    answer = await seller.post("/v1/messages", {"stream": True})
+    assert await answer.content.readexactly(len(b"".join(chunks))) == b"".join(chunks)
+    if then == "break":
+        with pytest.raises(aiohttp.ClientPayloadError):
+            await answer.read()
+    answer.close()
+    await script.gone.wait()
+    (entry,) = await seller.charges()
+    assert (used(entry), entry["estimated"]) == (expected, any(expected))
+
+
+async def test_leaving_before_the_answer_costs_the_input(selling, script):
+    script.answers(JSON, then="hang")
+    seller = await selling()
+    call = asyncio.ensure_future(seller.post(CHAT, {"messages": [{"content": "a" * 400}]}))
+    await eventually(lambda: script.requests)
+    call.cancel()
+    (entry,) = await seller.charges()
+    assert (used(entry), entry["estimated"]) == ((pytest.approx(115, abs=5), 0, 0), True)
+
+
+async def test_a_charge_never_passes_its_hold(selling, script):
+    script.answers(JSON, wire(JSON, {"usage": counts(10**9, 10**9)}))
+    seller = await selling()
+    hold = (await seller.post(CHAT, {})).headers["Gateway-Hold"]
+    assert (await seller.charges())[0]["amount"] == hold
+    assert await metric(seller.http, seller.urls["admin"], "llm_over_hold_total") == 1
