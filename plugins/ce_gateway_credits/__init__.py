@@ -1,6 +1,7 @@
 """CE credits: channel receipts as payment, and the formats and client that they need."""
 
 from ce_gateway import ConfigError, hookimpl
+from ce_gateway.demo import Scene
 from ce_gateway.gateway import Config, Gateway
 from ce_gateway.payments import Unsettled
 from ce_gateway.settings import Section
@@ -11,6 +12,20 @@ from ce_gateway_credits.settings import CreditSettings
 @hookimpl
 def declare_settings() -> dict[str, type[Section]]:
     return {"credits": CreditSettings}
+
+
+@hookimpl(optionalhook=True)
+def declare_wallets() -> list[object]:
+    from ce_gateway_credits.wallet.kind import CREDITS
+
+    return [CREDITS]
+
+
+@hookimpl
+def declare_demo() -> list[Scene]:
+    from ce_gateway_credits.wallet.scene import paid_in_credits
+
+    return [paid_in_credits]
 
 
 @hookimpl

@@ -10,10 +10,13 @@ from ce_gateway import Refusal
 from ce_gateway.routing import parse_json, read_answer
 
 MAX_ANSWER = 1 << 20
-# What an orchestrator says when a request got no further than itself. `reason` will not do: a
-# forgotten session has none, and an app's own 404 may well have one.
-_RUNNER_DOWN = ("the runner is unknown", "the runner is not ready", "the app cannot be reached")
-_SESSION_OVER = ("the session has ended: ", "the session is unknown", "the proxy is unknown")
+REFUSAL = "Gateway-Refusal"
+TOKEN, MANIFEST = "Gateway-Balance-Token", "Gateway-Manifest"
+BALANCE, HOLD, SECONDS_LEFT = "Gateway-Balance", "Gateway-Hold", "Gateway-Seconds-Left"
+RETRY_SECONDS = 0.5
+# The reasons for which a request got no further than the orchestrator.
+_RUNNER_DOWN = ("unknown_runner", "runner_down", "upstream_unreachable")
+_SESSION_OVER = ("session_ended", "unknown_session", "unknown_proxy")
 
 
 class NoAnswer(Refusal):
@@ -26,7 +29,17 @@ class NoAnswer(Refusal):
 
 class Answer(NamedTuple):
     status: int
+    headers: Mapping[str, str]
     body: bytes
+
+    @property
+    def refusal(self) -> str:
+        """A gateway's reason. Empty for an app's answer, and for any of an older seller's."""
+        return self.headers.get(REFUSAL, "")
+
+    def number(self, header: str) -> int | None:
+        text = self.headers.get(header, "")
+        return int(text) if text.isascii() and text.isdecimal() and len(text) < 80 else None
 
     @property
     def json(self) -> Any:
@@ -41,21 +54,27 @@ class Answer(NamedTuple):
 
     @property
     def error(self) -> str:
+        """For people to read."""
         error = self.fields.get("error")
         error = error.get("message") if isinstance(error, dict) else error
-        return error[:500] if isinstance(error, str) else f"status {self.status}"
+        return error[:1000] if isinstance(error, str) else f"status {self.status}"
 
     @property
     def runner_down(self) -> bool:
-        return self.error.startswith(_RUNNER_DOWN)
+        return self.refusal in _RUNNER_DOWN
 
     @property
     def session_over(self) -> bool:
-        return self.error.startswith(_SESSION_OVER)
+        return self.refusal in _SESSION_OVER
 
 
 def origin(url: str) -> str:
     return str(URL(url).origin()).lower()
+
+
+def base_of(url: str) -> str:
+    """The orchestrator's base path, from one of its URLs for a runner or a session."""
+    return url.rpartition("/apps/")[0] or url
 
 
 async def call(
@@ -79,7 +98,7 @@ async def call(
             timeout=aiohttp.ClientTimeout(total=seconds, ceil_threshold=seconds + 1),
         ) as response:
             try:
-                return Answer(response.status, await read_answer(response, limit))
+                return Answer(response.status, response.headers, await read_answer(response, limit))
             except ValueError:
                 raise NoAnswer(
                     f"{origin(url)} answered with over {limit} bytes", sent=True

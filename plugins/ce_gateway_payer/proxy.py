@@ -2,59 +2,74 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from time import monotonic
 
 from aiohttp import web
+from multidict import MultiMapping
+from pydantic import BaseModel
 
-from ce_gateway import Refusal, Response, hookimpl
+from ce_gateway import ConfigError, Refusal, Response, hookimpl
 from ce_gateway.forwarding import Exchange, Target, UpstreamFailed, split_target
 from ce_gateway.gateway import Gateway
-from ce_gateway_credits.wire import HEADERS
 from ce_gateway_payer.access import require_local
-from ce_gateway_payer.budget import Budget, Unsuitable
-from ce_gateway_payer.control import MAX_ANSWER, Answer
-from ce_gateway_payer.runners import Runner, Runners
+from ce_gateway_payer.control import MANIFEST, MAX_ANSWER, TOKEN, Answer
+from ce_gateway_payer.privacy import Credentials, PlainHttp
+from ce_gateway_payer.runners import Runner, Runners, purpose_of
 from ce_gateway_payer.sessions import Session, Sessions
 from ce_gateway_payer.settings import PaySettings
+from ce_gateway_payer.spending.budget import Budget, Unsuitable
+from ce_gateway_payer.spending.buying import Buyer, Order
+from ce_gateway_payer.spending.ceilings import Ceilings
+from ce_gateway_payer.spending.journal import Journal
 from ce_gateway_payer.upload import BEFORE_CHALLENGE, OTHERWISE, Upload
-from ce_gateway_payer.wallet import RETRY_SECONDS, Wallet, is_challenge, keep_funded
+from ce_gateway_payer.wallet import WalletContext, WalletKind
 
 log = logging.getLogger(__name__)
 
 CHALLENGE_SECONDS = 15
-_PROOF_HEADERS = (*HEADERS, "Livepeer-Payment", "Livepeer-Segment", "Livepeer-Payer-Address")
 _ABOUT_THE_CALL = ("content-", "accept", "sec-", "if-", "host", "range")
+_WORTH_READING = (402, 403, 404, 502, 503)
 
 
 class PayingProxy:
     """A plugin object: give it to the gateway that is to run it."""
 
-    def __init__(self, settings: PaySettings) -> None:
-        self._settings = settings
-        self.budget = Budget(settings)
+    def __init__(
+        self,
+        settings: PaySettings,
+        kind: WalletKind,
+        wallet_settings: BaseModel,
+        proof_headers: Sequence[str],
+    ) -> None:
+        self._ignored = (TOKEN, MANIFEST, *proof_headers)
+        self.settings = settings
+        self.kind = kind
+        self._wallet_settings = wallet_settings
+        self.budget = Budget(kind.currency, kind.currency.units(settings.budget))
         self._reported = self.budget.spent
+        self._credentials = Credentials(settings.pass_header)
+        self._plain_http = PlainHttp(settings.allow_http)
 
     @hookimpl
-    def startup(self, gateway: Gateway) -> None:
-        settings, budget = self._settings, self.budget
-        self._runners = Runners(gateway, settings)
-        self._http = gateway.client(self._runners.purpose)
-        self._wallet: Wallet
-        if settings.signer:
-            from ce_gateway_payer.tickets import Tickets
-
-            self._wallet = Tickets(gateway, settings, budget, self._http)
-        else:
-            from ce_gateway_payer.receipts import Receipts
-
-            self._wallet = Receipts(gateway, settings, budget)
-        self._sessions = Sessions(gateway, self._http, self._wallet, settings.idle_timeout)
+    async def startup(self, gateway: Gateway) -> None:
+        settings, budget, require_safe = self.settings, self.budget, self._plain_http.require_safe
+        await require_safe(settings.url or settings.discovery or "")
+        journal = Journal(gateway, budget, settings.target)
+        remembered = await journal.open()
+        http = gateway.client(purpose_of(settings))
+        context = WalletContext(gateway, budget, http, require_safe)
+        wallet = await self.kind.open(self._wallet_settings, context)
+        most = settings.max_price
+        ceilings = Ceilings(wallet, http, self.kind.currency.units(most) if most else None)
+        self._buyer = Buyer(wallet, budget, ceilings, journal, http, remembered)
+        self._runners = Runners(gateway, settings, wallet)
+        self._sessions = Sessions(gateway, self._buyer, settings.idle_timeout)
         # OpenAI's clients show an error's text only if it has this shape.
         self._router = gateway.router("pay", body=lambda text: {"error": {"message": text}})
         self._operation = self._router.operation("pay")
-        self._front = gateway.front(self._router, ignored=_PROOF_HEADERS)
+        self._front = gateway.front(self._router, ignored=self._ignored)
         gateway.listen("pay", settings, self._handle, self._router)
         gateway.every(5, self._log_total, delay=True)
 
@@ -69,14 +84,18 @@ class PayingProxy:
         return await self._front.serve(exchange, self._operation, self._forward)
 
     async def _forward(self, exchange: Exchange) -> None:
+        sent = exchange.flow.request.headers
         with closing(Upload(exchange.request)) as upload:
-            session = self._sessions.current
-            if session and await self._try_session(exchange, upload, session):
-                return
+            if session := self._sessions.current:
+                self._address(exchange, sent, session.runner)
+                if await self._try_session(exchange, upload, session):
+                    return
             *others, last = await self._runners.candidates()
             fault = None
             for runner in (*others, last):
+                self._address(exchange, sent, runner)
                 try:
+                    await self._require_safe(runner)
                     if runner.persistent:
                         return await self._start_session(exchange, upload, runner)
                     return await self._call(exchange, upload, runner, runner is not last)
@@ -86,61 +105,46 @@ class PayingProxy:
             assert fault is not None
             raise fault
 
+    async def _require_safe(self, runner: Runner) -> None:
+        try:
+            await self._plain_http.require_safe(runner.url)
+        except ConfigError as error:
+            raise Unsuitable(502, str(error), reason="plain_http") from None
+
     async def _call(self, exchange: Exchange, upload: Upload, runner: Runner, spare: bool) -> None:
         """`spare` says whether there is another runner to try."""
-        introduced = await self._wallet.introduce(runner)
-        exchange.start_over()
-        try:
-            async with asyncio.timeout(
-                CHALLENGE_SECONDS if spare and runner.priced and upload.brief else None
-            ):
-                response = await _ask_unpaid(exchange, upload, runner.target, _lines(introduced))
-        except (UpstreamFailed, TimeoutError) as error:
-            # A free app may have acted on it.
-            if exchange.delivered and not runner.priced:
-                raise
-            text = f"the runner at {runner.origin} failed: {str(error) or 'it did not answer'}"
-            raise Unsuitable(502, text, reason="runner_down") from None
-        status = response.status_code
-        if status == 402 or (spare and status in (404, 502, 503)):
-            answer = await _peek(exchange, response)
-            if status == 402 and is_challenge(answer.fields):
-                upload.hold()
-                return await self._call_paid(exchange, upload, runner, answer, introduced)
-            if status == 503 or answer.runner_down:
-                raise Unsuitable(status, answer.error, reason="runner_down")
-        await _relay(exchange, response, runner.url, runner.target)
+        response: Response
+        patience = CHALLENGE_SECONDS if spare and runner.priced and upload.brief else None
 
-    async def _call_paid(
-        self,
-        exchange: Exchange,
-        upload: Upload,
-        runner: Runner,
-        challenge: Answer,
-        introduced: Mapping[str, str],
-    ) -> None:
-        """Whatever the answer, a second 402 too, it is the client's: a call is paid for once."""
-        purchase, proof = await self._wallet.pay(runner, challenge.fields, introduced)
-        answered, funding = False, None
-        if purchase.live:
-            funding = asyncio.create_task(keep_funded(self._http, purchase, lambda: answered))
-        try:
-            while True:
-                response = await exchange.ask(runner.target, _lines(proof), upload.body(OTHERWISE))
-                if response.status_code != 403 or not upload.repeatable:
-                    break
-                if not purchase.too_early(await _peek(exchange, response)):
-                    break
+        async def ask(headers: Mapping[str, str], pays: bool) -> Answer:
+            nonlocal response
+            exchange.start_over()
+            lines = _lines(headers)
+            if pays:
+                response = await exchange.ask(runner.target, lines, upload.body(OTHERWISE))
+                return await _peek(exchange, response)
+            try:
+                async with asyncio.timeout(patience):
+                    response = await _ask_unpaid(exchange, upload, runner.target, lines)
+            except (UpstreamFailed, TimeoutError) as error:
+                # A free app may have acted on it.
+                if exchange.delivered and not runner.priced:
+                    raise
+                text = f"the runner at {runner.origin} failed: {str(error) or 'it did not answer'}"
+                raise Unsuitable(502, text, reason="runner_down") from None
+            answer = await _peek(exchange, response)
+            if answer.status == 402 and upload.repeatable:
                 upload.hold()
-                await asyncio.sleep(RETRY_SECONDS)
-            answered = True
-            await _relay(exchange, response, runner.url, runner.target)
-        finally:
-            if funding:
-                funding.cancel()
+            return answer
+
+        with closing(Order(self._buyer, runner, ask)) as order:
+            answer = await order.place()
+            if spare and not order.sent_proof and _is_down(answer, runner, order.is_priced):
+                raise Unsuitable(answer.status, answer.error, reason="runner_down")
+            await self._relay(exchange, response, runner, runner.url, runner.target)
 
     async def _start_session(self, exchange: Exchange, upload: Upload, runner: Runner) -> None:
-        # The operator's policy sees the reservation first, so it needs the client's credentials.
+        # The operator's policy sees the reservation first, so it gets the client's headers.
         headers = {
             name: value
             for name, value in exchange.flow.request.headers.items()
@@ -164,14 +168,14 @@ class PayingProxy:
                 return False
             if response.status_code in (404, 502):
                 answer = await _peek(exchange, response)
-                if answer.session_over:
+                if await self._sessions.is_over(session, answer):
                     await self._sessions.stop(session)
                     if not new:
                         upload.hold()
                         return False
                 elif not new and answer.runner_down and await self._leave(session):
                     return False
-            await _relay(exchange, response, session.app_url, session.target)
+            await self._relay(exchange, response, session.runner, session.app_url, session.target)
             return True
         finally:
             session.requests -= 1
@@ -185,10 +189,33 @@ class PayingProxy:
         await self._sessions.stop(session)
         return True
 
+    def _address(self, exchange: Exchange, sent: MultiMapping[str], runner: Runner) -> None:
+        exchange.flow.request.headers = self._credentials.for_seller(sent, runner.origin)
+
+    async def _relay(
+        self, exchange: Exchange, response: Response, runner: Runner, url: str, target: Target
+    ) -> None:
+        _move_location(response, url, target)
+        # It would let the client spend outside the budget.
+        response.headers.popall(TOKEN, None)
+        self._credentials.note_cookies(response.headers, runner.origin)
+        if response.content is None:
+            await exchange.relay(response)
+        else:
+            exchange.answer(response)
+
     async def _log_total(self) -> None:
         if self._reported != self.budget.spent:
             self._reported = self.budget.spent
             log.info("%s", self.budget)
+
+
+def _is_down(answer: Answer, runner: Runner, was_paid: bool) -> bool:
+    """Whether another runner may have the request, since this one's app has not acted on it."""
+    if answer.refusal or was_paid:
+        return answer.runner_down or (answer.status == 503 and bool(answer.refusal))
+    # An older seller gives no reason, but a priced app there gets no request without a proof.
+    return answer.status == 503 or (answer.status in (404, 502) and runner.priced)
 
 
 def _lines(headers: Mapping[str, str]) -> str:
@@ -213,18 +240,19 @@ async def _peek(exchange: Exchange, response: Response) -> Answer:
     headers, length = response.headers, response.headers.get("Content-Length", "")
     small = int(length) <= MAX_ANSWER if length.isdecimal() else response.status_code == 402
     described = exchange.request.method == "HEAD" and response.status_code != 402
-    if small and not described and "json" in headers.get("Content-Type", ""):
+    if (
+        response.status_code in _WORTH_READING
+        and small
+        and not described
+        and "json" in headers.get("Content-Type", "")
+    ):
         response.content = await exchange.read(MAX_ANSWER)
-    return Answer(response.status_code, response.content or b"")
+    return Answer(response.status_code, headers, response.content or b"")
 
 
-async def _relay(exchange: Exchange, response: Response, url: str, target: Target) -> None:
+def _move_location(response: Response, url: str, target: Target) -> None:
     location = response.headers.get("Location", "")
     for prefix in (url, target.path):
         if prefix and location.startswith(f"{prefix}/"):
             response.headers["Location"] = "/" + location[len(prefix) :].lstrip("/\\")
             break
-    if response.content is None:
-        await exchange.relay(response)
-    else:
-        exchange.answer(response)

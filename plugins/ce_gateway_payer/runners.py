@@ -14,9 +14,10 @@ from ce_gateway import Refusal
 from ce_gateway.forwarding import Purpose, Target
 from ce_gateway.gateway import Gateway
 from ce_gateway.settings import Address, Grants, base_url, http_url
-from ce_gateway_payer.budget import Unsuitable
 from ce_gateway_payer.control import Answer, call, origin
 from ce_gateway_payer.settings import PaySettings
+from ce_gateway_payer.spending.budget import Unsuitable
+from ce_gateway_payer.wallet import Wallet
 
 FRESH_SECONDS = 10
 SHUN_SECONDS = 10
@@ -34,9 +35,9 @@ class Runner:
         self.persistent = bool(re.search(r"/apps/[^/]+/session$", self.url))
         self.app = str(record.get("app", ""))
         self.full = record.get("capacity_available") == 0
-        self.unit = listed_unit(record)
-        #: Whether a request without a proof is known to stop short of the app.
-        self.priced = "price_info" in record or "credits" in record
+        self.record = record
+        #: Whether it lists a price on any rail, so that a request with no proof stops short.
+        self.priced = any(isinstance(part, dict) and "price" in part for part in record.values())
 
     def own(self, url: object, name: str) -> str:
         """A URL that this runner gave us, if it stays at the runner's origin."""
@@ -52,12 +53,6 @@ class Runner:
         return checked
 
 
-def listed_unit(record: Mapping[str, Any]) -> str | None:
-    price = record.get("price_info") or record.get("credits")
-    unit = str(price.get("unit")).strip().lower() if isinstance(price, dict) else ""
-    return {"seconds": "seconds", "hour": "seconds", "fixed": "fixed"}.get(unit)
-
-
 def records(listing: Answer) -> Iterator[dict[str, Any]]:
     for entry in entries if isinstance(entries := listing.json, list) else ():
         listed = entry.get("runners") if isinstance(entry, dict) else None
@@ -66,26 +61,28 @@ def records(listing: Answer) -> Iterator[dict[str, Any]]:
                 yield record
 
 
+def purpose_of(settings: PaySettings) -> Purpose:
+    if settings.discovery is None:
+        return Purpose("runner")
+    return Purpose("runner", "--grant", (*settings.grants, *_own_grants(settings.discovery)))
+
+
 class Runners:
-    def __init__(self, gateway: Gateway, settings: PaySettings) -> None:
+    def __init__(self, gateway: Gateway, settings: PaySettings, wallet: Wallet) -> None:
         self._app = settings.app
         self._known: list[Runner] = []
         self._fresh_until = 0.0
         self._shunned: dict[str, float] = {}
         self._fetching = asyncio.Lock()
-        if settings.discovery is None:
-            self.purpose = Purpose("runner")
-            self._known = [Runner(settings.url or "", self.purpose, {})]
+        self._purpose = purpose_of(settings)
+        if (url := settings.discovery) is None:
+            self._known = [Runner(settings.url or "", self._purpose, {})]
             return
-        url = settings.discovery
-        self.purpose = Purpose("runner", "--grant", (*settings.grants, *_own_grants(url)))
+        route, self._headers = wallet.discovery(url)
         if not url.endswith(("/discovery", "/discover-orchestrators")):
-            url += "/discover-orchestrators" if url == settings.signer else "/discovery"
+            url += route
         self._url = f"{url}?{urlencode({'app': settings.app})}"
         self._http = gateway.client()
-        secret = settings.signer_authorization
-        at_signer = settings.signer and origin(settings.signer) == origin(url)
-        self._headers = {"Authorization": secret.get_secret_value()} if secret and at_signer else {}
 
     async def candidates(self) -> list[Runner]:
         """In the order listed, but with those that are full or failed lately at the end."""
@@ -119,7 +116,7 @@ class Runners:
             for record in records(listing):
                 if record.get("app") == self._app:
                     with suppress(ValueError):
-                        found[record["url"]] = Runner(record["url"], self.purpose, record)
+                        found[record["url"]] = Runner(record["url"], self._purpose, record)
             self._known = list(found.values())
         now = monotonic()
         self._fresh_until = now + (FRESH_SECONDS if self._known else 0.25)

@@ -7,20 +7,22 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from time import monotonic
 
-import aiohttp
-
 from ce_gateway import Refusal
 from ce_gateway.forwarding import Target
 from ce_gateway.gateway import Gateway
 from ce_gateway.routing import shielded
-from ce_gateway_payer.budget import Unsuitable
 from ce_gateway_payer.control import Answer, NoAnswer, call
 from ce_gateway_payer.runners import Runner
-from ce_gateway_payer.wallet import RETRY_SECONDS, Purchase, Wallet, is_challenge, keep_funded
+from ce_gateway_payer.spending.budget import Unsuitable
+from ce_gateway_payer.spending.buying import Buyer, Order
 
 log = logging.getLogger(__name__)
 
 RESERVE_SECONDS = 15
+
+
+class _NoSession(Refusal):
+    pass
 
 
 @dataclass
@@ -29,17 +31,16 @@ class Session:
     app_url: str
     control_url: str
     target: Target
-    funding: asyncio.Task[bool] | None
+    order: Order
+    gives_reasons: bool = False
     requests: int = 0
     used_at: float = field(default_factory=monotonic)
 
 
 class Sessions:
-    def __init__(
-        self, gateway: Gateway, http: aiohttp.ClientSession, wallet: Wallet, idle_timeout: float
-    ) -> None:
-        self._http = http
-        self._wallet = wallet
+    def __init__(self, gateway: Gateway, buyer: Buyer, idle_timeout: float) -> None:
+        self._http = buyer.http
+        self._buyer = buyer
         self._idle_timeout = idle_timeout
         self._session: Session | None = None
         self._changing = asyncio.Lock()
@@ -50,8 +51,10 @@ class Sessions:
     @property
     def current(self) -> Session | None:
         session = self._session
-        over = session and session.funding and session.funding.done() and session.funding.result()
-        return None if over else session
+        if session and session.order.funding and session.order.funding.session_over:
+            session.order.close()
+            self._session = None
+        return self._session
 
     async def reserve(self, runner: Runner, headers: Mapping[str, str]) -> Session:
         """It goes on if the client leaves, or a paid session would be left running unseen."""
@@ -70,36 +73,38 @@ class Sessions:
     async def stop(self, session: Session) -> None:
         if self._session is session:
             self._session = None
-            if session.funding:
-                session.funding.cancel()
+            session.order.close()
             await shielded(self._send_stop(session.control_url))
 
+    async def is_over(self, session: Session, answer: Answer) -> bool:
+        """Whether a request's answer came from the orchestrator, which has no such session."""
+        if answer.refusal or answer.status != 404 or session.gives_reasons:
+            return answer.session_over
+        # An older seller's 404 looks like an app's, so ask a route that no app answers.
+        try:
+            probe = await call(self._http, "POST", f"{session.control_url}/payment")
+        except NoAnswer:
+            return False
+        session.gives_reasons = bool(probe.refusal)
+        return (probe.status, probe.body) == (404, answer.body) and not probe.refusal
+
     async def _reserve(self, runner: Runner, headers: Mapping[str, str]) -> Session:
-        async def post(more: Mapping[str, str]) -> Answer:
+        async def post(more: Mapping[str, str], pays: bool) -> Answer:
             sent = {**headers, **more}
             return await call(self._http, "POST", runner.url, headers=sent, seconds=RESERVE_SECONDS)
 
-        introduced = await self._wallet.introduce(runner)
-        purchase: Purchase | None = None
+        order = Order(self._buyer, runner, post)
         try:
-            answer = await post(introduced)
-        except NoAnswer as error:
-            raise Unsuitable(502, error.message, reason="runner_down") from None
-        if answer.status == 402 and is_challenge(answer.fields):
-            purchase, proof = await self._wallet.pay(runner, answer.fields, introduced)
-            while (answer := await post(proof)).status == 403 and purchase.too_early(answer):
-                await asyncio.sleep(RETRY_SECONDS)
-        try:
-            control_url, app_url = _read_reservation(runner, answer)
-        except Refusal as refusal:
-            kind = Refusal if purchase else Unsuitable
-            raise kind(refusal.status, refusal.message, reason=refusal.reason) from None
-        funding = None
-        if purchase and purchase.live:
-            funding = asyncio.create_task(keep_funded(self._http, purchase, lambda: True))
+            control_url, app_url = _read_reservation(runner, await order.place())
+        except BaseException as error:
+            order.close()
+            if isinstance(error, NoAnswer | _NoSession):
+                kind = Refusal if order.sent_proof else Unsuitable
+                raise kind(error.status, error.message, reason=error.reason) from None
+            raise
         log.info("reserved a session at %s", runner.url)
         target = Target(app_url, runner.target.purpose, patient=True)
-        return Session(runner, app_url, control_url, target, funding)
+        return Session(runner, app_url, control_url, target, order)
 
     async def _send_stop(self, control_url: str) -> None:
         with suppress(NoAnswer):
@@ -108,7 +113,7 @@ class Sessions:
     async def _stop_if_idle(self) -> None:
         session = self._session
         unused = session and not session.requests and monotonic() - session.used_at
-        if session and session.funding and (unused or 0) > self._idle_timeout:
+        if session and session.order.funding and (unused or 0) > self._idle_timeout:
             log.info("stopping the idle session")
             await self.stop(session)
 
@@ -121,8 +126,11 @@ class Sessions:
 def _read_reservation(runner: Runner, answer: Answer) -> tuple[str, str]:
     if answer.status != 200:
         status = answer.status if 400 <= answer.status <= 599 else 502
-        raise Refusal(status, f"the runner gave no session: {answer.error}", reason="no_session")
-    control_url = runner.own(answer.fields.get("control_url"), "control_url")
+        raise _NoSession(status, f"the runner gave no session: {answer.error}", reason="no_session")
+    try:
+        control_url = runner.own(answer.fields.get("control_url"), "control_url")
+    except Unsuitable as error:
+        raise _NoSession(error.status, error.message, reason=error.reason) from None
     try:
         app_url = runner.own(answer.fields.get("app_url"), "app_url")
     except Unsuitable:

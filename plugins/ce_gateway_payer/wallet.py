@@ -1,103 +1,150 @@
-"""What the proxy needs of a rail, and the loop that keeps a live session paid."""
+"""What a rail writes so that `ce-gateway pay` can buy with it, and all that it may import."""
 
-import asyncio
-import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple, Protocol
 
 import aiohttp
+import msgspec
+from pydantic import BaseModel
 
-from ce_gateway import Refusal
+from ce_gateway.commands import Flag
+from ce_gateway.gateway import Gateway
+from ce_gateway.money import Unit, Units
 from ce_gateway_payer.control import Answer, NoAnswer, call
-from ce_gateway_payer.runners import Runner
+from ce_gateway_payer.settings import HeaderSecret, Money
+from ce_gateway_payer.spending.budget import Budget, Currency, Unsuitable
 
-log = logging.getLogger(__name__)
+__all__ = [
+    "Answer",
+    "Budget",
+    "Currency",
+    "HeaderSecret",
+    "Listed",
+    "Money",
+    "NoAnswer",
+    "Proof",
+    "Purchase",
+    "Seller",
+    "Unsuitable",
+    "Wallet",
+    "WalletContext",
+    "WalletKind",
+    "call",
+]
 
-#: A signed payment, as request headers.
-Proof = dict[str, str]
-RETRY_SECONDS = 0.5
+
+class Seller(Protocol):
+    """A runner. `app` is empty until a listing has named it."""
+
+    url: str
+    origin: str
+    app: str
+
+    def own(self, url: object, name: str) -> str:
+        """A URL that it gave us. Raises `Unsuitable` unless that stays at its origin."""
+
+
+class Listed(NamedTuple):
+    """A price in a discovery record."""
+
+    price: Units
+    unit: Unit
+
+
+class Proof(msgspec.Struct, frozen=True):
+    """A signed payment. It is on disk from before it is sent until it is known to be taken."""
+
+    headers: dict[str, str]
+    amount: Fraction
+    #: What `Purchase.reuse` needs to know of it, maybe in a later run.
+    note: dict[str, str] = {}
+    #: False if the money has moved already, and the headers only name the payer, as a key does.
+    reusable: bool = True
 
 
 class Purchase(ABC):
-    """The payments for one manifest."""
+    """One challenge, as a wallet reads it."""
 
-    live: bool
-    payment_url: str
+    #: What the challenge asks, for the call or for a second.
+    price: Units
+    #: None if only a listing can say. It is filled in before anything is signed.
+    unit: Unit | None = "fixed"
+    #: Whether the seller knew the payer, and so took its balance off a fixed price.
+    net = False
+    #: These two are empty for a seller that is not a gateway.
+    manifest_id = ""
+    payment_url = ""
+    #: By the second, the next payment is due when this many seconds are left.
+    lead = 4.0
+
+    async def prepare(self) -> None:  # noqa: B027
+        """Slow work that comes before `sign`. It is cancelled if the client leaves."""
 
     @abstractmethod
-    async def sign(self) -> Proof | None:
-        """The next payment, counted against the budget, or None if nothing is owed."""
+    async def sign(self, ceiling: Units) -> Proof | None:
+        """The next payment, taken from the budget first. None if a top-up is not owed yet.
 
-    @abstractmethod
-    async def due(self) -> None:
-        """Wait until a live session needs its next payment."""
+        `ceiling` is the most that the call, or one second, may cost.
+        """
+
+    def reuse(self, proof: Proof, same_terms: bool) -> "tuple[Purchase, Proof] | None":
+        """How a proof that this seller did not take can pay for this challenge, if it can.
+
+        `same_terms` says that it was signed for the same runner, unit and `price_usd`.
+        """
+        return (self, proof) if same_terms and proof.amount == self.price else None
 
     def too_early(self, refusal: Answer) -> bool:
-        """Whether the same proof will be good in a moment."""
+        """The seller refused the proof. Says whether it will be good in a moment."""
         return False
 
 
 class Wallet(ABC):
     @abstractmethod
-    async def introduce(self, runner: Runner) -> dict[str, str]:
-        """Headers for a request that carries no proof."""
+    async def payer(self) -> str:
+        """Who pays. Balance tokens and unspent proofs are kept under this name."""
 
     @abstractmethod
-    async def accept(
-        self, runner: Runner, challenge: Mapping[str, Any], introduced: Mapping[str, str]
-    ) -> Purchase:
-        """Check a 402's terms, and sign nothing. Raises `Unsuitable` if they will not do."""
+    def read(
+        self, seller: Seller, challenge: Answer, introduced: Mapping[str, str]
+    ) -> Purchase | None:
+        """Read a 402, and sign nothing. None if it has no offer on this rail."""
 
-    async def pay(
-        self, runner: Runner, challenge: Mapping[str, Any], introduced: Mapping[str, str]
-    ) -> tuple[Purchase, Proof]:
-        purchase = await self.accept(runner, challenge, introduced)
-        if (proof := await purchase.sign()) is None:
-            raise Refusal(502, "the signer made no first payment", reason="signer_refused")
-        return purchase, proof
+    async def introduce(self, seller: Seller) -> dict[str, str]:
+        """Headers for a request that carries no proof."""
+        return {}
 
+    def listed(self, record: Mapping[str, Any]) -> Listed | None:
+        """This rail's price in a discovery record."""
+        return None
 
-def is_challenge(fields: Mapping[str, Any]) -> bool:
-    """An app may answer 402 for reasons of its own."""
-    said = str(fields.get("error"))
-    return "credits" in fields or "payment_params" in fields or said.startswith("payment required")
+    def discovery(self, url: str) -> tuple[str, Mapping[str, str]]:
+        """The route to add to `--discovery`, and the headers to send there."""
+        return "/discovery", {}
 
 
-async def keep_funded(
-    http: aiohttp.ClientSession, purchase: Purchase, opened: Callable[[], bool]
-) -> bool:
-    """Pay until cancelled, or until it is no use. Returns whether the session is known to be over.
+class WalletContext(NamedTuple):
+    #: Its `store` is in the user's state folder.
+    gateway: Gateway
+    budget: Budget
+    #: For URLs that sellers supply.
+    sellers: aiohttp.ClientSession
+    #: Raises `ConfigError` for plain HTTP to a public address, unless the user allows that.
+    require_safe: Callable[[str], Awaitable[None]]
 
-    A payment is delivered before the next is signed, so an outage wastes none.
-    """
-    while True:
-        await purchase.due()
-        try:
-            proof = await purchase.sign()
-        except Refusal as refusal:
-            if refusal.status < 500:
-                log.warning("a live session is no longer funded: %r", refusal.message)
-                return False
-            log.warning("a payment is late: %r", refusal.message)
-            await asyncio.sleep(RETRY_SECONDS)
-            continue
-        answer, repeated = None, False
-        while proof is not None:
-            # Until its request has arrived, a single-shot call has no session to pay.
-            exists = opened()
-            try:
-                answer = await call(http, "POST", purchase.payment_url, headers=proof)
-                passing = answer.status >= 500 or answer.status in (408, 429)
-                if not passing and (answer.status != 404 or exists):
-                    break
-            except NoAnswer:
-                pass
-            repeated = True
-            await asyncio.sleep(RETRY_SECONDS)
-        # A repeat is refused if the first try got through, or if its parameters expired meanwhile.
-        if answer is None or answer.status < 300 or (repeated and answer.status == 403):
-            continue
-        if answer.status != 404:
-            log.warning("a live session's payment was refused: %r", answer.error)
-        return answer.status == 404
+
+class WalletKind(NamedTuple):
+    """A way to pay. Giving the first of its `flags` chooses it."""
+
+    name: str
+    currency: Currency
+    #: Each flag's `setting` is a field of `settings`.
+    flags: Sequence[Flag]
+    settings: type[BaseModel]
+    open: Callable[[Any, WalletContext], Awaitable[Wallet]]
+    #: The request headers that it sets. A client's own by these names are dropped.
+    headers: Sequence[str] = ()
+    #: Fields that come from the environment, and their variables.
+    variables: Mapping[str, str] = {}

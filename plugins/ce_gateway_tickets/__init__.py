@@ -5,6 +5,7 @@ import logging
 import click
 
 from ce_gateway import ConfigError, hookimpl
+from ce_gateway.demo import Scene
 from ce_gateway.gateway import Config, Gateway
 from ce_gateway.payments import Unsettled
 from ce_gateway.settings import Listener, Section
@@ -33,6 +34,20 @@ def declare_commands() -> list[click.Command]:
     from ce_gateway_tickets.commands.key import key
 
     return [chain, key]
+
+
+@hookimpl(optionalhook=True)
+def declare_wallets() -> list[object]:
+    from ce_gateway_tickets.wallet.kind import TICKETS
+
+    return [TICKETS]
+
+
+@hookimpl
+def declare_demo() -> list[Scene]:
+    from ce_gateway_tickets.wallet.scene import paid_in_tickets
+
+    return [paid_in_tickets]
 
 
 @hookimpl

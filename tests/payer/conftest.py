@@ -1,13 +1,27 @@
+import asyncio
+import os
+from contextlib import AsyncExitStack, suppress
 from types import SimpleNamespace
 
 import pytest
+from aiohttp import web
 
-from ce_gateway_payer.proxy import PayingProxy
-from ce_gateway_payer.settings import PaySettings
+from ce_gateway.gateway import Gateway, load_config
+from ce_gateway_credits.wallet.kind import CREDITS
+from ce_gateway_payer.command import paying_proxy
+from ce_gateway_tickets.wallet.kind import TICKETS
 from tests.support.credits import section
 from tests.support.node import network  # noqa: F401
+from tests.support.process import COMMAND
 
 DEV = {"chain": {"network": "dev"}}
+
+
+@pytest.fixture(autouse=True)
+def state_folder(tmp_path, monkeypatch):
+    """No test may touch the user's own."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    return tmp_path / "state" / "ce-gateway"
 
 
 class Rail:
@@ -31,9 +45,70 @@ class Rail:
 
     async def proxy(self, url=None, **flags):
         given = {"listen": "127.0.0.1:0", "budget": self.fees(1000), **self.flags, **flags}
-        proxy = PayingProxy(PaySettings.model_validate({"url": url, **given}))
+        proxy = paying_proxy({"url": url, **given}, [TICKETS, CREDITS])
         gateway = await self._start({}, [proxy])
         return SimpleNamespace(url=gateway.urls["pay"], budget=proxy.budget, gateway=gateway)
+
+
+@pytest.fixture
+def restartable(stack, tmp_path):
+    """Like `Rail.proxy`, always on one state folder. Each has a `stop`."""
+
+    async def restartable(rail, url, **flags):
+        given = {"listen": "127.0.0.1:0", "budget": rail.fees(1000), **rail.flags, **flags}
+        proxy = paying_proxy({"url": url, **given}, [TICKETS, CREDITS])
+        own = await stack.enter_async_context(AsyncExitStack())
+        config = load_config(None, {"data_dir": str(tmp_path / "kept")}, [proxy])
+        gateway = await own.enter_async_context(Gateway(config))
+        return SimpleNamespace(url=gateway.urls["pay"], budget=proxy.budget, stop=own.aclose)
+
+    return restartable
+
+
+@pytest.fixture(autouse=True)
+def ways_to_fail(app):
+    async def status(request):
+        return web.Response(status=int(request.query["is"]), headers={"Retry-After": "0.01"})
+
+    async def silent(request):
+        await asyncio.Event().wait()
+
+    async def slow(request):
+        await asyncio.sleep(0.1)
+        return web.Response()
+
+    async def breaks(request):
+        response = web.StreamResponse()
+        await response.prepare(request)
+        await asyncio.sleep(0.05)
+        request.transport.abort()
+        return response
+
+    app.handlers |= {"/status": status, "/silent": silent, "/slow": slow, "/breaks": breaks}
+
+
+@pytest.fixture
+async def pay(tmp_path):
+    processes = []
+
+    async def pay(rail, *arguments):
+        flags = dict(rail.flags)
+        env = os.environ | {"CE_API_TOKEN": flags.pop("node_token", "") + "\n"}
+        words = [f"--{name}={value}" for name, value in flags.items()]
+        process = await asyncio.create_subprocess_exec(
+            *(*COMMAND, "pay", "--listen", "127.0.0.1:0", *words, *arguments),
+            stdout=asyncio.subprocess.PIPE,
+            env=env,
+            cwd=tmp_path,
+        )
+        processes.append(process)
+        return process, (await process.stdout.readline()).decode().split()[-1]
+
+    yield pay
+    for process in processes:
+        with suppress(ProcessLookupError):
+            process.kill()
+        await process.wait()
 
 
 @pytest.fixture

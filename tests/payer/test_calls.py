@@ -7,7 +7,7 @@ from aiohttp import web
 
 from ce_gateway import hookimpl
 from ce_gateway.testing import serving
-from ce_gateway_credits.client import NodeClient
+from tests.payer.money import earned, paid_out
 from tests.support.credits import payouts
 from tests.support.programs import free_port
 from tests.support.waiting import eventually
@@ -34,7 +34,7 @@ async def test_http_sse_and_websocket_are_each_paid_for_once(rail, http, app):
     own = {"Authorization": "Bearer k", "CE-Cumulative": "1", "Livepeer-Payment": "x"}
     seen = await (await http.post(f"{proxy.url}/a%2Fb?c=d", data="hi", headers=own)).json()
     assert (seen["path"], seen["body"]) == ("/a%2Fb?c=d", "hi")
-    assert own.keys() & seen["headers"].keys() == {"Authorization"}
+    assert own.keys() & seen["headers"].keys() == set()
     async with http.get(f"{proxy.url}/events") as stream:
         assert await stream.content.readuntil(b"\n\n") == b"data: 1\n\n"
     async with http.ws_connect(f"{proxy.url}/ws") as socket:
@@ -43,7 +43,7 @@ async def test_http_sse_and_websocket_are_each_paid_for_once(rail, http, app):
     assert (await http.head(proxy.url)).status == 200
     assert [request.method for request in app.requests] == ["POST", "GET", "GET", "HEAD"]
     assert int(proxy.budget.spent) == 4 * rail.fee
-    assert await seller.metric("revenue_total") == pytest.approx(4 * rail.fee)
+    assert await earned(seller) == 4 * rail.fee
 
 
 async def test_the_signer_is_told_the_app_of_a_runner_given_by_its_url(tickets, start, http):
@@ -92,7 +92,7 @@ async def test_concurrent_calls_stop_exactly_at_the_budget(rail, http, app):
     assert "budget" in (await (await http.get(proxy.url)).json())["error"]["message"]
     assert (len(app.requests), int(proxy.budget.spent)) == (12, 12 * rail.fee)
     if rail.name == "credits":
-        assert await eventually(lambda: payouts(rail.host)) == [12 * rail.fee]
+        await paid_out(rail.host, 12 * rail.fee)
     else:
         metrics = (await rail.signer.metrics.render()).decode()
         assert 'livepeer_signer_tickets_total{type="fixed"} 12.0' in metrics
@@ -116,7 +116,7 @@ async def test_it_passes_over_runners_that_are_down_or_full(rail, http, listing)
         assert stream.status == 200
         assert (await (await http.post(proxy.url, data="kept")).json())["body"] == "kept"
     for seller in (full, good):
-        assert await seller.metric("revenue_total") == pytest.approx(rail.fee)
+        assert await earned(seller) == rail.fee
 
 
 async def test_it_does_not_try_another_runner_once_it_has_paid(rail, http, listing, app):
@@ -153,28 +153,30 @@ async def test_a_channel_is_reused_and_replaced_once_its_host_has_closed_it(cred
     assert proxy.budget.spent == 4 * credits.fee
 
 
-async def test_it_reclaims_its_own_expired_channel_and_no_other(credits, http, monkeypatch, caplog):
+async def test_it_reclaims_an_earlier_runs_expired_channel_and_no_other(
+    credits, restartable, http, monkeypatch, caplog
+):
     async def listed():
         return [channel["channel_id"] for channel in await credits.buyer.get("/channels")]
 
     async def only_the_other():
         return await listed() == [other]
 
-    async def open_briefly(node, host, capacity):
-        return await open_channel(node, host, capacity, expiry_height=1)
-
-    open_channel = NodeClient.open_channel
-    monkeypatch.setattr(NodeClient, "open_channel", open_briefly)
-    monkeypatch.setattr("ce_gateway_payer.receipts.POLL_SECONDS", 0.5)
-    monkeypatch.setattr("ce_gateway_payer.receipts.MIN_BLOCKS", -(10**6))
+    brief = {"POLL_SECONDS": 0.5, "MIN_BLOCKS": -(10**6), "LIFETIME_BLOCKS": 30, "MARK_BLOCKS": 1}
+    for name, value in brief.items():
+        monkeypatch.setattr(f"ce_gateway_credits.wallet.channels.{name}", value)
     # Its host may still hold a receipt, which is good until the channel is reclaimed.
     body = {"host": credits.host.id, "capacity": "5", "expiry_height": 1}
     other = (await credits.buyer.post("/channels/open", body))["channel_id"]
     await eventually(listed)
-    proxy = await credits.proxy((await credits.seller()).runner_url)
+    url = (await credits.seller()).runner_url
+    proxy = await restartable(credits, url)
     await http.get(proxy.url)
+    await proxy.stop()
+    assert (len(await listed()), proxy.budget.spent) == (2, credits.fee)
+    caplog.clear()
+    await restartable(credits, url)
     await eventually(only_the_other)
-    assert proxy.budget.spent == credits.fee
     assert caplog.text.count(f"/channels/{other}/expire") == 1
 
 

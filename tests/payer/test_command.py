@@ -2,9 +2,7 @@
 
 import asyncio
 import json
-import os
 import signal
-from contextlib import suppress
 
 import openai
 import pytest
@@ -13,10 +11,11 @@ from click.testing import CliRunner
 
 from ce_gateway import hookimpl
 from ce_gateway.cli.main import main
+from ce_gateway.gateway import Gateway
 from ce_gateway.testing import serving
 from ce_gateway_tickets.chain.network import network_of
+from tests.payer.money import paid_out
 from tests.support.credits import payouts
-from tests.support.process import COMMAND
 from tests.support.programs import need
 from tests.support.waiting import eventually
 
@@ -35,30 +34,6 @@ async def chat(request):
         await response.write(f"data: {json.dumps(chunk)}\n\n".encode())
     await response.write(b"data: [DONE]\n\n")
     return response
-
-
-@pytest.fixture
-async def pay(tmp_path):
-    processes = []
-
-    async def pay(rail, *arguments):
-        flags = dict(rail.flags)
-        env = os.environ | {"CE_API_TOKEN": flags.pop("node_token", "") + "\n"}
-        words = [f"--{name}={value}" for name, value in flags.items()]
-        process = await asyncio.create_subprocess_exec(
-            *(*COMMAND, "pay", "--listen", "127.0.0.1:0", *words, *arguments),
-            stdout=PIPE,
-            env=env,
-            cwd=tmp_path,
-        )
-        processes.append(process)
-        return process, (await process.stdout.readline()).decode().split()[-1]
-
-    yield pay
-    for process in processes:
-        with suppress(ProcessLookupError):
-            process.kill()
-        await process.wait()
 
 
 async def test_curl_and_openai_use_a_priced_app_and_the_money_arrives(rail, pay, app):
@@ -92,7 +67,7 @@ async def test_curl_and_openai_use_a_priced_app_and_the_money_arrives(rail, pay,
     assert (await process.communicate())[0].decode() == f"In all, spent {total} of {total}\n"
     assert process.returncode == 0
     if rail.name == "credits":
-        assert await eventually(lambda: payouts(rail.host)) == [2 * rail.fee]
+        await paid_out(rail.host, 2 * rail.fee)
         return
     chain = (await network_of(seller.gateway)).chain
     chain.advance(50)
@@ -153,17 +128,17 @@ async def test_the_signers_authorization_goes_to_the_signer_alone(
     assert (at_signer, set(at_seller)) == (dict.fromkeys(routes, "Bearer k"), {None})
 
 
-async def test_a_listed_private_address_needs_a_grant(tickets, start, http, app, monkeypatch):
+async def test_a_listed_private_address_needs_a_grant(tickets, http, app, monkeypatch):
     # As if discovery were on another machine, so that loopback is not granted with it.
     monkeypatch.setattr("ce_gateway_payer.runners._own_grants", lambda url: ())
-    proxies, seller = [], await tickets.seller()
-    monkeypatch.setattr("ce_gateway_payer.command.load_config", lambda *given: given[-1])
-    monkeypatch.setattr("ce_gateway_payer.command.serve", lambda made, ready: proxies.extend(made))
+    configs, seller = [], await tickets.seller()
+    monkeypatch.setattr("ce_gateway_payer.command.serve", lambda made, ready: configs.append(made))
     flags = f"pay --app echo --discovery {seller.url} --signer {tickets.flags['signer']} --budget 1"
     for grants, served in (("", 0), ("10.0.0.0/8", 0), ("127.0.0.0/8 10.0.0.0/8", 1)):
         words = [*flags.split(), "--listen=127.0.0.1:0", *(f"--grant={g}" for g in grants.split())]
         assert CliRunner().invoke(main, words).exit_code == 0
-        answer = await http.get((await start({}, proxies[-1:])).urls["pay"])
+        async with Gateway(configs[-1]) as gateway:
+            answer = await http.get(gateway.urls["pay"])
         assert (answer.status, len(app.requests)) == (200 if served else 502, served)
 
 
@@ -177,7 +152,8 @@ async def test_a_listed_private_address_needs_a_grant(tickets, start, http, app,
         ("--url runner --signer U --budget 1", "--url: must be an absolute"),
         ("--url U --signer U --budget 1 --grant gpu.lan", "--grant: "),
         ("--url U --signer U --budget 1 --channel-capacity 1", "is for --node"),
-        ("--url U --budget 1", "either --signer"),
+        ("--url U --budget 1", "or --signer URL, for tickets"),
+        ("--url U --signer U --budget 1 --pass-header a:b", "--pass-header: must be the name"),
         ("--app a --signer U --budget 1", "--discovery"),
         ("--url U --node U --budget 1", "CE_API_TOKEN"),
     ],

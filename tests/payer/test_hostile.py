@@ -47,10 +47,49 @@ def greedy(stack, http):
 
 async def test_a_second_402_is_not_paid_and_refused_proofs_count(rail, greedy, http):
     server = await greedy(rail)
-    proxy = await rail.proxy(server.url, budget=rail.fees(2))
-    for proofs in (1, 2, 2):
+    proxy = await rail.proxy(server.url)
+    for proofs in (1, 2):
         assert (await http.get(proxy.url)).status == 402
-        assert (len(server.proofs), int(proxy.budget.spent)) == (proofs, proofs * rail.fee)
+        assert (len(set(server.proofs)), int(proxy.budget.spent)) == (proofs, proofs * rail.fee)
+
+
+async def test_a_seller_that_keeps_asking_gets_one_ceiling_for_a_call(rail, greedy, http):
+    async def paid(request):
+        headers = {"Gateway-Refusal": "underpaid", "Gateway-Balance": "0", "Gateway-Hold": "0"}
+        return web.json_response({}, status=402, headers=headers)
+
+    server = await greedy(rail, paid=paid)
+    proxy = await rail.proxy(server.url, max_price=rail.fees(2.5))
+    assert ((await http.get(proxy.url)).status, int(proxy.budget.spent)) == (402, 2 * rail.fee)
+
+
+async def test_a_challenge_above_the_listed_price_is_refused(credits, greedy, http):
+    server = await greedy(credits, lambda offer: offer.update(price=str(49 * 10**18)))
+    discovery = server.url.removesuffix("/apps/r1/app")
+    for found in ({"url": server.url}, {"app": "echo", "discovery": discovery}):
+        proxy = await credits.proxy(**found)
+        answer = await http.get(proxy.url)
+        assert (answer.status, proxy.budget.spent) == (402, 0)
+        assert "ceiling of 0.1 credits" in (await answer.json())["error"]["message"]
+
+
+async def test_a_seller_of_the_first_release_is_paid_but_not_for_long_if_it_fails(
+    rail, greedy, http
+):
+    async def paid(request):
+        if server.proofs.count(server.proofs[-1]) > 1:
+            return web.json_response({"error": "used"}, status=403)
+        return web.Response(status=int(request.query["is"]))
+
+    def without_unit(offer):
+        if rail.name == "tickets":
+            del offer["unit"], offer["price_usd"]
+
+    server = await greedy(rail, without_unit, paid=paid)
+    proxy = await rail.proxy(server.url)
+    statuses = [(await http.get(f"{proxy.url}?is={s}")).status for s in [200] * 2 + [500] * 6]
+    assert statuses == [200, 200, 500, 500, 503, 503, 503, 503]
+    assert int(proxy.budget.spent) == 4 * rail.fee
 
 
 async def test_nothing_is_signed_for_another_origin(rail, greedy, http, app):
@@ -110,9 +149,12 @@ async def test_a_malformed_challenge_is_named_and_costs_nothing(credits, greedy,
 
 
 async def test_a_server_cannot_lock_credits_in_channels_without_end(credits, greedy, http):
-    server = await greedy(credits, lambda offer: offer.update(channel_closed=True))
+    async def paid(request):
+        return web.Response()
+
+    server = await greedy(credits, lambda offer: offer.update(channel_closed=True), paid=paid)
     proxy = await credits.proxy(server.url, budget=credits.fees(100))
-    assert [(await http.get(proxy.url)).status for _ in range(6)] == [402] * 4 + [503] * 2
+    assert [(await http.get(proxy.url)).status for _ in range(6)] == [200] * 4 + [503] * 2
     assert len(await credits.buyer.get("/channels")) == 4
 
 
@@ -148,7 +190,7 @@ async def test_a_runner_listed_at_a_fixed_fee_cannot_charge_it_every_second(cred
     server = await greedy(credits, lambda offer: offer.update(unit="seconds"))
     discovery = server.url.removesuffix("/apps/r1/app")
     proxy = await credits.proxy(app="echo", discovery=discovery, max_price=credits.fees(1))
-    assert ((await http.get(proxy.url)).status, proxy.budget.spent) == (502, 0)
+    assert ((await http.get(proxy.url)).status, proxy.budget.spent) == (402, 0)
 
 
 async def test_no_session_is_bought_for_clients_that_left_while_waiting(rail, greedy, http):
@@ -166,7 +208,7 @@ async def test_no_session_is_bought_for_clients_that_left_while_waiting(rail, gr
     await asyncio.sleep(0.5)
     answering.set()
     assert (await http.get(proxy.url)).status == 500
-    assert int(proxy.budget.spent) == 2 * rail.fee
+    assert (len(server.proofs), int(proxy.budget.spent)) == (2, rail.fee)
 
 
 @pytest.mark.parametrize("stall", ["unit", "refresh", "parameters"])

@@ -7,6 +7,7 @@ from aiohttp import web
 from ce_gateway import hookimpl
 from ce_gateway.testing import serving
 from ce_gateway_tickets.chain.network import network_of
+from tests.payer.money import earned, paid_in
 from tests.support.credits import LIVE
 from tests.support.orchestrator import BOOTSTRAP, Orchestrator
 from tests.support.programs import free_port
@@ -30,11 +31,11 @@ async def session_id(http, proxy):
     return (await (await http.get(proxy.url)).json())["headers"]["Livepeer-Session-Id"]
 
 
-async def earns_more(seller):
-    before = await seller.metric("revenue_total")
+async def is_paid_more(seller):
+    before = await paid_in(seller)
 
     async def more():
-        return await seller.metric("revenue_total") > before
+        return await paid_in(seller) > before
 
     await eventually(more)
 
@@ -99,19 +100,19 @@ async def test_a_live_session_is_funded_while_in_use_and_stopped_when_idle(rail,
     seller = await rail.seller(watch := Watch(), mode="persistent", unit="hour")
     proxy = await rail.proxy(seller.runner_url, idle_timeout="300ms")
     async with http.get(f"{proxy.url}/events"):
-        await earns_more(seller)
+        await is_paid_more(seller)
         assert watch.ended == []
     assert await eventually(lambda: watch.ended) == ["client_stop"]
-    assert await seller.metric("revenue_total") == pytest.approx(float(proxy.budget.spent))
+    assert 0 < await earned(seller) < await paid_in(seller) == proxy.budget.spent
 
 
 async def test_a_live_call_outlasts_its_first_payment_and_ends_with_the_budget(credits, http):
     seller = await credits.seller(watch := Watch(), unit="hour")
     proxy = await credits.proxy(seller.runner_url, budget=credits.fees(9))
     async with http.get(f"{proxy.url}/events"):
-        await earns_more(seller)
+        await is_paid_more(seller)
         assert len(await eventually(lambda: watch.ended, within=30)) == 1
-    assert proxy.budget.spent == await seller.metric("revenue_total") == 8 * credits.fee
+    assert proxy.budget.spent == await earned(seller) == 8 * credits.fee
 
 
 async def test_expiring_ticket_parameters_are_refreshed_during_a_call(tickets, http):
@@ -120,8 +121,48 @@ async def test_expiring_ticket_parameters_are_refreshed_during_a_call(tickets, h
     async with http.get(f"{proxy.url}/events"):
         for gateway in (seller.gateway, tickets.signer):
             (await network_of(gateway)).chain.advance(100)
-        await earns_more(seller)
+        await is_paid_more(seller)
     assert await seller.metric("http_requests_total", operation="refresh_payment") == 1
+
+
+async def test_a_long_call_spends_its_change_and_then_signs_again(rail, http):
+    seller = await rail.seller(watch := Watch(), unit="hour")
+    proxy = await rail.proxy(seller.runner_url, budget=rail.fees(40))
+    assert (await http.get(proxy.url)).status == 200
+    opening = proxy.budget.spent
+    async with http.get(f"{proxy.url}/events") as stream:
+        assert proxy.budget.spent == opening
+        # Past the change, and on credits past the first channel too.
+        await stream.content.readuntil(
+            b"data: 100\n\n" if rail.name == "credits" else b"data: 65\n\n"
+        )
+        assert watch.ended == ["completed"]
+    assert (
+        opening < await earned(seller) < proxy.budget.spent <= await earned(seller) + 17 * rail.fee
+    )
+
+
+async def test_an_older_sellers_ended_session_is_told_from_its_apps_404(tickets, start, http, app):
+    class Older:
+        @hookimpl
+        def responseheaders(self, flow):
+            for name in [name for name in flow.response.headers if name.startswith("Gateway-")]:
+                del flow.response.headers[name]
+
+    public = f"127.0.0.1:{free_port()}"
+    seller = await tickets._orchestrator(
+        sections=tickets.sections, service_url=f"http://{public}", heartbeat_ttl="1h"
+    )
+    await seller.register(price_info={"price": 0.001, "unit": "fixed"}, capacity=5)
+    await start(
+        {"edge": {"listen": public, "routes": [{"prefix": "/", "upstream": seller.url}]}}, [Older()]
+    )
+    proxy = await tickets.proxy(f"http://{public}/apps/r1/session")
+    first = await session_id(http, proxy)
+    assert (await http.get(f"{proxy.url}/status?is=404")).status == 404
+    assert await session_id(http, proxy) == first
+    await http.post(f"{seller.url}/apps/r1/session/{first}/stop")
+    assert await session_id(http, proxy) != first
 
 
 async def test_a_full_runner_gives_way_and_a_lost_one_is_left(tickets, http):
@@ -151,12 +192,13 @@ async def test_a_live_session_and_its_funding_outlast_kill_9(credits, spawn, htt
     first = await session_id(http, proxy)
     await process.kill()
     assert (await http.get(proxy.url)).status == 502
+    before = proxy.budget.spent
     await process.start()
     seller = Orchestrator(process.urls, http, app)
 
     async def topped_up():
         held = await seller.metric("unredeemed_value", rail="credits")
-        return await seller.metric("revenue_total") and held == proxy.budget.spent
+        return held == proxy.budget.spent > before
 
     await eventually(topped_up)
     assert await session_id(http, proxy) == first

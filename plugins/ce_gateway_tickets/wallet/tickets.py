@@ -4,56 +4,56 @@ The signer chooses how many tickets to sign, so the most that it can choose is t
 budget first, and the difference is given back once its tickets have been counted.
 """
 
-import asyncio
 from collections.abc import Mapping
+from contextlib import suppress
 from fractions import Fraction
 from math import ceil
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
 
-import aiohttp
+from yarl import URL
 
 from ce_gateway import Refusal
-from ce_gateway.gateway import Gateway
-from ce_gateway.routing import shielded
-from ce_gateway_payer.budget import Budget, Unsuitable
-from ce_gateway_payer.control import MAX_ANSWER, Answer, NoAnswer, call
-from ce_gateway_payer.runners import MAX_LISTING, Runner, listed_unit, records
-from ce_gateway_payer.settings import PaySettings
-from ce_gateway_payer.wallet import Proof, Purchase, Wallet
+from ce_gateway.money import Unit, Units, exact
+from ce_gateway_payer.wallet import (
+    Answer,
+    Listed,
+    NoAnswer,
+    Proof,
+    Purchase,
+    Seller,
+    Unsuitable,
+    Wallet,
+    WalletContext,
+    call,
+)
 from ce_gateway_tickets.protocol import wire
 from ce_gateway_tickets.protocol.wire_pb2 import OrchestratorInfo, Payment
 
 #: What a signer bills for a live session's first payment.
 OPENING_SECONDS = 10
-INTERVAL = 3
+#: A later one bills the time since the last. Outside this range that is not what is owed: the
+#: balance has paid for some of it, or the session has fallen behind.
+SHORTEST_GAP, LONGEST_GAP = 2, 8
 SIGNING_SECONDS = 6
 MAX_REFRESHES = 3
-LISTING_SECONDS = 10
 REFRESH, NOTHING_OWED = 480, 482
-
-
-class _Listing(NamedTuple):
-    """What discovery said of a runner while it asked `price`."""
-
-    unit: str
-    app: str
-    price: Fraction
-    until: float
+_UNITS: dict[str, Unit] = {
+    "seconds": "seconds",
+    "hour": "seconds",
+    "fixed": "fixed",
+    "usage": "fixed",
+}
 
 
 class Tickets(Wallet):
-    def __init__(
-        self, gateway: Gateway, settings: PaySettings, budget: Budget, peers: aiohttp.ClientSession
-    ) -> None:
-        self.budget = budget
-        self._peers = peers
+    def __init__(self, context: WalletContext, signer: str, authorization: str) -> None:
+        self.budget = context.budget
+        self.sellers = context.sellers
         self.address = ""
-        self._url = settings.signer or ""
-        self._http = gateway.client()
-        secret = settings.signer_authorization
-        self._headers = {"Authorization": secret.get_secret_value()} if secret else {}
-        self._listings: dict[str, _Listing] = {}
+        self._url = signer
+        self._http = context.gateway.client()
+        self._headers = {"Authorization": authorization} if authorization else {}
 
     async def ask_signer(self, route: str, body: object) -> Answer:
         url, headers = f"{self._url}/{route}", self._headers
@@ -61,15 +61,7 @@ class Tickets(Wallet):
             self._http, "POST", url, json=body, headers=headers, seconds=SIGNING_SECONDS
         )
 
-    async def ask_runner(
-        self, method: str, url: str, body: object = None, limit: int = MAX_ANSWER
-    ) -> Answer:
-        try:
-            return await call(self._peers, method, url, json=body, limit=limit)
-        except NoAnswer as error:
-            raise Unsuitable(502, error.message, reason="runner_down") from None
-
-    async def introduce(self, runner: Runner) -> dict[str, str]:
+    async def payer(self) -> str:
         if not self.address:
             try:
                 answer = await self.ask_signer("sign-orchestrator-info", {})
@@ -78,38 +70,33 @@ class Tickets(Wallet):
             if answer.status != 200:
                 raise _refused(answer)
             self.address = _header(answer, "address")
-        return {wire.PAYER: self.address}
+        return self.address
 
-    async def accept(
-        self, runner: Runner, challenge: Mapping[str, Any], introduced: Mapping[str, str]
-    ) -> Purchase:
-        if "payment_params" not in challenge:
-            raise Unsuitable(402, "the runner does not take tickets", reason="wrong_rail")
-        payment_url = runner.own(challenge.get("payment_url"), "payment_url")
-        offer = _Offer(challenge["payment_params"])
-        self.budget.check_price(offer.price)
-        unit, app = runner.unit, runner.app
-        if unit is None:
-            listing = await self._look_up(runner, payment_url, offer.price)
-            unit, app = listing.unit, app or listing.app
-        return _Tickets(self, app, payment_url, offer, live=unit != "fixed")
+    async def introduce(self, seller: Seller) -> dict[str, str]:
+        return {wire.PAYER: await self.payer()}
 
-    async def _look_up(self, runner: Runner, payment_url: str, price: Fraction) -> _Listing:
-        """A challenge does not say what its price is for. The orchestrator's discovery does."""
-        known = self._listings.get(runner.url)
-        if known and known.price == price and monotonic() < known.until:
-            return known
-        url, prefix = f"{_base(payment_url)}/discovery", payment_url.rpartition("session/")[0]
-        for record in records(await self.ask_runner("GET", url, limit=MAX_LISTING)):
-            named = record["url"] in (runner.url, f"{prefix}app", f"{prefix}session")
-            if named and (unit := listed_unit(record)):
-                now = monotonic()
-                found = _Listing(unit, str(record.get("app", "")), price, now + LISTING_SECONDS)
-                fresh = {key: kept for key, kept in self._listings.items() if kept.until > now}
-                self._listings = fresh | {runner.url: found}
-                return found
-        text = f"{url} does not say whether the runner's price is fixed or for a second"
-        raise Unsuitable(502, text, reason="bad_challenge")
+    def read(
+        self, seller: Seller, challenge: Answer, introduced: Mapping[str, str]
+    ) -> Purchase | None:
+        if "payment_params" not in (fields := challenge.fields):
+            return None
+        payment_url = seller.own(fields.get("payment_url"), "payment_url")
+        unit = _UNITS.get(str(fields.get("unit")))
+        if unit is None and "unit" in fields:
+            raise Unsuitable(502, "the challenge's unit is unknown", reason="bad_challenge")
+        return _Tickets(self, seller, payment_url, _Offer(fields["payment_params"]), unit)
+
+    def listed(self, record: Mapping[str, Any]) -> Listed | None:
+        if isinstance(info := record.get("price_info"), dict):
+            with suppress(KeyError, ValueError):
+                unit = _UNITS[str(info.get("unit")).strip().lower()]
+                return Listed(price, unit) if (price := exact(str(info["price"]))) else None
+        return None
+
+    def discovery(self, url: str) -> tuple[str, Mapping[str, str]]:
+        at_signer = URL(url).origin() == URL(self._url).origin()
+        route = "/discover-orchestrators" if url == self._url else "/discovery"
+        return route, self._headers if at_signer else {}
 
 
 class _Offer:
@@ -128,24 +115,38 @@ class _Offer:
 
 
 class _Tickets(Purchase):
+    net = True
+    lead = 6.0
+
     def __init__(
-        self, wallet: Tickets, app: str, payment_url: str, offer: _Offer, live: bool
+        self, wallet: Tickets, seller: Seller, payment_url: str, offer: _Offer, unit: Unit | None
     ) -> None:
-        self.live = live
-        self.payment_url = payment_url
+        self.price, self.unit = offer.price, unit
+        self.manifest_id, self.payment_url = offer.manifest_id, payment_url
         self._wallet = wallet
-        self._app = app
+        self._seller = seller
         self._offer = offer
+        #: Whether tickets have been signed on these parameters. A new state would repeat them.
+        self._is_used = False
         self._state: object = None
         #: No later than the signer's own time for the last payment.
         self._paid_at = 0.0
 
-    async def due(self) -> None:
-        await asyncio.sleep(INTERVAL)
+    def reuse(self, proof: Proof, same_terms: bool) -> tuple[Purchase, Proof] | None:
+        """Tickets are good only for the manifest that they were signed for."""
+        if not same_terms:
+            return None
+        offer, url = _Offer(proof.note["offer"]), proof.note["payment_url"]
+        earlier = _Tickets(self._wallet, self._seller, url, offer, self.unit)
+        earlier._is_used = True
+        return earlier, proof
 
-    async def sign(self) -> Proof | None:
+    async def sign(self, ceiling: Units) -> Proof | None:
+        if self._is_used and not SHORTEST_GAP <= monotonic() - self._paid_at <= LONGEST_GAP:
+            await self._refresh()
+            self._state = None
         for refreshes in range(MAX_REFRESHES + 1):
-            answer = await shielded(self._order())
+            answer, value = await self._order(ceiling)
             if answer.status != REFRESH or refreshes == MAX_REFRESHES:
                 break
             await self._refresh()
@@ -153,36 +154,35 @@ class _Tickets(Purchase):
             return None
         if answer.status != 200:
             raise _refused(answer)
-        return {
+        headers = {
             wire.PAYER: self._wallet.address,
             wire.PAYMENT: _header(answer, "payment"),
             wire.SEGMENT: _header(answer, "segCreds"),
         }
+        return Proof(headers, value, {"offer": self._offer.text, "payment_url": self.payment_url})
 
-    def _most_it_can_cost(self, now: float) -> Fraction:
+    def _most_it_can_cost(self, now: float, ceiling: Units) -> Fraction:
         offer, budget, units = self._offer, self._wallet.budget, 1
-        if self.live and self._state is None:
-            units = OPENING_SECONDS
-        elif self.live:
-            units = ceil(now - self._paid_at + SIGNING_SECONDS)
+        if self.unit == "seconds":
+            since = ceil(now - self._paid_at + SIGNING_SECONDS)
+            units = OPENING_SECONDS if self._state is None else since
         most = ceil(units * offer.price / offer.ev) * offer.ev
         # A low price must not be a cover for tickets that are each worth far more.
-        if self.live:
-            budget.check_price(offer.ev, "the value of one ticket", times=OPENING_SECONDS)
+        if self.unit == "seconds":
+            budget.check_price(offer.ev, ceiling * OPENING_SECONDS, "the value of one ticket")
         else:
-            budget.check_price(most, "the value of the tickets")
+            budget.check_price(most, ceiling, "the value of the tickets")
         return most
 
-    async def _order(self) -> Answer:
+    async def _order(self, ceiling: Units) -> tuple[Answer, Fraction]:
         offer, budget, began = self._offer, self._wallet.budget, monotonic()
-        most = self._most_it_can_cost(began)
-        unit = "seconds" if self.live else "fixed"
+        most = self._most_it_can_cost(began, ceiling)
         order = {
             "orchestrator": offer.text,
-            "type": "live" if self.live else "fixed",
+            "type": "live" if self.unit == "seconds" else "fixed",
             "ManifestID": offer.manifest_id,
-            "app": self._app,
-            "maxPrice": {"price": ceil(offer.price), "currency": "wei", "unit": unit},
+            "app": self._seller.app,
+            "maxPrice": {"price": ceil(offer.price), "currency": "wei", "unit": self.unit},
             **({} if self._state is None else {"state": self._state}),
         }
         budget.take(most)
@@ -194,7 +194,7 @@ class _Tickets(Purchase):
             raise Refusal(502, f"the signer: {error}", reason="signer_failed") from None
         if answer.status != 200:
             budget.give_back(most)
-            return answer
+            return answer, Fraction(0)
         try:
             count = len(wire.decode(Payment, _header(answer, "payment")).ticket_sender_params)
         except wire.Malformed as error:
@@ -203,24 +203,24 @@ class _Tickets(Purchase):
         if count * offer.ev > most:
             text = "the signer signed more than was owed, so its tickets were not sent"
             raise Refusal(402, text, reason="signer_overpaid")
-        self._state, self._paid_at = answer.fields.get("state") or {}, began
-        return answer
+        self._state, self._paid_at, self._is_used = answer.fields.get("state") or {}, began, True
+        return answer, count * offer.ev
 
     async def _refresh(self) -> None:
-        old, url = self._offer, f"{_base(self.payment_url)}/refresh-payment"
+        old, base = self._offer, self.payment_url.rpartition("/apps/")[0] or self.payment_url
         asked = {"sender": self._wallet.address, "manifest_id": old.manifest_id}
-        answer = await self._wallet.ask_runner("POST", url, asked)
+        try:
+            answer = await call(self._wallet.sellers, "POST", f"{base}/refresh-payment", json=asked)
+        except NoAnswer as error:
+            raise Unsuitable(502, error.message, reason="runner_down") from None
         if answer.status != 200:
             text = f"the runner gave no new ticket parameters: {answer.error}"
             raise Unsuitable(502 if answer.status >= 500 else 402, text, reason="refresh_refused")
         new = _Offer(answer.fields.get("payment_params"))
-        if new.manifest_id != old.manifest_id or new.price > old.price:
+        # More of a fixed price may be missing by now, and the ceiling still holds for that.
+        if new.manifest_id != old.manifest_id or (self.unit != "fixed" and new.price > old.price):
             raise Unsuitable(402, "the runner changed its terms", reason="bad_challenge")
         self._offer = new
-
-
-def _base(payment_url: str) -> str:
-    return payment_url.rpartition("/apps/")[0] or payment_url
 
 
 def _header(answer: Answer, name: str) -> str:

@@ -1,0 +1,114 @@
+"""What we know of our balance at one seller, and whether that seller gives change."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from fractions import Fraction
+from math import ceil
+from time import monotonic
+
+import aiohttp
+
+from ce_gateway.money import Units, exact
+from ce_gateway.store import StoreUnavailable
+from ce_gateway_payer.control import TOKEN, Answer, NoAnswer, call
+from ce_gateway_payer.spending.budget import Unsuitable
+from ce_gateway_payer.spending.journal import Journal, Signed
+
+log = logging.getLogger(__name__)
+
+MAX_UNSPENT = 4096
+MAX_TOKEN = 4096
+#: A seller has its change in the balance within this long of a call's end.
+CHANGE_SECONDS = 0.1
+FIRST_PAUSE, LONGEST_PAUSE = 5, 600
+
+
+class Account:
+    def __init__(self, name: str, journal: Journal, token: str = "") -> None:
+        self.name = name
+        self.token = token
+        self._journal = journal
+        #: Proofs that were signed and not taken, oldest first.
+        self.unspent: list[Signed] = []
+        #: Calls that are being paid for or served.
+        self.calls = 0
+        #: What those may still sign. They share a balance, so one may spend what another signed.
+        self.allowance: Units = 0
+        self._ceilings: Units = 0
+        #: The highest price in USD that is known to be under the ceiling, by runner.
+        self.cleared: dict[str, Fraction] = {}
+        self.change_due_at = 0.0
+        #: The least that failed calls should have left in the balance.
+        self._refunds: Units = 0
+        self._largest: Units = 0
+        self._strikes = 0
+        self._paused_until = 0.0
+
+    @contextmanager
+    def open_call(self, ceiling: Units) -> Iterator[None]:
+        self.calls += 1
+        self.allowance += ceiling
+        self._ceilings += ceiling
+        try:
+            yield
+        finally:
+            self.calls -= 1
+            self._ceilings -= ceiling
+            self.allowance = min(self.allowance, self._ceilings)
+
+    def keep(self, signed: Signed) -> None:
+        if signed.proof.reusable:
+            self.unspent.append(signed)
+            if len(self.unspent) > MAX_UNSPENT:
+                self._journal.forget(self.unspent.pop(0))
+
+    async def note_token(self, answer: Answer) -> None:
+        token = answer.headers.get(TOKEN, self.token)
+        if answer.refusal in ("bad_balance_token", "balance_token_expired"):
+            token = ""
+        if token != self.token and len(token) <= MAX_TOKEN and token.isascii():
+            self.token = token
+            # The answer is paid for, so a full disk must not keep it from the client.
+            with suppress(StoreUnavailable):
+                await self._journal.keep_token(self.name, token)
+
+    async def balance(self, http: aiohttp.ClientSession, base: str) -> tuple[int, Fraction]:
+        """In the rail's unit and in USD. Zero if the seller will not say."""
+        if self.token:
+            with suppress(NoAnswer, ValueError):
+                told = await call(http, "GET", f"{base}/balance", headers={TOKEN: self.token})
+                return int(exact(told.fields.get("balance"))), exact(told.fields.get("balance_usd"))
+        return 0, Fraction(0)
+
+    def expect_change(self) -> None:
+        self.change_due_at = monotonic() + CHANGE_SECONDS
+
+    def answered(self, held: Units, signed: Units, failed: bool) -> None:
+        """The seller held this much for a call, of which `signed` was new money."""
+        self._largest = max(self._largest, held)
+        self._refunds = max(self._refunds - max(held - signed, 0), 0) + (held if failed else 0)
+        if not failed:
+            self._strikes = 0
+
+    def unanswered(self) -> None:
+        self._refunds = max(self._refunds - self._largest, 0)
+
+    @property
+    def surely_left(self) -> Units:
+        """What an honest seller's balance holds, even if every other open call has drawn on it."""
+        return self._refunds - (self.calls - 1) * self._largest
+
+    def strike(self) -> None:
+        """It has kept a fee for a failure. Once can be chance: another program may share it."""
+        self._refunds = 0
+        self._strikes += 1
+        if self._strikes > 1:
+            pause = min(FIRST_PAUSE * 2 ** min(self._strikes - 2, 10), LONGEST_PAUSE)
+            self._paused_until = monotonic() + pause
+            log.warning("%s keeps fees for failed calls; not paying it for %d s", self.name, pause)
+
+    def require_trust(self) -> None:
+        if (seconds := ceil(self._paused_until - monotonic())) > 0:
+            text = f"the seller has kept fees for failed calls, so it is not paid for {seconds} s"
+            raise Unsuitable(503, text, reason="keeps_fees", headers={"Retry-After": str(seconds)})

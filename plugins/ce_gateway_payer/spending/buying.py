@@ -1,0 +1,289 @@
+"""Pays for one request: with a proof that was not taken, from the balance, or by signing.
+
+Every request first goes out with no proof, so that its price and unit are known and checked before
+anything is spent. A balance token alone would let the seller draw any price.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import ExitStack, suppress
+from fractions import Fraction
+from functools import partial
+from time import monotonic
+
+import aiohttp
+
+from ce_gateway import Refusal
+from ce_gateway.money import Units, exact
+from ce_gateway_payer.control import (
+    BALANCE,
+    HOLD,
+    MANIFEST,
+    RETRY_SECONDS,
+    TOKEN,
+    Answer,
+    base_of,
+)
+from ce_gateway_payer.runners import Runner
+from ce_gateway_payer.spending.accounts import CHANGE_SECONDS, Account
+from ce_gateway_payer.spending.budget import Budget, Unsuitable
+from ce_gateway_payer.spending.ceilings import Ceilings
+from ce_gateway_payer.spending.funding import Funding
+from ce_gateway_payer.spending.journal import Journal, Signed
+from ce_gateway_payer.wallet import Proof, Purchase, Wallet
+
+#: Sends the request with these headers. The flag says whether they pay for it.
+Ask = Callable[[Mapping[str, str], bool], Awaitable[Answer]]
+
+#: How often other calls may get to the balance first, before this one gives up.
+MAX_ROUNDS = 32
+#: A rate that is worked out from a balance in USD is this exact, if the balance is above dust.
+_PRECISION, _DUST = Fraction(1, 10**6), Fraction(1, 10**9)
+
+
+class Buyer:
+    """What every order shares."""
+
+    def __init__(
+        self,
+        wallet: Wallet,
+        budget: Budget,
+        ceilings: Ceilings,
+        journal: Journal,
+        http: aiohttp.ClientSession,
+        remembered: tuple[Mapping[str, str], list[Signed]],
+    ) -> None:
+        self.wallet = wallet
+        self.budget = budget
+        self.ceilings = ceilings
+        self.journal = journal
+        self.http = http
+        tokens, unspent = remembered
+        self._accounts = {name: Account(name, journal, token) for name, token in tokens.items()}
+        for signed in unspent:
+            self._named(signed.account).keep(signed)
+
+    async def account(self, runner: Runner) -> Account:
+        return self._named(f"{base_of(runner.url)} (paid by {await self.wallet.payer()})")
+
+    def _named(self, name: str) -> Account:
+        if name not in self._accounts:
+            self._accounts[name] = Account(name, self.journal)
+        return self._accounts[name]
+
+
+class Order:
+    """One call or reservation. `close` it when its answer has ended."""
+
+    _account: Account
+    _ceiling: Units
+
+    def __init__(self, buyer: Buyer, runner: Runner, ask: Ask) -> None:
+        self._buyer = buyer
+        self._runner = runner
+        self._ask = ask
+        self._open = ExitStack()
+        #: Whether a challenge was taken up, and whether a proof then went out.
+        self.is_priced = self.sent_proof = False
+        self.funding: Funding | None = None
+        self._has_waited = self._has_drawn = self._leaves_change = False
+        #: Whether the charge can be less than the hold.
+        self._varies = False
+        self._rounds = 0
+
+    async def place(self) -> Answer:
+        """The answer that is the client's."""
+        wallet, runner = self._buyer.wallet, self._runner
+        while self._rounds < MAX_ROUNDS:
+            introduced, asked_at = await wallet.introduce(runner), monotonic()
+            challenge = await self._ask(introduced, False)
+            if challenge.status != 402:
+                return challenge
+            if (purchase := wallet.read(runner, challenge, introduced)) is None:
+                if challenge.refusal == "payment_required" or runner.priced:
+                    text = "the runner does not take this wallet's money"
+                    raise Unsuitable(402, text, reason="wrong_rail")
+                return challenge  # An app may answer 402 for reasons of its own.
+            await self._check(purchase, challenge)
+            terms = f"{runner.url} {purchase.unit} {str(challenge.fields.get('price_usd'))[:100]}"
+            if (answer := await self._pay(purchase, terms, introduced, asked_at)) is not None:
+                return answer
+        text = "other calls keep spending the balance first; try again"
+        raise Refusal(503, text, reason="balance_contended", headers={"Retry-After": "1"})
+
+    def close(self) -> None:
+        if self.funding:
+            self.funding.stop()
+        if self._leaves_change:
+            self._account.expect_change()
+        self._open.close()
+
+    async def _check(self, purchase: Purchase, challenge: Answer) -> None:
+        buyer, runner = self._buyer, self._runner
+        ceiling = await buyer.ceilings.of(runner, purchase)
+        self._account = account = await buyer.account(runner)
+        price, usd = purchase.price, Fraction(0)
+        with suppress(ValueError):
+            usd = exact(challenge.fields.get("price_usd"))
+        if purchase.net and purchase.unit == "fixed" and usd > account.cleared.get(runner.url, 0):
+            # The challenge asks only for what is missing, and the ceiling is for the whole.
+            units, in_usd = await account.balance(buyer.http, base_of(purchase.payment_url))
+            if in_usd > _DUST:
+                margin = 1 + _PRECISION if ceiling is None else 1 - _PRECISION
+                price = max(price, int(usd * units / in_usd * margin))
+        self._varies = challenge.fields.get("unit") in ("seconds", "usage")
+        self._ceiling = price if ceiling is None else ceiling
+        buyer.budget.check_price(price, self._ceiling)
+        if ceiling is not None and account.token and purchase.unit == "fixed":
+            account.cleared[runner.url] = max(usd, account.cleared.get(runner.url, usd))
+        if not self.is_priced:
+            self.is_priced = True
+            self._open.enter_context(account.open_call(self._ceiling))
+
+    async def _pay(
+        self, purchase: Purchase, terms: str, introduced: Mapping[str, str], asked_at: float
+    ) -> Answer | None:
+        """None if it takes a new challenge."""
+        account = self._account
+        # Proofs expire, and the balance does not.
+        for signed in account.unspent:
+            if found := purchase.reuse(signed.proof, signed.terms == terms):
+                account.unspent.remove(signed)
+                return await self._send_proof(*found, signed, is_new=False)
+        is_exact = purchase.net and purchase.unit == "fixed"
+        is_covered = is_exact and purchase.price <= 1
+        if account.token and purchase.manifest_id and (is_covered or not is_exact):
+            # Once for each signature: a price of one unit looks covered when it is not.
+            if not self._has_drawn:
+                self._has_drawn = True
+                return await self._draw(purchase, introduced)
+            if is_covered and self._rounds < MAX_ROUNDS // 2 and account.calls > 1:
+                return await self._draw(purchase, introduced)
+        if not self._has_waited and await self._wait_for_change(purchase, is_covered, asked_at):
+            self._has_waited, self._has_drawn = True, False
+            return None
+        account.require_trust()
+        await purchase.prepare()
+        self._rounds += 1
+        self._has_drawn = False
+        if (first := await self._sign_within_allowance(purchase, terms)) is None:
+            raise Refusal(502, "the wallet made no first payment", reason="signer_refused")
+        return await self._send_proof(purchase, first.proof, first, is_new=True)
+
+    async def _wait_for_change(self, purchase: Purchase, is_covered: bool, asked_at: float) -> bool:
+        """Whether the balance may have grown since the challenge. Notices fees that were kept."""
+        account, http, base = self._account, self._buyer.http, base_of(purchase.payment_url)
+        if is_covered and account.calls > 1:
+            await asyncio.sleep(CHANGE_SECONDS)  # Another call's answer will bring a token.
+        elif asked_at < account.change_due_at:
+            await asyncio.sleep(account.change_due_at - monotonic())
+        elif account.surely_left < 1:
+            return False
+        if (owed := account.surely_left) >= 1 and not is_covered:
+            balance, _ = await account.balance(http, base)
+            if balance + 1 < min(owed, account.surely_left):
+                account.strike()
+        return True
+
+    async def _draw(self, purchase: Purchase, introduced: Mapping[str, str]) -> Answer | None:
+        self._rounds += 1
+        headers = {**introduced, TOKEN: self._account.token, MANIFEST: purchase.manifest_id}
+        answer = await self._send(purchase, headers, 0, 0)
+        refused = answer.refusal and answer.status in (402, 403) and not answer.number(HOLD)
+        # A token or a manifest may have gone bad. Any other refusal will come again, unpaid.
+        return None if refused else answer
+
+    async def _send_proof(
+        self, purchase: Purchase, proof: Proof, signed: Signed, is_new: bool
+    ) -> Answer | None:
+        account, is_spent = self._account, False
+        self.sent_proof = True
+        try:
+            while True:
+                new = proof.amount if is_new else 0
+                answer = await self._send(purchase, proof.headers, proof.amount, new)
+                if answer.status != 403 or BALANCE in answer.headers:
+                    break
+                if not purchase.too_early(answer):
+                    break
+                await asyncio.sleep(RETRY_SECONDS)
+            if BALANCE in answer.headers or answer.status < 400:
+                is_spent = True
+                return None if answer.refusal == "underpaid" else answer
+            if is_new or answer.status not in (402, 403):
+                return answer
+            is_spent = True
+            if answer.refusal not in ("replay", "manifest_spent"):
+                # It bought nothing, and never will.
+                account.answered(proof.amount, proof.amount, failed=True)
+            return None
+        finally:
+            # With no word on it, it is sent again: a seller takes a proof only once.
+            if is_spent:
+                self._buyer.journal.forget(signed)
+            else:
+                account.keep(signed)
+
+    async def _send(
+        self, purchase: Purchase, headers: Mapping[str, str], paid: Units, new: Units
+    ) -> Answer:
+        buyer, account, unit = self._buyer, self._account, purchase.unit or "fixed"
+        if self.funding:
+            self.funding.stop()
+        self.funding = None
+        if unit == "seconds":
+            sign = partial(self._sign, purchase, "")
+            self.funding = Funding(buyer.http, buyer.journal, account, purchase, sign, paid)
+        left_before, self._leaves_change = self._leaves_change, True
+        try:
+            answer = await self._ask(headers, True)
+        except BaseException:
+            account.unanswered()
+            raise
+        held, failed = answer.number(HOLD), answer.status >= 400
+        self._leaves_change = left_before or bool(held and (answer.status >= 300 or self._varies))
+        if self.funding:
+            self.funding.opened = True
+            if failed:
+                self.funding.stop()
+        if held or not failed:
+            account.answered(held or 0, new, failed)
+        if unit == "fixed" and (held or 0) > self._ceiling:
+            account.cleared.pop(self._runner.url, None)
+        if held or paid:
+            whole = max(purchase.price, held or 0) if unit == "fixed" else purchase.price
+            buyer.ceilings.note_paid(self._runner, unit, whole)
+        await account.note_token(answer)
+        return answer
+
+    async def _sign_within_allowance(self, purchase: Purchase, terms: str) -> Signed | None:
+        account, price = self._account, purchase.price
+        if int(price) > account.allowance:
+            text = "the seller asks for more than the ceiling for this call, in several payments"
+            raise Refusal(402, text, reason="too_dear")
+        room = min(self._ceiling, account.allowance)
+        account.allowance -= int(price)
+        try:
+            return await self._sign(purchase, terms, room)
+        except Refusal:
+            account.allowance += int(price)
+            raise
+
+    async def _sign(self, purchase: Purchase, terms: str, room: Units = 0) -> Signed | None:
+        """It goes on if the client leaves, and the proof is then kept for another call."""
+        account, journal = self._account, self._buyer.journal
+
+        async def sign() -> Signed | None:
+            proof = await purchase.sign(room or self._ceiling)
+            return None if proof is None else await journal.signed(account.name, terms, proof)
+
+        def keep(task: asyncio.Task[Signed | None]) -> None:
+            if not task.cancelled() and not task.exception() and (signed := task.result()):
+                account.keep(signed)
+
+        signing = asyncio.create_task(sign())
+        try:
+            return await asyncio.shield(signing)
+        except asyncio.CancelledError:
+            signing.add_done_callback(keep)
+            raise

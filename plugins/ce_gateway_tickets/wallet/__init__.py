@@ -1,0 +1,1 @@
+"""The buying half of the rail: how `ce-gateway pay` pays in tickets."""
