@@ -28,7 +28,7 @@ from ce_gateway_node.ledger.state import Stage
 from ce_gateway_node.log.archive import FILE, Archive
 from ce_gateway_node.log.follower import Follower
 from ce_gateway_node.log.ordered import FileLog, Log, LogUnavailable
-from ce_gateway_node.log.sealer import seal_forever
+from ce_gateway_node.log.sealer import seal_forever, stall
 from ce_gateway_node.machine import Machine
 from ce_gateway_node.node import Node, read_roots
 from ce_gateway_node.settings import NodeSettings
@@ -58,7 +58,9 @@ async def start(gateway: Gateway, settings: NodeSettings) -> None:
         "node", settings, Access(router, api_token(data_dir, identity), settings), router
     )
 
-    archive = await Archive.open(data_dir, identity.id)
+    archive = await Archive.open(
+        data_dir, identity.id, settings.keep_idempotency_keys, settings.keep_closed_jobs
+    )
     gateway.on_close(archive.close)
     if archive.owner != identity.id:
         raise ConfigError(
@@ -149,6 +151,9 @@ def _watch(gateway: Gateway, node: Node, host: Host) -> None:
 
     gateway.every(0.25, save)
     gateway.readiness("node", lambda: next(iter(faults.values()), None))
+    gateway.readiness(
+        "blocks", lambda: stall(node.state, node.follower.now_ms(), node.settings.max_stall)
+    )
 
     def gauge(name: str, text: str) -> Series:
         return gateway.metrics.gauge(f"node_{name}", text).labels()

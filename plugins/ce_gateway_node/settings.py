@@ -74,6 +74,9 @@ class NodeSettings(Listener):
     heartbeat_interval: Interval = written("30s")
 
     roots: tuple[Annotated[str, AnyCase, AfterValidator(node_id)], ...] = ()
+    max_stall: Interval = written("1m")
+    keep_idempotency_keys: Interval = written("7d")
+    keep_closed_jobs: Interval = written("30d")
     mesh_timeout: Interval = written("10m")
     tunnel: TunnelSettings | None = None
     tunnel_grants: Grants = ()

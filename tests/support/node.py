@@ -149,6 +149,7 @@ class StillNetwork(Network):
     def __init__(self, *arguments, burn_bps=100):
         super().__init__(*arguments)
         del self.defaults["block_interval"]
+        self.defaults["max_stall"] = "365d"
         self.bank = Identity(os.urandom(32))
         self.height = 0
         self._nonces = itertools.count(1)

@@ -7,6 +7,7 @@ from aiohttp import web
 
 from ce_gateway import Refusal
 from ce_gateway.routing import Router
+from ce_gateway_node.api.unsupported import unsupported
 from ce_gateway_node.settings import NodeSettings
 
 _LOOPBACK_ORIGIN = re.compile(r"https?://(localhost|127\.0\.0\.1|\[::1\])(:[0-9]{1,5})?", re.I)
@@ -37,7 +38,7 @@ class Access:
 
     async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
         response: web.StreamResponse
-        if refusal := self._refusal(request):
+        if refusal := self._refusal(request) or unsupported(request.path):
             response = self._router.refuse(refusal)
         elif request.method == "OPTIONS":
             response = web.Response(status=204)

@@ -90,6 +90,7 @@ class LedgerApi:
             "locked_bond": account.bond,
         }
         head = {"node_id": me, "height": chain.height, "difficulty": 0}
+        head |= {"burn_bps": chain.burn_bps, "block_ms": chain.block_ms}
         return json_response(head | {name: str(value) for name, value in amounts.items()})
 
     async def beacon(self, request: web.BaseRequest) -> web.Response:

@@ -8,6 +8,7 @@ import asyncio
 import sqlite3
 from collections.abc import Callable
 from functools import partial
+from math import ceil
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -46,7 +47,16 @@ MIGRATIONS = [
         "CREATE INDEX own_jobs ON closed_jobs (position) WHERE own",
         "CREATE TABLE signals (serial INTEGER PRIMARY KEY, position INTEGER UNIQUE, value BLOB)",
         "CREATE TABLE attempts (key TEXT PRIMARY KEY, request TEXT, record TEXT) WITHOUT ROWID",
-    ]
+    ],
+    [
+        statement
+        for table in ("attempts", "closed_jobs")
+        for statement in (
+            f"ALTER TABLE {table} ADD COLUMN height INTEGER",
+            f"UPDATE {table} SET height = (SELECT ifnull(max(height), 0) FROM blocks)",
+            f"CREATE INDEX {table}_by_height ON {table} (height)",
+        )
+    ],
 ]
 
 _TIP = "REPLACE INTO tip VALUES (1, ?, ?, ?, ?)"
@@ -56,16 +66,19 @@ _BLOCK = "INSERT INTO blocks VALUES (?, ?, ?, ?, ?, ?, ?)"
 _TRANSACTION = "INSERT INTO transactions VALUES (?, ?, ?, ?, ?, ?)"
 _LEG = "INSERT INTO legs VALUES (?, ?, ?, ?, ?)"
 _STANDING = "REPLACE INTO standings VALUES (?, ?, ?)"
-_CLOSED_JOB = "REPLACE INTO closed_jobs VALUES (?, ?, ?, ?)"
+_CLOSED_JOB = "REPLACE INTO closed_jobs VALUES (?, ?, ?, ?, ?)"
 _SIGNAL = "INSERT INTO signals VALUES (NULL, ?, ?)"
 _OLD_SIGNALS = "DELETE FROM signals WHERE serial <= (SELECT max(serial) FROM signals) - ?"
-_ATTEMPT = "REPLACE INTO attempts VALUES (?, ?, ?)"
+_ATTEMPT = "REPLACE INTO attempts VALUES (?, ?, ?, ?)"
+_OLD_ATTEMPTS = "DELETE FROM attempts WHERE height < ?"
+_OLD_JOBS = "DELETE FROM closed_jobs WHERE height < ?"
 _Writes = dict[str, list[tuple[Any, ...]]]
 
 
 class Archive:
-    def __init__(self, database: Database, node: str) -> None:
+    def __init__(self, database: Database, node: str, lifetimes: dict[str, float]) -> None:
         self._database = database
+        self._lifetimes = lifetimes
         self._node = node
         self._writes: _Writes = {}
         self._unsaved: list[_Writes] = []
@@ -78,8 +91,10 @@ class Archive:
         self.owner = node
 
     @classmethod
-    async def open(cls, folder: Path, node: str) -> Self:
-        archive = cls(await Database.open(folder / FILE, MIGRATIONS), node)
+    async def open(cls, folder: Path, node: str, keep_attempts: float, keep_jobs: float) -> Self:
+        """Idempotency keys and closed jobs are kept for so many seconds' worth of blocks."""
+        lifetimes = {_OLD_ATTEMPTS: keep_attempts, _OLD_JOBS: keep_jobs}
+        archive = cls(await Database.open(folder / FILE, MIGRATIONS), node, lifetimes)
         await archive._database.run(archive._load)
         return archive
 
@@ -100,7 +115,8 @@ class Archive:
 
     def add_attempt(self, attempt: Attempt, record: str) -> None:
         self._attempts[attempt.key] = attempt.request, record
-        self._write(_ATTEMPT, attempt.key, attempt.request, record)
+        assert self.state is not None
+        self._write(_ATTEMPT, attempt.key, attempt.request, record, self.state.chain.height)
 
     async def attempt(self, key: str) -> tuple[str, str] | None:
         """The request's digest and the record, if this node has used the key."""
@@ -131,7 +147,7 @@ class Archive:
             self._collect()
             while self._unsaved:
                 await self._database.run(partial(_execute, self._unsaved[0]))
-                for key, _, _ in self._unsaved.pop(0).get(_ATTEMPT, ()):
+                for key, *_ in self._unsaved.pop(0).get(_ATTEMPT, ()):
                     self._attempts.pop(key, None)
 
     def _collect(self) -> None:
@@ -140,6 +156,7 @@ class Archive:
         self._collected = self.position
         if self.state is None:
             return
+        chain = self.state.chain
         for kind, table in self.state.tables():
             for key, value in table.changed.items():
                 if key in table:
@@ -148,9 +165,14 @@ class Archive:
                 self._write(_NO_ROW, kind, key)
                 if table is self.state.jobs:
                     own = self._node in (value.payer, value.host)
-                    self._write(_CLOSED_JOB, value.position, key, own, encode(_brief(value)))
+                    self._write(
+                        _CLOSED_JOB, value.position, key, own, encode(_brief(value)), chain.height
+                    )
             table.changed.clear()
-        self._write(_TIP, self._node, self.position, self.record, encode(self.state.chain))
+        # By height, which a clock that jumps cannot hurry.
+        for forget, seconds in self._lifetimes.items():
+            self._write(forget, chain.height - ceil(seconds * 1000 / chain.block_ms))
+        self._write(_TIP, self._node, self.position, self.record, encode(chain))
         self._unsaved.append(self._writes)
         self._writes = {}
 

@@ -9,6 +9,25 @@ from ce_gateway_node.log.follower import Follower
 from ce_gateway_node.log.ordered import LogUnavailable
 
 LIVE_MS = 180_000
+#: The clock may be set back during a wait.
+MAX_WAIT_MS = 1000
+#: However slow the blocks are, this many may be missed.
+STALL_BLOCKS = 3
+
+
+def stall(state: NetworkState, now_ms: int, max_stall: float) -> str | None:
+    """Why no blocks are being made, if none are."""
+    length = state.chain.block_ms
+    ahead = state.chain.slot * length - now_ms
+    patience = max(max_stall * 1000, STALL_BLOCKS * length)
+    if ahead > patience:
+        return (
+            "the last block was sealed while the log's clock was ahead, or the clock is behind "
+            f"now; there can be no other for {ahead // 1000} s"
+        )
+    if -ahead > patience + length:
+        return f"no block has been sealed for {-ahead // 1000 - length // 1000} s"
+    return None
 
 
 def turn_ms(state: NetworkState, node: str, slot: int) -> int:
@@ -28,7 +47,7 @@ async def seal_forever(follower: Follower) -> None:
         sealed = slot <= state.chain.slot
         turn = (slot + 1) * length if sealed else turn_ms(state, follower.identity.id, slot)
         if now < turn:
-            await asyncio.sleep((turn - now) / 1000)
+            await asyncio.sleep(min(turn - now, MAX_WAIT_MS) / 1000)
             continue
         # Past the slot's end the seal is worthless, so its verdict is not waited for.
         with suppress(Invalid, LogUnavailable, TimeoutError):

@@ -32,6 +32,8 @@ async def test_status_has_every_field_and_amounts_are_strings(payer):
         "node_id": payer.id,
         "height": 2,
         "difficulty": 0,
+        "burn_bps": 100,
+        "block_ms": 10_000,
         "balance": str(100 * CREDIT),
         "circulating_supply": str(2000 * CREDIT),
         "burned_total": "0",

@@ -131,7 +131,7 @@ async def test_random_histories_keep_every_sum_and_replay_alike(seed, tmp_path, 
     assert len(kinds) == 11, kinds
 
     # Again, through the database: saved, closed and loaded at random points.
-    archive = await Archive.open(tmp_path, IDS[0])
+    archive = await Archive.open(tmp_path, IDS[0], 86400, 86400)
     archive.state = founded(burn).state
     for entry in entries:
         with contextlib.suppress(r.Invalid):
@@ -139,7 +139,7 @@ async def test_random_histories_keep_every_sum_and_replay_alike(seed, tmp_path, 
         archive.position = entry.position
         if chance.random() < 0.004:
             await archive.close()
-            archive = await Archive.open(tmp_path, IDS[0])
+            archive = await Archive.open(tmp_path, IDS[0], 86400, 86400)
     await archive.close()
     assert snapshot(archive.state) == snapshot(books.state)
 
