@@ -29,6 +29,13 @@ class Status(msgspec.Struct):
     node_id: Id
     height: int
     free: Digits
+    #: Only our own node reports these two.
+    burn_bps: Annotated[int, msgspec.Meta(ge=0, le=10_000)] | None = None
+    block_ms: Annotated[int, msgspec.Meta(ge=1, le=10**15)] = 10_000
+
+
+class _Economy(msgspec.Struct):
+    economy: bool = True
 
 
 class Channel(msgspec.Struct, frozen=True):
@@ -76,7 +83,13 @@ class NodeClient:
         self._authorization = {"Authorization": f"Bearer {token}"}
 
     async def status(self) -> Status:
-        return await self._read(Status, "/status")
+        content = await self._call("/status", None)
+        if not self._parse(_Economy, "/status", content).economy:
+            raise NodeError(
+                f"the CE node at {self.url} has no ledger, like the public node since July 2026; "
+                "use the built-in [node], or a public node of June 2026"
+            )
+        return self._parse(Status, "/status", content)
 
     async def channels(self) -> list[Channel]:
         """The confirmed open channels of every node."""
@@ -111,8 +124,11 @@ class NodeClient:
         await self._call(f"/channels/{channel_id}/expire", {})
 
     async def _read(self, kind: type[T], path: str, body: object = None) -> T:
+        return self._parse(kind, path, await self._call(path, body))
+
+    def _parse(self, kind: type[T], path: str, content: bytes) -> T:
         try:
-            answer: T = parse_json(await self._call(path, body), kind)
+            answer: T = parse_json(content, kind)
         except Refusal as error:
             raise NodeError(f"{self.url}{path} is not a CE node with a ledger: {error}") from None
         return answer

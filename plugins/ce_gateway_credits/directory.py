@@ -8,7 +8,7 @@ from time import monotonic
 from ce_gateway import Refusal
 from ce_gateway.gateway import Gateway
 from ce_gateway.settings import http_url
-from ce_gateway_credits.client import Channel, NodeClient, NodeError
+from ce_gateway_credits.client import Channel, NodeClient, NodeError, Status
 from ce_gateway_credits.settings import CreditSettings
 
 log = logging.getLogger(__name__)
@@ -17,6 +17,10 @@ log = logging.getLogger(__name__)
 MIN_POLL_GAP = 0.25
 MAX_AGE = 30.0
 LOOKUP_WAIT = 3.0
+#: The public ledger's since 23 June 2026. Its nodes do not report it.
+PUBLIC_BURN_BPS = 8000
+#: However slow a ledger's blocks are, it may miss this many.
+STALL_BLOCKS = 3
 
 
 class Directory:
@@ -32,6 +36,12 @@ class Directory:
         self.greatest_height = 0
         self.channels: dict[str, Channel] = {}
         self.fault: str | None = "the CE node has not answered yet"
+        self.burn_bps = PUBLIC_BURN_BPS
+        self.block_seconds = 10.0
+        #: Why a receipt taken now might never be paid, though the node answers.
+        self.stall: str | None = None
+        self.close_fault: str | None = None
+        self._moved_at = monotonic()
         self._token_works = False
         self._good_until = 0.0
         self._wanted = asyncio.Event()
@@ -48,10 +58,10 @@ class Directory:
     def fresh(self) -> bool:
         return monotonic() < self._good_until
 
-    async def require_fresh(self) -> None:
+    async def require_collectable(self) -> None:
         if not self.fresh and not self.host:
             await self.look_again()
-        if not self.fresh:
+        if not self.fresh or self.stall or self.close_fault:
             raise unavailable()
 
     async def look_again(self) -> None:
@@ -97,9 +107,23 @@ class Directory:
             await self.node.sign_receipt("00" * 32, status.node_id, 0)
             self._token_works = True
         self.channels = {each.channel_id: each for each in await self.node.channels()}
+        self._note_pace(status, began)
+        rates = status.burn_bps, settings.burn_bps, PUBLIC_BURN_BPS
+        self.burn_bps = next(rate for rate in rates if rate is not None)
         self.host, self.height = status.node_id, status.height
         self.greatest_height = max(self.greatest_height, status.height)
         self._good_until = began + MAX_AGE + settings.poll_interval
+
+    def _note_pace(self, status: Status, now: float) -> None:
+        self.block_seconds = status.block_ms / 1000
+        if status.height != self.height or not self.host:
+            self._moved_at, self.stall = now, None
+        patience = max(self._settings.max_stall, STALL_BLOCKS * self.block_seconds)
+        if not self.stall and now - self._moved_at > patience:
+            self.stall = (
+                f"the CE node has stood at height {status.height} for over credits.max_stall"
+            )
+            log.warning("credits: %s", self.stall)
 
 
 def unavailable() -> Refusal:

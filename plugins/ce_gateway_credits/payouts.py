@@ -4,6 +4,9 @@ import logging
 import time
 from functools import partial
 
+from msgspec.json import encode
+from msgspec.structs import replace
+
 from ce_gateway.gateway import Gateway
 from ce_gateway.payments import record_receipt
 from ce_gateway.store import Transaction
@@ -16,21 +19,26 @@ from ce_gateway_credits.wire import RAIL
 log = logging.getLogger(__name__)
 
 REMEMBER_PAYOUT = 30 * 86400
+#: A payer may choose any expiry.
+MAX_KEEP_RECEIPT = 3650 * 86400
+EXAMINED_AT_ONCE = 500
 
 
 class Payouts:
-    """A public ledger's tip can be replaced, so a receipt is kept until its end is buried."""
+    """A public ledger's tip can be replaced, so a close counts once it is buried.
 
-    def __init__(
-        self, gateway: Gateway, directory: Directory, confirmations: int, burn_bps: int
-    ) -> None:
-        self._burn_bps = burn_bps
+    A fork can be deeper still, so the receipt is kept for as long as its channel could be open.
+    """
+
+    def __init__(self, gateway: Gateway, directory: Directory, confirmations: int) -> None:
         self._store = gateway.store
         self._directory = directory
         self._confirmations = confirmations
         #: The height at which each channel was first missed.
         self._gone_since: dict[str, int] = {}
         self._searched: tuple[int, set[str]] = (-1, set())
+        #: Listed channels that are known not to have been paid.
+        self._examined: set[str] = set()
         closes = gateway.metrics.counter(
             "credit_channel_closes_total", "Channels ended.", ("outcome",)
         )
@@ -40,6 +48,27 @@ class Payouts:
         """Name every closing channel that is not listed now. One that comes back starts again."""
         height, ids = self._directory.greatest_height, (tab.channel.channel_id for tab in gone)
         self._gone_since = {each: self._gone_since.get(each, height) for each in ids}
+
+    async def revive(self) -> None:
+        """Owe again on each channel that a fork has listed again after it paid."""
+        directory = self._directory
+        listed = {
+            id_: each for id_, each in directory.channels.items() if each.host == directory.host
+        }
+        self._examined &= listed.keys()
+        if not (new := list(listed.keys() - self._examined)[:EXAMINED_AT_ONCE]):
+            return
+        kept = await self._store.transact(lambda tx: [tx.get(f"{tabs.PAID}/{id_}") for id_ in new])
+        for tab in map(tabs.decode, filter(None, kept)):
+            if listed[tab.channel.channel_id] != tab.channel:
+                continue
+            # If its close still stands, someone has opened the same id again.
+            rows = await directory.node.transactions(directory.host, tab.height)
+            if all(row.tx_id != tab.paid_by for row in rows):
+                tab.height = min(tab.height, directory.height)
+                await self._store.transact(partial(_reopen, tab))
+                log.warning("credits: a fork undid the close of channel %s", tab.channel.channel_id)
+        self._examined.update(new)
 
     async def confirm(self, gone: list[Tab], height: int) -> None:
         buried = height - self._confirmations
@@ -60,9 +89,11 @@ class Payouts:
             if height > tab.channel.expiry_height and worth in spoken_for:
                 continue
             if await self._store.transact(partial(self._claim, tab, closes.get(worth, []))):
-                self._confirmed.value += 1
+                self._confirmed.value += not tab.paid_by
                 log.info("credits: channel %s paid %s base units", channel_id, worth)
-            elif self._is_lost(tab, height) and await self._store.transact(partial(_drop, tab)):
+            elif self._is_lost(tab, height) and await self._store.transact(
+                partial(self._write_off, tab)
+            ):
                 self._lost.value += 1
                 text = "credits: channel %s ended without paying its %s base units"
                 log.error(text, channel_id, worth)
@@ -82,10 +113,28 @@ class Payouts:
             if row.height >= tab.height and tx.get(key := f"{tabs.PAYOUTS}/{row.tx_id}") is None:
                 if dropped := _drop(tab, tx):
                     tx.put(key, b"", int(time.time()) + REMEMBER_PAYOUT)
-                    burnt = tab.highest * self._burn_bps // 10_000
-                    record_receipt(tx, RAIL, tab.channel.payer, tab.highest, burnt, row.tx_id)
+                    self._keep(tx, replace(tab, paid_by=row.tx_id))
+                    if not tab.paid_by:
+                        payer, burnt = tab.channel.payer, self._burnt(tab)
+                        record_receipt(tx, RAIL, payer, tab.highest, burnt, row.tx_id)
                 return dropped
         return False
+
+    def _keep(self, tx: Transaction, tab: Tab) -> None:
+        blocks = min(max(tab.channel.expiry_height - self._directory.height, 0), 2**63)
+        seconds = min(blocks * self._directory.block_seconds + REMEMBER_PAYOUT, MAX_KEEP_RECEIPT)
+        tx.put(f"{tabs.PAID}/{tab.channel.channel_id}", encode(tab), int(time.time() + seconds))
+
+    def _write_off(self, tab: Tab, tx: Transaction) -> bool:
+        """A loss is a receipt that went wholly on costs, or the costs of one that a fork undid."""
+        if dropped := _drop(tab, tx):
+            worth, name = tab.highest, f"lost:{tab.channel.channel_id}"
+            amount, costs = (0, worth - self._burnt(tab)) if tab.paid_by else (worth, worth)
+            record_receipt(tx, RAIL, tab.channel.payer, amount, costs, name)
+        return dropped
+
+    def _burnt(self, tab: Tab) -> int:
+        return tab.highest * self._directory.burn_bps // 10_000
 
     def _is_lost(self, tab: Tab, height: int) -> bool:
         # Before its expiry it cannot have been reclaimed: the node may just be catching up.
@@ -93,6 +142,14 @@ class Payouts:
             return False
         # The height is read before the list, so a close may lie above where it was missed.
         return height - self._gone_since[tab.channel.channel_id] >= 2 * self._confirmations
+
+
+def _reopen(tab: Tab, tx: Transaction) -> None:
+    if tx.get(key := f"{tabs.PAID}/{tab.channel.channel_id}") is not None:
+        tx.delete(key)
+        # The same close may be mined again, with the same id.
+        tx.delete(f"{tabs.PAYOUTS}/{tab.paid_by}")
+        tabs.save(tx, tab)
 
 
 def _drop(tab: Tab, tx: Transaction) -> bool:

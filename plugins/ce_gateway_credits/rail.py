@@ -34,12 +34,12 @@ class Rail:
 
     @hookimpl
     async def advertise_price(self, price: Price) -> dict[str, object]:
-        await self._directory.require_fresh()
+        await self._directory.require_collectable()
         return {RAIL: self._offer(self._units(price), price.unit)}
 
     @hookimpl
     async def payment_challenge(self, flow: Flow, quote: Quote) -> dict[str, object]:
-        await self._directory.require_fresh()
+        await self._directory.require_collectable()
         terms = quote.issue(RAIL, self._units(quote.price))
         offer = self._offer(terms.price, terms.unit)
         offer |= {"manifest_id": terms.manifest_id, "payment_url": quote.payment_url(terms)}
@@ -59,7 +59,7 @@ class Rail:
             terms = quote.terms(RAIL, manifest_id)
         else:
             terms = quote.issue(RAIL, self._units(quote.price))
-        await directory.require_fresh()
+        await directory.require_collectable()
         channel_id = receipt.channel.hex()
         channel = directory.channels.get(channel_id)
         found = (channel, channel.payer) if channel else await self._look_up(channel_id)

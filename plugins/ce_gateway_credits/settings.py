@@ -20,6 +20,7 @@ class CreditSettings(Section):
     expiry_margin: int = Field(60, ge=3)
     confirmations: int = Field(6, ge=1)
     poll_interval: Interval = written("2s")
+    max_stall: Interval = written("5m")
 
     @model_validator(mode="after")
     def _rate_is_positive(self) -> Self:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 
 from ce_gateway import hookimpl
@@ -37,7 +38,7 @@ class Settlement:
         # Undecoded, because a tab changes with every payment and is read once a round.
         self._stored: dict[str, bytes] = {}
         self._submitted: dict[str, int] = {}
-        self._payouts = Payouts(gateway, directory, settings.confirmations, settings.burn_bps or 0)
+        self._payouts = Payouts(gateway, directory, settings.confirmations)
         self._serving_since = self._swept_at = time.time()
         self._fault: str | None = None
         metrics = gateway.metrics
@@ -48,7 +49,7 @@ class Settlement:
         ).labels(RAIL)
         self._count = metrics.gauge("credit_channels", "Channels that owe us.", ("state",))
         metrics.on_scrape(self._report)
-        gateway.readiness("credits", lambda: directory.fault or self._fault)
+        gateway.readiness("credits", lambda: directory.fault or directory.stall or self._fault)
 
     @classmethod
     async def start(
@@ -67,9 +68,11 @@ class Settlement:
             if directory.fresh:
                 await self._run(self._closes([tab for tab in self._tabs() if self._is_final(tab)]))
             return
+        with suppress(NodeError):  # The directory reports a node that is down.
+            await self._payouts.revive()
         if not self._stored or not await self._gateway.leads(RAIL):
             self._payouts.expect([])
-            self._fault = None
+            self._fault = directory.close_fault = None
             return
         await self._stop_taking()
         closing = [tab for tab in self._tabs() if tab.closing]
@@ -90,19 +93,22 @@ class Settlement:
         return [partial(self._submit, tab) for tab in due]
 
     async def _run(self, steps: list[Step]) -> None:
-        fault = None
+        fault = general = None
         for step in steps:
             try:
                 await step()
             except NodeError as error:
                 fault = f"cannot close a channel: {error}"
+                # A 4xx may be about one channel, and no one payer may close the shop.
+                if error.status is not None and error.status >= 500:
+                    general = fault
                 if error.status == 401:
                     self._directory.doubt_token()
                 if error.status in (None, 401):
                     break
         if fault and fault != self._fault:
             log.warning("credits: %s", fault)
-        self._fault = fault
+        self._fault, self._directory.close_fault = fault, general
 
     def _tabs(self) -> list[Tab]:
         """Those that this node can close."""

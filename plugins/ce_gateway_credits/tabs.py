@@ -15,6 +15,7 @@ VERSION = 2
 TABS = "credit_tab"
 SEEN = "credit_seen"
 CLOSED = "credit_closed"
+PAID = "credit_paid"
 SESSIONS = "credit_session"
 PAYOUTS = "credit_payout"
 #: How many later receipts may overtake one.
@@ -38,6 +39,8 @@ class Tab(msgspec.Struct):
     used_at: float = 0
     height: int = 0
     closing: bool = False
+    #: The close that the accounts already have it from. A fork may since have undone that.
+    paid_by: str = ""
 
     @property
     def exhausted(self) -> bool:

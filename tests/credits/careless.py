@@ -15,7 +15,7 @@ class CarelessNode:
     def __init__(self, folder):
         self.id, self.height, self.down = "ee" * 32, 5, False
         self.channels, self.rows, self.closes = {}, [], []
-        self.polls = 0
+        self.polls, self.status, self.close_status = 0, {}, 202
         self.token_file = folder / "api.token"
         self.token_file.write_bytes(b"\xef\xbb\xbfright\r\n")
         self.application = web.Application()
@@ -55,7 +55,8 @@ class CarelessNode:
             return web.Response(status=401)
         match request.path.split("/")[1:]:
             case ["status"]:
-                return web.json_response({"node_id": self.id, "height": self.height, "free": "0"})
+                status = {"node_id": self.id, "height": self.height, "free": "0"}
+                return web.json_response(status | self.status)
             case ["channels"]:
                 self.polls += 1
                 return web.json_response(list(self.channels.values()))
@@ -63,7 +64,7 @@ class CarelessNode:
                 return web.json_response({"payer_sig": "00" * 64})
             case ["channels", _, "close"]:
                 self.closes.append((await request.json())["cumulative"])
-                return web.json_response({"status": "submitted"}, status=202)
+                return web.json_response({"status": "submitted"}, status=self.close_status)
             case ["transactions", _]:
                 before = int(request.query.get("before", 10**9))
                 return web.json_response([r for r in self.rows if r["height"] < before][:500])

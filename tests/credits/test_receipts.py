@@ -212,8 +212,12 @@ async def test_change_belongs_to_the_payer_and_not_to_its_channel(market, app):
     app.handlers["/fail"] = fail
     seller, first, second = await market.seller(), await market.channel(), await market.channel()
     assert (await seller.call("/fail", headers=first.receipt(1))).status == 500
-    offer = (await (await seller.call(headers={"CE-Channel": second.id})).json())["credits"]
-    assert offer["price"] == "1"
+
+    async def asks_for_one_unit():
+        answer = await (await seller.call(headers={"CE-Channel": second.id})).json()
+        return answer["credits"]["price"] == "1" and answer["credits"]
+
+    offer = await eventually(asks_for_one_unit)
     paid = await seller.call(
         headers=second.receipt(Fraction(1, CREDIT), Manifest=offer["manifest_id"])
     )
