@@ -11,6 +11,9 @@ from ce_gateway_valkey.server import Server
 from ce_gateway_valkey.settings import ClusterSettings
 from ce_gateway_valkey.store import ValkeyStore
 
+#: Between looks at the server's settings, which can change while it runs.
+CHECK_SECONDS = 5
+
 
 async def join(gateway: Gateway, settings: ClusterSettings) -> ValkeyStore:
     server = Server(settings)
@@ -24,6 +27,19 @@ async def join(gateway: Gateway, settings: ClusterSettings) -> ValkeyStore:
         if isinstance(error, StoreUnavailable):
             raise ConfigError(f"cluster.url: {store.fault}") from None
         raise
+
+    async def guard_payments() -> None:
+        if gateway.hooks.accept_payment.implementations and not settings.allow_lost_payments:
+            await store.require_durability()
+
+    async def refuse_to_start() -> None:
+        await guard_payments()
+        if store.fault:
+            raise ConfigError(f"cluster.url: {store.fault}")
+
+    # Only then is it known whether any plugin takes payments.
+    gateway.before_serving(refuse_to_start)
+    gateway.every(CHECK_SECONDS, guard_payments, delay=True)
 
     counter = gateway.metrics.counter
     transactions = counter("store_transactions_total", "Transactions run on Valkey.").labels()

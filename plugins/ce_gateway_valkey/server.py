@@ -3,13 +3,14 @@
 import asyncio
 import logging
 import os
+import re
 from collections.abc import Awaitable, Mapping, Sequence
 from contextlib import suppress
 from importlib.resources import files
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from valkey.asyncio import Valkey
-from valkey.exceptions import AuthenticationError, ResponseError, ValkeyError
+from valkey.exceptions import AuthenticationError, ReadOnlyError, ResponseError, ValkeyError
 
 from ce_gateway import ConfigError
 from ce_gateway_valkey.settings import ClusterSettings
@@ -24,6 +25,7 @@ if redis.call('HGET', KEYS[1], 'format') == '1' then
   redis.call('HSET', KEYS[1], 'format', '2', 'id', ARGV[1])
 end
 """
+_DEMOTED = re.compile(r"READONLY|read.only replica|MASTERDOWN|UNBLOCKED|Link with MASTER")
 Mode = Literal["try", "insist", "resolve"]
 #: A key, its stored value, and when to forget it.
 Write = tuple[str, bytes, int | None]
@@ -188,22 +190,52 @@ class Server:
                 return await command
         except TimeoutError:
             raise TimeoutError(f"no answer in {self._timeout:g}s") from None
+        except ResponseError as error:
+            if isinstance(error, ReadOnlyError) or _DEMOTED.search(str(error)):
+                # After a failover the address leads to the new primary. Open connections do not.
+                await self._client.connection_pool.disconnect()
+            raise
+
+    async def lapse(self) -> str | None:
+        """How the server is known to lose writes, if it is."""
+        return _lapse(await self._in_time(self._settings()))
+
+    async def _settings(self) -> dict[str, Any]:
+        """Those that it shows: hosted servers hide CONFIG, and `-@dangerous` hides INFO too."""
+        shown: dict[str, Any] = {}
+        with suppress(ResponseError):
+            shown |= await self._client.info()
+        with suppress(ResponseError):
+            shown |= await self._client.config_get("append*")
+        return shown
 
     async def _check_settings(self) -> None:
-        info = await self._client.info()
-        if info.get("cluster_enabled"):
+        shown = await self._settings()
+        if shown.get("cluster_enabled"):
             raise ConfigError("cluster.url: Valkey's cluster mode is not supported; turn it off")
-        if info.get("maxmemory") and info.get("maxmemory_policy", "").startswith("allkeys"):
-            raise ConfigError(
-                f"cluster.url: Valkey at {self.address} may evict balances and replay guards; "
-                'set its maxmemory-policy to "noeviction"'
-            )
-        fsync = None
-        with suppress(ResponseError):  # Hosted servers hide CONFIG.
-            fsync = (await self._client.config_get("appendfsync")).get("appendfsync")
-        if not info.get("aof_enabled") or fsync != "always":
+        if _evicts(shown):
+            raise ConfigError(f"cluster.url: Valkey at {self.address}: {_lapse(shown)}")
+        if "appendfsync" not in shown and not _lapse(shown):
             log.warning(
-                "if Valkey at %s crashes, it may forget payments and take spent ones again; "
-                'make sure that it has "appendonly yes" and "appendfsync always"',
+                'Valkey at %s hides its settings; make sure that it has "appendonly yes", '
+                '"appendfsync always" and "maxmemory-policy noeviction", or allow this user '
+                "+info and +config|get",
                 self.address,
             )
+
+
+def _evicts(shown: Mapping[str, Any]) -> bool:
+    return bool(shown.get("maxmemory") and shown.get("maxmemory_policy", "").startswith("allkeys"))
+
+
+def _lapse(shown: Mapping[str, Any]) -> str | None:
+    if _evicts(shown):
+        return 'it may evict balances and replay guards; set its maxmemory-policy to "noeviction"'
+    has_no_log = shown.get("aof_enabled") == 0 or shown.get("appendonly") == "no"
+    if has_no_log or shown.get("appendfsync", "always") != "always":
+        return (
+            "it does not sync each write, so after a crash it may take spent payments again; give "
+            'it "appendonly yes" and "appendfsync always", '
+            "or set cluster.allow_lost_payments = true"
+        )
+    return None

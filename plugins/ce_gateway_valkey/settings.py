@@ -47,6 +47,7 @@ class ClusterSettings(Section):
     replica_url: Annotated[BaseUrl, AfterValidator(_origin)] | None = None
     timeout: Interval = written("2s")
     max_entries: int = Field(200_000, ge=1)
+    allow_lost_payments: bool = False
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:

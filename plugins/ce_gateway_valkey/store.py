@@ -29,6 +29,10 @@ RETRY_PAUSE = 0.2
 RECENT_KEYS = 2048
 
 
+class _Lossy(OSError):
+    pass
+
+
 class _Job(NamedTuple):
     change: Callable[[Transaction], Any]
     done: asyncio.Future[Any]
@@ -66,6 +70,7 @@ class ValkeyStore(Store):
     def __init__(self, server: Server) -> None:
         self.transactions = self.conflicts = self.reloads = 0
         self._server = server
+        self._must_be_durable = False
         self._mirror = Mirror()
         self._recent: OrderedDict[str, bytes] = OrderedDict()
         self._waiting: deque[_Job] = deque()
@@ -121,6 +126,20 @@ class ValkeyStore(Store):
         if self._writer is not None:
             await self._writer
         await self._server.close()
+
+    async def require_durability(self) -> None:
+        """From now on, a server that is known to lose writes is as one that is down."""
+        self._must_be_durable = True
+        try:
+            await self._check_durability()
+        except _Lossy as error:
+            self._fail(error)
+        except FAULTS:
+            pass  # An outage is found by the writer, and the check is made again at its end.
+
+    async def _check_durability(self) -> None:
+        if self._must_be_durable and (lapse := await self._server.lapse()):
+            raise _Lossy(lapse)
 
     async def _write(self) -> None:
         while self._waiting:
@@ -214,6 +233,7 @@ class ValkeyStore(Store):
             try:
                 if self.fault is not None:
                     await asyncio.sleep(RETRY_PAUSE)
+                    await self._check_durability()
                     await self._send("resolve")
                     await self._load()
                     self.fault = None

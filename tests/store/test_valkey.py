@@ -191,9 +191,6 @@ async def test_tls_and_a_password_are_checked(stack, tmp_path, connect):
 async def test_start_up_checks_the_server(valkey, connect, caplog):
     await connect(url=valkey.url)
     assert "appendfsync" not in caplog.text
-    await valkey.command("CONFIG", "SET", "appendfsync", "everysec")
-    await connect(url=valkey.url)
-    assert "appendfsync always" in caplog.text
     await valkey.command("HSET", "ce-gateway:meta", "format", 3)
     with pytest.raises(ConfigError, match="format 3"):
         await connect(url=valkey.url)

@@ -25,7 +25,8 @@ class ValkeyServer:
 
     def sections(self, **settings):
         # A loaded machine must not look like an outage.
-        return {"cluster": {"url": self.url, "timeout": "10s", **settings}}
+        lossy = {} if "always" in self.options else {"allow_lost_payments": True}
+        return {"cluster": {"url": self.url, "timeout": "10s", **lossy, **settings}}
 
     async def start(self):
         self.process = await asyncio.create_subprocess_exec(
