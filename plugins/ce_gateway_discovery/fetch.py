@@ -10,7 +10,8 @@ from yarl import URL
 from ce_gateway.routing import read_answer
 from ce_gateway_discovery.listing import MALFORMED
 
-MAX_BODY = 1 << 20
+#: Room for 2,000 runners with the most metadata that each may have, and as much again.
+MAX_BODY = 8 << 20
 FETCH_ERRORS = (aiohttp.ClientError, OSError, *MALFORMED)
 
 

@@ -11,11 +11,12 @@ from ce_gateway.forwarding import Purpose
 from ce_gateway.gateway import Gateway
 from ce_gateway_discovery.collector import Collector
 from ce_gateway_discovery.records import Inventory, Record, entry_json
+from ce_gateway_discovery.sending import send_listing
 from ce_gateway_discovery.settings import FinderSettings
 from ce_gateway_discovery.source import Rules
 from ce_gateway_discovery.webhook import SourceWebhook
 
-#: Requests that wait for a first poll share the listener with payments, which need the rest.
+#: Of requests that wait for a first poll. The others are answered at once.
 MAX_WAITING = 32
 FILTERS_KEPT = 16
 
@@ -56,7 +57,7 @@ class Finder:
                 gateway, self._collector, secret.get_secret_value(), webhook_headers, interval
             )
 
-    async def discover_orchestrators(self, request: web.BaseRequest) -> web.Response:
+    async def discover_orchestrators(self, request: web.BaseRequest) -> web.StreamResponse:
         if not self._has_answered and not self._waiting.locked():
             async with self._waiting:
                 if self._webhook:
@@ -70,7 +71,7 @@ class Finder:
         )
         if apps or gpus:
             body = self._filtered(apps, gpus)
-        return web.Response(body=body, content_type="application/json")
+        return await send_listing(request, body)
 
     def _filter(self, apps: frozenset[str], gpus: frozenset[str]) -> bytes:
         return self._encoded(

@@ -9,6 +9,7 @@ from ce_gateway.gateway import Gateway
 from ce_gateway_discovery.collector import PLUGIN, Collector
 from ce_gateway_discovery.fetch import MAX_BODY
 from ce_gateway_discovery.records import Inventory, Record, encode, entry_json
+from ce_gateway_discovery.sending import send_listing
 from ce_gateway_discovery.settings import DiscoverySettings
 from ce_gateway_discovery.source import Rules
 
@@ -40,8 +41,8 @@ class Service:
         router.add("GET", ROUTE, self.collected_discovery)
         gateway.listen("discovery", settings, router)
 
-    async def collected_discovery(self, request: web.BaseRequest) -> web.Response:
-        return web.Response(body=self._body, content_type="application/json")
+    async def collected_discovery(self, request: web.BaseRequest) -> web.StreamResponse:
+        return await send_listing(request, self._body)
 
     def _publish(self, inventories: dict[str, Inventory], runners: dict[str, list[Record]]) -> None:
         entries = []
@@ -56,5 +57,5 @@ class Service:
             entries += [entry_json(address, records) for address, records in runners.items()]
         body = b"[%b]" % b",".join(entries)
         if len(body) > MAX_BODY >= len(self._body):
-            log.warning("discovery: the listing is now over 1 MiB, so other collectors refuse it")
+            log.warning("discovery: the listing is now over 8 MiB, so other collectors refuse it")
         self._body = body

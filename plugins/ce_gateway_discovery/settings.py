@@ -18,8 +18,13 @@ from ce_gateway.settings import (
 MAX_SOURCES = 1000
 
 
+def _base(url: str) -> str:
+    """People paste the URL that they tried with curl."""
+    return url.removesuffix("/discovery") if http_url(url).path.endswith("/discovery") else url
+
+
 def _sources(urls: tuple[str, ...]) -> tuple[str, ...]:
-    distinct = tuple(dict.fromkeys(urls))
+    distinct = tuple(dict.fromkeys(map(_base, urls)))
     if len(distinct) > MAX_SOURCES:
         raise ValueError(f"must list at most {MAX_SOURCES} URLs")
     return distinct

@@ -27,7 +27,7 @@ FAILURES = {
     "not an array": {"address": "https://o.test"},
     "no address": [{"runners": []}],
     "no valid runner": [entry({"url": "https://o.test/x", "app": "echo"})],
-    "huge": b"[" + b" " * (1 << 20) + b"]",
+    "huge": b"[" + b" " * (8 << 20) + b"]",
     "huge when inflated": bomb,
     "too many": [entry(*[0] * 20_001, runner("x"))],
     "deep": b"[" * 100_000,

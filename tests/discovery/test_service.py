@@ -1,3 +1,7 @@
+import select
+import socket
+import tracemalloc
+
 import pytest
 
 from ce_gateway import ConfigError, hookimpl
@@ -54,11 +58,11 @@ async def test_a_hook_edits_each_address_and_its_failure_hides_only_that_one(sou
     assert calls == ["discovery"] * 3
 
 
-async def test_a_listing_over_one_mebibyte_is_served_with_one_warning(source, discovery, caplog):
-    sources = [source([entry(runner(name, metadata="m" * 600_000))]) for name in "ab"]
+async def test_a_listing_over_eight_mebibytes_is_served_with_one_warning(source, discovery, caplog):
+    sources = [source([entry(runner(name, metadata="m" * 5_000_000))]) for name in "ab"]
     await (await discovery(*sources)).shows("a", "b")
     await sources[0].polled()
-    assert caplog.text.count("over 1 MiB") == 1
+    assert caplog.text.count("over 8 MiB") == 1
 
 
 @pytest.mark.parametrize(
@@ -73,3 +77,34 @@ async def test_a_listing_over_one_mebibyte_is_served_with_one_warning(source, di
 def test_a_bad_setting_says_what_to_change(settings, advice):
     with pytest.raises(ConfigError, match=advice):
         load_config(None, {"discovery": settings})
+
+
+async def test_a_source_may_be_written_with_its_route(source, discovery, finder):
+    only = source([entry(runner("a"))])
+    urls = [f"{only.url}/discovery", f"{only.url}/discovery/", only.url]
+    nodes, _ = await (await discovery(nodes=urls)).shows("a")
+    assert [node["url"] for node in nodes["nodes"]] == [only.url]
+    await (await finder(orchestrators=urls[:1])).shows("a")
+
+
+async def test_two_thousand_runners_are_collected_and_idle_readers_share_one_copy(
+    source, discovery, finder, stack
+):
+    wanted = [str(number) for number in range(2000)]
+    large = source([entry(*(runner(name, metadata="m" * 2048) for name in wanted))])
+    service = await discovery(large, refresh_interval="1h")
+    await service.shows(*wanted)
+    base = service.url.removesuffix("/discovery")
+    await (await finder(orchestrators=[base], discovery_refresh_interval="1h")).shows(*wanted)
+
+    clients, size = 20, len(await (await service.get()).read())
+    tracemalloc.start()
+    stack.callback(tracemalloc.stop)
+    for _ in range(clients):
+        client = stack.enter_context(
+            socket.create_connection(service.gateway.addresses["discovery"])
+        )
+        client.sendall(b"GET /discovery HTTP/1.1\r\nHost: a\r\n\r\n")
+        await eventually(lambda client=client: select.select([client], [], [], 0)[0])
+    assert size > 4_000_000
+    assert tracemalloc.get_traced_memory()[0] < clients * size // 10
