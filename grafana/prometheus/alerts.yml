@@ -9,7 +9,7 @@ groups:
           summary: "Prometheus cannot reach {{ $labels.instance }}."
 
       - alert: DependencyFailing
-        expr: livepeer_ready == 0
+        expr: livepeer_ready{dependency!~"tickets|chain|rate|credits"} == 0
         for: 2m
         labels: { severity: critical }
         annotations:
@@ -68,6 +68,20 @@ groups:
 
   - name: ce-gateway-money
     rules:
+      - alert: RailNotSelling
+        expr: livepeer_ready{dependency=~"tickets|chain|rate|credits"} == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "A rail takes no payments because of {{ $labels.dependency }}; /readyz says why."
+
+      - alert: GasMoneyLow
+        expr: livepeer_ticket_redeemer_balance_wei < 100 * livepeer_ticket_redemption_cost_wei
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: The redeeming key has gas for fewer than 100 redemptions; send it ETH.
+
       - alert: RedemptionStalled
         expr: >-
           min_over_time(livepeer_unredeemed_value{rail="tickets"}[1h]) > 0
@@ -75,7 +89,7 @@ groups:
         for: 1h
         labels: { severity: critical }
         annotations:
-          summary: Winning tickets are not being redeemed; check the account's gas.
+          summary: Winning tickets are not being redeemed; ce-gateway chain says why.
 
       - alert: WinnerLost
         expr: increase(livepeer_ticket_redemptions_total{outcome=~"expired|reverted"}[1h]) > 0

@@ -18,14 +18,15 @@ tests:
   - name: DependencyFailing - names the one that fails
     interval: 1m
     input_series:
-      - { series: 'livepeer_ready{dependency="chain"}', values: "1 0x10" }
+      - { series: 'livepeer_ready{dependency="blocks"}', values: "1 0x10" }
+      - { series: 'livepeer_ready{dependency="tickets"}', values: "1 0x10" }
       - { series: 'livepeer_ready{dependency="store"}', values: "1x11" }
     alert_rule_test:
       - alertname: DependencyFailing
         eval_time: 5m
         exp_alerts:
-          - exp_labels: { severity: "critical", dependency: "chain" }
-            exp_annotations: { summary: "chain is failing; /readyz says why." }
+          - exp_labels: { severity: "critical", dependency: "blocks" }
+            exp_annotations: { summary: "blocks is failing; /readyz says why." }
 
   - name: EventLoopLagging - half of the time lost, not a hundredth
     interval: 1m
@@ -109,6 +110,33 @@ tests:
           - exp_labels: { severity: "warning", source_index: "2", state: "uninitialized" }
             exp_annotations: { summary: "Source 2 does not answer; the log has its URL." }
 
+  - name: RailNotSelling - the rail that has stopped, and no other dependency
+    interval: 1m
+    input_series:
+      - { series: 'livepeer_ready{dependency="tickets"}', values: "1 0x10" }
+      - { series: 'livepeer_ready{dependency="credits"}', values: "1x11" }
+      - { series: 'livepeer_ready{dependency="outbox"}', values: "1 0x10" }
+    alert_rule_test:
+      - alertname: RailNotSelling
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { severity: "critical", dependency: "tickets" }
+            exp_annotations: { summary: "A rail takes no payments because of tickets; /readyz says why." }
+
+  - name: GasMoneyLow - gas for 99 redemptions, not for 100
+    interval: 1m
+    input_series:
+      - { series: 'livepeer_ticket_redeemer_balance_wei{instance="a"}', values: "990x20" }
+      - { series: 'livepeer_ticket_redemption_cost_wei{instance="a"}', values: "10x20" }
+      - { series: 'livepeer_ticket_redeemer_balance_wei{instance="b"}', values: "1000x20" }
+      - { series: 'livepeer_ticket_redemption_cost_wei{instance="b"}', values: "10x20" }
+    alert_rule_test:
+      - alertname: GasMoneyLow
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { severity: "warning", instance: "a" }
+            exp_annotations: { summary: "The redeeming key has gas for fewer than 100 redemptions; send it ETH." }
+
   - name: RedemptionStalled - winners wait and no replica redeems any
     interval: 1m
     input_series:
@@ -121,7 +149,7 @@ tests:
         eval_time: 90m
         exp_alerts:
           - exp_labels: { severity: "critical", job: "a", rail: "tickets" }
-            exp_annotations: { summary: "Winning tickets are not being redeemed; check the account's gas." }
+            exp_annotations: { summary: "Winning tickets are not being redeemed; ce-gateway chain says why." }
 
   - name: WinnerLost - expired, not confirmed
     interval: 1m

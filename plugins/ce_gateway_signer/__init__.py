@@ -38,7 +38,7 @@ def check_settings(config: "Config") -> None:
     if (settings := config.section(SignerSettings)) is None:
         return
     chain = require_chain(config, "signer")
-    if settings.keystore_file or not config.has_hook("sign_ticket"):
+    if not settings.keystore_file and not config.has_hook("sign_ticket"):
         settings.check_key(chain, "signer")
     for ceiling in ("max_hourly_price", "max_fixed_price"):
         if getattr(settings, ceiling) is None and not chain.is_dev:
@@ -49,6 +49,9 @@ def check_settings(config: "Config") -> None:
             "signer: other machines can reach it, and any caller could spend its deposit; set "
             "auth_webhook_file, load an authorize_signing plugin, or set allow_unauthorized = true"
         )
+    # Last, since opening it takes a second.
+    if settings.keystore_file:
+        settings.check_key(chain, "signer")
 
 
 @hookimpl

@@ -12,13 +12,14 @@ from ce_gateway import Refusal
 from ce_gateway.gateway import Gateway
 from ce_gateway.routing import json_response, read_body
 from ce_gateway_discovery.finder import Finder
+from ce_gateway_signer.authorization.locality import require_local
+from ce_gateway_signer.authorization.webhook import Webhook
 from ce_gateway_signer.funds import Backing
 from ce_gateway_signer.header_file import parse_headers
 from ce_gateway_signer.order import Order, read_order
 from ce_gateway_signer.settings import SignerSettings
 from ce_gateway_signer.signatures import Signatures
 from ce_gateway_signer.signer import Signed, Signer
-from ce_gateway_signer.webhook import Webhook
 from ce_gateway_tickets.chain.network import network_of
 from ce_gateway_tickets.protocol.keys import checksummed
 from ce_gateway_tickets.protocol.ticket import identity_message
@@ -26,6 +27,8 @@ from ce_gateway_tickets.protocol.ticket import identity_message
 log = logging.getLogger(__name__)
 
 MAX_CONCURRENT = 64
+MAX_LISTINGS = 1024
+LISTING = "/discover-orchestrators"
 DEADLINE = 30.0
 #: What went wrong inside is in the log and the metrics, and is not the client's to see.
 _GENERIC = {500: "the payment could not be made", 503: "the signer is unavailable; try again"}
@@ -46,20 +49,33 @@ async def serve(gateway: Gateway, settings: SignerSettings) -> None:
         gateway,
         Signer(gateway, settings, network, signatures, backing),
         {"address": address, "signature": f"0x{identity.hex()}"},
+        open_to_all=settings.allow_unauthorized,
     )
     finder = Finder(gateway, settings, parse_headers(settings.orchestrator_webhook_headers))
-    router = gateway.router(
-        "signer", body=lambda message: {"error": {"message": message}}, limit=MAX_CONCURRENT
-    )
+    router = gateway.router("signer", body=_error_body, limit=MAX_CONCURRENT)
     router.add("POST", "/sign-orchestrator-info", api.sign_orchestrator_info)
     router.add("POST", "/generate-live-payment", api.generate_live_payment)
-    router.add("GET", "/discover-orchestrators", finder.discover_orchestrators)
-    gateway.listen("signer", settings, router)
+    # Slots of its own, or clients that do not read a long listing would stop the signing.
+    listings = gateway.router("signer", body=_error_body, limit=MAX_LISTINGS)
+    listings.add("GET", LISTING, finder.discover_orchestrators)
+
+    async def route(request: web.BaseRequest) -> web.StreamResponse:
+        return await (listings if request.rel_url.raw_path == LISTING else router)(request)
+
+    gateway.listen("signer", settings, route, router)
     log.info("the signer pays from %s", address)
 
 
+def _error_body(message: str) -> object:
+    return {"error": {"message": message}}
+
+
 class Api:
-    def __init__(self, gateway: Gateway, signer: Signer, identity: dict[str, str]) -> None:
+    def __init__(
+        self, gateway: Gateway, signer: Signer, identity: dict[str, str], open_to_all: bool
+    ) -> None:
+        self._hooks = gateway.hooks
+        self._open_to_all = open_to_all
         self._signer = signer
         self._identity = identity
         metrics = gateway.metrics
@@ -79,9 +95,11 @@ class Api:
         )
 
     async def sign_orchestrator_info(self, request: web.BaseRequest) -> web.Response:
+        self._admit(request)
         return json_response(self._identity)
 
     async def generate_live_payment(self, request: web.BaseRequest) -> web.Response:
+        self._admit(request)
         deadline = asyncio.get_running_loop().time() + DEADLINE
         order = read_order(await read_body(request))
         began = perf_counter()
@@ -96,6 +114,10 @@ class Api:
             raise _for_client(refusal, order) from None
         self._count(order, 200, began, signed)
         return json_response(signed.reply)
+
+    def _admit(self, request: web.BaseRequest) -> None:
+        if not self._open_to_all and not self._hooks.authorize_signing.implementations:
+            require_local(request)
 
     def _count(self, order: Order, status: int, began: float, signed: Signed | None = None) -> None:
         outcome = _OUTCOMES.get(status, "rejected" if status < 500 else "error")

@@ -12,6 +12,10 @@ MAX_GAP = timedelta(hours=1)
 MICROS = 1_000_000
 
 
+class TooManyTickets(Exception):
+    pass
+
+
 def live_seconds(elapsed: timedelta, prepaid_micros: int) -> tuple[int, int]:
     """The whole seconds to bill, and how far they reach past now.
 
@@ -43,8 +47,5 @@ def batch_size(fee: int, ev: int, balance: int) -> int:
         raise nothing_owed()
     count = -(-shortfall // ev)
     if count > MAX_BATCH:
-        raise invalid(
-            f"the fee needs more than {MAX_BATCH} tickets; the orchestrator's are worth too little",
-            "batch_too_large",
-        )
+        raise TooManyTickets
     return count

@@ -80,8 +80,6 @@ def _order(fields: dict[str, Any]) -> Order:
         raise ValueError(f"orchestrator: {error}") from None
     info.DiscardUnknownFields()
     token, price = info.auth_token, info.price_info
-    if info.address != params.recipient:
-        raise ValueError("orchestrator: its address is not the ticket recipient")
     if not (token.token and token.session_id):
         raise ValueError("orchestrator: its auth token is incomplete")
     if price.pricePerUnit <= 0 or price.pixelsPerUnit <= 0:

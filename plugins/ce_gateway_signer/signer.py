@@ -3,6 +3,7 @@
 import os
 from datetime import UTC, datetime
 from fractions import Fraction
+from math import ceil
 from typing import NamedTuple
 
 import msgspec
@@ -22,9 +23,11 @@ from ce_gateway_signer.state import PaymentState, open_state
 from ce_gateway_tickets.chain.interface import ChainUnavailable
 from ce_gateway_tickets.chain.network import Network
 from ce_gateway_tickets.protocol import wire
-from ce_gateway_tickets.protocol.ticket import MAX_NONCE, Params, segment_message, worth
+from ce_gateway_tickets.protocol.ticket import MAX_BATCH, MAX_NONCE, Params, segment_message, worth
 
 REFRESH_NONCE = 500
+#: The L1 number moves in steps, and the orchestrator's node may see a step before ours.
+REFRESH_BLOCKS = 10
 AUTH_MARGIN_SECONDS = 180
 #: The balance is exact, so each new divisor of the price can lengthen it.
 MAX_BALANCE_BITS = 4096
@@ -65,14 +68,20 @@ class Signer:
         wei_per_usd = self._check_offer(order, now)
         state = self._continued(order) if order.state or order.state_signature else None
         previous = state.last_update if state else now
+        # New parameters are taken to their last block, or short-lived ones could never be paid.
+        in_use = state is not None and state.pm_session_id == f"0x{params.rand_hash.hex()}"
         state, units = _advanced(state, order, now)
         fee = order.price if units == 1 else order.price * units
-        await self._precheck(params, ev)
+        await self._precheck(params, ev, REFRESH_BLOCKS if in_use else 1)
 
-        count, balance = fees.settle(fee, ev, state.balance)
+        try:
+            count, balance = fees.settle(fee, ev, state.balance)
+        except fees.TooManyTickets:
+            raise self._too_many_tickets(fee) from None
         value = worth(params.face_value, params.win_prob, count)
         if _above(value, self._settings.max_batch_ev):
-            raise invalid("the tickets are worth more than the signer's max_batch_ev", "exposure")
+            text = f"the tickets are worth {ceil(value)} wei, more than the signer's max_batch_ev"
+            raise invalid(text, "exposure")
         nonces = range(state.sender_nonce + 1, state.sender_nonce + count + 1)
         if nonces[-1] > MAX_NONCE:
             raise refresh_required("the ticket nonces are used up")
@@ -87,6 +96,17 @@ class Signer:
             event = payment_event(order, state, self._signatures.address, previous, count, balance)
             await self._hooks.record_payment.each(event=event)
         return Signed(reply, count, fee, value)
+
+    def _too_many_tickets(self, fee: Fraction) -> Refusal:
+        least = ceil(fee / MAX_BATCH) + 1
+        text = (
+            f"the fee needs more than {MAX_BATCH} tickets; "
+            f"the orchestrator must raise tickets.ticket_ev to {least}"
+        )
+        for name, needed in (("max_ticket_ev", least), ("max_batch_ev", ceil(fee) + 1)):
+            if needed > getattr(self._settings, name):
+                text += f", and the signer must raise signer.{name} to {needed}"
+        return invalid(text, "batch_too_large")
 
     def _check_offer(self, order: Order, now: datetime) -> Fraction:
         """Returns the rate that the price was held to."""
@@ -122,16 +142,17 @@ class Signer:
             raise too_dear("the session's first price")
         return state
 
-    async def _precheck(self, params: Params, ev: Fraction) -> None:
+    async def _precheck(self, params: Params, ev: Fraction, margin: int) -> None:
         try:
-            if params.expiration_block - self._chain.head().block <= 1:
+            if params.expiration_block - self._chain.head().block <= margin:
                 raise refresh_required("the ticket parameters are about to expire")
             if fault := await self._backing.shortcoming(params):
                 raise invalid(fault, "insufficient_funds")
         except ChainUnavailable:
             raise invalid("the signer cannot read its chain", "chain_unavailable") from None
         if _above(ev, self._settings.max_ticket_ev):
-            raise invalid("a ticket is worth more than the signer's max_ticket_ev", "exposure")
+            text = f"a ticket is worth {ceil(ev)} wei, more than the signer's max_ticket_ev"
+            raise invalid(text, "exposure")
 
     async def _authorize(
         self, order: Order, state: PaymentState, headers: CIMultiDictProxy[str]

@@ -1,7 +1,8 @@
 """The [chain] and [tickets] sections."""
 
+from contextlib import suppress
 from fractions import Fraction
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -9,13 +10,27 @@ from pydantic import (
     PlainSerializer,
     PlainValidator,
     SecretStr,
+    TypeAdapter,
+    ValidationInfo,
     model_validator,
 )
 
 from ce_gateway import ConfigError
 from ce_gateway.gateway import Config
 from ce_gateway.money import exact
-from ce_gateway.settings import Amount, AnyCase, Interval, LocalPath, Section, http_url, written
+from ce_gateway.settings import (
+    Amount,
+    AnyCase,
+    Interval,
+    LocalPath,
+    Section,
+    http_url,
+    read_text,
+    written,
+)
+
+if TYPE_CHECKING:
+    from ce_gateway_tickets.protocol.keys import Key
 
 ARBITRUM = {
     "chain_id": 42161,
@@ -66,6 +81,7 @@ class ChainSettings(Section):
     eth_usd_max_age: Interval = written("2h")
     poll_interval: Interval = written("5s")
     max_head_age: Interval = written("60s")
+    max_stall: Interval = written("5m")
     max_fee_per_gas: Wei | None = None
     allow_public_dev: bool = False
 
@@ -111,10 +127,42 @@ class KeySettings(Section):
     keystore_file: LocalPath | None = None
     keystore_password: SecretStr | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _password_may_be_empty(cls, given: object, info: ValidationInfo) -> object:
+        """geth allows that, though no other secret may be."""
+        if not isinstance(given, dict):
+            return given
+        password, file = given.get("keystore_password"), given.get("keystore_password_file")
+        if password is None and file is not None:
+            with suppress(ValueError):
+                path = TypeAdapter(LocalPath).validate_python(file, context=info.context)
+                password = read_text(path)
+        is_empty = isinstance(password, str) and not password.strip()
+        return given | {"keystore_password": SecretStr("")} if is_empty else given
+
     def check_key(self, chain: ChainSettings, section: str) -> None:
-        if not chain.is_dev and not (self.keystore_file and self.keystore_file.is_file()):
+        if self.keystore_file and self.keystore_file.is_file():
+            self.unlock(section)
+        elif not chain.is_dev:
             fault = f"{self.keystore_file} is not a file" if self.keystore_file else "is required"
             raise ConfigError(f"{section}.keystore_file: {fault}; make one with ce-gateway key new")
+
+    @property
+    def password(self) -> str:
+        return self.keystore_password.get_secret_value() if self.keystore_password else ""
+
+    def unlock(self, section: str) -> "Key":
+        """The key in `keystore_file`."""
+        from ce_gateway_tickets.protocol.geth import read_keystore
+
+        assert self.keystore_file is not None
+        try:
+            return read_keystore(self.keystore_file, self.password)
+        except ValueError as error:
+            advice = f"; {section}.keystore_password_file is not set"
+            forgotten = self.keystore_password is None and "password" in str(error)
+            raise ConfigError(f"{section}.keystore_file: {error}{advice * forgotten}") from None
 
 
 class TicketSettings(KeySettings):
@@ -125,6 +173,7 @@ class TicketSettings(KeySettings):
     params_lifetime_blocks: int = Field(40, ge=3, le=3000)
     max_winners: int = Field(100_000, ge=1)
     fee_bump_after: Interval = written("60s")
+    redeem_at_a_loss: bool = False
 
     @model_validator(mode="after")
     def _ev_is_within_face_value(self) -> Self:

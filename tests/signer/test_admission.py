@@ -64,7 +64,9 @@ async def test_a_request_has_thirty_seconds(signer, run_out):
 
 
 async def test_a_body_has_five_seconds(signer, run_out):
-    unfinished = b"POST /generate-live-payment HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{"
+    unfinished = (
+        b"POST /generate-live-payment HTTP/1.1\r\nHost: [::1]\r\nContent-Length: 9\r\n\r\n{"
+    )
     (head, _), _ = await asyncio.gather(send((await signer()).url, unfinished), run_out(5))
     assert status(head) == 408
 

@@ -103,7 +103,7 @@ async def test_a_webhook_that_gives_no_valid_decision_is_a_502(signer, webhook, 
     errors = await service.metric("signer_auth_webhook_requests_total", outcome="error")
     assert errors == len(decisions)
 
-    monkeypatch.setattr("ce_gateway_signer.webhook.TIMEOUT", 0.05)
+    monkeypatch.setattr("ce_gateway_signer.authorization.webhook.TIMEOUT", 0.05)
     webhook.decision = lambda request: asyncio.Event().wait()
     for url in webhook.url, f"http://127.0.0.1:{free_port()}":
         assert (await (await signer(auth_webhook=url)).pay()).status == 502
@@ -120,7 +120,7 @@ async def test_without_a_future_expiry_every_payment_is_authorized(signer, webho
 
 async def test_an_approval_is_reused_until_its_expiry_and_no_longer(signer, webhook, monkeypatch):
     service, clock = await signer(auth_webhook=webhook.url), SimpleNamespace(**vars(time))
-    monkeypatch.setattr("ce_gateway_signer.webhook.time", clock)
+    monkeypatch.setattr("ce_gateway_signer.authorization.webhook.time", clock)
     expiry = int(time.time()) + 600
     webhook.decision = {"status": 200, "expiry": expiry}
     first = await service.pay(headers=claiming("ann"))

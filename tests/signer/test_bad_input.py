@@ -50,7 +50,6 @@ async def test_each_malformed_body_is_a_400(signer):
     ]
     bodies += [body(orchestrator=wire.encode(info)) for info in challenges]
     edits = [
-        lambda info: setattr(info, "address", b"x" * 20),
         lambda info: info.auth_token.ClearField("token"),
         lambda info: info.ClearField("ticket_params"),
         lambda info: info.ticket_params.ClearField("expiration_params"),

@@ -18,6 +18,8 @@ from tests.support.waiting import eventually
 
 SOURCE = ROOT / "tests" / "tickets" / "StandIn.sol"
 ETH = 10**18
+#: So low that the smallest winners of any test are worth their gas.
+BASE_FEE = 1000
 #: [chain] settings under which a gateway reads its node only when a test tells it to.
 BY_HAND = {"poll_interval": "1h", "max_head_age": "2h"}
 
@@ -40,6 +42,7 @@ async def running_anvil(chain_id=31337):
     process = await asyncio.create_subprocess_exec(
         *(program, "--quiet", "--host", "127.0.0.1", "--port", str(port), "--accounts", "1"),
         *("--slots-in-an-epoch", "1", "--chain-id", str(chain_id)),
+        *("--base-fee", str(BASE_FEE), "--disable-min-priority-fee"),
     )
     try:
         async with aiohttp.ClientSession() as http:
@@ -137,7 +140,8 @@ class Anvil:
         return {"to": self.contracts[contract], "data": to_hex(calldata(signature, *arguments))}
 
     async def transact(self, fields):
-        sent = await self.rpc("eth_sendTransaction", {"from": self._owner, **fields})
+        fees = {"maxFeePerGas": hex(10**13), "maxPriorityFeePerGas": "0x0"}
+        sent = await self.rpc("eth_sendTransaction", {"from": self._owner, **fees, **fields})
         receipt = await eventually(lambda: self.rpc("eth_getTransactionReceipt", sent))
         assert receipt["status"] == "0x1"
         return receipt

@@ -43,15 +43,24 @@ contract Rounds {
     function setRoundsAhead(uint256 count) external {
         currentRound += count;
     }
+
+    function setHashToZero() external {
+        blockHashForRound[lastInitializedRound] = 0;
+    }
 }
 
 contract Bonding {
     uint256 public constant getTranscoderPoolSize = 100;
     mapping(address => bool) private inactive;
+    mapping(address => bool) private unregistered;
     mapping(address => uint256) private fees;
 
     function isActiveTranscoder(address who) external view returns (bool) {
         return !inactive[who];
+    }
+
+    function isRegisteredTranscoder(address who) public view returns (bool) {
+        return !unregistered[who];
     }
 
     function pendingFees(address who, uint256) external view returns (uint256) {
@@ -59,6 +68,7 @@ contract Bonding {
     }
 
     function credit(address who) external payable {
+        require(isRegisteredTranscoder(who), "transcoder must be registered");
         fees[who] += msg.value;
     }
 
@@ -70,6 +80,10 @@ contract Bonding {
 
     function setActive(address who, bool active) external {
         inactive[who] = !active;
+    }
+
+    function setRegistered(address who, bool registered) external {
+        unregistered[who] = !registered;
     }
 }
 

@@ -92,13 +92,17 @@ class DevChain(Chain):
     async def nonce(self, address: bytes, at: str = "latest") -> int:
         return (await self._account(address)).nonce
 
-    async def prepare(self, key: Sender, call: Call, nonce: int) -> Signed:
+    async def prepare(
+        self, key: Sender, call: Call, nonce: int, budget: int | None = None
+    ) -> Signed:
         transaction, number = _Transaction(key.address, nonce, call), self.head().round
         await self._run(lambda db: _execute(db, transaction, number, {}))
         raw = msgspec.json.encode(transaction)
         return Signed(raw, keccak(raw), nonce)
 
-    async def outbid(self, key: Sender, call: Call, stuck: Signed) -> None:
+    async def outbid(
+        self, key: Sender, call: Call, stuck: Signed, budget: int | None = None
+    ) -> None:
         """There are no fees."""
 
     async def send(self, signed: Signed) -> None:
@@ -123,6 +127,9 @@ class DevChain(Chain):
             db.execute("INSERT INTO receipts VALUES (?, ?, ?)", (signed.hash, succeeded, str(paid)))
 
         await self._run(mine)
+
+    async def holds(self, signed: Signed) -> bool:
+        return await self.receipt(signed.hash) is not None
 
     async def receipt(self, transaction_hash: bytes) -> Receipt | None:
         query = "SELECT succeeded, paid FROM receipts WHERE hash = ?"

@@ -4,6 +4,7 @@ import asyncio
 import time
 from contextlib import suppress
 from fractions import Fraction
+from itertools import compress
 from time import monotonic
 from typing import Any, cast
 
@@ -42,6 +43,8 @@ TRANSFER = keccak(b"WinningTicketTransfer(address,address,uint256)")
 MAX_BLOCK_AGE = 600
 #: A transaction that is stuck at this multiple of today's fee is not stuck for want of a fee.
 MAX_OVERBID = 4
+AT_A_LOSS = "its gas could cost more than it pays"
+NO_GAS_MONEY = "the key's wallet has insufficient funds for the gas"
 
 
 class _Block(msgspec.Struct, rename="camel"):
@@ -90,7 +93,7 @@ class EthereumChain(Chain):
         self._contracts: dict[str, bytes] = {}
         self._head: Head | None = None
         self._head_hash = b""
-        self._fresh_until = 0.0
+        self._fresh_until = self._moved_at = 0.0
         self._cause = "the node has not answered yet"
 
     def head(self) -> Head:
@@ -108,10 +111,16 @@ class EthereumChain(Chain):
             if behind and self._settings.network == "arbitrum":
                 raise ChainUnavailable("the node's newest block is more than ten minutes old")
             if block.hash != self._head_hash:
-                self._head, self._head_hash = await self._read_head(block), block.hash
+                head = await self._read_head(block)
+                if self._head is None or head.block > self._head.block:
+                    self._moved_at = began
+                self._head, self._head_hash = head, block.hash
+            await self._read_gas(block)
         except ChainUnavailable as error:
             self._cause = error.cause
             raise
+        stalled = began - self._moved_at > self._settings.max_stall
+        self.stall = "the L1 block has stood still for over chain.max_stall" if stalled else None
         self._fresh_until = began + self._settings.max_head_age
         self._cause = "the node has not answered within chain.max_head_age"
 
@@ -142,16 +151,26 @@ class EthereumChain(Chain):
     async def nonce(self, address: bytes, at: str = "latest") -> int:
         return int(await self._node.ask(Quantity, "eth_getTransactionCount", to_hex(address), at))
 
-    async def prepare(self, key: Sender, call: Call, nonce: int) -> Signed:
+    async def prepare(
+        self, key: Sender, call: Call, nonce: int, budget: int | None = None
+    ) -> Signed:
         gas = await self._gas(key, call)
         base_fee, tip = await self._market()
         cap = self._settings.max_fee_per_gas
         if cap is not None and cap < base_fee:
             raise ChainUnavailable("the base fee is above chain.max_fee_per_gas")
-        max_fee = min(2 * base_fee + tip, cap or 2**256)
+        needed = min(base_fee + tip, cap or 2**256)
+        if budget is not None and budget < gas * needed:
+            raise Reverted(AT_A_LOSS)
+        affordable = await self._spendable(key, call, budget) // gas
+        if affordable < needed:
+            raise Reverted(NO_GAS_MONEY)
+        max_fee = min(2 * base_fee + tip, cap or 2**256, affordable)
         return await self._sign(key, call, nonce, gas, max_fee, min(tip, max_fee))
 
-    async def outbid(self, key: Sender, call: Call, stuck: Signed) -> Signed | None:
+    async def outbid(
+        self, key: Sender, call: Call, stuck: Signed, budget: int | None = None
+    ) -> Signed | None:
         base_fee, tip = await self._market()
         going = 2 * base_fee + tip
         # Nodes replace a transaction only if both fees rise by a tenth.
@@ -163,6 +182,9 @@ class EthereumChain(Chain):
         # On Arbitrum the gas includes the cost of L1 data, which may be what has risen.
         with suppress(Reverted):
             gas = max(gas, await self._gas(key, call))
+        most = min(most, await self._spendable(key, call, budget) // gas)
+        if least > most:
+            return None
         max_fee = min(max(least, going), most)
         return await self._sign(
             key, call, stuck.nonce, gas, max_fee, min(max(least_tip, tip), max_fee)
@@ -173,11 +195,12 @@ class EthereumChain(Chain):
             await self._node.ask(Data, "eth_sendRawTransaction", to_hex(signed.raw))
         except NodeRefused:
             # Each kind of node has its own words for "I have this already".
-            known = await self._node.ask(
-                msgspec.Raw, "eth_getTransactionByHash", to_hex(signed.hash)
-            )
-            if bytes(known) == b"null":
+            if not await self.holds(signed):
                 raise
+
+    async def holds(self, signed: Signed) -> bool:
+        known = await self._node.ask(msgspec.Raw, "eth_getTransactionByHash", to_hex(signed.hash))
+        return bytes(known) != b"null"
 
     async def receipt(self, transaction_hash: bytes) -> Receipt | None:
         shape = cast(type[_Receipt | None], _Receipt | None)
@@ -238,17 +261,44 @@ class EthereumChain(Chain):
             self._word(rounds, "currentRound()", at=at),
             self._word(self._contract(BROKER), "ticketValidityPeriod()", at=at),
             self._word(self._controller, "paused()", at=at),
-            *(self._word(bonding, "isActiveTranscoder(address)", each, at=at) for each in watched),
+            *(
+                self._word(bonding, f"is{standing}Transcoder(address)", each, at=at)
+                for each in watched
+                for standing in ("Active", "Registered")
+            ),
         )
-        round_hash = await self._word(rounds, "blockHashForRound(uint256)", initialized, at=at)
+        # A round can be initialized with a zero hash, and the contract refuses its tickets.
+        usable, hash_of = initialized, "blockHashForRound(uint256)"
+        while not (round_hash := await self._word(rounds, hash_of, usable, at=at)):
+            if usable <= max(current - validity, 0):
+                break
+            usable -= 1
         number = int(block.number if block.l1_block_number is None else block.l1_block_number)
         if self._head is not None:
             # What has expired stays expired, even if a lagging node answers.
             number, current = max(number, self._head.block), max(current, self._head.current_round)
-        active = frozenset(each for each, flag in zip(watched, flags, strict=True) if flag)
         return Head(
-            number, initialized, round_hash.to_bytes(32), current, validity, bool(paused), active
+            number,
+            usable,
+            round_hash.to_bytes(32),
+            current,
+            validity,
+            bool(paused),
+            active=frozenset(compress(watched, flags[::2])),
+            unregistered=frozenset(watched).difference(compress(watched, flags[1::2])),
+            initialized=initialized == current,
         )
+
+    async def _read_gas(self, block: _Block) -> None:
+        if self.watched:
+            price = await self._node.ask(Quantity, "eth_gasPrice")
+            money = await self.balance(self.redeemer) if self.redeemer else 0
+            self.gas_price, self.gas_money = int(max(block.base_fee_per_gas or 0, price)), money
+
+    async def _spendable(self, key: Sender, call: Call, budget: int | None) -> int:
+        """A node takes no transaction whose greatest cost is more than the wallet holds."""
+        left = await self.balance(key.address) - self._encode(key, call)[2]
+        return left if budget is None else min(left, budget)
 
     async def _claimable(self, sender: bytes, recipient: bytes, at: At) -> int:
         signature = "claimableReserve(address,address)"
@@ -276,10 +326,11 @@ class EthereumChain(Chain):
 
     async def _market(self) -> tuple[int, int]:
         """The base fee and the going tip."""
-        block, tip = await asyncio.gather(
-            self._block("latest"), self._node.ask(Quantity, "eth_maxPriorityFeePerGas")
+        block, price = await asyncio.gather(
+            self._block("latest"), self._node.ask(Quantity, "eth_gasPrice")
         )
-        return int(block.base_fee_per_gas or 0), int(tip)
+        base_fee = int(block.base_fee_per_gas or 0)
+        return base_fee, max(price - base_fee, 0)
 
     async def _gas(self, key: Sender, call: Call) -> int:
         to, data, value = self._encode(key, call)
@@ -287,7 +338,7 @@ class EthereumChain(Chain):
         try:
             gas = await self._node.ask(Quantity, "eth_estimateGas", trial | {"value": hex(value)})
         except NodeRefused as error:
-            # Any refusal counts: one call that cannot run must not hold up those behind it.
+            # Any lasting refusal counts: one call that cannot run must not hold up those behind it.
             raise Reverted(error.said.removeprefix("execution reverted: ")) from None
         return gas * 3 // 2
 

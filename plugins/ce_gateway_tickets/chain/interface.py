@@ -13,6 +13,8 @@ from ce_gateway_tickets.protocol.ticket import Ticket
 
 MAX_CACHED_FUNDS = 10_000
 MAX_FUNDS_READS = 256
+#: About what a redemption uses, with its L1 data. For planning: each one is estimated when due.
+REDEMPTION_GAS = 300_000
 
 
 class ChainUnavailable(Refusal):
@@ -39,7 +41,7 @@ class Reverted(Exception):
 class Head(NamedTuple):
     #: The L1 block, which ticket parameters and rounds are timed by.
     block: int
-    #: The last initialized round. It may lag behind `current_round`.
+    #: The round for new tickets: the last that has a hash. It may lag behind `current_round`.
     round: int
     round_hash: bytes
     current_round: int
@@ -48,6 +50,10 @@ class Head(NamedTuple):
     paused: bool
     #: Those of `Chain.watched` that are in the active set.
     active: frozenset[bytes]
+    #: Those that have no stake bonded to themselves. The contract pays them nothing.
+    unregistered: frozenset[bytes] = frozenset()
+    #: Whether `current_round` is. Until then nothing can be redeemed.
+    initialized: bool = True
 
     def expired(self, creation_round: int) -> bool:
         return creation_round + self.validity <= self.current_round
@@ -121,6 +127,12 @@ class Chain(ABC):
 
     def __init__(self, poll_interval: float) -> None:
         self.watched: set[bytes] = set()
+        #: The key that pays for redemptions, if this process sends them.
+        self.redeemer: bytes | None = None
+        #: As of the last poll: its wallet, and the base fee plus the going tip.
+        self.gas_money = self.gas_price = 0
+        #: Set while the node answers, but its clock stands still.
+        self.stall: str | None = None
         self._poll_interval = poll_interval
         self._funds: dict[tuple[bytes, bytes], tuple[float, Funds]] = {}
         self._reads: dict[tuple[bytes, bytes], asyncio.Task[Funds]] = {}
@@ -152,16 +164,27 @@ class Chain(ABC):
         """Its count of transactions as of the `latest` block, or with those `pending`."""
 
     @abstractmethod
-    async def prepare(self, key: Sender, call: Call, nonce: int) -> Signed:
-        """Try the call and sign it, but send nothing. Raises `Reverted`."""
+    async def prepare(
+        self, key: Sender, call: Call, nonce: int, budget: int | None = None
+    ) -> Signed:
+        """Try the call and sign it, but send nothing. Raises `Reverted`.
+
+        Its gas can never cost more than `budget`.
+        """
 
     @abstractmethod
-    async def outbid(self, key: Sender, call: Call, stuck: Signed) -> Signed | None:
+    async def outbid(
+        self, key: Sender, call: Call, stuck: Signed, budget: int | None = None
+    ) -> Signed | None:
         """The same call and nonce with higher fees, or None if they can go no higher."""
 
     @abstractmethod
     async def send(self, signed: Signed) -> None:
         """If this raises, the transaction may have been sent all the same."""
+
+    @abstractmethod
+    async def holds(self, signed: Signed) -> bool:
+        """Whether the node has it, mined or not."""
 
     @abstractmethod
     async def receipt(self, transaction_hash: bytes) -> Receipt | None:
@@ -176,7 +199,11 @@ class Chain(ABC):
             self.head()
         except ChainUnavailable as error:
             return error.cause
-        return None
+        return self.stall
+
+    @property
+    def redemption_cost(self) -> int:
+        return REDEMPTION_GAS * self.gas_price
 
     async def funds(self, sender: bytes, recipient: bytes, admitted: bool = False) -> Funds:
         """As of one poll interval ago at most. Callers who ask at once share one read.

@@ -53,6 +53,7 @@ async def _account(chain: Chain, role: str, address: bytes) -> dict[str, object]
         "role": role,
         "address": checksummed(address),
         "active": address in chain.head().active,
+        "registered": address not in chain.head().unregistered,
         "wallet": str(await chain.balance(address)),
         "deposit": str(funds.deposit),
         "reserve": str(funds.reserve),
@@ -89,6 +90,8 @@ def show(statement: dict[str, Any]) -> None:
     )
     for account in statement["accounts"]:
         standing = "in the active set" if account["active"] else "not in the active set"
+        if account["active"] and not account["registered"]:
+            standing += ", but not registered"
         console.print(f"\n{account['role']}: {account['address']}, {standing}", soft_wrap=True)
         for name in ("wallet", "deposit", "reserve", "fees"):
             console.print(f"  {name:<8} {ether(int(account[name]))}")

@@ -24,6 +24,7 @@ from ce_gateway_tickets.chain.interface import (
     WithdrawFees,
 )
 from ce_gateway_tickets.chain.network import Network, open_network
+from ce_gateway_tickets.chain.rpc import NodeRefused
 from ce_gateway_tickets.keystore import key_path, open_key
 from ce_gateway_tickets.protocol.keys import Key, checksummed
 from ce_gateway_tickets.settings import KeySettings, require_chain
@@ -115,15 +116,23 @@ def _keep_redeemer_out(config: Config) -> None:
 async def _submit(chain: Chain, signed: Signed) -> None:
     click.echo(f"Sending 0x{signed.hash.hex()}")
     unsure = "it may still be mined, so look it up before you send another"
+    is_sent, cause = False, ""
     try:
-        await chain.send(signed)
         async with asyncio.timeout(RECEIPT_TIMEOUT):
-            while (receipt := await chain.receipt(signed.hash)) is None:
+            while True:
+                try:
+                    if not is_sent:
+                        await chain.send(signed)
+                    is_sent, cause = True, ""
+                    if (receipt := await chain.receipt(signed.hash)) is not None:
+                        break
+                except ChainUnavailable as error:
+                    if isinstance(error, NodeRefused) and not is_sent:
+                        raise click.ClickException(f"{error.cause}; {unsure}") from None
+                    cause = f" ({error.cause})"
                 await asyncio.sleep(0.5)
-    except ChainUnavailable as error:
-        raise click.ClickException(f"{error.cause}; {unsure}") from None
     except TimeoutError:
-        raise click.ClickException(f"no receipt in {RECEIPT_TIMEOUT} s; {unsure}") from None
+        raise click.ClickException(f"no receipt in {RECEIPT_TIMEOUT} s{cause}; {unsure}") from None
     if not receipt.succeeded:
         raise click.ClickException("it was mined, and reverted")
     click.echo("Mined.")

@@ -28,14 +28,16 @@ class Issuer:
         self._token_key = _mac(secret, b"token")
         self._rand_key = _mac(secret, b"rand")
 
-    def issue(self, terms: Terms, head: Head, now: int) -> tuple[pb.TicketParams, pb.AuthToken]:
+    def issue(
+        self, terms: Terms, head: Head, now: int, face_value: int
+    ) -> tuple[pb.TicketParams, pb.AuthToken]:
         settings, expiration = self._settings, now + TOKEN_LIFETIME
         token = self._token(terms.manifest_id, expiration)
 
         def params(rand_hash: bytes) -> Params:
             return Params(
                 self.recipient,
-                settings.face_value,
+                face_value,
                 win_prob,
                 rand_hash,
                 seed,
@@ -46,7 +48,7 @@ class Issuer:
 
         # It starts with the time, which orders the guards on these parameters in the store.
         seed = time.time_ns().to_bytes(8) + os.urandom(24)
-        win_prob = win_prob_for(settings.face_value, settings.ticket_ev, terms.price, terms.unit)
+        win_prob = win_prob_for(face_value, settings.ticket_ev, terms.price, terms.unit)
         return (
             wire.write_params(params(keccak(self._rand(params(b""), token)))),
             pb.AuthToken(token=token, session_id=terms.manifest_id, expiration=expiration),

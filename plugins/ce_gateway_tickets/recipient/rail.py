@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from contextlib import suppress
 from decimal import Decimal
 from fractions import Fraction
 from math import ceil
@@ -26,7 +25,8 @@ from ce_gateway_tickets.protocol.keys import checksummed, parse_address
 from ce_gateway_tickets.protocol.ticket import MAX_BATCH, M, Params, Ticket, win_prob_for, worth
 from ce_gateway_tickets.recipient.batch import RAIL, Batch, read_batch
 from ce_gateway_tickets.recipient.issuer import Issuer
-from ce_gateway_tickets.recipient.winners import Winners, spend_nonces
+from ce_gateway_tickets.recipient.offer import Offer
+from ce_gateway_tickets.recipient.winners import Winners, is_revealed, spend_nonces
 from ce_gateway_tickets.settings import TicketSettings
 
 log = logging.getLogger(__name__)
@@ -35,6 +35,8 @@ log = logging.getLogger(__name__)
 MAX_PRICE = 2**63 - 1
 #: What a signer does unless its operator says otherwise.
 SIGNER_TICKET_EV, SIGNER_BATCH_EV, SIGNER_OPENING_SECONDS = 3 * 10**12, 20 * 10**12, 10
+#: A payer's node may be this many L1 blocks behind ours.
+JUST_EXPIRED_BLOCKS = 25
 
 
 class _Refresh(msgspec.Struct):
@@ -50,6 +52,7 @@ class Rail:
         network: Network,
         issuer: Issuer,
         winners: Winners,
+        offer: Offer,
     ) -> None:
         assert gateway.orchestrator is not None
         self._orchestrator = gateway.orchestrator
@@ -58,10 +61,10 @@ class Rail:
         self._chain, self._rate = network
         self._issuer = issuer
         self._winners = winners
+        self._offer = offer
         self._long_batches = asyncio.Lock()
         self._orchestrator.withhold(wire.PAYMENT, wire.SEGMENT, wire.PAYER)
         self._orchestrator.routes.add("POST", "/refresh-payment", self.refresh_payment)
-        gateway.readiness("tickets", self._fault)
         counter = gateway.metrics.counter
         self._accepted = counter("tickets_accepted_total", "Tickets credited.").labels()
         self._won = counter("ticket_winners_total", "Credited tickets that won.").labels()
@@ -76,19 +79,28 @@ class Rail:
         ev = worth(face_value, win_prob_for(face_value, ceiling, wei, price.unit))
         first = wei * (SIGNER_OPENING_SECONDS if price.unit == "seconds" else 1)
         count = ceil(first / ev)
-        if count * ev > SIGNER_BATCH_EV:
-            advice = "lower its price, or have payers raise max_batch_ev"
-        elif count > MAX_BATCH:
-            advice = "raise tickets.ticket_ev"
+        advice, least = [], ceil(first / Fraction(MAX_BATCH)) + 1
+        if count > MAX_BATCH:
+            advice.append(f"raise tickets.ticket_ev to {least}")
+            if least > face_value:
+                advice.append("raise tickets.face_value above that")
+            if least > SIGNER_TICKET_EV:
+                advice.append("have payers raise signer.max_ticket_ev to match")
         elif ev > SIGNER_TICKET_EV:
-            advice = "lower tickets.ticket_ev"
-        else:
-            return
-        log.warning(
-            'runner "%s": a signer with default limits cannot make its first payment, '
-            "%d tickets for %d wei; %s",
-            *(runner_id, count, first, advice),
-        )
+            fits = least <= SIGNER_TICKET_EV
+            advice.append(
+                f"lower tickets.ticket_ev to {SIGNER_TICKET_EV}"
+                if fits
+                else f"have payers raise signer.max_ticket_ev to {ceil(ev)}"
+            )
+        if count * ev > SIGNER_BATCH_EV:
+            advice.append(f"have payers raise signer.max_batch_ev to {ceil(count * ev)}")
+        if advice:
+            log.warning(
+                'runner "%s": a signer with default limits cannot make its first payment, '
+                "%d tickets for %d wei; %s",
+                *(runner_id, count, first, ", and ".join(advice)),
+            )
 
     @hookimpl
     def rail_rate(self, rail: str) -> Fraction | None:
@@ -96,6 +108,7 @@ class Rail:
 
     @hookimpl
     def advertise_price(self, price: Price) -> dict[str, object]:
+        self._offer.head()
         usd = Decimal(decimal_text(price.usd, 36))
         info = {"price": self._wei(price), "currency": "wei", "unit": price.unit, "price_usd": usd}
         return {"price_info": info}
@@ -103,12 +116,13 @@ class Rail:
     @hookimpl
     async def payment_challenge(self, flow: Flow, quote: Quote) -> dict[str, object]:
         wei = self._wei(quote.price)
+        self._offer.head(unpaid=502)
         try:
             payer = parse_address(flow.request.headers.get(wire.PAYER, ""))
         except ValueError:
             return {"error": f"payment required; for tickets, send your address in {wire.PAYER}"}
         terms = quote.issue(RAIL, wei, checksummed(payer))
-        return self._challenge(terms, await quote.missing(terms, terms.holder))
+        return await self._challenge(terms, await quote.missing(terms, terms.holder))
 
     async def refresh_payment(self, request: web.BaseRequest) -> web.Response:
         asked = await read_json(request, _Refresh)
@@ -121,7 +135,8 @@ class Rail:
         terms = await self._orchestrator.terms(RAIL, asked.manifest_id, payer)
         if terms is None:
             raise Refusal(404, "this payer has no such manifest", reason="unknown_manifest")
-        return json_response(self._challenge(terms, await missing(self._store, terms, payer)))
+        self._offer.head(unpaid=502)
+        return json_response(await self._challenge(terms, await missing(self._store, terms, payer)))
 
     @hookimpl
     async def accept_payment(self, flow: Flow, quote: Quote) -> Payment | None:
@@ -134,8 +149,10 @@ class Rail:
         batch = read_batch(payment, segment, quote, self._issuer, time.time())
         admitted = quote.session is not None
         funds = await self._chain.funds(batch.payment.sender, batch.params.recipient, admitted)
-        head = self._head(inactive=403)
+        head = self._offer.head(unpaid=403)
         _check_against_chain(batch.params, head, funds)
+        if (late := head.block - batch.params.expiration_block) >= 0:
+            raise params_expired(retry=admitted and late < JUST_EXPIRED_BLOCKS)
         nonces = batch.nonces()
         won = await batch.draw_in_turns(self._long_batches)
         return self._payment(batch, quote, head, funds, nonces, won)
@@ -150,6 +167,9 @@ class Rail:
         at_stake = -(-count * params.win_prob // M) * params.face_value
 
         def update(tx: Transaction) -> None:
+            # Another replica may have seen them expire, and revealed their secret.
+            if is_revealed(tx, params):
+                raise params_expired(retry=quote.session is not None and self._store.shared)
             spend_nonces(tx, params, nonces, batch.token.expiration)
             if len(self._winners.open) >= self._settings.max_winners:
                 raise Refusal(503, "too many tickets await redemption", reason="winners_full")
@@ -183,32 +203,10 @@ class Rail:
             raise Refusal(too_dear, text, reason="unpayable_price")
         return wei
 
-    def _head(self, inactive: int) -> Head:
-        """The head, if tickets that are taken now can be redeemed."""
-        head = self._chain.head()
-        if self._issuer.recipient not in head.active:
-            text = "the ticket recipient is not in the active set"
-            raise Refusal(inactive, text, reason="recipient_inactive")
-        if head.paused:
-            raise Refusal(503, "the protocol is paused; try again", reason="chain_paused")
-        if head.expired(head.round):
-            text = "the current round is not initialized; try again"
-            raise Refusal(503, text, reason="round_uninitialized")
-        return head
-
-    def _fault(self) -> str | None:
-        try:
-            # The chain has a check of its own.
-            with suppress(ChainUnavailable):
-                self._head(inactive=503)
-        except Refusal as refusal:
-            return refusal.message
-        full = len(self._winners.open) >= self._settings.max_winners
-        return "tickets.max_winners winners await redemption" if full else None
-
-    def _challenge(self, terms: Terms, asked: int) -> dict[str, object]:
-        head, terms = self._head(inactive=502), msgspec.structs.replace(terms, price=asked)
-        return self._body(terms, *self._issuer.issue(terms, head, int(time.time())))
+    async def _challenge(self, terms: Terms, asked: int) -> dict[str, object]:
+        face_value = await self._offer.face_value(parse_address(terms.holder))
+        head, terms = self._offer.head(unpaid=502), msgspec.structs.replace(terms, price=asked)
+        return self._body(terms, *self._issuer.issue(terms, head, int(time.time()), face_value))
 
     def _body(
         self, terms: Terms, params: pb.TicketParams, token: pb.AuthToken
@@ -229,6 +227,12 @@ class Rail:
         }
 
 
+def params_expired(retry: bool) -> Refusal:
+    """The SDK stops paying for good after a 403. After a 503 it refreshes, and goes on."""
+    text = "the ticket parameters have expired; refresh them"
+    return Refusal(503 if retry else 403, text, reason="params_expired")
+
+
 def _check_against_chain(params: Params, head: Head, funds: Funds) -> None:
     if head.expired(params.creation_round):
         raise Refusal(403, "the tickets' round has expired", reason="round_expired")
@@ -240,5 +244,3 @@ def _check_against_chain(params: Params, head: Head, funds: Funds) -> None:
         raise Refusal(400, text, reason="payer_unfunded")
     if funds.unlocking(head):
         raise Refusal(400, "the payer is withdrawing its funds", reason="payer_unlocking")
-    if params.expiration_block <= head.block:
-        raise Refusal(403, "the ticket parameters have expired", reason="params_expired")

@@ -2,7 +2,7 @@
 
     queued -> broadcast -> submitted -> confirmed
        |          ^------------|  outbid, when stuck
-       |<----------------------|  reverted, or its nonce went to another transaction
+       |<----------------------|  reverted, never taken, or its nonce went to another
        +-> expired, used (by someone else), reverted (too often)
 
 Signed bytes are stored before they are sent, and each step is a transaction that checks the step
@@ -18,7 +18,7 @@ from time import monotonic
 
 from ce_gateway.gateway import Gateway
 from ce_gateway.store import Transaction
-from ce_gateway_tickets.chain.interface import Chain, Head, Redeem, Reverted
+from ce_gateway_tickets.chain.interface import Chain, ChainUnavailable, Head, Redeem, Reverted
 from ce_gateway_tickets.protocol.keys import Sender
 from ce_gateway_tickets.recipient.settler import Settler, name, receipt_of
 from ce_gateway_tickets.recipient.winners import Superseded, Winner, Winners, reveal
@@ -43,6 +43,7 @@ class Redeemer(Settler):
         duty = f"redeem_{chain.name}_{key.address.hex()}"
         super().__init__(gateway, chain, winners, duty, settings.fee_bump_after)
         self._key = key
+        self._at_a_loss = settings.redeem_at_a_loss
         #: Holds the hash of the key's newest redemption, so that two cannot take one nonce.
         self._newest = f"redeemer_{chain.name}/{key.address.hex()}"
         self._bumps = gateway.metrics.counter(
@@ -53,27 +54,33 @@ class Redeemer(Settler):
         newest = await self._store.get(self._newest)
         await self._store.sync()
         head, unmined = self._chain.head(), False
+        # First, so that no transaction that is stuck can keep a loss out of the accounts.
+        for winner in self._due(head):
+            if head.expired(winner.ticket.params.creation_round):
+                await self._is_over(winner, head)
         sent = [winner for winner in self._winners.open.values() if winner.state != "queued"]
         sent.sort(key=lambda winner: winner.attempts[0].nonce)
         next_nonce = 0
         for redeemer in {winner.redeemer for winner in sent}:
             own = [winner for winner in sent if winner.redeemer == redeemer]
-            pending = await self._follow(redeemer, own)
+            pending = await self._follow(redeemer, own, head)
             if redeemer == self._key.address:
                 unmined, next_nonce = pending, own[-1].attempts[0].nonce + 1
         if not unmined:
             await self._redeem_due(head, next_nonce, newest)
 
-    async def _follow(self, redeemer: bytes, sent: list[Winner]) -> bool:
+    async def _follow(self, redeemer: bytes, sent: list[Winner], head: Head) -> bool:
         """See one key's transactions through. Returns whether any is not in a block yet."""
         mined = await self._chain.nonce(redeemer)
         for winner in sent:
             if winner.attempts[0].nonce >= mined or not await self._conclude(winner):
                 break
         unmined = [winner for winner in sent if winner.attempts[0].nonce >= mined]
-        for winner in unmined:
-            if redeemer == self._key.address:
-                await self._push(winner)
+        for place, winner in enumerate(unmined):
+            if head.expired(winner.ticket.params.creation_round):
+                await self._is_over(winner, head)
+            elif redeemer == self._key.address:
+                await self._push(winner, unmined[place + 1 :])
             elif time.time() - winner.signed_at >= ABANDONED_AFTER * self._patience:
                 # Its key is gone, or whoever holds it would have sent or outbid it by now.
                 await self._requeue(winner)
@@ -101,16 +108,31 @@ class Redeemer(Settler):
             await self._requeue(winner)
         return True
 
-    async def _push(self, winner: Winner) -> None:
+    async def _push(self, winner: Winner, behind: list[Winner]) -> None:
         """Send an unmined transaction again, at a higher fee if it has been stuck for long."""
-        if time.time() - winner.signed_at >= self._patience:
-            call, attempts = Redeem(winner.ticket), winner.attempts
-            if higher := await self._chain.outbid(self._key, call, attempts[-1]):
+        is_stuck, attempts = time.time() - winner.signed_at >= self._patience, winner.attempts
+        # There is nothing to outbid while the node holds no transaction with this nonce.
+        is_held = is_stuck and (
+            await self._chain.nonce(self._key.address, "pending") > attempts[0].nonce
+            or await self._chain.holds(attempts[-1])
+        )
+        if is_held:
+            budget = self._budget(await self._worth(winner))
+            if higher := await self._chain.outbid(
+                self._key, Redeem(winner.ticket), attempts[-1], budget
+            ):
                 winner = await self._change(
                     winner, state="broadcast", attempts=(*attempts, higher), signed_at=time.time()
                 )
                 self._bumps.value += 1
-        await self._send(winner)
+        try:
+            await self._send(winner)
+        except ChainUnavailable:
+            if is_stuck and not is_held:
+                # The next transaction takes this nonce, so at most one of the two can run.
+                for each in (winner, *behind):
+                    await self._requeue(each)
+            raise
 
     async def _redeem_due(self, head: Head, next_nonce: int, newest: bytes | None) -> None:
         claimed: Counter[bytes] = Counter()
@@ -119,10 +141,12 @@ class Redeemer(Settler):
             try:
                 if await self._is_over(winner, head):
                     continue
-                await self._check_payable(winner, head, claimed[ticket.sender])
+                worth = await self._check_payable(winner, head, claimed[ticket.sender])
                 await self._store.transact(partial(reveal, params=ticket.params))
                 nonce = max(next_nonce, await self._chain.nonce(self._key.address, "pending"))
-                signed = await self._chain.prepare(self._key, Redeem(ticket), nonce)
+                signed = await self._chain.prepare(
+                    self._key, Redeem(ticket), nonce, self._budget(worth)
+                )
             except Reverted as reason:
                 await self._hold(winner, str(reason))
                 continue
@@ -140,20 +164,27 @@ class Redeemer(Settler):
             newest, next_nonce = signed.hash, nonce + 1
             claimed[ticket.sender] += ticket.params.face_value
 
-    async def _check_payable(self, winner: Winner, head: Head, claimed: int) -> None:
-        """`claimed` is what this pass has already asked of the same payer."""
+    async def _check_payable(self, winner: Winner, head: Head, claimed: int) -> int:
+        """Returns what it would pay. `claimed` is what this pass has asked of the same payer."""
         params = winner.ticket.params
         if head.paused:
             raise Reverted("system is paused")
-        if head.round != head.current_round:
+        if not head.initialized:
             raise Reverted("current round is not initialized")
-        if params.recipient in self._chain.watched - head.active:
-            raise Reverted("the recipient is not in the active set")
-        funds = await self._chain.read_funds(winner.ticket.sender, params.recipient)
+        worth = await self._worth(winner, claimed)
         # A redemption uses the ticket up however little it pays, so take a part only at the end.
         last_chance = params.creation_round + head.validity <= head.current_round + 1
-        if funds.deposit + funds.claimable - claimed < (1 if last_chance else params.face_value):
+        if worth < (1 if last_chance else params.face_value):
             raise Reverted("the payer's deposit and claimable reserve do not cover it")
+        return worth
+
+    async def _worth(self, winner: Winner, claimed: int = 0) -> int:
+        params = winner.ticket.params
+        funds = await self._chain.read_funds(winner.ticket.sender, params.recipient)
+        return min(params.face_value, funds.deposit + funds.claimable - claimed)
+
+    def _budget(self, worth: int) -> int | None:
+        return None if self._at_a_loss else worth
 
     def _claim(self, previous: bytes | None, newest: bytes) -> Callable[[Transaction], None]:
         def claim(tx: Transaction) -> None:

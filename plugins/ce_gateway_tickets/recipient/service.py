@@ -10,8 +10,10 @@ from ce_gateway_tickets.keystore import load_key
 from ce_gateway_tickets.protocol.keys import Sender, checksummed
 from ce_gateway_tickets.recipient.batch import RAIL
 from ce_gateway_tickets.recipient.issuer import Issuer
+from ce_gateway_tickets.recipient.offer import Offer
 from ce_gateway_tickets.recipient.rail import Rail
 from ce_gateway_tickets.recipient.redeemer import Redeemer
+from ce_gateway_tickets.recipient.settler import Settler
 from ce_gateway_tickets.recipient.winners import OPEN_STATES, Winners
 from ce_gateway_tickets.settings import TicketSettings
 
@@ -23,36 +25,52 @@ async def take_tickets(gateway: Gateway, settings: TicketSettings, network: Netw
     winners = Winners(chain.name)
     await gateway.store.watch(winners.open_space, winners.changed)
     _report(gateway, winners)
-    recipient = await _settle(gateway, settings, chain, winners)
+    recipient, settler = await _settle(gateway, settings, chain, winners)
+    gateway.register(settler)
     chain.watched.add(recipient)
+    _report_gas(gateway, chain)
+    offer = Offer(settings, chain, recipient, winners, lambda: settler.fault)
+    gateway.readiness("tickets", offer.fault)
     if gateway.orchestrator is None:
         log.warning("tickets: there is no [orchestrator], so this process only redeems")
         return
     # A secret for each chain, so that play-money parameters mean nothing on a real one.
     issuer = Issuer(settings, recipient, await gateway.store.secret(f"tickets_{chain.name}"))
-    gateway.register(Rail(gateway, settings, network, issuer, winners))
+    gateway.register(Rail(gateway, settings, network, issuer, winners, offer))
     log.info("tickets are payable to %s", checksummed(recipient))
 
 
 async def _settle(
     gateway: Gateway, settings: TicketSettings, chain: Chain, winners: Winners
-) -> bytes:
-    """Start the way of settling that is configured, and return who is paid."""
+) -> tuple[bytes, Settler]:
+    """Who is paid, and the way of settling that is configured."""
     key: Sender
     if settings.recipient and gateway.config.has_hook("settle_winner"):
         from ce_gateway_tickets.recipient.handover import Handover
 
         duty, patience = f"hand_over_{chain.name}", settings.fee_bump_after
-        gateway.register(Handover(gateway, chain, winners, duty, patience))
-        return settings.recipient
+        return settings.recipient, Handover(gateway, chain, winners, duty, patience)
     if settings.redeemer:
         from ce_gateway_tickets.recipient.handover import KeyElsewhere
 
         key = KeyElsewhere(gateway, settings.redeemer)
     else:
         key = await load_key(gateway, settings, "tickets")
-    gateway.register(Redeemer(gateway, settings, chain, key, winners))
-    return settings.recipient or key.address
+    chain.redeemer = key.address
+    return settings.recipient or key.address, Redeemer(gateway, settings, chain, key, winners)
+
+
+def _report_gas(gateway: Gateway, chain: Chain) -> None:
+    gauge = gateway.metrics.gauge
+    wallet = gauge("ticket_redeemer_balance_wei", "The redeeming key's gas money.")
+    cost = gauge("ticket_redemption_cost_wei", "About what one redemption costs now.").labels()
+
+    def refresh() -> None:
+        cost.value = chain.redemption_cost
+        if chain.redeemer and chain.gas_price:
+            wallet.labels().value = chain.gas_money
+
+    gateway.metrics.on_scrape(refresh)
 
 
 def _report(gateway: Gateway, winners: Winners) -> None:

@@ -20,6 +20,8 @@ from ce_gateway_tickets.recipient.winners import Outcome, Superseded, Winner, Wi
 log = logging.getLogger(__name__)
 
 MAX_TRIES_PER_PASS = 64
+#: In periods of `fee_bump_after`. When every pass has failed for so long, the rail stops selling.
+FAILING_AFTER = 10
 
 
 class Settler(ABC):
@@ -37,17 +39,26 @@ class Settler(ABC):
         #: When to look again at a winner that is waiting for something, by its signature.
         self._look_again: dict[bytes, float] = {}
         self._fault: str | None = None
+        self._failing_since = 0.0
         counter = gateway.metrics.counter
         outcomes = counter("ticket_redemptions_total", "Winners settled.", ("outcome",))
         self._outcomes = {outcome: outcomes.labels(outcome) for outcome in get_args(Outcome)}
         self._paid = counter("ticket_redeemed_value_total", "Wei paid for winners.").labels()
+        self._lost = counter("ticket_lost_value_total", "Face value that was never paid.").labels()
         self._failures = counter(
             "ticket_redemption_failures_total", "Passes of redemption that the chain cut short."
         ).labels()
 
+    @property
+    def fault(self) -> str | None:
+        if self._fault and monotonic() - self._failing_since > FAILING_AFTER * self._patience:
+            return f"winners cannot be redeemed: {self._fault}"
+        return None
+
     @hookimpl
     async def settle(self) -> None:
         if not self._winners.open or not await self._gateway.leads(self._duty):
+            self._fault = None
             return
         waiting = {winner.ticket.signature for winner in self._winners.open.values()}
         self._look_again = {name: at for name, at in self._look_again.items() if name in waiting}
@@ -59,6 +70,8 @@ class Settler(ABC):
             self._failures.value += 1
             if error.cause != self._fault:
                 log.warning("redemption will be tried again: %s", error.cause)
+            if self._fault is None:
+                self._failing_since = monotonic()
             self._fault = error.cause
         else:
             self._fault = None
@@ -98,13 +111,15 @@ class Settler(ABC):
         return expired
 
     async def _end(self, winner: Winner, outcome: Outcome, gas: int = 0, **fields: Any) -> None:
+        face_value = winner.ticket.params.face_value
         # The contract pays us, whoever sends a ticket.
-        paid = winner.ticket.params.face_value if outcome == "used" else fields.get("paid", 0)
-        winner = await self._change(winner, receipt_of(winner, paid, gas), state=outcome, **fields)
+        lost = 0 if outcome == "used" else face_value - fields.get("paid", 0)
+        receipts = receipt_of(winner, face_value - lost, gas, lost)
+        winner = await self._change(winner, receipts, state=outcome, **fields)
         self._chain.forget_funds()
         self._outcomes[outcome].value += 1
         self._paid.value += winner.paid
-        face_value = winner.ticket.params.face_value
+        self._lost.value += lost
         level = logging.INFO if winner.paid == face_value else logging.WARNING
         log.log(level, "%s is %s: %d of %d wei", name(winner), outcome, winner.paid, face_value)
 
@@ -126,9 +141,14 @@ def name(winner: Winner) -> str:
     return f"winner 0x{winner.ticket.hash.hex()[:16]} from {checksummed(winner.ticket.sender)}"
 
 
-def receipt_of(winner: Winner, paid: int, gas: int) -> Callable[[Transaction], None] | None:
-    """What puts a transaction's result into the accounts."""
+def receipt_of(winner: Winner, paid: int, gas: int, lost: int = 0) -> Callable[[Transaction], None]:
+    """What puts a result into the accounts. A loss is a receipt that went wholly on costs."""
     payer, reference = checksummed(winner.ticket.sender), f"0x{winner.ticket.hash.hex()}"
-    return (
-        (lambda tx: record_receipt(tx, RAIL, payer, paid, gas, reference)) if paid or gas else None
-    )
+
+    def record(tx: Transaction) -> None:
+        if paid or gas:
+            record_receipt(tx, RAIL, payer, paid, gas, reference)
+        if lost:
+            record_receipt(tx, RAIL, payer, lost, lost, f"lost:{reference}")
+
+    return record

@@ -60,12 +60,14 @@ def spend_nonces(tx: Transaction, params: Params, nonces: int, token_expiration:
     """`nonces` has a bit set for each."""
     key = _guard(params)
     spent = int.from_bytes(tx.get(key) or b"")
-    if spent & _REVEALED:
-        raise Refusal(403, "the ticket parameters have expired", reason="params_expired")
     if spent & nonces:
         raise Refusal(403, "a ticket has already been used", reason="replay")
     spent |= nonces
     tx.put(key, spent.to_bytes((spent.bit_length() + 7) // 8), token_expiration + CLOCK_MARGIN)
+
+
+def is_revealed(tx: Transaction, params: Params) -> bool:
+    return bool(int.from_bytes(tx.get(_guard(params)) or b"") & _REVEALED)
 
 
 def reveal(tx: Transaction, params: Params) -> None:

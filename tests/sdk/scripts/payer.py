@@ -4,6 +4,7 @@ import asyncio
 import json
 import sys
 
+from livepeer_gateway import remote_signer
 from livepeer_gateway.live_runner import call_runner
 from livepeer_gateway.selection import reserve_session, runner_selector
 
@@ -19,6 +20,14 @@ async def hold(app, seconds):
         await asyncio.sleep(seconds)
         answer = await call_runner(f"{session.app_url}/late", timeout=30)
         return {"session": session.session_id, "path": answer.data["path"]}
+
+
+async def hurried():
+    """Pay without the usual three seconds between, until there is a line on stdin."""
+    remote_signer.PAYMENT_INTERVAL_S = 0.05
+    async with await reserve_session(app="live", **where) as session:
+        await asyncio.to_thread(sys.stdin.readline)
+        return (await call_runner(f"{session.app_url}/late", timeout=30)).data
 
 
 async def fixed():

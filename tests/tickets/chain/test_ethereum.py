@@ -126,7 +126,7 @@ async def test_on_arbitrum_the_clock_is_the_l1_block_and_never_goes_back(ethereu
     await ethereum.open(chain={"network": "arbitrum"})
     challenge = await ethereum.session(50)
     assert challenge.params.expiration_block == 24_000_040
-    for arbitrum.l1, status in ((24_000_039, 200), (24_000_040, 403), (24_000_000, 403)):
+    for arbitrum.l1, status in ((24_000_039, 200), (24_000_040, 503), (24_000_000, 503)):
         await ethereum.blocks(100)
         assert (await ethereum.top_up(challenge, challenge.pay())).status == status, arbitrum.l1
     arbitrum.age = 601

@@ -4,6 +4,7 @@ import asyncio
 import json
 
 import pytest
+from aiohttp import web
 
 from ce_gateway_tickets.commands.chain import chain
 from ce_gateway_tickets.keystore import write_keystore
@@ -75,6 +76,18 @@ async def test_funds_move_only_with_submit(world, operator):
     else:
         assert (await operator("cancel-unlock", "--submit"))[0] == 0
         assert (await funds()).withdraw_round == 0
+
+
+@pytest.mark.parametrize("world", ["ethereum"], indirect=True)
+async def test_a_rate_limit_while_it_awaits_the_receipt_is_no_failure(world, operator):
+    limited = [web.Response(status=429) for _ in range(6)]
+
+    async def receipt(call, forward):
+        return limited.pop() if limited else await forward()
+
+    world.relay.intercept["eth_getTransactionReceipt"] = receipt
+    status, out = await operator("fund", "--deposit", "1", "--submit")
+    assert (status, out.splitlines()[-1], limited) == (0, "Mined.", [])
 
 
 async def test_the_redeemers_key_is_used_only_knowingly(world, operator):

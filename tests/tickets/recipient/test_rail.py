@@ -180,7 +180,7 @@ async def test_parameters_end_at_their_expiration_block(world):
     challenge = await world.session(50)
     await world.blocks(challenge.params.expiration_block - world.chain.head().block)
     response = await world.top_up(challenge, challenge.pay())
-    assert response.status == 403
+    assert response.status == 503
     assert "parameters have expired" in await response.text()
 
 

@@ -1,7 +1,6 @@
 """From a winning ticket to money."""
 
 import asyncio
-import re
 
 import pytest
 
@@ -11,7 +10,6 @@ from ce_gateway_tickets.protocol.keys import Key, checksummed, keccak
 from ce_gateway_tickets.recipient.redeemer import Redeemer
 from ce_gateway_tickets.recipient.winners import Winners
 from ce_gateway_tickets.settings import TicketSettings
-from tests.support.anvil import ETH
 from tests.support.waiting import eventually
 from tests.tickets.prices import FACE
 
@@ -115,7 +113,9 @@ async def test_a_redemption_that_a_reorganisation_undoes_is_sent_again(ethereum)
     assert len(ethereum.relay.sent()) > sends and len(set(ethereum.relay.sent())) == 1
 
 
-@pytest.mark.parametrize("cause", ["paused", "not initialized", "active set", "do not cover"])
+@pytest.mark.parametrize(
+    "cause", ["paused", "not initialized", "must be registered", "do not cover"]
+)
 async def test_a_winner_waits_while_it_cannot_be_paid(ethereum, cause):
     await ethereum.win(tickets=IMPATIENT)
     anvil, payer = ethereum.anvil, ethereum.payer.key.address
@@ -125,9 +125,9 @@ async def test_a_winner_waits_while_it_cannot_be_paid(ethereum, cause):
             await anvil.send("Controller", "setPaused(bool)", on)
         elif cause == "not initialized":
             await anvil.next_round(int(on), initialize=not on)
-        elif cause == "active set":
+        elif cause == "must be registered":
             await anvil.send(
-                "BondingManager", "setActive(address,bool)", ethereum.key.address, not on
+                "BondingManager", "setRegistered(address,bool)", ethereum.key.address, not on
             )
         else:
             await anvil.set_funds(payer, FACE - on, 99)
@@ -158,7 +158,7 @@ async def stuck(world, **options):
 
 
 async def test_a_stuck_transaction_is_outbid_under_the_cap(ethereum):
-    cap, anvil = 3 * 10**9, ethereum.anvil
+    cap, anvil = 30, ethereum.anvil
     first = await stuck(ethereum, tickets=IMPATIENT, chain={"max_fee_per_gas": cap})
 
     async def at_the_cap():
@@ -219,16 +219,6 @@ async def test_nothing_new_is_signed_while_a_send_is_uncertain(ethereum):
     ethereum.relay.intercept.clear()
     assert await outcomes(ethereum, 3) == [("confirmed", FACE)] * 3
     assert await ethereum.anvil.sent_by(ethereum.key.address) == 3
-
-
-async def test_a_key_with_no_gas_money_keeps_its_winners_and_says_why(ethereum, caplog):
-    await ethereum.win(tickets=IMPATIENT)
-    address = to_hex(ethereum.key.address)
-    await ethereum.anvil.rpc("anvil_setBalance", address, "0x1")
-    await ethereum.blocks(40)
-    await eventually(lambda: re.search("insufficient funds|exceeds allowance", caplog.text, re.I))
-    await ethereum.anvil.rpc("anvil_setBalance", address, hex(ETH))
-    assert await outcomes(ethereum) == [("confirmed", FACE)]
 
 
 async def test_a_leader_that_stalls_and_wakes_sends_nothing(ethereum):

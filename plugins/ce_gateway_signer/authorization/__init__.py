@@ -1,0 +1,1 @@
+"""Who may have the signer sign."""

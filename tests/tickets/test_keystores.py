@@ -1,0 +1,80 @@
+"""Keystores as people have them. `load_config` is what `check` runs."""
+
+import hashlib
+import json
+import math
+
+import pytest
+from eth_keyfile import keyfile
+
+from ce_gateway import ConfigError
+from ce_gateway.gateway import load_config
+from ce_gateway_tickets.keystore import write_keystore
+from ce_gateway_tickets.protocol.accounts import Account
+from ce_gateway_tickets.protocol.keys import Key, checksummed, keccak
+from tests.support.signer import SIGNER
+
+
+@pytest.fixture
+def path(tmp_path):
+    write_keystore(tmp_path / "key.json", Key.generate(), "sesame", light=True)
+    return tmp_path / "key.json"
+
+
+def check(section, path, password):
+    keys = {"keystore_file": str(path), "keystore_password": password}
+    load_config(None, {"chain": SIGNER["chain"], section: keys})
+
+
+@pytest.mark.parametrize("section", ["tickets", "signer"])
+def test_check_refuses_a_wrong_password_or_a_file_that_is_no_keystore(path, section):
+    check(section, path, "sesame")
+    with pytest.raises(ConfigError, match=f"{section}.keystore_file: the password does not open"):
+        check(section, path, "barley")
+    for text in ("", "[]", "ab" * 32):
+        path.write_text(text)
+        with pytest.raises(ConfigError, match=f"{section}.keystore_file: .* not a geth keystore"):
+            check(section, path, "sesame")
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "says"),
+    [
+        ("version", 1, "version"),
+        ("dklen", math.inf, "dklen"),
+        ("dklen", 10**12, "dklen"),
+        ("n", 2**40, "too much work"),
+        ("n", 3, "not a geth keystore"),
+        ("p", 10**9, "too much work"),
+        ("salt", 5, "not a geth keystore"),
+    ],
+)
+def test_a_keystore_with_an_odd_field_is_refused_at_once(path, name, value, says):
+    fields = json.loads(path.read_text())
+    (fields if name in fields else fields["crypto"]["kdfparams"])[name] = value
+    path.write_text(json.dumps(fields))
+    with pytest.raises(ConfigError, match=says):
+        check("tickets", path, "sesame")
+
+
+async def test_old_geths_short_key_opens_once_with_an_empty_password_file(
+    signer, tmp_path, monkeypatch
+):
+    secret, opened, decrypt = bytes(range(1, 32)), [], Account.decrypt
+    fields = keyfile.create_keyfile_json(b"\1" * 32, b"", kdf="pbkdf2", iterations=2)
+    crypto = fields["crypto"]
+    salt, counter = (
+        bytes.fromhex(crypto["kdfparams"]["salt"]),
+        int(crypto["cipherparams"]["iv"], 16),
+    )
+    derived = hashlib.pbkdf2_hmac("sha256", b"", salt, 2)
+    sealed = keyfile.encrypt_aes_ctr(secret, derived[:16], counter)
+    crypto |= {"ciphertext": sealed.hex(), "mac": keccak(derived[16:] + sealed).hex()}
+    (tmp_path / "old.json").write_text(json.dumps(fields))
+    (tmp_path / "password").write_text("\n")
+    monkeypatch.setattr(Account, "decrypt", lambda *given: opened.append(1) or decrypt(*given))
+    service = await signer(
+        keystore_file=str(tmp_path / "old.json"), keystore_password_file=str(tmp_path / "password")
+    )
+    assert await service.address() == checksummed(Key(b"\0" + secret).address)
+    assert len(opened) == 1
