@@ -26,7 +26,7 @@ CAPACITY = {"live": 200, "calls": 6}
 CLIENTS = 210
 KILLS = 4
 #: A ticket pays for two seconds, and one in 400 wins.
-TICKETS = {"ticket_ev": 2 * PER_SECOND, "face_value": 800 * PER_SECOND}
+TICKETS = {"ticket_ev": 3 * PER_SECOND, "face_value": 800 * PER_SECOND}
 #: Clients stay this many tickets ahead of the clock, so that a slow machine ends no session.
 AHEAD = 30
 
