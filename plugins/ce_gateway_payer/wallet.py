@@ -100,6 +100,10 @@ class Purchase(ABC):
         """The seller refused the proof. Says whether it will be good in a moment."""
         return False
 
+    def too_late(self, answer: Answer) -> bool:
+        """Whether a top-up was refused as out of date, so that only a new one can do."""
+        return False
+
 
 class Wallet(ABC):
     @abstractmethod

@@ -125,6 +125,16 @@ async def test_expiring_ticket_parameters_are_refreshed_during_a_call(tickets, h
     assert await seller.metric("http_requests_total", operation="refresh_payment") == 1
 
 
+async def test_a_call_outlasts_a_top_up_that_expired_before_the_signer_knew(tickets, http):
+    seller = await tickets.seller(watch := Watch(), unit="hour")
+    proxy = await tickets.proxy(seller.runner_url)
+    async with http.get(f"{proxy.url}/events"):
+        (await network_of(seller.gateway)).chain.advance(41)
+        await is_paid_more(seller)
+        assert watch.ended == []
+    assert await seller.metric("refusals_total", reason="params_expired") == 1
+
+
 async def test_a_long_call_spends_its_change_and_then_signs_again(rail, http):
     seller = await rail.seller(watch := Watch(), unit="hour")
     proxy = await rail.proxy(seller.runner_url, budget=rail.fees(40))

@@ -86,6 +86,8 @@ class Funding:
             answer, repeated = await self._post(signed.proof.headers)
             # A repeat is refused if the first try got through, or if it expired meanwhile.
             taken = answer.status < 300 or (repeated and answer.status == 403)
+            # One that is out of date is lost, and the next may still come in time.
+            taken |= self._purchase.too_late(answer)
         finally:
             if taken:
                 self._journal.forget(signed)
@@ -106,6 +108,8 @@ class Funding:
                 pass
             else:
                 passing = answer.status >= 500 or answer.status in (408, 429)
+                if self._purchase.too_late(answer):
+                    return answer, repeated
                 if not passing and (answer.status != 404 or exists):
                     if (left := answer.number(SECONDS_LEFT)) is not None:
                         self._told_until = monotonic() + min(left, 60)

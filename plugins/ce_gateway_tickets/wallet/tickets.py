@@ -7,7 +7,7 @@ budget first, and the difference is given back once its tickets have been counte
 from collections.abc import Mapping
 from contextlib import suppress
 from fractions import Fraction
-from math import ceil
+from math import ceil, inf
 from time import monotonic
 from typing import Any
 
@@ -130,7 +130,7 @@ class _Tickets(Purchase):
         self._is_used = False
         self._state: object = None
         #: No later than the signer's own time for the last payment.
-        self._paid_at = 0.0
+        self._paid_at = -inf
 
     def reuse(self, proof: Proof, same_terms: bool) -> tuple[Purchase, Proof] | None:
         """Tickets are good only for the manifest that they were signed for."""
@@ -140,6 +140,11 @@ class _Tickets(Purchase):
         earlier = _Tickets(self._wallet, self._seller, url, offer, self.unit)
         earlier._is_used = True
         return earlier, proof
+
+    def too_late(self, answer: Answer) -> bool:
+        if expired := answer.refusal == "params_expired":
+            self._paid_at = -inf  # The signer may not know yet, so refresh without being told.
+        return expired
 
     async def sign(self, ceiling: Units) -> Proof | None:
         if self._is_used and not SHORTEST_GAP <= monotonic() - self._paid_at <= LONGEST_GAP:
@@ -164,8 +169,8 @@ class _Tickets(Purchase):
     def _most_it_can_cost(self, now: float, ceiling: Units) -> Fraction:
         offer, budget, units = self._offer, self._wallet.budget, 1
         if self.unit == "seconds":
-            since = ceil(now - self._paid_at + SIGNING_SECONDS)
-            units = OPENING_SECONDS if self._state is None else since
+            is_first = self._state is None
+            units = OPENING_SECONDS if is_first else ceil(now - self._paid_at + SIGNING_SECONDS)
         most = ceil(units * offer.price / offer.ev) * offer.ev
         # A low price must not be a cover for tickets that are each worth far more.
         if self.unit == "seconds":
