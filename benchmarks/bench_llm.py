@@ -59,7 +59,7 @@ def run(folder: Path) -> Iterator[Result]:
 
         streamers = {"Caddy": stack.enter_context(peers.caddy(folder, app)), **ours}
         # The app paces the events, so they cannot be stopped and continued in turns.
-        cost = Costs([_event_costs(streamers, key) for _ in range(8)][1:])
+        cost = Costs([_event_costs(streamers, key) for _ in range(4)][1:])
         _require_charged(admin, operator, llm_app.EVENTS)
         for name in streamers:
             yield Result(f"SSE event: {name}", cost.of(name) * 1e6, "µs")

@@ -6,7 +6,7 @@ import sys
 
 import uvloop
 
-EVENTS = 400
+EVENTS = 1000
 _ABOUT = (
     b'"created":1798554873,"id":"chatcmpl-aRdsNjgOSISm7uCnGH0UdBh8zK7DnDMK","model":"bench",'
     b'"system_fingerprint":"b1-3c585b3","object":"chat.completion%s"'

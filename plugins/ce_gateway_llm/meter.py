@@ -33,6 +33,7 @@ class Meter:
         self.client_left = False
         self._tally = order.route.tally()
         self._reader: Reader | None = None
+        self._settled: Cost | None = None
 
     @property
     def was_answered(self) -> bool:
@@ -54,7 +55,15 @@ class Meter:
         self.client_left = flow.error is not None and flow.error.reason == "client_left"
 
     def cost(self) -> Cost:
+        cost = self._settled or self._so_far()
+        if self._reader is not None and self._reader.ended:
+            self._settled = cost
+        return cost
+
+    def _so_far(self) -> Cost:
         tally, order, reader = self._tally, self.order, self._reader
+        if reader is not None:
+            reader.catch_up()
         if tally.failed and not tally.deltas:
             return NOTHING
         if (

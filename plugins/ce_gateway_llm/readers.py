@@ -8,6 +8,7 @@ from ce_gateway_llm.tallies import Tally
 
 #: The most of one event, or of an answer that is not streamed, that is kept to be read.
 MAX_KEPT = 64 << 20
+MAX_UNREAD, MAX_UNREAD_CHUNK = 64, 4096
 _UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 _BLANK_LINE = re.compile(rb"\n\r?\n|\r\r")
 _NEW_LINE = re.compile(rb"\n")
@@ -30,6 +31,9 @@ class Reader:
     def feed(self, chunk: bytes) -> bytes:
         self.ended = not chunk
         return chunk
+
+    def catch_up(self) -> None:
+        """Bring the tally up to date."""
 
     def text_bytes(self) -> int:
         """Of output that no event has counted."""
@@ -57,14 +61,39 @@ class Whole(Reader):
 class Lines(Reader):
     """One JSON value a line. The start of one waits for its end, so that it can be dropped."""
 
-    __slots__ = ("_drops_usage",)
+    __slots__ = ("_drops_usage", "_unread")
     _end = _NEW_LINE
+    _start, _usual_end = b"", b"\n"
 
     def __init__(self, tally: Tally, drops_usage: bool = False) -> None:
         super().__init__(tally)
         self._drops_usage = drops_usage
+        #: Chunks that have gone to the client. Reading many at once takes far less CPU.
+        self._unread: list[bytes] = []
 
     def feed(self, chunk: bytes) -> bytes:
+        if not chunk.endswith(self._usual_end) or self._kept or chunk.find(b'_tokens"') >= 0:
+            self.catch_up()
+            return self._read(chunk)
+        self._unread.append(chunk)
+        if len(self._unread) >= MAX_UNREAD or len(chunk) > MAX_UNREAD_CHUNK:
+            self.catch_up()
+        return chunk
+
+    def catch_up(self) -> None:
+        event, start = self._tally.event, self._start
+        # The last is always parsed, for any running totals.
+        is_skimmed = self._tally.skim(b"".join(self._unread[:-1]))
+        for chunk in self._unread[-1:] if is_skimmed else self._unread:
+            try:
+                # Nearly every chunk is one event of one line.
+                event(chunk.removeprefix(start))
+            except _UNREADABLE:
+                self._read(chunk)
+                self._kept.clear()  # Only a spare blank line can be left.
+        self._unread.clear()
+
+    def _read(self, chunk: bytes) -> bytes:
         kept, start, passed = self._kept, 0, []
         searched = max(len(kept) - 2, 0)
         kept += chunk
@@ -93,15 +122,7 @@ class Events(Lines):
 
     __slots__ = ()
     _end = _BLANK_LINE
-
-    def feed(self, chunk: bytes) -> bytes:
-        # Nearly every chunk is one whole event of one line.
-        if chunk[-2:] == b"\n\n" and chunk[:5] == b"data:" and not self._kept:
-            try:
-                return b"" if self._tally.event(chunk[5:]) and self._drops_usage else chunk
-            except _UNREADABLE:
-                pass
-        return super().feed(chunk)
+    _start, _usual_end = b"data:", b"\n\n"
 
     def _data(self, piece: bytes) -> bytes:
         lines = piece.removeprefix(b"\xef\xbb\xbf").splitlines()

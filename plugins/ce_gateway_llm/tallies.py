@@ -1,5 +1,6 @@
 """Each API's way of saying what a call has used, read into the same few counts."""
 
+import re
 from typing import Annotated, Any
 
 import msgspec
@@ -24,6 +25,10 @@ class Tally:
     def event(self, data: bytes) -> bool:
         """Says whether it holds nothing but usage. Raises `msgspec.DecodeError`."""
         raise NotImplementedError
+
+    def skim(self, events: bytes) -> bool:
+        """Count whole events without parsing them, if each is sure to be plain text."""
+        return False
 
     def whole(self, body: bytes) -> None:
         self.event(body)
@@ -73,6 +78,7 @@ class _OpenAIEvent(Struct, gc=False):
 
 
 _openai = msgspec.json.Decoder(_OpenAIEvent).decode
+_TEXT_EVENT = re.compile(rb'"delta":\{"content":"[^"][^\n]*+\n\n')
 
 
 class OpenAI(Tally):
@@ -96,6 +102,13 @@ class OpenAI(Tally):
             self._count(event)
             self.is_final = is_last and self.input is not None
         return usage is not None and not event.choices and not event.error
+
+    def skim(self, events: bytes) -> bool:
+        count = events.count(b"\n") // 2
+        if self.input is not None or len(_TEXT_EVENT.findall(events)) != count:
+            return False
+        self.deltas += count
+        return True
 
     def whole(self, body: bytes) -> None:
         event = _openai(body)

@@ -216,3 +216,16 @@ async def test_a_charge_never_passes_its_hold(selling, script):
     hold = (await seller.post(CHAT, {})).headers["Gateway-Hold"]
     assert (await seller.charges())[0]["amount"] == hold
     assert await metric(seller.http, seller.urls["admin"], "llm_over_hold_total") == 1
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_long_stream_is_counted_exactly_however_its_events_are_grouped(seed):
+    rng, reader = random.Random(seed), readers.Events(tally := tallies.OpenAI())
+    texts = rng.choices(["a", '"delta":{"content":"b\n\n', ""], [100, 5, 1], k=500)
+    for text in [*texts, *[""] * (seed % 2)]:
+        event = b"data: %s\n\n" % json.dumps(delta(text), separators=(",", ":")).encode()
+        chunk = event * (2 if text and rng.random() < 0.02 else 1)
+        texts += [text] * (chunk != event)
+        assert reader.feed(chunk) == chunk
+    reader.catch_up()
+    assert tally.deltas == sum(map(bool, texts))
