@@ -179,6 +179,16 @@ async def test_a_token_that_has_expired_is_replaced_for_one_unit(rail, http):
     assert (len(refused), int(proxy.budget.spent)) == (1, rail.fee + 1)
 
 
+async def test_a_fee_too_large_for_default_tickets_names_the_settings(tickets, http, caplog):
+    seller = await tickets._orchestrator(sections=tickets.sections)
+    await seller.register(mode="single-shot", price_info={"price": 0.5, "unit": "fixed"})
+    proxy = await tickets.proxy(f"{seller.url}/apps/r1/app")
+    warnings, answer = caplog.text, await http.get(proxy.url)
+    assert (answer.status, proxy.budget.spent) == (402, 0)
+    for text in (warnings, (await answer.json())["error"]["message"]):
+        assert "ticket_ev" in text and "max_batch_ev" in text
+
+
 async def test_a_channel_locks_a_part_of_the_budget_and_serves_the_next_run(
     credits, restartable, http
 ):
@@ -216,3 +226,13 @@ async def test_a_channel_that_comes_after_its_run_is_still_used(
     (channel,) = await eventually(lambda: credits.buyer.get("/channels"))
     assert await status(http, (await restartable(credits, seller.runner_url)).url) == 200
     assert await credits.buyer.get("/channels") == [channel]
+
+
+async def test_the_default_ceiling_allows_each_of_a_sellers_price_rules(rail, http):
+    rules = [{"paths": ["/slow"], "price": "0.003", "unit": "fixed"}]
+    rail.sections["pricing"] = {"rules": [*rules, {"paths": ["/free"], "price": "0"}]}
+    seller = await rail.seller()
+    proxy = await rail.proxy(seller.runner_url)
+    paths = ("/status?is=500", "/slow", "/free", "/")
+    assert [await status(http, proxy.url + path) for path in paths] == [500, 200, 200, 200]
+    assert int(proxy.budget.spent) == await earned(seller) == 4 * rail.fee

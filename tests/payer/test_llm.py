@@ -1,5 +1,6 @@
 """The `openai` client buys from a real llama-server, which fails, stalls, dies and comes back."""
 
+import asyncio
 import signal
 from fractions import Fraction
 from types import SimpleNamespace
@@ -59,3 +60,27 @@ async def test_only_answers_are_paid_for(rail, llama, start, pay):  # noqa: F811
     total = Fraction((await process.communicate())[0].decode().split()[3]) * 10**18
     assert total == await earned(seller) == 3 * rail.fee
     await settles(rail, seller, 3 * rail.fee)
+
+
+async def test_tokens_are_paid_for_as_the_server_counts_them(rail, llama, start):  # noqa: F811
+    prices = {"usd_per_million_input": "1", "usd_per_million_output": "10"}
+    limits = {"max_input_tokens": 1000, "max_output_tokens": 100}
+    gateway = await start(
+        {
+            **rail.sections,
+            "orchestrator": {"listen": "127.0.0.1:0"},
+            "sidecar": {"app": llama.url},
+            "llm": {"models": {MODEL: prices | limits}},
+        }
+    )
+    proxy = await rail.proxy(gateway.urls["orchestrator"])
+    async with openai.AsyncOpenAI(base_url=f"{proxy.url}/v1", api_key="x", max_retries=0) as client:
+        assert [model.id async for model in client.models.list()] == [MODEL]
+        assert proxy.budget.spent == 0
+        answers = [await client.chat.completions.create(**HELLO)]
+        hold = await paid_in(seller := SimpleNamespace(gateway=gateway))
+        answers += await asyncio.gather(*(client.chat.completions.create(**HELLO) for _ in "abcd"))
+    millionths = sum(a.usage.prompt_tokens + 10 * a.usage.completion_tokens for a in answers)
+    charged = await earned(seller)
+    assert charged == millionths * rail.fee // 1000
+    assert charged <= proxy.budget.spent == await paid_in(seller) <= charged + 4 * hold
