@@ -40,6 +40,8 @@ async def test_after_a_failover_the_address_is_dialled_again(valkey, orchestrato
     await orch.gateway.store.transact(lambda tx: tx.put("marks/last", b""))
     await eventually(lambda: standby.command("EXISTS", "ce-gateway:space:marks"))
 
+    await asyncio.gather(*(orch.gateway.store.scan("marks") for _ in range(8)))
+
     await standby.command("REPLICAOF", "NO", "ONE")
     primary = standby
     await valkey.command("REPLICAOF", "127.0.0.1", standby.port)
@@ -47,6 +49,10 @@ async def test_after_a_failover_the_address_is_dialled_again(valkey, orchestrato
     async def reserved():
         return (await orch.try_reserve()).status == 200
 
+    async def abandoned():
+        return len(await valkey.command("CLIENT LIST", "TYPE", "normal")) == 1
+
+    await eventually(abandoned)
     await eventually(reserved)
     assert (await session.get()).status == 200
 

@@ -91,7 +91,7 @@ async def test_two_thousand_runners_are_collected_and_idle_readers_share_one_cop
     source, discovery, finder, stack
 ):
     wanted = [str(number) for number in range(2000)]
-    large = source([entry(*(runner(name, metadata="m" * 2048) for name in wanted))])
+    large = source([entry(*(runner(name, metadata="m" * 3900) for name in wanted))])
     service = await discovery(large, refresh_interval="1h")
     await service.shows(*wanted)
     base = service.url.removesuffix("/discovery")
@@ -106,5 +106,5 @@ async def test_two_thousand_runners_are_collected_and_idle_readers_share_one_cop
         )
         client.sendall(b"GET /discovery HTTP/1.1\r\nHost: a\r\n\r\n")
         await eventually(lambda client=client: select.select([client], [], [], 0)[0])
-    assert size > 4_000_000
+    assert size > 7_500_000
     assert tracemalloc.get_traced_memory()[0] < clients * size // 10
