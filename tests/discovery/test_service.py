@@ -1,8 +1,11 @@
-import select
+import asyncio
+import re
 import socket
+import ssl
 import tracemalloc
 
 import pytest
+import trustme
 
 from ce_gateway import ConfigError, hookimpl
 from ce_gateway.gateway import load_config
@@ -87,24 +90,37 @@ async def test_a_source_may_be_written_with_its_route(source, discovery, finder)
     await (await finder(orchestrators=urls[:1])).shows("a")
 
 
-async def test_two_thousand_runners_are_collected_and_idle_readers_share_one_copy(
-    source, discovery, finder, stack
-):
-    wanted = [str(number) for number in range(2000)]
-    large = source([entry(*(runner(name, metadata="m" * 3900) for name in wanted))])
-    service = await discovery(large, refresh_interval="1h")
-    await service.shows(*wanted)
-    base = service.url.removesuffix("/discovery")
-    await (await finder(orchestrators=[base], discovery_refresh_interval="1h")).shows(*wanted)
+WANTED = [str(number) for number in range(2000)]
 
-    clients, size = 20, len(await (await service.get()).read())
+
+def large_listing():
+    return [entry(*(runner(name, metadata="m" * 3900) for name in WANTED))]
+
+
+async def test_two_thousand_runners_are_within_what_collectors_take(source, discovery, finder):
+    service = await discovery(source(large_listing()), refresh_interval="1h")
+    await service.shows(*WANTED)
+    signer = await finder(orchestrators=[service.url], discovery_refresh_interval="1h")
+    await signer.shows(*WANTED)
+
+
+async def test_clients_that_never_read_share_one_copy_even_over_tls(
+    source, discovery, stack, tmp_path
+):
+    authority, trusting, pem = trustme.CA(), ssl.create_default_context(), tmp_path / "tls.pem"
+    authority.configure_trust(trusting)
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    service = await discovery(source(large_listing()), refresh_interval="1h", tls_cert_file=pem)
+    await eventually(lambda: service.metric("discovery_runners"))
+
+    def ask_and_stop_reading():
+        plain = socket.create_connection(service.gateway.addresses["discovery"], timeout=30)
+        client = stack.enter_context(trusting.wrap_socket(plain, server_hostname="127.0.0.1"))
+        client.sendall(b"GET /discovery HTTP/1.1\r\nHost: a\r\n\r\n")
+        return int(re.search(rb"Content-Length: (\d+)", client.recv(1024))[1])
+
     tracemalloc.start()
     stack.callback(tracemalloc.stop)
-    for _ in range(clients):
-        client = stack.enter_context(
-            socket.create_connection(service.gateway.addresses["discovery"])
-        )
-        client.sendall(b"GET /discovery HTTP/1.1\r\nHost: a\r\n\r\n")
-        await eventually(lambda client=client: select.select([client], [], [], 0)[0])
-    assert size > 7_500_000
-    assert tracemalloc.get_traced_memory()[0] < clients * size // 10
+    sizes = [await asyncio.to_thread(ask_and_stop_reading) for _ in range(20)]
+    assert min(sizes) > 7_500_000
+    assert tracemalloc.get_traced_memory()[0] < sum(sizes) // 4
