@@ -4,6 +4,7 @@ A loopback port is also reached by any web page that is open there, and by a rev
 """
 
 import re
+from functools import lru_cache
 from ipaddress import ip_address
 
 from aiohttp import web
@@ -31,6 +32,7 @@ def require_local(request: web.BaseRequest) -> None:
             raise Refusal(403, text, reason="not_local")
 
 
+@lru_cache(64)
 def _is_loopback(place: str) -> bool:
     """`place` is an address, a host with or without a port, or an origin."""
     try:
