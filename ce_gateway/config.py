@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -28,6 +29,12 @@ class Config:
     def has_hook(self, name: str) -> bool:
         """Whether a plugin implements it, apart from objects that are registered in `startup`."""
         return self.plugins.implements(name)
+
+    def listeners(self) -> dict[str, Listener]:
+        """Every section that listens, by its name."""
+        sections = [(name, value) for name, value in self.core if isinstance(value, Section)]
+        sections += [(f"{name}.{key}", inner) for name, outer in sections for key, inner in outer]
+        return {name: value for name, value in sections if isinstance(value, Listener)}
 
     def may_take_payments(self) -> bool:
         """An operator's plugin may add a rail as it starts, so only the start can tell then."""
@@ -78,6 +85,7 @@ def load_config(
         values.setdefault("orchestrator", {})
     config = Config(sources.validated(model, values, base), loaded)
     if not onlooker:
+        _refuse_shared_ports(config)
         loaded.call("check_settings", config)
     return config
 
@@ -91,3 +99,15 @@ def _with_sections(plugins: Plugins) -> type[CoreSettings]:
             fields[name] = (section | None, None)
     model: type[CoreSettings] = create_model("Settings", __base__=CoreSettings, **fields)
     return model
+
+
+def _refuse_shared_ports(config: Config) -> None:
+    for (first, ours), (second, theirs) in combinations(config.listeners().items(), 2):
+        hosts = {each.listen.host.replace("localhost", "127.0.0.1") for each in (ours, theirs)}
+        overlap = (
+            len(hosts) == 1 or "::" in hosts or ("0.0.0.0" in hosts and ":" not in "".join(hosts))
+        )
+        if overlap and ours.listen.port == theirs.listen.port != 0:
+            raise ConfigError(
+                f"{second}.listen: [{first}] is on {ours.listen} too; choose another port"
+            )

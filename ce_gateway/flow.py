@@ -100,6 +100,7 @@ class Flow(_Record):
     prefix: str = ""
     #: The hooks that it began with. It keeps them, whatever is loaded or closed meanwhile.
     hooks: Hooks = msgspec.field(default_factory=Hooks)
+    serial: int = msgspec.field(default_factory=next_serial)
     response: Response | None = None
     error: Refusal | None = None
     #: Makes the JSON body of the gateway's refusals, for clients that expect their own API's.
@@ -107,7 +108,8 @@ class Flow(_Record):
     runner: RunnerView | None = None
     session: SessionView | None = None
     metadata: dict[str, Any] = msgspec.field(default_factory=dict)
-    serial: int = msgspec.field(default_factory=next_serial)
+    #: What a paid call is charged, in 10^-18 USD, once it has ended.
+    charge_usd: int | None = None
 
     @property
     def id(self) -> str:

@@ -22,14 +22,15 @@ from ce_gateway.plugins.dispatch import Dispatcher, Implementation
 from ce_gateway.plugins.loader import describe
 from ce_gateway.proxy.destinations import Guard
 from ce_gateway.proxy.front import Front
-from ce_gateway.proxy.http1.client_side import Incoming
-from ce_gateway.proxy.http1.connection import ResolvingConnector, Route, Server
+from ce_gateway.proxy.http1.connection import ResolvingConnector, Route
 from ce_gateway.proxy.http1.pool import Pool
+from ce_gateway.proxy.http1.server import Server
 from ce_gateway.proxy.http1.splice import Splicer
 from ce_gateway.proxy.http1.writes import Writes
 from ce_gateway.proxy.shared import SPARE_DESCRIPTORS, Proxy
 from ce_gateway.routing import Router
 from ce_gateway.routing.json_bodies import limit_recursion
+from ce_gateway.runtime.buffers import Buffers
 from ce_gateway.runtime.clock import Clock
 from ce_gateway.runtime.listeners import Listeners
 from ce_gateway.runtime.logs import without_secrets
@@ -43,6 +44,7 @@ from ce_gateway.store.replicas import Cluster, Replicas
 __all__ = ["Config", "Gateway", "load_config", "undo_with_scope"]
 
 T = TypeVar("T")
+NOTHING_TO_RUN = "nothing to run: give --app URL, or add a section such as [orchestrator]"
 
 
 class OrchestratorView(Protocol):
@@ -100,8 +102,9 @@ class Gateway:
         self._guard = Guard(self.hooks)
         self._tls = cache(config.core.proxy.client_tls)
         self._pool = Pool(self._guard, self._tls, Writes(), Splicer())
-        self.proxy = Proxy(config.core.proxy, self._dispatcher, self._pool)
-        self._listeners = Listeners()
+        self.proxy = Proxy(config.core, self._dispatcher, self._pool)
+        self._listeners = Listeners(config.core.proxy.write_timeout)
+        self._buffers = Buffers(config.core.proxy.max_buffered_total)
         #: Each listener's own URL, by role.
         self.urls = self._listeners.urls
         self.addresses = self._listeners.addresses
@@ -164,7 +167,15 @@ class Gateway:
 
     def serve(self, role: str, route: Route, router: Router) -> None:
         patience, pool = self.config.core.proxy.request_header_timeout, self._pool
-        server = Server(route, router.reject, patience, pool.writes, pool.splicer, Incoming)
+        server = Server(
+            route,
+            router.reject,
+            patience,
+            pool.writes,
+            pool.splicer,
+            self._buffers,
+            self._make_room,
+        )
         self._listeners.attach(role, server)
 
     def client(self, purpose: Purpose | None = None, **options: Any) -> aiohttp.ClientSession:
@@ -277,9 +288,7 @@ class Gateway:
         for plugin in self.hooks.startup.implementations:
             await self._call_at_startup(plugin)
         if not self.urls.keys() - {"admin"}:
-            raise ConfigError(
-                "nothing to run: give --app URL, or add a section such as [orchestrator]"
-            )
+            raise ConfigError(NOTHING_TO_RUN)
         for address in self.addresses.values():
             await self.protect(*address)
         await self.replicas.join()
@@ -327,9 +336,12 @@ class Gateway:
 
     async def _sweep_connections(self) -> None:
         self._pool.sweep()
-        # Idle clients must not use up the descriptors that heartbeats and payments need.
+        self._make_room()
+
+    def _make_room(self) -> None:
+        # Idle and stalled clients must not take the descriptors that heartbeats need.
         room = self.proxy.descriptors + SPARE_DESCRIPTORS // 2 - self._pool.size
-        self._listeners.shed_idle(room)
+        self._listeners.make_room(room)
 
     async def _fold_metrics(self) -> None:
         self.metrics.fold()

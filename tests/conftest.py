@@ -98,10 +98,10 @@ def spawn(stack, tmp_path):
     """Start `ce-gateway run` as a process of its own, with its file in a folder of its own."""
     serial = itertools.count()
 
-    async def spawn(settings, *arguments, env=None):
+    async def spawn(settings, *arguments, env=None, descriptors=None):
         process = GatewayProcess(tmp_path / f"process{next(serial)}", settings, arguments, env)
         stack.push_async_callback(process.kill)
-        await process.start()
+        await process.start(descriptors)
         return process
 
     return spawn

@@ -54,7 +54,7 @@ def aiohttps_private_names():
 
 
 def test_the_private_names_of_aiohttp_that_we_use_still_exist():
-    used = private_names(INTERNALS) | {"_resolve_host"}
+    used = private_names(INTERNALS) - {"_replace"} | {"_resolve_host"}
     assert len(used) > 15
     assert used - aiohttps_private_names() == set()
 

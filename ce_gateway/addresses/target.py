@@ -6,7 +6,7 @@ import re
 from urllib.parse import unquote
 
 from ce_gateway.addresses.destination import Purpose
-from ce_gateway.addresses.urls import http_url
+from ce_gateway.addresses.urls import http_url, socket_path
 
 #: The form of a method, and of a header's name.
 TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
@@ -26,6 +26,7 @@ class Target:
         "preserve_host",
         "purpose",
         "query",
+        "socket",
         "tls",
     )
 
@@ -37,7 +38,9 @@ class Target:
         preserve_host: bool = False,
         patient: bool = False,
     ) -> None:
-        parsed = http_url(url)
+        #: The path of the Unix socket that it listens on, if it does.
+        self.socket = socket_path(url)
+        parsed = http_url("http://localhost" if self.socket else url)
         self.preserve_host = preserve_host
         #: Its answers may be long-polls, so `response_header_timeout` does not apply.
         self.patience = math.inf if patient else 0.0
@@ -53,7 +56,13 @@ class Target:
             headers = (("Authorization", f"Basic {base64.b64encode(login).decode()}"), *headers)
         self.headers = headers
         # A connection allowed for one purpose must not be borrowed for another.
-        self.key = f"{purpose.name} {purpose.setting} {parsed.scheme} {self.authority}"
+        self.key = (
+            f"{purpose.name} {purpose.setting} {parsed.scheme} {self.socket or self.authority}"
+        )
+
+    @property
+    def origin(self) -> str:
+        return f"{'https' if self.tls else 'http'}://{self.authority}"
 
     def with_query(self, app_path: str) -> str:
         """The URL's own query goes before the client's."""

@@ -23,3 +23,13 @@ def base_url(text: str) -> str:
     if re.search(r"[?#]|://[^/]*@", text):
         raise ValueError("must have no user name, query or fragment")
     return text.strip().rstrip("/")
+
+
+def socket_path(text: str) -> str:
+    """The path in `unix:///run/app.sock`, or "" for any other URL. Raises ValueError."""
+    scheme, _, path = text.strip().partition(":")
+    if scheme.lower() != "unix":
+        return ""
+    if not re.fullmatch(r"(//)?/[^/\0][^\0]{0,105}", path):
+        raise ValueError('must name a socket by its whole path, such as "unix:///run/app.sock"')
+    return path.removeprefix("//")

@@ -1,15 +1,15 @@
-"""The admin API's token."""
+"""Who may use the admin listener."""
 
 import logging
 import secrets
-from pathlib import Path
 
 from aiohttp import web
 
+from ce_gateway.addresses.hosts import is_ours, same_authority
 from ce_gateway.errors import ConfigError, Refusal
 from ce_gateway.runtime.ids import same_secret
 from ce_gateway.settings import read_text, write_secret
-from ce_gateway.settings.core import ADMIN_TOKEN_FILE
+from ce_gateway.settings.core import ADMIN_TOKEN_FILE, AdminSettings, CoreSettings
 
 log = logging.getLogger(__name__)
 
@@ -17,8 +17,10 @@ log = logging.getLogger(__name__)
 class Access:
     """It takes no lock on `data_dir`, which roles that keep nothing else may share."""
 
-    def __init__(self, data_dir: Path) -> None:
-        self._token, file = "", data_dir / ADMIN_TOKEN_FILE
+    def __init__(self, core: CoreSettings, settings: AdminSettings) -> None:
+        # Elsewhere, scrapers use names that we cannot know.
+        self._names = core.host_names() if settings.listen.is_loopback else {"*"}
+        self._token, file = "", core.data_dir / ADMIN_TOKEN_FILE
         try:
             if not file.exists():
                 write_secret(file, secrets.token_urlsafe(32).encode() + b"\n", replace=False)
@@ -32,6 +34,15 @@ class Access:
             raise ConfigError(str(error)) from None
         if not self._token:
             raise ConfigError(f"{file} is empty; delete it, and a new token is made")
+
+    def require_own_origin(self, request: web.BaseRequest) -> None:
+        """A web page must not read it, from its own origin or by a name that resolves to us."""
+        host, origin = request.headers.get("Host", "localhost"), request.headers.get("Origin")
+        if not is_ours(host, self._names):
+            text = "the Host header is not this machine's; add the name to proxy.hosts to allow it"
+            raise Refusal(403, text, reason="foreign_host")
+        if origin is not None and not same_authority(origin.partition("://")[2], host):
+            raise Refusal(403, "requests from another Origin are refused", reason="foreign_origin")
 
     def require(self, request: web.BaseRequest) -> None:
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")

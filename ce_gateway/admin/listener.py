@@ -21,7 +21,7 @@ class Admin:
         router = gateway.router("admin", limit=64)
         for route in (self.healthz, self.readyz, self.metrics, self.status):
             router.add("GET", f"/{route.__name__}", route)
-        self._open_routes, self._access = router, Access(gateway.config.core.data_dir)
+        self._open_routes, self._access = router, Access(gateway.config.core, settings)
         gateway.admin_api = self._api = gateway.router("admin", limit=64)
         Accounts(gateway, self._api)
         gateway.listen("admin", settings, self._route, router)
@@ -34,6 +34,7 @@ class Admin:
         gateway.spawn(self._watch_lag)
 
     async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
+        self._access.require_own_origin(request)
         if not request.rel_url.raw_path.startswith("/api/"):
             return await self._open_routes(request)
         self._access.require(request)

@@ -9,6 +9,7 @@ import click
 
 from ce_gateway.commands import config_flags, read_config, run_async, serve
 from ce_gateway.errors import ConfigError
+from ce_gateway.gateway import NOTHING_TO_RUN
 from ce_gateway.payments import reports
 from ce_gateway.plugins.loader import Plugins
 from ce_gateway.runners.static import static_runners
@@ -57,6 +58,8 @@ def check() -> None:
     config = read_config(to_run=True)
     if not config.core.model_fields_set:
         raise click.UsageError("give --config FILE, or the flags of run")
+    if not config.plugins.has_others and not config.listeners().keys() - {"admin"}:
+        raise ConfigError(NOTHING_TO_RUN)
     for line in _toml(config.core.model_dump(mode="json", exclude_none=True)):
         click.echo(line)
     for runner in static_runners(config.core):

@@ -102,4 +102,5 @@ def _setting(text: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not equals or not all(key.strip().split(".")):
         raise click.UsageError(f'--set "{text}": write SECTION.KEY=VALUE, such as log.level=debug')
+    sources.refuse_quotes(f"--set {key}", value)
     return key.strip(), value.strip()

@@ -33,12 +33,15 @@ def serve(config: Config, ready: Callable[[Gateway], None] | None = None) -> Non
 
 
 async def _serve(config: Config, ready: Callable[[Gateway], None] | None) -> None:
-    signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    loop, stops, hung_up = asyncio.get_running_loop(), asyncio.Semaphore(0), asyncio.Event()
+    loop.add_signal_handler(signal.SIGHUP, hung_up.set)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, stops.release)
 
-    async def until_stopped(gateway: Gateway) -> None:
-        while await signals.get() == signal.SIGHUP:
+    async def reload_when_asked() -> None:
+        """Signals that come during a reload make one more, not one each."""
+        while await hung_up.wait():
+            hung_up.clear()
             await gateway.reload()
 
     async with Gateway(config) as gateway:
@@ -51,9 +54,10 @@ async def _serve(config: Config, ready: Callable[[Gateway], None] | None) -> Non
         gc.freeze()
         # Requests leave few cycles, and each young collection walks all that are in flight.
         gc.set_threshold(5000)
-        await until_stopped(gateway)
+        gateway.spawn(reload_when_asked)
+        await stops.acquire()
         log.info("draining for up to %g s", config.core.shutdown_timeout)
-        waits = [asyncio.create_task(each) for each in (gateway.drain(), until_stopped(gateway))]
+        waits = [asyncio.create_task(gateway.drain()), asyncio.create_task(stops.acquire())]
         await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
         for wait in waits:
             wait.cancel()

@@ -5,9 +5,9 @@ from collections.abc import Awaitable
 from functools import partial
 
 from aiohttp import web
-from yarl import URL
 
 from ce_gateway.addresses.destination import Purpose
+from ce_gateway.addresses.hosts import host_name
 from ce_gateway.addresses.paths import split_target, strip_prefix
 from ce_gateway.addresses.target import Target
 from ce_gateway.errors import ConfigError, Refusal
@@ -22,7 +22,6 @@ from ce_gateway.settings.core import EdgeRoute, EdgeSettings
 
 _CALLBACK = re.compile(r".*/runner/[^/]+/session/[^/]+/(?:channels|proxy|stop)")
 _TRICKLE = "/ai/trickle/"
-_PORT = re.compile(r"\.?(?::\d*)?$")
 
 
 class _Route:
@@ -34,42 +33,17 @@ class _Route:
         target = partial(Target, settings.upstream, Purpose("edge"), (), settings.preserve_host)
         self.target = target()
         self.trickle_target = target(patient=True)
-        self._origin = URL(settings.upstream).origin()
 
     def serves(self, host: str) -> bool:
-        name = _PORT.sub("", host.lower())
-        return name.endswith(self.host[1:]) if self.host[0] == "*" else name == self.host
+        name = host_name(host)
+        return (
+            name.endswith(self.host[1:]) if self.host[0] == "*" else name == self.host.strip("[]")
+        )
 
     async def forward(self, exchange: Exchange) -> None:
         long_poll = _TRICKLE in exchange.flow.request.path.partition("?")[0]
         response = await exchange.ask(self.trickle_target if long_poll else self.target)
-        if (location := response.headers.get("Location")) is not None:
-            prefix, host = exchange.flow.prefix, exchange.origin.host
-            response.headers["Location"] = self._outside(location, prefix, host)
         await exchange.relay(response)
-
-    def _outside(self, location: str, prefix: str, host: str) -> str:
-        """Move a redirect to the upstream's own paths under the prefix that the client used."""
-        found = re.fullmatch(r"((?i:https?:)?//[^/?#]*)?(/[^?#]*)?([?#].*)?", location)
-        if found is None or not (found[1] or found[2]):
-            return location
-        origin, path, tail = found[1] or "", found[2] or "/", found[3] or ""
-        if origin:
-            try:
-                to_upstream = self._origin.join(URL(origin)).origin() == self._origin
-            except (ValueError, IndexError):
-                return location
-            to_us = self.target.preserve_host and origin.partition("//")[2].lower() == host.lower()
-            if not to_upstream and not to_us:
-                return location
-        inner = strip_prefix(path, self.target.path)
-        if inner is None and prefix and strip_prefix(path, prefix) is not None:
-            inner = path[len(prefix) :]
-        elif inner is not None and not self.target.path and prefix:
-            # An app that reads X-Forwarded-Prefix has added it already.
-            inner = inner if (bare := strip_prefix(inner, prefix)) is None else bare
-        moved = prefix + (path if inner is None else inner)
-        return "/" + moved.lstrip("/\\") + tail
 
 
 class Edge:
@@ -126,7 +100,7 @@ class Edge:
 
 
 async def _leads_to(target: Target, listener: Address) -> bool:
-    if target.port != listener.port:
+    if target.socket or target.port != listener.port:
         return False
     try:
         bound = {(ip, listener.port) for ip in await resolve(*listener)}

@@ -8,6 +8,7 @@ from multidict import CIMultiDict
 from ce_gateway.errors import Refusal
 from ce_gateway.payments.billing import Billing, may_charge
 from ce_gateway.payments.sale import LowBalance, Sale
+from ce_gateway.proxy import cors
 from ce_gateway.proxy.exchange import Exchange
 from ce_gateway.runners.registry import UnknownRunner
 from ce_gateway.runners.runner import Runner
@@ -49,7 +50,7 @@ class Admission:
         finally:
             runner.stats["session_reservations_total", outcome].value += 1
         if sale is not None:
-            exchange.stamp = partial(_stamp, self._billing.headers(sale), sale)
+            exchange.client.stamps += (partial(_stamp, self._billing.headers(sale), sale),)
         return session, sale
 
     async def _sale(self, runner: Runner, exchange: Exchange) -> Sale | None:
@@ -71,6 +72,7 @@ def _stamp(ours: Mapping[str, str], sale: Sale, headers: CIMultiDict[str]) -> No
     """The answer is one payer's, and may carry its token, so no shared cache may keep it."""
     headers.update(ours)
     headers.update(sale.collected)
+    cors.expose(headers, *ours, *sale.collected)
     directives = ["private"]
     for directive in ",".join(headers.popall("Cache-Control", ())).split(","):
         if directive and not directive.strip().lower().startswith(_FOR_SHARED_CACHES):

@@ -15,6 +15,7 @@ from ce_gateway.orchestrator.admission import Admission
 from ce_gateway.orchestrator.paid_call import PaidCall
 from ce_gateway.orchestrator.urls import Urls
 from ce_gateway.payments.sale import Sale
+from ce_gateway.proxy.cors import ASKED_METHOD, is_preflight
 from ce_gateway.proxy.exchange import Exchange
 from ce_gateway.proxy.front import Front
 from ce_gateway.proxy.sides import ClientSide, UpstreamFailed
@@ -65,6 +66,7 @@ class Calls:
         self._single_shot = router.operation("single_shot_call")
         grants = settings.session_proxy_grants
         purpose = Purpose("session_proxy", "orchestrator.session_proxy_grants", grants)
+        self._former_target = lru_cache(1024)(Target)
         self._proxy_target = lru_cache(1024)(lambda url, headers: Target(url, purpose, headers))
 
     async def reserve(self, client: ClientSide, runner_id: str) -> web.StreamResponse:
@@ -96,7 +98,8 @@ class Calls:
             return _after(self._registry.available(runner_id, SINGLE_SHOT), again)
         exchange = self._front.begin(client, "call", prefix, path)
         exchange.flow.runner = runner
-        return self._front.serve(exchange, self._single_shot, partial(self._call_once, runner))
+        action = self._preflight if exchange.unusual and is_preflight(client) else self._call_once
+        return self._front.serve(exchange, self._single_shot, partial(action, runner))
 
     async def generated_proxy(
         self, client: ClientSide, proxy_id: str, prefix: str, path: str
@@ -115,7 +118,9 @@ class Calls:
         if (url := session.record.proxies.get(proxy_id)) is not None:
             # The operator's upstream secrets go to the runner's own URL alone.
             headers = runner.static.headers if runner.static and not url else ()
-            target = self._proxy_target(url or runner.spec.runner_url, headers)
+            target = self._proxy_target(
+                url or session.record.runner_url or runner.spec.runner_url, headers
+            )
         exchange = self._front.begin(client, "call", prefix, path)
         exchange.flow.session, exchange.flow.runner = session, runner
         call = partial(self._call_on_session, session, target)
@@ -136,7 +141,15 @@ class Calls:
             raise StoreUnavailable
         if runner.static is not None and (target is None or target.headers):
             runner.check_request(flow.request.method, flow.request.path)
+        if target is None and session.record.runner_url not in ("", runner.spec.runner_url):
+            target = self._former_target(
+                session.record.runner_url, runner.target.purpose, (), runner.spec.preserve_host
+            )
         return self._forward(exchange, session, target or runner.target)
+
+    async def _preflight(self, runner: Runner, exchange: Exchange) -> None:
+        runner.check_request(exchange.client.headers[ASKED_METHOD], exchange.flow.request.path)
+        await self._front.preflight(exchange, runner.target)
 
     async def _call_once(self, runner: Runner, exchange: Exchange) -> None:
         if runner.static is not None:
@@ -151,6 +164,8 @@ class Calls:
             raise
         finally:
             verdict = None if paid is None else paid.verdict(error)
+            if verdict is not None:
+                exchange.flow.charge_usd = verdict.usd(session.record.credited)
             exchange.close()  # After this, a request that has not gone never will.
             reason = "completed" if exchange.delivered else "reservation_failed"
             finishing = self._endings.finish(session, reason, verdict)

@@ -1,5 +1,6 @@
 """Control routes: heartbeats, discovery, and a client's stop and payment."""
 
+import time
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -12,10 +13,10 @@ from ce_gateway.flow import Flow
 from ce_gateway.orchestrator.urls import Urls
 from ce_gateway.payments.billing import Billing
 from ce_gateway.proxy.front import Front
-from ce_gateway.routing import Router, json_response, parse_json, read_body
+from ce_gateway.routing import Router, encode_json, json_response, parse_json, read_body
+from ce_gateway.runners.registration import Heartbeat
 from ce_gateway.runners.registry import Registry
 from ce_gateway.runners.runner import Runner
-from ce_gateway.runners.spec import InvalidRunner, parse_spec
 from ce_gateway.sessions.endings import Endings
 from ce_gateway.sessions.index import SessionIndex
 from ce_gateway.sessions.session import SessionEnded
@@ -31,6 +32,9 @@ def go_duration(seconds: float) -> str:
     """One number and one unit, which is all that the SDK can parse."""
     milliseconds = round(seconds * 1000)
     return f"{milliseconds}ms" if milliseconds % 1000 else f"{milliseconds // 1000}s"
+
+
+SHARED_LISTING = 64 << 10
 
 
 class Control:
@@ -58,34 +62,42 @@ class Control:
         self._billing = billing
         self._replicas = replicas
         self._front = front
+        self._listing, self._listed_at = b"", 0.0
         router.add("POST", "/runners/heartbeat", self.heartbeat)
         router.add("POST", "/runners/{runner_id}/unregister", self.unregister)
+        router.add("GET", "/healthz", self.healthz)
         router.add("GET", "/discovery", self.discovery)
         router.add("POST", "/apps/{runner_id}/session/{session_id}/stop", self.stop)
 
     async def heartbeat(self, request: web.BaseRequest) -> web.Response:
         credential = request.headers.get("Authorization", "")
         await self._registry.authenticate(credential)
-        fields = parse_json(await read_body(request))
-        if not isinstance(fields, dict) or not isinstance(fields.get("runner_id") or "", str):
-            raise InvalidRunner("the body must be an object, and its runner_id a string")
-        spec = parse_spec(fields)
+        beat = Heartbeat.parse(parse_json(await read_body(request)))
         await self._replicas.wake()
-        runner_id, registration, secret = await self._registry.heartbeat(
-            credential, fields.get("runner_id") or "", spec
-        )
-        runner = self._registry.runners.get(runner_id)
-        sessions = self._index.open.values() if runner and self._slots.used(runner) else ()
+        runner_id, registration, secret = await self._registry.heartbeat(credential, beat)
         reply: dict[str, object] = {
             "runner_id": runner_id,
             "orchestrator": self._urls.internal,
             "heartbeat_interval": go_duration(self._settings.heartbeat_interval),
             "heartbeat_ttl": go_duration(self._settings.heartbeat_ttl),
-            "session_ids": [session.id for session in sessions if session.runner is runner],
         }
+        if beat.spec is not None:
+            reply |= self._sessions_of(runner_id, beat)
+        else:
+            reply["apps"] = [
+                {"id": app_id, "status": app.spec.status, **self._sessions_of(app_id, beat)}
+                for app_id, app in registration.apps.items()
+            ]
+        if secret or beat.spec is None:
+            reply["o2r"] = self._urls.o2r(registration.o2r)
         if secret:
-            reply |= {"heartbeat_secret": secret, "o2r": self._urls.o2r(registration.o2r)}
+            reply["heartbeat_secret"] = secret
+        if registration.seq is not None:
+            reply["seq"] = registration.seq
         return json_response(reply)
+
+    async def healthz(self, request: web.BaseRequest) -> web.Response:
+        return web.Response(text="ok\n")
 
     async def unregister(self, request: web.BaseRequest, runner_id: str) -> web.Response:
         await self._registry.unregister(runner_id, request.headers.get("Authorization", ""))
@@ -93,7 +105,10 @@ class Control:
         return json_response(OK)
 
     async def discovery(self, request: web.BaseRequest) -> web.Response:
-        now = datetime.now(UTC).isoformat().replace("+00:00", "Z")
+        # Callers of a large listing get the same bytes, so that slow readers share one copy.
+        if len(self._listing) < SHARED_LISTING or time.time() > self._listed_at + 2:
+            self._listed_at = time.time()
+        now = datetime.fromtimestamp(self._listed_at, UTC).isoformat().replace("+00:00", "Z")
         flow = self._front.open(request, "discovery", "", "/").flow
         records = []
         # The SDK tries runners in the order listed, so that order is the load balancing.
@@ -104,13 +119,23 @@ class Control:
         for plugin in flow.hooks.discover.implementations:
             edited = await plugin.call(records, address, "orchestrator")
             records = records if edited is None else list(edited)
-        return json_response([{"address": address, "runners": records}])
+        if (body := encode_json([{"address": address, "runners": records}])) != self._listing:
+            self._listing = body
+        return web.Response(body=self._listing, content_type="application/json")
 
     async def stop(self, request: web.BaseRequest, runner_id: str, session_id: str) -> web.Response:
         with suppress(SessionEnded):
             session = await self._index.find(runner_id, session_id)
             await self._endings.release(session, "client_stop")
         return json_response(OK)
+
+    def _sessions_of(self, member_id: str, beat: Heartbeat) -> dict[str, object]:
+        runner = self._registry.runners.get(member_id)
+        tokens = runner.sessions if runner else {}
+        return {
+            "session_ids": list(tokens),
+            **({"session_tokens": tokens} if beat.wants_tokens else {}),
+        }
 
     async def _record(self, flow: Flow, runner: Runner) -> dict[str, Any]:
         spec = runner.spec

@@ -9,6 +9,7 @@ import aiohttp
 from yarl import URL
 
 from ce_gateway.runners.runner import Runner
+from ce_gateway.runners.static import StaticRunner
 from ce_gateway.settings import http_url
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ class Health:
         assert static is not None
         try:
             async with self._turns, asyncio.timeout(TIMEOUT):
-                status = await self._status(http_url(static.health_url), static.health_code)
+                status = await self._ask(static)
             fault = "" if status == static.health_code else f"it answered {status}"
         except (aiohttp.ClientError, TimeoutError, ValueError, IndexError) as error:
             fault = str(error) or f"no answer in {TIMEOUT} s"
@@ -51,9 +52,17 @@ class Health:
         if runner.static is static:
             runner.checked(fault)
 
-    async def _status(self, url: URL, wanted: int) -> int:
+    async def _ask(self, static: StaticRunner) -> int:
+        url, wanted = http_url(static.health_url), static.health_code
+        if not static.health_socket:
+            return await self._status(self._client(), url, wanted)
+        connector = aiohttp.UnixConnector(static.health_socket)
+        async with aiohttp.ClientSession(connector=connector) as client:
+            return await self._status(client, url, wanted)
+
+    async def _status(self, client: aiohttp.ClientSession, url: URL, wanted: int) -> int:
         for _ in range(MAX_REDIRECTS + 1):
-            async with self._client().get(url, allow_redirects=False) as response:
+            async with client.get(url, allow_redirects=False) as response:
                 redirect = response.status in (301, 302, 303, 307, 308)
                 if response.status == wanted or not redirect or "Location" not in response.headers:
                     return response.status

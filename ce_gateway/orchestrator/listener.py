@@ -5,26 +5,46 @@ from collections.abc import Awaitable
 
 from aiohttp import web
 
+from ce_gateway.addresses.hosts import same_authority
 from ce_gateway.addresses.paths import split_target, strip_prefix
 from ce_gateway.errors import Refusal
+from ce_gateway.flow import Response
 from ce_gateway.orchestrator.calls import Calls
 from ce_gateway.orchestrator.channels import Channels
 from ce_gateway.orchestrator.urls import Urls
-from ce_gateway.proxy.sides import ClientSide
+from ce_gateway.proxy.cors import Cors, is_preflight
+from ce_gateway.proxy.sides import SENT, ClientSide
 from ce_gateway.routing import Router
 from ce_gateway.runners.static import SIDECAR_ID
 
 _ROUTE_WORDS = frozenset(
-    {"apps", "ai", "balance", "top-up", "discovery", "refresh-payment", "runner", "runners"}
+    {
+        "apps",
+        "ai",
+        "balance",
+        "top-up",
+        "discovery",
+        "healthz",
+        "refresh-payment",
+        "runner",
+        "runners",
+    }
 )
 
 
 class Dispatch:
     def __init__(
-        self, urls: Urls, is_sidecar: bool, routes: Router, calls: Calls, channels: Channels
+        self,
+        urls: Urls,
+        is_sidecar: bool,
+        cors: Cors,
+        routes: Router,
+        calls: Calls,
+        channels: Channels,
     ) -> None:
         self._urls = urls
         self._sidecar = is_sidecar
+        self._cors = cors
         self._routes = routes
         self._calls = calls
         self._channels = channels
@@ -34,11 +54,13 @@ class Dispatch:
             rf"((?>{bases})/(?:apps/([^/]+)/(?:session/([^/]+)/|)app|(?:run|proxy)/([^/]+)))(/.*|)"
         ).fullmatch
         # The SDK drops the base path from the first, and a sidecar's clients do not know it.
-        self._at_root = ("/refresh-payment", "/discovery")[: 1 + is_sidecar]
+        self._at_root = ("/refresh-payment", "/discovery" if is_sidecar else "/healthz")
 
     def route(self, client: ClientSide) -> Awaitable[web.StreamResponse]:
-        whole, query = split_target(client.target)
         calls = self._calls
+        if client.target == "*" and self._sidecar and client.method == "OPTIONS":
+            return calls.single_shot(client, SIDECAR_ID, "", "*")
+        whole, query = split_target(client.target)
         if (template := self._urls.template) is not None:
             found = template.match(client.headers.get("Host", ""), whole)
             if found and (template.in_host or not self._is_route(whole)):
@@ -47,6 +69,8 @@ class Dispatch:
 
         call = self._call_route(whole)
         if call is not None:
+            if self._urls.api_host and not call[4]:
+                self._require_api_host(client)
             prefix, runner, session, proxy, rest = call.groups()
             path = (rest or "/") + query
             if session is not None:
@@ -59,12 +83,18 @@ class Dispatch:
             if (inner := strip_prefix(whole, base)) is not None:
                 return self._other_route(client, inner)
         if whole in self._at_root:
-            return self._routes(client.request(), whole)
+            return self._other_route(client, whole)
         if self._sidecar:
             return calls.single_shot(client, SIDECAR_ID, "", whole + query)
         raise Refusal(404, "no such route", reason="no_route")
 
     def _other_route(self, client: ClientSide, path: str) -> Awaitable[web.StreamResponse]:
+        if self._urls.api_host and path != "/healthz" and not path.startswith("/ai/trickle/"):
+            self._require_api_host(client)
+        if "Origin" in client.headers:
+            allowed = self._cors.screen(client)
+            if is_preflight(client):
+                return _answer(client, allowed or Response.make(204))
         match path.split("/", 4)[1:]:
             case ["apps", runner, "session"]:
                 if client.method != "POST":
@@ -74,7 +104,18 @@ class Dispatch:
                 return self._channels.serve(client, path.removeprefix("/ai/trickle"))
         return self._routes(client.request(), path)
 
+    def _require_api_host(self, client: ClientSide) -> None:
+        """Generated proxies' pages, on other hosts, must not reach the API as their own origin."""
+        host = client.headers.get("Host", "")
+        if not any(same_authority(host, ours) for ours in self._urls.api_host):
+            raise Refusal(404, "no such route", reason="no_route")
+
     def _is_route(self, whole: str) -> bool:
         """A template such as `/{proxy}` on our own host must not hide the API."""
         paths = (strip_prefix(whole, base) for base in self._urls.bases)
         return any(path and path.split("/")[1] in _ROUTE_WORDS for path in paths)
+
+
+async def _answer(client: ClientSide, response: Response) -> web.StreamResponse:
+    client.whole(response, b"", 0)
+    return SENT

@@ -6,6 +6,7 @@ from collections.abc import Awaitable
 
 from multidict import MultiMapping
 
+from ce_gateway.addresses.hosts import same_authority
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Response
 from ce_gateway.payments import collection, tariffs
@@ -126,8 +127,7 @@ class PaidCall:
 
     def _leads_back(self, location: str) -> bool:
         found = _AUTHORITY.match(location.strip().lower())
-        ours = self._session.runner.target.authority, self._exchange.origin.host
-        return not found or _bare(found[1]) in map(_bare, ours)
+        return not found or same_authority(found[1], self._exchange.origin.host)
 
     async def _paid_up(self) -> bool:
         session = self._session
@@ -137,10 +137,6 @@ class PaidCall:
             session.headers_at = -tariffs.FUNDING_DELAY_MS
             self._deadlines.hasten(session)
         return for_good
-
-
-def _bare(authority: str) -> str:
-    return authority.lower().removesuffix(":80").removesuffix(":443")
 
 
 def _has_grpc_error(fields: MultiMapping[str]) -> bool:

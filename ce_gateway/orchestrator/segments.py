@@ -130,6 +130,8 @@ class Segments:
         try:
             stop_if_ended()
             await asyncio.wait([upload])
+            if upload.cancelled() and segment.lost:
+                return plain(503, "this session has the largest share of trickle.max_memory")
             return plain(200, headers={SEQ: str(index)}) if upload.cancelled() else upload.result()
         finally:
             segment.ignore(stop_if_ended)
@@ -162,7 +164,10 @@ class Segments:
             while chunk:
                 self._hub.write(channel, segment, chunk)
                 self._written.value += len(chunk)
-                chunk = await exchange.client.read()
+                async with asyncio.timeout(self._hub.settings.upload_timeout):
+                    chunk = await exchange.client.read()
+        except TimeoutError:
+            answer = plain(408, "the upload was silent for trickle.upload_timeout")
         except SegmentTooLarge as error:
             answer = plain(413, str(error))
         except TrickleMemoryFull as error:

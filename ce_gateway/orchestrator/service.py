@@ -61,7 +61,8 @@ class Orchestrator:
         replicas, hooks, metrics = gateway.replicas, gateway.hooks, gateway.metrics
         self.routes = routes = gateway.router("orchestrator", errors=STATUSES)
         front = gateway.front(routes)
-        front.withhold(tokens.HEADER, MANIFEST)
+        front.withhold(tokens.HEADER, MANIFEST, *settings.excluded_headers)
+        front.exclude_cookies(*settings.excluded_cookies)
         front.distrust(REFUSAL, tokens.HEADER, BALANCE, HOLD)
         self.withhold = front.withhold
         url = gateway.bind("orchestrator", settings)
@@ -134,7 +135,9 @@ class Orchestrator:
         )
         self._paying = Paying(routes, front, store, index, funding, billing, cashier)
         Callbacks(routes, urls, index, sessions, endings, replicas, hub)
-        dispatch = Dispatch(urls, core.sidecar is not None, routes, calls, channels)
+        dispatch = Dispatch(
+            urls, core.sidecar is not None, gateway.proxy.cors, routes, calls, channels
+        )
         gateway.serve("orchestrator", dispatch.route, routes)
 
         replicas.timing = lambda: bool(index.stored) or registry.has_dynamic

@@ -18,6 +18,9 @@ class Urls:
 
         self.public = based(settings.service_url or listening)
         self.internal = based(settings.runner_service_url or self.public)
+        #: If not empty, the only hosts on which the API answers.
+        api = settings.api_origin_url
+        self.api_host = [url.split("/")[2] for url in (api, self.internal)] if api else []
         template = settings.proxy_url_template
         self.template = ProxyTemplate(template) if template else None
         paths = {

@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import Callable, Container
+from contextlib import suppress
 from typing import NamedTuple
 
 from ce_gateway.metrics import Metrics
-from ce_gateway.money import PARTS_PER_USD
+from ce_gateway.money import PARTS_PER_USD, Units
 from ce_gateway.payments import holds, proofs
 from ce_gateway.payments.earnings import Entry, Kind
 from ce_gateway.payments.holds import Hold
@@ -29,6 +30,12 @@ class Verdict(NamedTuple):
     tariff: Tariff | None = None
     #: A proof that may be sent once more, since its request never reached the app.
     unserved_proof: str = ""
+
+    def usd(self, held: Units) -> int:
+        """What a call's charge will be, for its log line."""
+        with suppress(Exception):  # A meter's bug is logged when the hold is closed.
+            return self.tariff.charge(self.served, self.elapsed, held).usd if self.tariff else 0
+        return 0
 
     def charge(self, hold: Hold) -> Charge:
         return (self.tariff or hold.tariff).charge(self.served, self.elapsed, hold.held)

@@ -1,12 +1,12 @@
 """One request on its way to an upstream, and the answer on its way back."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from time import perf_counter
 from typing import Protocol
 
 from aiohttp import web
-from aiohttp.hdrs import CONTENT_LENGTH, CONTENT_TYPE, HOST
+from aiohttp.hdrs import CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, HOST
 from multidict import CIMultiDict
 
 from ce_gateway.addresses.paths import strip_prefix
@@ -17,9 +17,11 @@ from ce_gateway.metrics import Series
 from ce_gateway.proxy import bodies, relays, tunnel
 from ce_gateway.proxy.headers import Names, Origin, keep_end_to_end, serialize
 from ce_gateway.proxy.relays import Gate, Tap, Toll
+from ce_gateway.proxy.rewriting import Rewriting
 from ce_gateway.proxy.shared import HeaderRules, Proxy
 from ce_gateway.proxy.sides import NO_BODY, UNCOUNTED, AppSide, ClientSide, UpstreamFailed, Wish
 from ce_gateway.proxy.upload import Upload
+from ce_gateway.runtime.ids import ID_PREFIX
 
 PROBE_SECONDS = 1
 _SAFE_TO_REPEAT = frozenset({"GET", "HEAD", "OPTIONS"})
@@ -59,7 +61,6 @@ class Exchange:
         "origin",
         "protocol",
         "responded",
-        "stamp",
         "traffic",
         "unusual",
         "wish",
@@ -77,6 +78,9 @@ class Exchange:
         headers = client.headers.copy()
         #: Whether the request may have a header that the proxy acts on, such as Expect.
         self.unusual = not rules.ignored.harmless.issuperset(headers)
+        if self.unusual and headers.get(CONNECTION) == "keep-alive" and headers.pop(CONNECTION):
+            # Most clients send this one alone.
+            self.unusual = not rules.ignored.harmless.issuperset(headers)
         if self.unusual:
             keep_end_to_end(headers, rules.ignored)
         origin = client.peer.origin
@@ -90,14 +94,14 @@ class Exchange:
         self.client = client
         self.origin: Origin = origin
         request = Request(client.method, path, headers)
-        self.flow = Flow(kind, request, origin.client_ip, prefix, proxy.dispatcher.pinned)
+        self.flow = Flow(
+            kind, request, origin.client_ip, prefix, proxy.dispatcher.pinned, client.serial
+        )
         self.wish: Wish = ""
         self.protocol = "http"
         self.traffic: Mapping[str, Traffic] = _UNCOUNTED
         #: Whether the `response` hook has fired.
         self.responded = False
-        #: Edits the headers of whatever answer the client gets, after the plugins.
-        self.stamp: Callable[[CIMultiDict[str]], None] | None = None
         self.headers_at = 0.0
         self.interruption: Exception | None = None
         self._closed = self._delivered = False
@@ -142,8 +146,6 @@ class Exchange:
     def answer(self, response: Response) -> None:
         """Answer without an upstream."""
         self.flow.response = response
-        if self.stamp is not None:
-            self.stamp(response.headers)
         body = response.content or b""
         self.client.whole(response, body, len(body))
 
@@ -176,12 +178,19 @@ class Exchange:
             length = upload.length
         else:
             length = len(whole) if whole or stated or self.client.has_body else NO_BODY
+        if self.unusual:
+            Rewriting(self.origin, flow.prefix, target).inward(
+                headers, self._rules.excluded_cookies
+            )
         if target.headers:
             headers.update(target.headers)
         if flow.prefix:
             extra = f"X-Forwarded-Prefix: {flow.prefix}\r\n{extra}"
         fields = f"{serialize(headers, self._rules.withheld)}{self.origin.lines}{extra}"
+        fields += f"X-Request-Id: {ID_PREFIX}{flow.serial}\r\n"
         path = target.path + (target.with_query(request.path) if target.query else request.path)
+        if request.path == "*":
+            path = "*"
         host = self.origin.host if target.preserve_host else target.authority
         pooled = proxy.apps.reuse(target, began)
         while True:
@@ -206,6 +215,7 @@ class Exchange:
             raise UpstreamFailed("malformed", "the app switched protocols unasked")
         if not self._rules.forged.harmless.issuperset(app.headers):
             keep_end_to_end(app.headers, self._rules.forged)
+            self._make_public(app.headers, target)
         return Response(app.status, app.headers)
 
     async def read(self, limit: int) -> bytes:
@@ -233,8 +243,6 @@ class Exchange:
             return self.answer(flow.response)
         if response.status_code != status and self._overruled(response, status):
             return self.answer(response)
-        if self.stamp is not None:
-            self.stamp(response.headers)
         client.counted = self.traffic[self.protocol].outward
         if status == 101:
             await self._tunnel(response, app, gate)
@@ -265,6 +273,12 @@ class Exchange:
         if self._app is not None:
             self._release()
 
+    def _make_public(self, headers: CIMultiDict[str], target: Target) -> None:
+        flow = self.flow
+        asked = flow.request.path.partition("?")[0]
+        is_bare = asked in ("", "/") and not self.client.target.partition("?")[0].endswith("/")
+        Rewriting(self.origin, flow.prefix, target).outward(headers, asked, is_bare)
+
     def _overruled(self, response: Response, status: int) -> bool:
         """A plugin has changed the app's status. Says whether that refuses a WebSocket."""
         if not isinstance(response.status_code, int) or not 200 <= response.status_code <= 599:
@@ -284,8 +298,6 @@ class Exchange:
         self.responded = True
         await flow.hooks.response.each(flow=flow)
         assert flow.response is not None
-        if self.stamp is not None:
-            self.stamp(flow.response.headers)
         await relays.buffered(self.client, flow.response, app, gate)
 
     async def _tunnel(self, response: Response, app: AppSide, gate: Gate | None) -> None:
@@ -294,7 +306,13 @@ class Exchange:
         if gate is not None:
             await gate()
         try:
-            await tunnel.carry(self.flow, client, app, self._proxy.settings.max_buffered_body)
+            await tunnel.carry(
+                self.flow,
+                client,
+                app,
+                self._proxy.settings.max_buffered_body,
+                lambda: self.interruption,
+            )
         except asyncio.CancelledError:
             # Either side may hang up a WebSocket, so the client doing so is no failure.
             client.ended = self.interruption is None

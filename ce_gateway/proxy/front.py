@@ -11,19 +11,21 @@ from typing import Protocol, cast
 from aiohttp import web
 
 from ce_gateway.addresses.paths import climbs
-from ce_gateway.addresses.target import TOKEN
+from ce_gateway.addresses.target import TOKEN, Target
 from ce_gateway.errors import REFUSAL, Refusal
 from ce_gateway.flow import Flow, Kind, Request
+from ce_gateway.proxy import cors
 from ce_gateway.proxy.exchange import Exchange
 from ce_gateway.proxy.shared import HeaderRules, Proxy
-from ce_gateway.proxy.sides import SENT, ClientSide
+from ce_gateway.proxy.sides import SENT, ClientSide, UpstreamFailed
 from ce_gateway.routing import Router
 from ce_gateway.routing.incoming import read_whole
 from ce_gateway.routing.router import CLIENT_LEFT, Operation
-from ce_gateway.runtime.logs import current_request
 from ce_gateway.runtime.scope import undo_with_scope
 
 _PATH = re.compile(r"/[^\x00-\x20\x7f]*")
+#: They take no slot, so they have bounds of their own.
+MAX_PREFLIGHTS, PREFLIGHT_SECONDS = 256, 10
 _answered = attrgetter("response")
 
 
@@ -36,6 +38,7 @@ class Front:
         self._proxy = proxy
         self._rules = HeaderRules(ignored)
         self._router = router
+        self._preflights = 0
         #: Like `open`, given the `ClientSide`.
         self.begin = partial(Exchange, proxy, self._rules)
 
@@ -43,6 +46,25 @@ class Front:
         """Keep these request headers from upstreams. Hooks still see them."""
         self._rules.withheld.extend(headers)
         undo_with_scope(lambda: self._rules.withheld.retract(headers))
+
+    def exclude_cookies(self, *names: str) -> None:
+        self._rules.excluded_cookies |= set(names)
+
+    async def preflight(self, exchange: Exchange, target: Target) -> None:
+        """Let the app decide a preflight, with no body either way."""
+        if self._preflights >= MAX_PREFLIGHTS:
+            raise Refusal(503, "too many preflights at once; try again", reason="busy")
+        request = exchange.flow.request
+        ours, request.content = cors.set_aside(request.headers, self._rules.withheld), b""
+        self._preflights += 1
+        try:
+            async with asyncio.timeout(PREFLIGHT_SECONDS):
+                answer = await exchange.ask(target)
+        except TimeoutError:
+            raise UpstreamFailed("timeout", "the app did not answer a preflight") from None
+        finally:
+            self._preflights -= 1
+        exchange.answer(cors.verdict_only(answer, ours))
 
     def distrust(self, *headers: str) -> None:
         """Drop these from upstreams' answers, since clients take them for the gateway's word."""
@@ -69,7 +91,6 @@ class Front:
         proxy, flow, client = self._proxy, exchange.flow, exchange.client
         request, hooks = flow.request, flow.hooks
         method, path = request.method, request.path
-        current_request.set(flow.serial)
         began = perf_counter()
         proxy.streams += 1
         proxy.work += awaited
@@ -77,6 +98,10 @@ class Front:
         try:
             if exchange.unusual:
                 exchange.wish = client.wish()
+                # A preflight has no credentials to show to the hooks, and this one reaches no app.
+                if "Origin" in client.headers and (allowed := proxy.cors.screen(client)):
+                    exchange.answer(allowed)
+                    return SENT
             if proxy.streams > proxy.surely_fits or proxy.draining:
                 self._admit(flow, awaited)
             # No later plugin may undo a refusal.
@@ -112,7 +137,7 @@ class Front:
             proxy.work -= awaited
             operation.in_flight.value -= 1
             status = client.status or (flow.error.status if flow.error else 500)
-            operation.record(method, status, perf_counter() - began)
+            operation.record(method, status, perf_counter() - began, flow)
             hook = hooks.response if flow.error is None else hooks.error
             if hook.implementations and not exchange.responded:
                 hook.notify(flow)
@@ -148,8 +173,8 @@ class Front:
             exchange.client.break_off()
             return SENT
         response = self._router.refuse(refusal, exchange.flow.error_body)
-        if exchange.stamp is not None:
-            exchange.stamp(response.headers)
+        if refusal.status == 402 and "Origin" in exchange.client.headers:
+            cors.open_to_all(response.headers)
         return response
 
 

@@ -7,6 +7,7 @@ from functools import lru_cache
 from multidict import CIMultiDict, MultiMapping, istr
 
 from ce_gateway.addresses.destination import Grant, parse_ip
+from ce_gateway.addresses.hosts import AUTHORITY
 from ce_gateway.addresses.target import TOKEN
 from ce_gateway.errors import Refusal
 
@@ -24,8 +25,9 @@ HOP_BY_HOP = frozenset(
     }
 )
 SESSION_TOKEN = "Livepeer-Session-Token"
+REQUEST_ID = "X-Request-Id"
 RELAY = "Ce-Gateway-Relay"
-#: Only the gateway or its plugins may set these. A name that ends in "-" is a prefix.
+#: Only the gateway or its plugins may set these. A name that ends in "-" or "*" is a prefix.
 RESERVED = (
     "livepeer-session-",
     "livepeer-runner-route",
@@ -49,32 +51,39 @@ class Names:
     and most messages need one set operation, not a look at each header.
     """
 
-    def __init__(self, names: Iterable[str]) -> None:
+    def __init__(self, names: Iterable[str], watched: Iterable[str] = ()) -> None:
+        #: Not dropped, but never harmless, since the proxy has to look at them.
+        self._watched = frozenset(watched)
         self._counts = Counter[str]()
         self.extend(names)
 
     def extend(self, names: Iterable[str]) -> None:
-        self._counts.update(name.lower() for name in names)
+        self._counts.update(name.lower().replace("_", "-") for name in names)
         self._changed()
 
     def retract(self, names: Iterable[str]) -> None:
         """Undo one `extend`. A name stays for as long as anyone wants it dropped."""
-        self._counts -= Counter(name.lower() for name in names)
+        self._counts -= Counter(name.lower().replace("_", "-") for name in names)
         self._changed()
 
     def _changed(self) -> None:
         self._names = set(self._counts)
-        self._prefixes = tuple(name for name in self._names if name.endswith("-"))
+        self._prefixes = tuple(
+            name.rstrip("*") for name in self._names if name.endswith(("-", "*"))
+        )
         self.harmless: set[str] = set()
+
+    def __contains__(self, header: object) -> bool:
+        name = str(header).lower().replace("_", "-")
+        return name in self._names or name.startswith(self._prefixes)
 
     def remove_from(self, headers: CIMultiDict[str]) -> None:
         for header in set(headers).difference(self.harmless):
-            name = header.lower().replace("_", "-")
-            if name in self._names or name.startswith(self._prefixes):
+            if header in self:
                 headers.popall(header, None)
             elif not TOKEN.fullmatch(header):
                 raise Refusal(500, "a gateway plugin made a bad header name", reason="plugin_error")
-            elif len(header) < _LONGEST_REMEMBERED:
+            elif len(header) < _LONGEST_REMEMBERED and header.lower() not in self._watched:
                 if len(self.harmless) >= _MAX_REMEMBERED:
                     self.harmless.clear()
                 self.harmless.add(header)
@@ -114,11 +123,17 @@ def serialize(headers: CIMultiDict[str], dropped: Names) -> str:
 
 
 class Origin:
-    """The client's side of a request. `prefix` is what a proxy in front of us stripped."""
+    """The client's side of a request. `prefix` is what a proxy in front of us stripped.
 
-    __slots__ = ("client_ip", "host", "lines", "prefix")
+    `is_ours` says that `host` really is this gateway, and not a page's name for it.
+    """
+
+    __slots__ = ("client_ip", "host", "is_ours", "lines", "prefix")
 
     def __init__(self, client_ip: str, chain: str, host: str, scheme: str, prefix: str) -> None:
+        if not AUTHORITY.fullmatch(host):
+            raise Refusal(400, "the Host header must be a host and a port", reason="bad_host")
+        self.is_ours = True
         self.client_ip = client_ip
         self.host = host
         self.prefix = prefix
@@ -149,7 +164,7 @@ def forwarded_origin(
     return Origin(
         next((hop for hop in reversed(hops) if not trusted(hop)), hops[0]),
         ", ".join(hops),
-        headers.get("X-Forwarded-Host") or headers.get("Host", ""),
+        headers.get("X-Forwarded-Host", "").partition(",")[0].strip() or headers.get("Host", ""),
         headers.get("X-Forwarded-Proto", scheme),
         headers.get("X-Forwarded-Prefix", "").rstrip("/"),
     )

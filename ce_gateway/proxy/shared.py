@@ -1,9 +1,13 @@
 """What every listener's data path shares, and what each has of its own."""
 
+import math
 import resource
 from collections.abc import Iterable
 
+from ce_gateway.addresses.hosts import is_ours
 from ce_gateway.plugins.dispatch import Dispatcher
+from ce_gateway.proxy import rewriting
+from ce_gateway.proxy.cors import Cors
 from ce_gateway.proxy.headers import (
     HOP_BY_HOP,
     RESERVED,
@@ -13,18 +17,20 @@ from ce_gateway.proxy.headers import (
     trust_test,
 )
 from ce_gateway.proxy.sides import Apps, ClientSide
-from ce_gateway.settings.core import ProxySettings
+from ce_gateway.settings.core import CoreSettings
 
 #: File descriptors that streams may not use, so that heartbeats and payments still get in.
 SPARE_DESCRIPTORS = 200
-_FRAMING = ("host", "content-length", "expect")
+_FRAMING = ("host", "content-length", "expect", "x-request-id")
 _FORWARDED = ("x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-forwarded-prefix")
 
 
 class Proxy:
-    def __init__(self, settings: ProxySettings, dispatcher: Dispatcher, apps: Apps) -> None:
-        self.settings = settings
-        self.patience = settings.response_header_timeout
+    def __init__(self, core: CoreSettings, dispatcher: Dispatcher, apps: Apps) -> None:
+        self.settings = settings = core.proxy
+        self.patience = settings.response_header_timeout or math.inf
+        self.cors = Cors(core.cors)
+        self.host_names = core.host_names()
         self.dispatcher = dispatcher
         self.apps = apps
         self.trusted = trust_test(settings.trusted_proxies)
@@ -41,6 +47,7 @@ class Proxy:
             return forwarded_origin(headers, peer.ip, peer.scheme, self.trusted)
         # Nothing that this client says changes it, so its next request can use it again.
         peer.origin = Origin(peer.ip, peer.ip, headers.get("Host", ""), peer.scheme, "")
+        peer.origin.is_ours = is_ours(peer.origin.host, self.host_names)
         return peer.origin
 
 
@@ -48,7 +55,8 @@ class HeaderRules:
     """`ignored` headers are dropped before the hooks; `withheld` ones after, on the way out."""
 
     def __init__(self, ignored: Iterable[str]) -> None:
-        self.ignored = Names([*HOP_BY_HOP, *RESERVED, *ignored])
+        self.ignored = Names([*HOP_BY_HOP, *RESERVED, *ignored], rewriting.INWARD)
         self.withheld = Names([*HOP_BY_HOP, *_FRAMING, *_FORWARDED])
         #: Dropped from answers.
-        self.forged = Names(HOP_BY_HOP)
+        self.forged = Names(HOP_BY_HOP, rewriting.OUTWARD)
+        self.excluded_cookies = frozenset[str]()

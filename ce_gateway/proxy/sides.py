@@ -30,7 +30,9 @@ class UpstreamFailed(Refusal):
     """The client is told what happened, but never the app's address."""
 
     def __init__(self, outcome: str, message: str) -> None:
-        super().__init__(502, message, reason=f"upstream_{outcome}")
+        super().__init__(
+            504 if outcome == "timeout" else 502, message, reason=f"upstream_{outcome}"
+        )
         self.outcome = outcome
 
 
@@ -80,6 +82,8 @@ class AppSide(Side, Protocol):
     unsent: bytes
     #: When to give up waiting for the head, by `perf_counter`. Zero is never.
     deadline: float
+    #: How far each piece of the request's body puts that off.
+    patience: float
     #: How much of an answer's head has come.
     head_bytes: int
     #: The client's side wrote to `socket` itself, and met a reset.
@@ -98,6 +102,9 @@ class AppSide(Side, Protocol):
         """Send the head, with `Name: value` lines. Without `body`, `write` and `end` follow."""
 
     def end(self) -> None: ...
+
+    def heard_from_client(self) -> None:
+        """More of the body has been written to `socket`."""
 
     def changed(self) -> asyncio.Future[None]:
         """Resolves at the head, at body parts and at the end."""
@@ -144,6 +151,10 @@ class ClientSide(Side, Protocol):
     target: str
     headers: CIMultiDictProxy[str]
     has_body: bool
+    #: The number in its id.
+    serial: int
+    #: Each edits the headers of whatever answer it gets, after the plugins.
+    stamps: tuple[Callable[[CIMultiDict[str]], None], ...]
     status: int
     ended: bool
     #: Goes up with each write of the body.

@@ -9,24 +9,39 @@ from wsproto.frame_protocol import CloseReason, ParseFailed
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Flow
 from ce_gateway.proxy.sides import AppSide, ClientSide, Side
-from ce_gateway.proxy.websocket import Direction
+from ce_gateway.proxy.websocket import Boundaries, Direction
 
 MAX_BACKLOG = 256 << 10
+#: A frame that is half way through gets a second to end.
+CLOSING_STEPS = 50
 _dropped = attrgetter("dropped")
 
 
-async def carry(flow: Flow, client: ClientSide, app: AppSide, limit: int) -> None:
-    """Returns when the app closes. The client closing cancels it."""
+async def carry(
+    flow: Flow, client: ClientSide, app: AppSide, limit: int, cause: Callable[[], Exception | None]
+) -> None:
+    """Returns when the app closes. If it is cancelled with a `cause`, both sides are told that."""
     if client.closed:
         raise ConnectionResetError
-    if flow.hooks.websocket_message.implementations:
-        return await _MessageRelay(flow, limit, client, app).run()
-    client.fed_by(app)
-    app.fed_by(client)
-    app.open_tunnel(client.pass_on)
-    client.open_tunnel(app.pass_on)
-    while not app.complete and app.failure is None:
-        await app.changed()
+    inward, outward = Boundaries(app.pass_on), Boundaries(client.pass_on)
+    try:
+        if flow.hooks.websocket_message.implementations:
+            return await _MessageRelay(flow, limit, client, app).run()
+        client.fed_by(app)
+        app.fed_by(client)
+        app.open_tunnel(outward.pass_on)
+        client.open_tunnel(inward.pass_on)
+        while not app.complete and app.failure is None:
+            await app.changed()
+    except asyncio.CancelledError:
+        if (error := cause()) is not None:
+            inward.close(Direction(True, 0).close(CloseReason.GOING_AWAY, str(error)))
+            outward.close(Direction(False, 0).close(CloseReason.GOING_AWAY, str(error)))
+            for _ in range(CLOSING_STEPS):
+                if outward.closed or app.closed:
+                    break
+                await asyncio.sleep(0.02)
+        raise
 
 
 class _MessageRelay:

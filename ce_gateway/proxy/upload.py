@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from time import perf_counter
 
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Flow
@@ -31,15 +30,17 @@ class Upload:
             self.length = client.request().content_length
 
     def start(self, app: AppSide, patience: float) -> None:
-        """The app has `patience` seconds from the body's end to answer."""
-        self._task = asyncio.create_task(self._send(app, patience))
+        """The app has `patience` seconds from the last bytes of the body to answer."""
+        app.patience = patience
+        app.heard_from_client()
+        self._task = asyncio.create_task(self._send(app))
 
     def stop(self) -> bool:
         """Says whether all of it was sent."""
         self._task.cancel()
         return self.done
 
-    async def _send(self, app: AppSide, patience: float) -> None:
+    async def _send(self, app: AppSide) -> None:
         try:
             if self._body is None:
                 await self._client.pour(app)
@@ -59,5 +60,4 @@ class Upload:
         app.end()
         if self._is_clients:
             self._flow.hooks.request.notify(self._flow)
-        if not app.status:
-            app.deadline = perf_counter() + patience
+        app.heard_from_client()

@@ -1,6 +1,6 @@
-"""Whole WebSocket messages, for when a plugin wants them."""
+"""WebSocket frames: whole messages for a plugin, or just where each frame ends."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from wsproto.frame_protocol import CloseReason, FrameProtocol, Opcode, ParseFailed
@@ -47,3 +47,53 @@ class Direction:
 
     def close(self, code: int, reason: str = "") -> bytes:
         return bytes(self._writer.close(code, reason or None))
+
+
+class Boundaries:
+    """Passes one direction's bytes on unread, so that a close frame can go between two frames."""
+
+    def __init__(self, send: Callable[[bytes], None]) -> None:
+        self._send = send
+        #: What is still to come of the current frame's payload, or what has come of its header.
+        self._left, self._head = 0, b""
+        self._closing: bytes | None = None
+        self.closed = False
+
+    def pass_on(self, data: bytes) -> None:
+        if self._closing is None and not self._left and not self._head and len(data) > 1:
+            size = data[1]
+            # Most often it is one small frame.
+            if size & 127 < 126 and len(data) == (size + 2 if size < 128 else size - 122):
+                return self._send(data)
+        if self.closed:
+            return
+        at = 0
+        while at < len(data) and (self._closing is None or self._left or self._head):
+            at = self._advance(data, at)
+        self._send(data[:at])
+        self._close_if_between()
+
+    def close(self, frame: bytes) -> None:
+        self._closing = frame
+        self._close_if_between()
+
+    def _close_if_between(self) -> None:
+        if self._closing is not None and not (self._left or self._head or self.closed):
+            self.closed = True
+            self._send(self._closing)
+
+    def _advance(self, data: bytes, at: int) -> int:
+        if self._left:
+            step = min(self._left, len(data) - at)
+            self._left -= step
+            return at + step
+        head = self._head + data[at : at + 14]
+        size = head[1] & 127 if len(head) > 1 else 0
+        end = {126: 4, 127: 10}.get(size, 2)
+        whole = end + 4 * (len(head) > 1 and head[1] > 127)
+        if len(head) < whole:
+            self._head = head
+            return len(data)
+        at += whole - len(self._head)
+        self._left, self._head = size if end == 2 else int.from_bytes(head[2:end]), b""
+        return at

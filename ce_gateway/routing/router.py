@@ -5,16 +5,18 @@ import re
 from collections.abc import Awaitable, Callable, Mapping
 from time import perf_counter
 from typing import Any
+from urllib.parse import quote
 
 from aiohttp import web
 
 from ce_gateway.errors import REFUSAL, Refusal
+from ce_gateway.flow import Flow
 from ce_gateway.metrics import Metrics, Series
+from ce_gateway.money import usd_text
+from ce_gateway.routing.incoming import Places, current_places
 from ce_gateway.routing.json_bodies import (
     json_response,
 )
-from ce_gateway.runtime.ids import next_serial, request_id
-from ce_gateway.runtime.logs import current_request
 from ce_gateway.runtime.scope import undo_with_scope
 
 log = logging.getLogger(__name__)
@@ -43,7 +45,8 @@ class Operation:
             "http_requests_in_flight", "Requests being served.", ("operation",)
         ).labels(name)
 
-    def record(self, method: str, status: int, seconds: float) -> None:
+    def record(self, method: str, status: int, seconds: float, who: Flow | str = "") -> None:
+        """`who` is the flow, or just the client's address."""
         if method not in _METHODS:
             method = "OTHER"
         counts = self._counts[method]
@@ -53,7 +56,10 @@ class Operation:
         self._duration.observe(seconds)
         if self._logged:
             # No path: session, proxy and channel URLs are credentials.
-            access_log.info("%s %s %d %.1f ms", method, self._name, status, seconds * 1000)
+            parties = _parties(who) if isinstance(who, Flow) else f"client={who or '-'}"
+            access_log.info(
+                "%s %s %d %.1f ms %s", method, self._name, status, seconds * 1000, parties
+            )
 
 
 class Router:
@@ -74,8 +80,7 @@ class Router:
         self._access_logged = access_logged
         self._errors = errors or {}
         self._body = body
-        self._limit = limit
-        self._open = 0
+        self._places = Places(limit, self._count_rejection)
         self._routes: list[tuple[re.Pattern[str], str, Handler, Operation]] = []
         self._unmatched = self.operation("unmatched")
         self._refusals = metrics.counter(
@@ -98,7 +103,6 @@ class Router:
     async def __call__(
         self, request: web.BaseRequest, path: str | None = None
     ) -> web.StreamResponse:
-        current_request.set(next_serial())
         began, status, operation = perf_counter(), CLIENT_LEFT, self._unmatched
         try:
             try:
@@ -113,7 +117,7 @@ class Router:
             status = response.status
             return response
         finally:
-            operation.record(request.method, status, perf_counter() - began)
+            operation.record(request.method, status, perf_counter() - began, request.remote or "")
 
     def translate(self, error: BaseException) -> Refusal:
         if isinstance(error, Refusal):
@@ -133,25 +137,32 @@ class Router:
         # A message may quote bytes of the request that are not UTF-8.
         message = refusal.message.encode(errors="replace").decode()
         headers = {
-            "X-Request-Id": request_id(current_request.get() or next_serial()),
             REFUSAL: re.sub(r"[^!-~]", "_", refusal.reason),
             **(refusal.headers or {}),
         }
         body = shape(refusal) if shape else refusal.fields or self._body(message)
         response = json_response(body, refusal.status, headers)
-        if refusal.reason in ("body_timeout", "body_too_large", "bad_framing", "draining"):
+        if refusal.reason in (
+            "body_timeout",
+            "body_too_large",
+            "bad_framing",
+            "buffers_full",
+            "draining",
+        ):
             response.force_close()
         return response
 
     def reject(self, error: Exception) -> web.Response:
         """Refuse a request that got no further than routing."""
-        current_request.set(next_serial())
         response = self.refuse(error)
         self._unmatched.record("OTHER", response.status, 0)
         return response
 
     def count_refusal(self, reason: str) -> None:
         self._refusals.labels(self._role, reason).value += 1
+
+    def _count_rejection(self) -> None:
+        self.rejections.labels(self._role).value += 1
 
     def _match(self, method: str, path: str) -> tuple[Handler, dict[str, str], Operation]:
         allowed = []
@@ -168,13 +179,23 @@ class Router:
     async def _run(
         self, operation: Operation, handler: Handler, request: web.BaseRequest, segments: Any
     ) -> web.StreamResponse:
-        if self._open >= self._limit:
-            self.rejections.labels(self._role).value += 1
-            raise Refusal(503, "too many requests at once; try again", reason="busy")
-        self._open += 1
+        self._places.require_one()
+        self._places.taken += 1
+        token = current_places.set(self._places)
         operation.in_flight.value += 1
         try:
             return await handler(request, **segments)
         finally:
-            self._open -= 1
+            current_places.reset(token)
+            self._places.taken -= 1
             operation.in_flight.value -= 1
+
+
+def _parties(flow: Flow) -> str:
+    parts = {"client": flow.client_ip, "runner": flow.runner and flow.runner.id}
+    if flow.session is not None and flow.session.payer:
+        parts |= {"rail": flow.session.rail, "payer": flow.session.payer}
+    if flow.charge_usd is not None:
+        parts["usd"] = usd_text(flow.charge_usd)
+    # A value with a space in it must not pass for a further field.
+    return " ".join(f"{name}={quote(str(value), ':')}" for name, value in parts.items() if value)

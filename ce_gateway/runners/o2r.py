@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from ce_gateway.runners.runner import Registration
+from ce_gateway.runners.registration import Registration
 from ce_gateway.store import Store, Transaction
 from ce_gateway.trickle.channel import Channel
 from ce_gateway.trickle.hub import Hub

@@ -1,10 +1,16 @@
-"""Says at start-up what is charged, and refuses a price that nothing can collect."""
+"""Says what is charged, and refuses a price that is missing or that nothing can collect."""
 
 import logging
+from itertools import product
+from typing import NamedTuple
 
-from ce_gateway.errors import ConfigError
+from multidict import CIMultiDict
+
+from ce_gateway.errors import ConfigError, Refusal
+from ce_gateway.flow import Flow, Kind, Request
+from ce_gateway.money import Price
 from ce_gateway.plugins.dispatch import Hooks
-from ce_gateway.runners.spec import PERSISTENT
+from ce_gateway.runners.spec import PERSISTENT, RunnerSpec
 from ce_gateway.runners.static import StaticRunner
 from ce_gateway.settings.core import CoreSettings
 
@@ -15,6 +21,42 @@ NO_RAIL = (
     "sidecar.price: no payment rail is on to collect it; add a section such as [customers] or "
     "[tickets], or remove the price"
 )
+
+
+class _Listed(NamedTuple):
+    """A `RunnerView` of one that is not known yet."""
+
+    id: str
+    app: str
+    mode: str
+    price: Price
+    metadata: str
+
+
+async def check_price(hooks: Hooks, runner_id: str, spec: RunnerSpec) -> None:
+    """Raises `Refusal`."""
+    has_rail = bool(hooks.accept_payment.implementations)
+    if spec.price.usd and not has_rail:
+        text = 'runner "%s" has a price but no payment rail is on, so it works for free; %s'
+        log.warning(text, runner_id, "add [tickets] or [credits]")
+    elif spec.price.usd:
+        await hooks.check_price.each(runner_id=runner_id, price=spec.price)
+    elif has_rail and not spec.states_price and not await _plugin_prices(hooks, runner_id, spec):
+        text = "it has no price, and no rule gives it one; for free work, give the price 0"
+        raise Refusal(400, text, reason="no_price")
+
+
+async def _plugin_prices(hooks: Hooks, runner_id: str, spec: RunnerSpec) -> bool:
+    runner = _Listed(runner_id, spec.app, spec.mode, spec.price, spec.metadata)
+    kinds: tuple[Kind, ...] = ("discovery", "reservation" if spec.mode == PERSISTENT else "call")
+    for kind, hook in product(kinds, (hooks.quote_price, hooks.meter_usage)):
+        try:
+            flow = Flow(kind, Request("GET", "/", CIMultiDict()), "", "", hooks)
+            if await hook.first(flow=flow, runner=runner) is not None:
+                return True
+        except Refusal:
+            return True  # It gives nothing away either.
+    return False
 
 
 def describe_prices(settings: CoreSettings, hooks: Hooks, statics: list[StaticRunner]) -> None:

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import time
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 
 import msgspec
 
@@ -11,17 +12,24 @@ from ce_gateway.errors import ConfigError, Refusal
 from ce_gateway.metrics import Metrics
 from ce_gateway.plugins.dispatch import Hooks
 from ce_gateway.runners.o2r import O2R
+from ce_gateway.runners.prices import check_price
+from ce_gateway.runners.registration import (
+    Heartbeat,
+    Registration,
+    decode_registration,
+    require_newer,
+    with_draining,
+)
 from ce_gateway.runners.rules import check_fit, generated_id
-from ce_gateway.runners.runner import Registration, Runner
+from ce_gateway.runners.runner import Runner
 from ce_gateway.runners.spec import PERSISTENT, InvalidRunner, RunnerSpec
 from ce_gateway.runners.static import StaticRunner
 from ce_gateway.runtime.clock import Clock
-from ce_gateway.runtime.ids import ID, random_id, same_secret
+from ce_gateway.runtime.ids import random_id, same_secret
 from ce_gateway.settings.core import OrchestratorSettings
 from ce_gateway.store import Store, Transaction
 
 log = logging.getLogger(__name__)
-_decode = msgspec.json.Decoder(Registration).decode
 
 
 class UnknownRunner(Exception):
@@ -64,6 +72,9 @@ class Registry:
         secret = settings.bootstrap_secret
         self._bootstrap = secret.get_secret_value() if secret else ""
         self._credentials: set[str] = set()
+        self._registrations: dict[str, Registration] = {}
+        self._drain = round(settings.drain_timeout * 1000)
+        #: By their ids in routes. Each app of a runner that has several is one.
         self.runners: dict[str, Runner] = {}
 
     async def start(self) -> None:
@@ -77,13 +88,13 @@ class Registry:
         return (
             runner.healthy
             and not runner.departure
-            and runner.ready
+            and runner.serving
             and (runner.registration is None or self._clock.now() <= runner.expires_at)
         )
 
     def on_offer(self, runner: Runner) -> bool:
         """Whether it takes new sessions."""
-        return not runner.retired and self.usable(runner)
+        return runner.ready and not runner.retired and self.usable(runner)
 
     def listed(self) -> list[Runner]:
         return list(filter(self.on_offer, self.runners.values()))
@@ -117,49 +128,42 @@ class Registry:
         if digest(credential) not in self._credentials:
             raise BadCredential("invalid authorization")
 
-    async def heartbeat(
-        self, credential: str, runner_id: str, spec: RunnerSpec
-    ) -> tuple[str, Registration, str]:
+    async def heartbeat(self, credential: str, beat: Heartbeat) -> tuple[str, Registration, str]:
         """Register or update. Returns the id, what is stored, and a new runner's secret."""
-        if runner_id and not ID.fullmatch(runner_id):
-            raise InvalidRunner('runner_id must be 1 to 128 letters, digits, "_" and "-"')
-        runner_id = runner_id or generated_id(random_id(8), spec, self._settings)
-        known = self.runners.get(runner_id)
-        if known and known.registration is None and (known.static or not known.retired):
-            raise StaticRunnerId("that id belongs to a static runner")
-        check_fit(runner_id, spec, self._settings)
-        if known is None or known.price != spec.price:
-            await self._check_price(runner_id, spec)
-        key, secret = f"runner/{runner_id}", random_id(52)
-        o2r = f"{runner_id}-{random_id(16)}-o2r"
+        runner_id = beat.runner_id or generated_id(random_id(8), beat.spec, self._settings)
+        for member_id, spec in (beat.apps if beat.spec is None else {runner_id: beat.spec}).items():
+            await self._check(member_id, spec)
+        secret, o2r = random_id(52), f"{runner_id}-{random_id(16)}-o2r"
 
         def write(tx: Transaction) -> Registration:
-            stored = tx.get(key)
-            current = _decode(stored) if stored else None
-            if current and not self._expired(current):
-                if not same_secret(digest(credential), current.secret_digest):
+            stored, now = tx.get(f"runner/{runner_id}"), self._clock.now()
+            old = decode_registration(stored) if stored else None
+            if old and not self._expired(old):
+                if not same_secret(digest(credential), old.secret_digest):
                     raise BadCredential("invalid authorization")
-                current.spec, current.seen_at = spec, self._clock.now()
+                if (old.spec is None) != (beat.spec is None):
+                    raise InvalidRunner("to begin or stop sending apps, register again")
+                require_newer(old, beat.seq)
+                apps = with_draining(old.apps, beat.apps, now, self._busy(old, now))
+                new = Registration(
+                    beat.spec, old.secret_digest, old.o2r, old.epoch, now, apps, beat.seq
+                )
             elif not same_secret(credential, self._bootstrap):
                 raise BadCredential("invalid authorization")
             else:
-                count = int(tx.get("count/runners") or 0) + (current is None)
-                if count > self._settings.max_runners:
-                    raise TooManyRunners("the orchestrator has reached its limit of runners")
-                tx.put("count/runners", b"%d" % count)
                 self._o2r.discard(tx, runner_id)
-                current = Registration(
-                    spec, digest(secret), o2r, self._o2r.epoch, self._clock.now()
-                )
-            tx.put(key, msgspec.json.encode(current))
-            return current
+                new = Registration(beat.spec, digest(secret), o2r, self._o2r.epoch, now)
+                new.apps = with_draining({}, beat.apps, now, set())
+                new.unconfirmed = beat.spec is None
+            self._store_change(tx, runner_id, old, new)
+            return new
 
         registration = await self._store.transact(write)
         return runner_id, registration, secret if registration.o2r == o2r else ""
 
     async def unregister(self, runner_id: str, credential: str) -> None:
         await self._store.sync()
-        if runner_id not in self.runners:
+        if runner_id not in self.runners and runner_id not in self._registrations:
             raise UnknownRunner("the runner is unknown")
 
         def is_own(stored: Registration) -> bool:
@@ -170,11 +174,11 @@ class Registry:
 
     async def sweep(self, in_use: Callable[[Runner], bool]) -> None:
         """Remove runners past their TTL, and retired ones whose last session has ended."""
-        now = self._clock.now()
-        for runner in list(self.runners.values()):
-            if runner.expires_at < now:
-                await self._remove(runner.id, self._expired)
-            elif runner.retired and not in_use(runner) and self.runners.get(runner.id) is runner:
+        for runner_id, registration in list(self._registrations.items()):
+            if self._expired(registration):
+                await self._remove(runner_id, self._expired)
+        for runner in [each for each in self.runners.values() if each.retired]:
+            if not in_use(runner):
                 self._depart(runner, "runner_unregistered")
 
     async def load_static(self, statics: Iterable[StaticRunner]) -> None:
@@ -182,7 +186,7 @@ class Registry:
         wanted = {static.id: static for static in statics}
         for static in wanted.values():
             try:
-                await self._check_price(static.id, static.spec)
+                await check_price(self._hooks, static.id, static.spec)
             except Refusal as refusal:
                 raise ConfigError(f'runner "{static.id}": {refusal.message}') from None
         for runner in self.runners.values():
@@ -198,18 +202,46 @@ class Registry:
             runner.describe(static.spec)
             self.runners[static.id] = runner
 
-    async def _check_price(self, runner_id: str, spec: RunnerSpec) -> None:
-        paid = bool(self._hooks.accept_payment.implementations)
-        if spec.price.usd and not paid:
-            log.warning(
-                'runner "%s" has a price but no payment rail is on, so it works for free; '
-                "add [tickets] or [credits]",
-                runner_id,
-            )
-        elif spec.price.usd:
-            await self._hooks.check_price.each(runner_id=runner_id, price=spec.price)
-        elif paid and not self._hooks.quote_price.implementations:
-            log.warning('runner "%s" has no price, so it works for free', runner_id)
+    async def _check(self, member_id: str, spec: RunnerSpec) -> None:
+        known = self.runners.get(member_id)
+        if known and known.registration is None and (known.static or not known.retired):
+            raise StaticRunnerId("that id belongs to a static runner")
+        check_fit(member_id, spec, self._settings)
+        priced = attrgetter("price_info", "states_price", "app")
+        if known is None or priced(known.spec) != priced(spec):
+            await check_price(self._hooks, member_id, spec)
+
+    def _busy(self, registration: Registration, now: int) -> set[str]:
+        return {
+            app_id
+            for app_id, app in registration.apps.items()
+            if (runner := self.runners.get(app_id)) and runner.sessions
+            if app.omitted_at is None or now - app.omitted_at < self._drain
+        }
+
+    def _store_change(
+        self, tx: Transaction, runner_id: str, old: Registration | None, new: Registration | None
+    ) -> None:
+        """Apps' ids and the older runners' own are one set of names, since routes hold either."""
+        had, has = (each.members(runner_id).keys() if each else set() for each in (old, new))
+        for member_id in has - had:
+            other = tx.get(f"runner/{member_id}") if member_id != runner_id else None
+            if tx.get(f"app/{member_id}") or (other and decode_registration(other).spec):
+                raise Refusal(409, f'another runner has the id "{member_id}"', reason="id_taken")
+        had, has = (each.apps.keys() if each else set() for each in (old, new))
+        for app_id in had - has:
+            tx.delete(f"app/{app_id}")
+        for app_id in has - had:
+            tx.put(f"app/{app_id}", runner_id.encode())
+        if growth := (new.weight if new else 0) - (old.weight if old else 0):
+            count = int(tx.get("count/runners") or 0) + growth
+            if growth > 0 and count > self._settings.max_runners:
+                raise TooManyRunners("the orchestrator has reached its limit of runners")
+            tx.put("count/runners", b"%d" % max(count, 0))
+        if new is None:
+            tx.delete(f"runner/{runner_id}")
+        else:
+            tx.put(f"runner/{runner_id}", msgspec.json.encode(new))
 
     def _expired(self, registration: Registration) -> bool:
         return self._clock.now() - registration.seen_at > self._ttl
@@ -217,34 +249,49 @@ class Registry:
     async def _remove(self, runner_id: str, allowed: Callable[[Registration], bool]) -> bool:
         def delete(tx: Transaction) -> bool:
             stored = tx.get(f"runner/{runner_id}")
-            if stored is None or not allowed(_decode(stored)):
+            if stored is None or not allowed(decode_registration(stored)):
                 return False
-            tx.delete(f"runner/{runner_id}")
-            tx.put("count/runners", b"%d" % (int(tx.get("count/runners") or 1) - 1))
+            self._store_change(tx, runner_id, decode_registration(stored), None)
             return True
 
         return await self._store.transact(delete)
 
     def _changed(self, runner_id: str, value: bytes | None) -> None:
-        runner = self.runners.get(runner_id)
-        registration = _decode(value) if value else None
+        old = self._registrations.pop(runner_id, None)
+        new = decode_registration(value) if value else None
+        members = new.members(runner_id) if new else {}
+        is_same = old is not None and new is not None and old.o2r == new.o2r
+        if old is not None:
+            lapsed = not is_same and (new is not None or self._expired(old))
+            for member_id in old.members(runner_id).keys() - (members.keys() if is_same else ()):
+                if (runner := self.runners.get(member_id)) and runner.registration is old:
+                    self._depart(runner, "runner_expired" if lapsed else "runner_unregistered")
+            if not is_same:
+                self._credentials.discard(old.secret_digest)
+                self._o2r.close(runner_id)
+        if new is None:
+            return
+        self._registrations[runner_id] = new
+        if not is_same:
+            self._credentials.add(new.secret_digest)
+            self._o2r.open(runner_id, new)
+        for member_id, app in members.items():
+            self._update(member_id, runner_id, new, app.spec)
+
+    def _update(self, member_id: str, host: str, new: Registration, spec: RunnerSpec) -> None:
+        runner = self.runners.get(member_id)
         if runner and runner.static:
             return  # This replica's file wins over a registration made through another.
-        old = runner.registration if runner else None
-        if runner and (not old or not registration or old.o2r != registration.o2r):
-            lapsed = old is not None and (registration is not None or self._expired(old))
-            self._depart(runner, "runner_expired" if lapsed else "runner_unregistered")
-            runner = old = None
-        if registration is None:
-            return
+        if runner and (old := runner.registration) is None:
+            self._depart(runner, "runner_unregistered")
+            runner = None
         if runner is None:
-            runner = self.runners[runner_id] = Runner(runner_id, self._settings, self._metrics)
-            self._credentials.add(registration.secret_digest)
-            self._o2r.open(runner_id, registration)
-            log.info('runner "%s" registered for app "%s"', runner_id, registration.spec.app)
-        runner.registration, runner.expires_at = registration, registration.seen_at + self._ttl
-        if old is None or old.spec != registration.spec:
-            runner.describe(registration.spec)
+            runner = self.runners[member_id] = Runner(member_id, self._settings, self._metrics)
+            runner.host, old = host, None
+            log.info('runner "%s" registered for app "%s"', member_id, spec.app)
+        runner.registration, runner.expires_at = new, new.seen_at + self._ttl
+        if old is None or (runner.spec, old.unconfirmed) != (spec, new.unconfirmed):
+            runner.describe(spec)
         runner.stats["runner_events_total", "heartbeat" if old else "registered"].value += 1
         runner.stats["runner_last_heartbeat_timestamp_seconds",].value = time.time()
 
@@ -252,7 +299,4 @@ class Registry:
         del self.runners[runner.id]
         runner.departure = reason
         runner.stats.drop()
-        if runner.registration:
-            self._credentials.discard(runner.registration.secret_digest)
-            self._o2r.close(runner.id)
         log.info('runner "%s" removed: %s', runner.id, reason)

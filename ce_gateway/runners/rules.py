@@ -17,8 +17,8 @@ def needs_dns_label(spec: RunnerSpec, settings: OrchestratorSettings) -> bool:
     return in_host and spec.proxy and spec.mode == SINGLE_SHOT
 
 
-def generated_id(suffix: str, spec: RunnerSpec, settings: OrchestratorSettings) -> str:
-    return f"runner{'-' if needs_dns_label(spec, settings) else '_'}{suffix}"
+def generated_id(suffix: str, spec: RunnerSpec | None, settings: OrchestratorSettings) -> str:
+    return f"runner{'-' if spec and needs_dns_label(spec, settings) else '_'}{suffix}"
 
 
 def check_fit(runner_id: str, spec: RunnerSpec, settings: OrchestratorSettings) -> None:

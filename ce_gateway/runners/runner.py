@@ -4,15 +4,14 @@ import logging
 import math
 from functools import lru_cache
 
-import msgspec
-
 from ce_gateway.addresses.destination import Purpose
 from ce_gateway.addresses.paths import strip_prefix
 from ce_gateway.addresses.target import Target
 from ce_gateway.errors import Refusal
 from ce_gateway.metrics import Metrics
+from ce_gateway.runners.registration import Registration
 from ce_gateway.runners.rules import slot_limits
-from ce_gateway.runners.spec import RunnerSpec
+from ce_gateway.runners.spec import DRAINING, RunnerSpec
 from ce_gateway.runners.static import StaticRunner
 from ce_gateway.runners.stats import RunnerStats
 from ce_gateway.settings.core import OrchestratorSettings
@@ -34,16 +33,6 @@ class PathNotAllowed(Exception):
     pass
 
 
-class Registration(msgspec.Struct):
-    """A dynamic runner, as stored. `seen_at` is service time; `epoch` numbers its O2R events."""
-
-    spec: RunnerSpec
-    secret_digest: str
-    o2r: str
-    epoch: int
-    seen_at: int
-
-
 class Runner:
     """Plugins see it as a `RunnerView`."""
 
@@ -56,6 +45,7 @@ class Runner:
         "expires_at",
         "failed_checks",
         "healthy",
+        "host",
         "id",
         "limits",
         "metadata",
@@ -64,6 +54,8 @@ class Runner:
         "ready",
         "registration",
         "retired",
+        "serving",
+        "sessions",
         "slots",
         "spec",
         "static",
@@ -78,6 +70,10 @@ class Runner:
         self._settings = settings
         self._metrics = metrics
         self.registration: Registration | None = None
+        #: The id that its heartbeats come under, which several apps may share.
+        self.host = runner_id
+        #: Its open sessions' tokens by id, if it sends heartbeats.
+        self.sessions: dict[str, str] = {}
         #: The service time after which its registration has lapsed.
         self.expires_at = math.inf
         self.static: StaticRunner | None = None
@@ -94,12 +90,18 @@ class Runner:
         self.spec = spec
         self.app, self.mode, self.metadata = spec.app, spec.mode, spec.metadata
         self.price, self.ready = spec.price, spec.status == "ready"
+        has_apps = self.registration is not None and self.registration.spec is None
+        if self.registration is not None and self.registration.unconfirmed:
+            self.ready = False
+        #: Whether its open sessions are served.
+        self.serving = self.ready or has_apps or spec.status == DRAINING
         self.limits = slot_limits(self.id, spec, self._settings)
         self.slots = tuple(self.limits)
         purpose = _purpose("runner", "orchestrator.runner_grants", self._settings.runner_grants)
         if self.static and self.static.granted:
             purpose = _purpose("runner")
-        self.target = Target(spec.runner_url, purpose, self.static.headers if self.static else ())
+        headers = self.static.headers if self.static else ()
+        self.target = Target(spec.runner_url, purpose, headers, spec.preserve_host)
         labels = (spec.app, self.id, spec.mode)
         old: RunnerStats | None = getattr(self, "stats", None)
         if old is None or old.labels != labels:

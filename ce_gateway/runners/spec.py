@@ -8,9 +8,11 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
+from ce_gateway.addresses.urls import socket_path
 from ce_gateway.money import Price
 from ce_gateway.settings import http_url
 
+DRAINING = "draining"
 PERSISTENT, SINGLE_SHOT = "persistent", "single-shot"
 Text = Annotated[str, Meta(max_length=256)]
 
@@ -43,15 +45,20 @@ class RunnerSpec(msgspec.Struct, frozen=True):
     gpu: Gpu = Gpu()
     price_info: PriceInfo = PriceInfo()
     pool: Text = ""
+    preserve_host: bool = False
+    #: False if it gave no price at all, which is not the same as a price of zero.
+    states_price: bool = True
 
     @property
     def price(self) -> Price:
         return Price.of(self.price_info.price, self.price_info.unit)
 
 
-def parse_spec(given: Mapping[str, Any]) -> RunnerSpec:
+def parse_spec(given: Mapping[str, Any], by_operator: bool = False) -> RunnerSpec:
     """Apply the defaults and rules. Null counts as absent, and unknown fields are ignored."""
     fields = _present(given)
+    prices = fields.get("price_info")
+    fields["states_price"] = isinstance(prices, dict) and "price" in prices
     if type(fields.get("gpu")) is int:
         if fields["gpu"] < 0:
             raise InvalidRunner("gpu must not be negative")
@@ -61,7 +68,8 @@ def parse_spec(given: Mapping[str, Any]) -> RunnerSpec:
     except msgspec.ValidationError as error:
         raise InvalidRunner(str(error).replace("`$.", "`")) from None
     try:
-        http_url(spec.runner_url)
+        if not (by_operator and socket_path(spec.runner_url)):
+            http_url(spec.runner_url)
     except ValueError as error:
         raise InvalidRunner(f"runner_url {error}") from None
     try:

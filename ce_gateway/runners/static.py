@@ -1,16 +1,20 @@
 """Static runners: the runners file in either of its formats, and the sidecar's app."""
 
+import difflib
 import hashlib
 import json
 import re
 import tomllib
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ce_gateway.addresses.target import TOKEN
+from ce_gateway.addresses.urls import socket_path
 from ce_gateway.errors import ConfigError
 from ce_gateway.money import MAX_DIGITS, decimal_text
 from ce_gateway.runners.rules import check_fit, generated_id
@@ -30,7 +34,7 @@ SIDECAR_ID = "app"
 _ID = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9_.-]{0,127}")
 _GUARDS = ("headers_file", "methods", "paths", "price_info", "pool")
 _KEYS = (
-    *RunnerSpec.__struct_fields__,
+    *(name for name in RunnerSpec.__struct_fields__ if name != "states_price"),
     *_GUARDS,
     *("id", "label", "routing", "health_url", "health_code", "healthy_status_code"),
 )
@@ -45,6 +49,8 @@ class StaticRunner:
     headers: tuple[tuple[str, str], ...] = ()
     methods: tuple[str, ...] | None = None
     paths: tuple[str, ...] | None = None
+    #: The Unix socket on which `health_url` is asked, if any.
+    health_socket: str = ""
     #: The operator typed the URL on the command line, so it needs no grant.
     granted: bool = False
 
@@ -73,7 +79,15 @@ def static_runners(settings: CoreSettings) -> list[StaticRunner]:
 
 def _sidecar(settings: SidecarSettings) -> StaticRunner:
     price = PriceInfo(Decimal(decimal_text(settings.price, MAX_DIGITS)), unit=settings.unit)
-    spec = RunnerSpec(settings.app, settings.name, SINGLE_SHOT, settings.capacity, price_info=price)
+    spec = RunnerSpec(
+        settings.app,
+        settings.name,
+        SINGLE_SHOT,
+        settings.capacity,
+        price_info=price,
+        preserve_host=settings.preserve_host,
+        states_price="price" in settings.model_fields_set,
+    )
     return StaticRunner(SIDECAR_ID, spec, granted=True)
 
 
@@ -81,7 +95,8 @@ def _entries(file: Path) -> tuple[list[Any], bool]:
     """The file's runners, and whether it is TOML, which allows no unknown key."""
     text, is_toml = read_text(file), file.suffix.lower() == ".toml"
     try:
-        document = (tomllib.loads if is_toml else json.loads)(text, parse_float=Decimal)
+        load = tomllib.loads if is_toml else partial(json.loads, object_pairs_hook=_once_each)
+        document = load(text, parse_float=Decimal)
     except (ValueError, RecursionError) as error:
         kind = "TOML" if is_toml else "JSON (a TOML file's name must end in .toml)"
         raise ValueError(f"{file} is not valid {kind}: {error}") from None
@@ -104,15 +119,25 @@ def _named(table: object, known: Iterable[str], strict: bool, what: str) -> dict
             raise InvalidRunner(f'"{key}" is there twice')
         if name is not None:
             found[name] = value
-        elif strict or _nearly(key, [guard for guard in _GUARDS if guard in names.values()]):
+        elif strict or _nearly(key, names):
             raise InvalidRunner(f'unknown key "{key}"{suggestion(key, names.values())}')
     return found
 
 
-def _nearly(key: str, names: list[str]) -> bool:
+def _nearly(key: str, names: Iterable[str]) -> bool:
     """JSON may have unknown fields, but a misspelt limit or price must not go unnoticed."""
-    stem = re.sub(r"[_-]", "", key.lower()).removesuffix("s")
-    return len(stem) > 3 and any(name.replace("_", "").startswith(stem) for name in names)
+    word = re.sub(r"[_-]", "", key.lower())
+    is_start = len(stem := word.removesuffix("s")) > 3 and any(
+        guard.replace("_", "").startswith(stem) for guard in _GUARDS
+    )
+    return is_start or bool(difflib.get_close_matches(word, list(names), cutoff=0.76))
+
+
+def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f'"{key}" is there twice')
+    return dict(pairs)
 
 
 def _runner(
@@ -122,17 +147,24 @@ def _runner(
     if isinstance(fields.get("gpu"), dict):
         fields["gpu"] = _named(fields["gpu"], Gpu.__struct_fields__, strict, "gpu")
     if fields.get("price_info") is not None:
-        price = _named(fields["price_info"], PriceInfo.__struct_fields__, strict, "price_info")
+        if isinstance(fields["price_info"], dict) and "price_per_unit" in fields["price_info"]:
+            raise InvalidRunner('price_info needs a "price", in USD: there are no pixel prices')
+        price = _named(fields["price_info"], PriceInfo.__struct_fields__, True, "price_info")
         if price.get("price") is None and fields["price_info"]:
             raise InvalidRunner('price_info needs a "price", in USD; for free work, remove it')
         fields["price_info"] = price
-    spec = parse_spec(fields)
+    spec = parse_spec(fields, by_operator=True)
     runner_id = _runner_id(fields, spec, settings)
     check_fit(runner_id, spec, settings)
 
-    health_url = str(fields.get("health_url") or "")
+    health_url, health_socket = str(fields.get("health_url") or ""), ""
     if health_url.startswith("/"):
-        health_url = spec.runner_url.partition("?")[0].rstrip("/") + health_url
+        base = (
+            "http://localhost"
+            if (health_socket := socket_path(spec.runner_url))
+            else spec.runner_url
+        )
+        health_url = base.partition("?")[0].rstrip("/") + health_url
     try:
         health_url = health_url and str(http_url(health_url))
     except ValueError as error:
@@ -150,6 +182,7 @@ def _runner(
         _headers(folder / str(fields["headers_file"])) if fields.get("headers_file") else (),
         None if methods is None else tuple(method.upper() for method in methods),
         None if paths is None else tuple(path.rstrip("/") for path in paths),
+        health_socket,
     )
 
 

@@ -38,13 +38,13 @@ def random_id(length: int) -> str:
     return base32(random_bytes(length))
 
 
-_PROCESS = random_id(6)
-#: Numbers requests. Few are ever logged or refused, so the id's text is made only then.
+#: A request's id is this and its serial number.
+ID_PREFIX = f"{random_id(6)}-"
 next_serial = itertools.count(1).__next__
 
 
 def request_id(serial: int) -> str:
-    return f"{_PROCESS}-{serial}"
+    return f"{ID_PREFIX}{serial}"
 
 
 def same_secret(given: str, expected: str) -> bool:

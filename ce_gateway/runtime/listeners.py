@@ -1,9 +1,13 @@
 """The process's listening sockets: bound during start-up, and served once it is done."""
 
 import asyncio
+import heapq
 import os
 import socket
 import ssl
+import sys
+from collections.abc import Collection
+from time import monotonic
 from typing import Protocol
 
 from ce_gateway.errors import ConfigError
@@ -11,6 +15,16 @@ from ce_gateway.settings import Address, Listener
 
 BACKLOG = 8192
 TLS_HANDSHAKE_TIMEOUT = 10
+#: How many more than it must are closed at once, so that looking for them is rare.
+SHED_AHEAD = 32
+
+
+class Client(Protocol):
+    @property
+    def useless_since(self) -> float | None:
+        """When it began to wait for its peer, or None while it is being served."""
+
+    def shed(self) -> None: ...
 
 
 class Server(Protocol):
@@ -18,13 +32,14 @@ class Server(Protocol):
 
     def __call__(self) -> asyncio.BaseProtocol: ...
     @property
-    def size(self) -> int: ...
-    def shed(self, count: int) -> int: ...
+    def clients(self) -> Collection[Client]: ...
     async def close(self) -> None: ...
 
 
 class Listeners:
-    def __init__(self) -> None:
+    def __init__(self, write_timeout: float) -> None:
+        self._write_timeout = min(round(write_timeout * 1000), 2**31 - 1)
+        self._scan_at = 0.0
         self.addresses: dict[str, Address] = {}
         self.urls: dict[str, str] = {}
         self._servers: dict[str, Server] = {}
@@ -42,6 +57,9 @@ class Listeners:
         try:
             sock = socket.socket(socket.AF_INET6 if ":" in address.host else socket.AF_INET)
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            if sys.platform == "linux":
+                # Each connection inherits it: the kernel ends one whose peer takes nothing more.
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, self._write_timeout)
             sock.bind(address)
             if queue_clients:
                 sock.listen(BACKLOG)
@@ -72,13 +90,17 @@ class Listeners:
                 ssl_handshake_timeout=TLS_HANDSHAKE_TIMEOUT if tls else None,
             )
 
-    def shed_idle(self, most: int) -> None:
-        """Close idle connections until there are at most `most` of any kind."""
-        servers = sorted(self._servers.values(), key=lambda each: -each.size)
-        excess = sum(server.size for server in servers) - most
-        for server in servers:
-            if excess > 0:
-                excess = server.shed(excess)
+    def make_room(self, most: int) -> None:
+        """Close the connections that have been of no use for longest, if there are over `most`."""
+        excess = sum(len(server.clients) for server in self._servers.values()) - most
+        if excess <= 0 or monotonic() < self._scan_at:
+            return
+        clients = (client for server in self._servers.values() for client in server.clients)
+        useless = {each: since for each in clients if (since := each.useless_since) is not None}
+        for client in heapq.nsmallest(excess + SHED_AHEAD, useless, key=useless.__getitem__):
+            client.shed()
+        if len(useless) < excess:
+            self._scan_at = monotonic() + 0.01  # All are busy, and looking again would not help.
 
     async def close(self, role: str) -> None:
         if role not in self._sockets:

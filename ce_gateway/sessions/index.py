@@ -36,11 +36,11 @@ REMEMBERED_CALLS = 4096
 
 
 def reserved(record: SessionRecord) -> bytes:
-    return o2r.event("reserved", record.id, session_token=record.token)
+    return o2r.event("reserved", record.id, app_id=record.runner_id, session_token=record.token)
 
 
 def released(record: SessionRecord) -> bytes:
-    return o2r.event("released", record.id, reason=record.reason)
+    return o2r.event("released", record.id, app_id=record.runner_id, reason=record.reason)
 
 
 class SessionIndex:
@@ -115,6 +115,8 @@ class SessionIndex:
 
     def appear(self, session: Session) -> None:
         self.open[session.id] = session
+        if session.runner.registration is not None:
+            session.runner.sessions[session.id] = session.record.token
         if session.stored:
             self.stored[session.id] = session
             self.deadlines.hasten(session)
@@ -125,7 +127,7 @@ class SessionIndex:
         """Tell the runner, the log and plugins. Only the process that opened it does."""
         record, runner = session.record, session.runner
         if runner.registration is not None:
-            self._o2r.publish(runner.id, reserved(record))
+            self._o2r.publish(runner.host, reserved(record))
         if record.mode == PERSISTENT:
             log.info('session %s started on runner "%s"', abridged(record.id), runner.id)
         if self._hooks.session_started.implementations:
@@ -133,6 +135,8 @@ class SessionIndex:
 
     def vanish(self, session: Session, record: SessionRecord) -> None:
         del self.open[session.id]
+        if session.runner.sessions:
+            session.runner.sessions.pop(session.id, None)
         self._slots.give_back(record.slots)
         if session.stored:
             del self.stored[session.id]
@@ -154,7 +158,7 @@ class SessionIndex:
         """Tell the runner and the log. Only the process that ended it does."""
         runner, reason = session.runner, record.reason
         if runner.registration is not None and self._is_current(runner):
-            self._o2r.publish(runner.id, released(record))
+            self._o2r.publish(runner.host, released(record))
         runner.stats["session_ends_total", reason].value += 1
         runner.stats.session_duration.observe(perf_counter() - session.began)
         self._releases.labels(reason).value += 1
@@ -221,7 +225,9 @@ class SessionIndex:
             here = self._hub.channels.get(name)
             if record.home == self._replica and (here is None or here.moved):
                 retained = self._hub.settings.segments
-                self._hub.add(Channel(name, record.mime_type, retained, record.head))
+                channel = Channel(name, record.mime_type, retained, record.head)
+                channel.owner = session.id
+                self._hub.add(channel)
             elif record.home != self._replica and here is not None:
                 here.moved = True
                 self._hub.close(name)

@@ -142,6 +142,8 @@ class Sessions:
                 payment.terms, payment.payer, sale.proof, "0", sale.key, sale.draws
             )
             record.pending = is_reserved and not timed
+        if is_reserved and runner.registration is not None and runner.registration.spec is None:
+            record.runner_url = runner.spec.runner_url
         if is_reserved and runner.spec.proxy:
             record.app_proxy = random_id(16)
 
@@ -157,7 +159,7 @@ class Sessions:
             if session.stored:
                 record.started_at = record.active_at = self._clock.now()
                 tx.put(f"session/{record.id}", encode_record(record))
-                self._o2r.stage(tx, runner.id, reserved(record))
+                self._o2r.stage(tx, runner.host, reserved(record))
             return opening
 
         self._index.opening[record.token] = session

@@ -72,6 +72,8 @@ class SessionRecord(msgspec.Struct, omit_defaults=True):
     pending: bool = False
     reason: str = ""
     charged: int = 0
+    #: Where it is served, if it stays there when its app is given another URL.
+    runner_url: str = ""
 
     @property
     def credited(self) -> Units:

@@ -5,9 +5,13 @@ import ssl
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, SecretStr, model_validator
+from yarl import URL
 
+from ce_gateway.addresses.hosts import host_name
 from ce_gateway.addresses.paths import climbs
+from ce_gateway.addresses.target import TOKEN
 from ce_gateway.addresses.template import ProxyTemplate
+from ce_gateway.addresses.urls import base_url, socket_path
 from ce_gateway.settings import (
     Amount,
     AnyCase,
@@ -42,14 +46,40 @@ class AdminSettings(Listener):
     listen: ListenAddress = written("127.0.0.1:8936")
 
 
+def _origin(text: str) -> str:
+    if not re.fullmatch(r"\*|https?://[a-z0-9_.:\[\]-]+/?", text):
+        raise ValueError('must be "*", or an origin with no path, such as "https://app.example"')
+    return text if text == "*" else str(URL(text).origin())
+
+
+class CorsSettings(Section):
+    origins: tuple[Annotated[str, AnyCase, AfterValidator(_origin)], ...] = Field(min_length=1)
+    credentials: bool = False
+
+    @model_validator(mode="after")
+    def _names_who_is_trusted(self) -> Self:
+        if self.credentials and "*" in self.origins:
+            raise ValueError('credentials would let any page act as its visitor; replace "*"')
+        return self
+
+
+def _host_name(text: str) -> str:
+    if not re.fullmatch(r"(\*\.)?[a-z0-9_.-]+", text):
+        raise ValueError('must be a name or *.name, with no port, such as "gpu.example"')
+    return text
+
+
 class ProxySettings(Section):
     trusted_proxies: Grants = ()
+    hosts: tuple[Annotated[str, AnyCase, AfterValidator(_host_name)], ...] = ()
     ca_file: LocalPath | None = None
     max_streams: int = Field(50_000, ge=1)
     max_buffered_body: Size = written("16MiB")
+    max_buffered_total: Size = written("1GiB")
     request_header_timeout: Interval = written("5s")
     buffered_body_timeout: Interval = written("60s")
-    response_header_timeout: Interval = written("60s")
+    response_header_timeout: Duration = written("10m")
+    write_timeout: Duration = written("60s")
 
     @model_validator(mode="after")
     def _is_usable(self) -> Self:
@@ -74,6 +104,7 @@ class TrickleSettings(Section):
     max_segment: Size = written(10_000_000)
     max_memory: Size = written("1GiB")
     max_channels: int = Field(30_000, ge=1)
+    upload_timeout: Interval = written("60s")
     drain: Duration = written("10s")
 
 
@@ -87,10 +118,23 @@ def _template(text: str) -> str:
     return ProxyTemplate(text).text
 
 
+def _header_pattern(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_-]+\*?", text.strip()):
+        raise ValueError('must be a header\'s name, which may end in "*"')
+    return text.strip()
+
+
+def _cookie_name(text: str) -> str:
+    if not TOKEN.fullmatch(text.strip()) or "*" in text:
+        raise ValueError("must be a cookie's whole name")
+    return text.strip()
+
+
 class OrchestratorSettings(Listener):
     listen: ListenAddress = written("127.0.0.1:8935")
     service_url: BaseUrl | None = None
     runner_service_url: BaseUrl | None = None
+    api_origin_url: BaseUrl | None = None
     proxy_url_template: Annotated[str, AfterValidator(_template)] | None = None
     bootstrap_secret: SecretStr | None = None
     runners_file: LocalPath | None = None
@@ -100,6 +144,9 @@ class OrchestratorSettings(Listener):
     heartbeat_interval: Interval = written("5s")
     heartbeat_ttl: Interval = written("30s")
     session_idle_timeout: Duration = written("10m")
+    drain_timeout: Interval = written("12h")
+    excluded_headers: tuple[Annotated[str, AfterValidator(_header_pattern)], ...] = ()
+    excluded_cookies: tuple[Annotated[str, AfterValidator(_cookie_name)], ...] = ()
     store_grace: Interval = written("60s")
     max_runners: int = Field(1024, ge=1)
     max_sessions: int = Field(100_000, ge=1)
@@ -113,7 +160,11 @@ class OrchestratorSettings(Listener):
 
 
 def _app_url(text: str) -> str:
-    return str(http_url(text))
+    return text.strip() if socket_path(text) else str(http_url(text))
+
+
+def _upstream(text: str) -> str:
+    return text.strip() if socket_path(text) else base_url(text)
 
 
 class SidecarSettings(Section):
@@ -122,6 +173,7 @@ class SidecarSettings(Section):
     app: Annotated[str, AfterValidator(_app_url)]
     name: str = Field("app", min_length=1, max_length=256)
     capacity: int = Field(10_000, ge=1, le=10_000)
+    preserve_host: bool = False
     price: Amount = written("0")
     unit: Annotated[Literal["hour", "fixed"], AnyCase] = "hour"
 
@@ -129,13 +181,15 @@ class SidecarSettings(Section):
 def _prefix(text: str) -> str:
     if not re.fullmatch(r"/[!-~]*", text) or re.search(r"[?#]|//", text) or climbs(text):
         raise ValueError('must be a plain path that starts with "/", such as "/find"')
+    if "*" in text:
+        raise ValueError('takes no "*": a prefix such as "/api" covers all below it')
     return text.rstrip("/")
 
 
 class EdgeRoute(Section):
     prefix: Annotated[str, AfterValidator(_prefix)] = "/"
     host: Annotated[str, AnyCase] = ""
-    upstream: BaseUrl
+    upstream: Annotated[str, AfterValidator(_upstream)]
     preserve_host: bool = False
 
 
@@ -167,3 +221,16 @@ class CoreSettings(Section):
     orchestrator: OrchestratorSettings | None = None
     sidecar: SidecarSettings | None = None
     edge: EdgeSettings | None = None
+    cors: CorsSettings | None = None
+
+    def host_names(self) -> set[str]:
+        """The names by which clients are meant to reach this process."""
+        names = {
+            *self.proxy.hosts,
+            *(route.host for route in (self.edge.routes if self.edge else ())),
+        }
+        if ours := self.orchestrator:
+            template = (ours.proxy_url_template or "").replace("{proxy}", "*")
+            urls = ours.service_url, ours.runner_service_url, ours.api_origin_url, template
+            names |= {host_name(url.split("/")[2]) for url in urls if url}
+        return names - {""}

@@ -31,7 +31,8 @@ class Address(NamedTuple):
     @classmethod
     def parse(cls, value: object) -> "Address":
         host, colon, port = str(value).strip().rpartition(":")
-        if not colon or "/" in host or not port.isdecimal() or int(port) > 65535:
+        is_host = re.fullmatch(r"[\w.-]*|\[?[0-9A-Fa-f:.]*:[0-9A-Fa-f:.]*:[\w:.%]*\]?", host)
+        if not colon or not is_host or not port.isdecimal() or int(port) > 65535:
             raise ValueError('must be HOST:PORT, such as "127.0.0.1:8935"')
         return cls(host.strip("[]") or "0.0.0.0", int(port))
 

@@ -54,6 +54,9 @@ class Section(BaseModel):
         for key in values:
             if key not in known:
                 raise ValueError(f'unknown key "{key}"{suggestion(key, known)}')
+            field = cls.model_fields.get(key)
+            if isinstance(values[key], bool) and field and field.annotation in (int, int | None):
+                raise ValueError(f"{key} must be a number, not true or false")
         for name in cls.secret_names():
             file = values.pop(f"{name}_file", None)
             if file is not None and name not in values:

@@ -1,7 +1,9 @@
 """Where settings are written: a TOML file, the environment and flags."""
 
+import difflib
 import json
 import os
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -16,6 +18,7 @@ from ce_gateway.errors import ConfigError
 from ce_gateway.settings import Section, read_text, suggestion
 
 ENV_PREFIX = "CE_GATEWAY_"
+_KUBERNETES = re.compile(r"(^|_)(service_(host|port)|port_\d+_)")
 S = TypeVar("S", bound=Section)
 
 
@@ -39,9 +42,10 @@ def environment(model: type[Section], strict: bool) -> dict[str, Any]:
             if keys and strict:
                 hint = suggestion(name, model.model_fields)
                 raise ConfigError(f'{variable}: there is no section "{name}"{hint}')
-            if strict and not text.startswith("tcp://"):
-                _refuse_one_underscore(model, variable, name)
+            if strict and not text.startswith("tcp://") and not _KUBERNETES.search(name):
+                _refuse_near_miss(model, variable, name)
             continue
+        refuse_quotes(variable, text)
         value = text if set(keys) & _secrets(model, name) else typed(text)
         values = merged(values, nested([name, *keys], value))
     return values
@@ -61,12 +65,23 @@ def _secrets(model: type[Section], name: str) -> set[str]:
     return set(section.secret_names()) if section else set()
 
 
-def _refuse_one_underscore(model: type[Section], variable: str, name: str) -> None:
+def _refuse_near_miss(model: type[Section], variable: str, name: str) -> None:
+    """Other names may be those of the operator's own scripts."""
+    meant = {key: key for key in model.model_fields.keys() - _sections(model).keys()}
     for title, section in _sections(model).items():
-        key = name.removeprefix(f"{title}_")
-        if key != name and key in section.key_names():
-            meant = f"{ENV_PREFIX}{title}__{key}".upper()
-            raise ConfigError(f"{variable}: put two underscores after the section: {meant}")
+        for key in section.key_names():
+            meant[f"{title}_{key}"] = f"{title}__{key}"
+            meant.setdefault(key, f"{title}__{key}")
+    for nearest in difflib.get_close_matches(name, meant, n=1, cutoff=0.85):
+        right = f"{ENV_PREFIX}{meant[nearest]}".upper()
+        advice = "put two underscores after the section" if "__" in right else "did you mean"
+        raise ConfigError(f"{variable}: {advice}: {right}")
+
+
+def refuse_quotes(where: str, text: str) -> None:
+    """A file of variables that no shell reads, such as Docker's, keeps them in the value."""
+    if re.fullmatch(r"""(["']).*\1""", text.strip(), re.DOTALL):
+        raise ConfigError(f"{where}: remove the quotes around its value")
 
 
 def refuse_stray_keys(model: type[Section], written: Mapping[str, Any]) -> None:

@@ -55,6 +55,8 @@ class Channel:
         #: It was closed here because another replica took it over.
         self.moved = False
         self.is_o2r = False
+        #: The session whose share of memory it uses.
+        self.owner = ""
         #: Told of each segment that neither a slot nor a request holds any more.
         self.on_free: Callable[[Segment], None] = lambda segment: None
         self._retained = retained

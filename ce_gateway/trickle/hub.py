@@ -1,6 +1,7 @@
 """All channels of this process, under one memory cap."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
+from functools import partial
 from time import monotonic
 
 from ce_gateway.metrics import Metrics
@@ -24,8 +25,9 @@ class Hub:
         self.settings = settings
         self.channels: dict[str, Channel] = {}
         self._closing: OrderedDict[Channel, float] = OrderedDict()
-        # Oldest first. An evicted segment stays here for as long as a slow reader holds it.
-        self._segments: OrderedDict[Segment, Channel] = OrderedDict()
+        # By session, oldest first. An evicted segment stays for as long as a slow reader holds it.
+        self._segments: dict[str, dict[Segment, Channel]] = {}
+        self._shares = Counter[str]()
         self._used = metrics.gauge("trickle_buffered_bytes", "Memory held by segments.").labels()
         self._count = metrics.gauge("trickle_channels", "Open channels.", ("kind",))
         self.missed = metrics.counter(
@@ -41,7 +43,7 @@ class Hub:
 
     def add(self, channel: Channel) -> Channel:
         self.channels[channel.name] = channel
-        channel.on_free = self._free
+        channel.on_free = partial(self._free, channel.owner)
         return channel
 
     def close(self, name: str) -> None:
@@ -65,24 +67,32 @@ class Hub:
         if segment.size + cost > self.settings.max_memory:
             raise TrickleMemoryFull("the segment is larger than trickle.max_memory")
         while self._used.value + cost > self.settings.max_memory:
-            self._drop_oldest()
+            self._evict()
+            if segment.lost:
+                raise TrickleMemoryFull("this session has the largest share of trickle.max_memory")
         self._used.value += cost
-        self._segments[segment] = channel
+        self._shares[channel.owner] += cost
+        self._segments.setdefault(channel.owner, {})[segment] = channel
         segment.append(chunk)
 
-    def _drop_oldest(self) -> None:
-        oldest = next((segment for segment in self._segments if segment.ended), None)
-        if oldest is None:
-            raise TrickleMemoryFull("segments being written fill trickle.max_memory")
-        self._segments[oldest].forget(oldest)
-        self._free(oldest)
+    def _evict(self) -> None:
+        """From the session that holds the most: a finished segment, or else an unfinished one."""
+        owner = max(self._shares, key=self._shares.__getitem__)
+        held = self._segments[owner]
+        oldest = next((segment for segment in held if segment.ended), None) or next(iter(held))
+        held[oldest].forget(oldest)
+        self._free(owner, oldest)
         oldest.lost = True
         oldest.end()
 
-    def _free(self, segment: Segment) -> None:
-        if self._segments.pop(segment, None) is not None:
-            self._used.value -= segment.size + CHUNK_OVERHEAD * len(segment.chunks)
+    def _free(self, owner: str, segment: Segment) -> None:
+        if self._segments.get(owner, {}).pop(segment, None) is not None:
+            cost = segment.size + CHUNK_OVERHEAD * len(segment.chunks)
+            self._used.value -= cost
+            self._shares[owner] -= cost
             segment.chunks = []
+            if not self._segments[owner]:
+                del self._segments[owner], self._shares[owner]
 
     def _refresh(self) -> None:
         kinds = [channel.is_o2r for channel in self.channels.values() if not channel.closed]

@@ -61,7 +61,7 @@ class ByTheByte:
     ],
 )
 async def test_usage_is_charged_up_to_its_ceiling(paid, path, fails_in, body, amount):
-    orch = await paid({}, "single-shot", ByTheByte())
+    orch = await paid(None, "single-shot", ByTheByte())
     assert (await orch.runners())[0]["cents"] == 100
     assert (await (await orch.call()).json())["unit"] == "usage"
     try:

@@ -74,4 +74,4 @@ async def test_only_the_path_makes_a_request_a_long_poll(start, app, http):
     app.handlers["/x"] = silent
     edge = {"listen": "127.0.0.1:0", "routes": [{"upstream": app.url}]}
     gateway = await start({"edge": edge, "proxy": {"response_header_timeout": "100ms"}})
-    assert (await http.get(f"{gateway.urls['edge']}/x?a=/ai/trickle/")).status == 502
+    assert (await http.get(f"{gateway.urls['edge']}/x?a=/ai/trickle/")).status == 504

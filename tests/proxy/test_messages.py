@@ -69,7 +69,7 @@ async def test_headers_cross_whole_apart_from_hop_by_hop_ones(via, raw):
     )
     assert head + body == b"HTTP/1.1 201 Created\r\n" + ours + length + packed
     lines = seen[0][0].decode("latin-1").split("\r\n")[1:-2]
-    added = ("Host:", "X-Forwarded-", "Livepeer-", "Content-Length:")
+    added = ("Host:", "X-Request-Id:", "X-Forwarded-", "Livepeer-", "Content-Length:")
     assert [line for line in lines if not line.startswith(added)] == kept
     assert seen[0][1] == packed
 
@@ -144,7 +144,7 @@ async def test_trailers_reach_the_client(sidecar, raw):
     url = await sidecar(await raw(scripted(seen, head + tail)))
     async with connect(url) as (reader, writer):
         writer.write(request(url, "GET /", "TE: trailers"))
-        assert await reader.readexactly(len(head + tail)) == head + tail
+        assert await read_head(reader) + await reader.readexactly(len(tail)) == head + tail
     assert b"TE: trailers" in seen[0][0]
 
 
@@ -249,13 +249,14 @@ async def test_a_malformed_answer_is_a_502(sidecar, raw, http, answer):
     assert (response.status, "app" in (await response.json())["error"]) == (502, True)
 
 
-async def test_an_app_that_never_answers_is_a_502(via, raw, http):
+async def test_an_app_that_never_answers_is_a_504_that_names_the_setting(via, raw, http, caplog):
     async def silent(reader, writer):
         await asyncio.Event().wait()
 
     url = await via(await raw(silent), response_header_timeout="100ms")
     response = await http.get(url, timeout=aiohttp.ClientTimeout(30))
-    assert (response.status, "in time" in await response.text()) == (502, True)
+    assert (response.status, "response_header_timeout" in await response.text()) == (504, True)
+    assert "response_header_timeout" in caplog.text
 
 
 async def test_pipelined_answers_keep_their_order_whoever_writes_them(sidecar, app):

@@ -27,6 +27,7 @@ async def test_the_runner_hears_of_each_session_and_why_it_ended(orchestrator, h
     await session.stop()
     reserved, released = await heard
     assert reserved.pop("timestamp").endswith("Z") and released.pop("timestamp").endswith("Z")
+    assert reserved.pop("app_id") == released.pop("app_id") == "r1"
     assert reserved == {"event": "reserved", "session": session.session_id, "session_token": token}
     assert released == {"event": "released", "session": session.session_id, "reason": "client_stop"}
 

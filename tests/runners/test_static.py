@@ -79,7 +79,7 @@ def test_the_json_format_routes_by_label_or_by_a_lasting_id(tmp_path):
         ("r.json", "{}", 'a list named "runners"'),
         ("r.json", json.dumps({"runners": [ENTRY | {"path": ["/v1"]}]}), 'did you mean "paths"'),
         ("r.json", json.dumps({"runners": [ENTRY | {"price": 1}]}), 'did you mean "price_info"'),
-        ("r.json", json.dumps({"runners": [ENTRY | {"price_info": {"usd": 1}}]}), '"price"'),
+        ("r.json", json.dumps({"runners": [ENTRY | {"price_info": {"usd": 1}}]}), '"usd"'),
         ("r.json", json.dumps({"runners": [ENTRY | {"price_info": {"price": None}}]}), '"price"'),
         ("r.json", json.dumps({"runners": [ENTRY | {"paths": ["/v1/*"]}]}), "no wildcard"),
         ("r.json", json.dumps({"runners": [ENTRY | {"headers_file": "none"}]}), "cannot read"),

@@ -54,6 +54,8 @@ async def test_each_route_refuses_the_wrong_runner(orchestrator, http):
     assert (await http.get(session.app_url.replace("/r1/", "/once/"))).status == 404
     assert (await http.post(f"{orch.url}/apps/r1/session/session_unknown/stop")).status == 404
     await orch.register(secret=secret, status="draining")
+    assert [(await session.get()).status, (await orch.try_reserve()).status] == [200, 404]
+    await orch.register(secret=secret, status="starting")
     assert [(await session.get()).status, (await orch.try_reserve()).status] == [404, 404]
     await orch.register(secret=secret)
     assert (await session.get()).status == 200
@@ -99,7 +101,8 @@ async def test_stopping_a_session_ends_its_open_streams(orchestrator, app, http,
     assert [await (await session.stop()).json() for _ in range(2)] == [{"ok": True}] * 2
     with pytest.raises(aiohttp.ClientPayloadError):
         await stream.read()
-    assert (await socket.receive()).type is aiohttp.WSMsgType.CLOSED
+    closing = await socket.receive()
+    assert closing.type is aiohttp.WSMsgType.CLOSE and "client_stop" in closing.extra
     assert ((await waiting).status, (await (await waiting).json())["reason"]) == (
         404,
         "client_stop",

@@ -62,6 +62,7 @@ class Orchestrator:
 
     async def heartbeat(self, secret=BOOTSTRAP, **fields):
         body = {"runner_url": self.app.url, "app": "echo", "runner_id": "r1", **fields}
+        body.setdefault("price_info", {"price": 0})
         headers = {"Authorization": secret}
         return await self.http.post(f"{self.url}/runners/heartbeat", json=body, headers=headers)
 

@@ -59,10 +59,12 @@ class GatewayProcess:
     def log(self):
         return self._log.read_text()
 
-    async def start(self):
+    async def start(self, descriptors=None):
+        cap = ("prlimit", f"--nofile={descriptors}") if descriptors else ()
         with self._log.open("ab") as log:
             earlier = len(self.log)
             self.process = await asyncio.create_subprocess_exec(
+                *cap,
                 *COMMAND,
                 *("run", "--config", str(self.file), *map(str, self._arguments)),
                 env=os.environ | self._env,

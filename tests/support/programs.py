@@ -19,13 +19,14 @@ NEEDS_FILE = os.environ.get("TEST_NEEDS_FILE")
 _handed_out = set()
 
 
-def need(program, folder=TOOLS / "bin"):
+def need(program, folder=TOOLS / "bin", only_there=False):
     """The program's path, or a skip that names it."""
     if NEEDS_FILE:
         test = os.environ["PYTEST_CURRENT_TEST"].rpartition(" (")[0]
         with open(NEEDS_FILE, "a") as file:
             print(re.sub(r"@\w+$", "", test), file=file)
-    path = "" if NO_PROGRAMS else os.pathsep.join([str(folder), os.environ["PATH"], "/usr/sbin"])
+    elsewhere = () if only_there else (os.environ["PATH"], "/usr/sbin")
+    path = "" if NO_PROGRAMS else os.pathsep.join([str(folder), *elsewhere])
     return shutil.which(program, path=path) or pytest.skip(f"{program} is not installed")
 
 

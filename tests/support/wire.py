@@ -1,6 +1,7 @@
 """HTTP by hand, for tests in which the bytes matter."""
 
 import asyncio
+import re
 from contextlib import asynccontextmanager
 
 from yarl import URL
@@ -16,7 +17,8 @@ async def connect(url):
 
 
 async def read_head(reader):
-    return await reader.readuntil(b"\r\n\r\n")
+    """Without the request's id, which differs each time."""
+    return re.sub(rb"X-Request-Id: [\w-]+\r\n", b"", await reader.readuntil(b"\r\n\r\n"))
 
 
 async def read_message(reader):

@@ -1,10 +1,13 @@
 """One HTTP/1.1 connection to an app, parsed with httptools."""
 
 import asyncio
+import math
+import re
 from collections.abc import Callable
+from time import perf_counter
 from typing import Protocol, cast
 
-from aiohttp.hdrs import CONTENT_LENGTH, TRANSFER_ENCODING
+from aiohttp.hdrs import CONTENT_LENGTH, KEEP_ALIVE, TRANSFER_ENCODING
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 from multidict import CIMultiDict
 
@@ -16,6 +19,9 @@ from ce_gateway.proxy.sides import NO_BODY, UNCOUNTED, Side, UpstreamFailed, Wis
 
 MAX_HEAD = 256 << 10
 MAX_BUFFERED = 256 << 10
+#: Under gunicorn's 2 s, the shortest keep-alive in common use, so that we close first.
+MAX_IDLE_SECONDS = 1.5
+_TIMEOUT = re.compile(r"(?i)timeout=(\d{1,9})")
 _WISHES = {
     "websocket": "Connection: Upgrade\r\nUpgrade: websocket\r\n",
     "trailers": "TE: trailers\r\nConnection: TE\r\n",
@@ -56,9 +62,11 @@ class Upstream(asyncio.Protocol):
         "head_bytes",
         "headers",
         "idle_since",
+        "keep_for",
         "key",
         "length",
         "parts",
+        "patience",
         "remaining",
         "reusable",
         "sink",
@@ -75,6 +83,7 @@ class Upstream(asyncio.Protocol):
         self.key = key
         self.counted = UNCOUNTED
         self.status = 0
+        self.patience, self.keep_for = math.inf, MAX_IDLE_SECONDS
         self._new_future = asyncio.get_running_loop().create_future
         self._parser: HttpResponseParser | None = None
         self._waiter: asyncio.Future[None] | None = None
@@ -133,12 +142,19 @@ class Upstream(asyncio.Protocol):
     def write(self, parts: list[bytes]) -> None:
         if (size := sum(map(len, parts))) and not self.transport.is_closing():
             self.counted.value += size
+            self.heard_from_client()
             self.transport.writelines(parts if self._sized else [b"%x\r\n" % size, *parts, b"\r\n"])
 
     def pass_on(self, data: bytes) -> None:
         if not self.transport.is_closing():
             self.counted.value += len(data)
+            if not self.status:
+                self.heard_from_client()
             self.transport.write(data)
+
+    def heard_from_client(self) -> None:
+        if not self.status:
+            self.deadline = perf_counter() + self.patience
 
     def end(self) -> None:
         if not self._sized:
@@ -351,6 +367,8 @@ class Upstream(asyncio.Protocol):
             self.chunked = True
         elif (length := self.headers.get(CONTENT_LENGTH)) is not None and status != 101:
             self.length = int(length)
+        if KEEP_ALIVE in self.headers and (stated := _TIMEOUT.search(self.headers[KEEP_ALIVE])):
+            self.keep_for = min(int(stated[1]) - 0.5, MAX_IDLE_SECONDS)
         self.status = status
         self.deadline = 0.0
         self.reusable = status != 101 and self._parser.should_keep_alive()

@@ -10,14 +10,15 @@ from multidict import CIMultiDict
 
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Response
-from ce_gateway.proxy.headers import HOP_BY_HOP, SESSION_TOKEN, Names, serialize
+from ce_gateway.proxy.headers import HOP_BY_HOP, REQUEST_ID, SESSION_TOKEN, Names, serialize
 from ce_gateway.proxy.http1.connection import Connection
 from ce_gateway.proxy.sides import UNCOUNTED, AppSide, Side, Wish
 from ce_gateway.routing.incoming import read_some
+from ce_gateway.runtime.ids import ID_PREFIX, next_serial
 
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 _STATUS_LINES = {code: f"HTTP/1.1 {code} {_PHRASES.get(code, '')}\r\n" for code in range(101, 1000)}
-_OURS = Names([*HOP_BY_HOP, "content-length", SESSION_TOKEN])
+_OURS = Names([*HOP_BY_HOP, "content-length", SESSION_TOKEN, REQUEST_ID])
 _ONE_WRITE = 64 << 10
 
 
@@ -34,6 +35,8 @@ class Incoming:
         "headers",
         "method",
         "peer",
+        "serial",
+        "stamps",
         "status",
         "target",
         "writes",
@@ -47,6 +50,8 @@ class Incoming:
         self.status = self.writes = 0
         self.ended = self._chunked = self._ends_by_close = self._invited = False
         self.counted = UNCOUNTED
+        self.serial = next_serial()
+        self.stamps: tuple[Callable[[CIMultiDict[str]], None], ...] = ()
 
     @property
     def closed(self) -> bool:
@@ -123,10 +128,9 @@ class Incoming:
         self._send([self._head(response, length, framing)])
 
     def switch(self, response: Response) -> None:
-        lines = serialize(response.headers, _OURS)
-        head = f"{_STATUS_LINES[101]}{lines}Connection: Upgrade\r\nUpgrade: websocket\r\n\r\n"
-        self._send([head.encode("utf-8", "surrogateescape")])
-        self.status, self.peer.reusable = 101, False
+        self.peer.reusable = True  # So that the head has no other word on the connection.
+        self._send([self._head(response, None, "Connection: Upgrade\r\nUpgrade: websocket\r\n")])
+        self.peer.reusable = False
 
     def write(self, parts: list[bytes]) -> None:
         size = sum(map(len, parts))
@@ -175,6 +179,7 @@ class Incoming:
 
         def taken(count: int) -> None:
             app.counted.value += count
+            app.heard_from_client()
             peer.body_left -= count
 
         if (source := self.socket) is not None and (sink := app.socket) is not None:
@@ -184,6 +189,8 @@ class Incoming:
 
     def _head(self, response: Response, length: int | None, framing: str) -> bytes:
         headers, peer = response.headers, self.peer
+        for stamp in self.stamps:
+            stamp(headers)
         if not peer.reusable:
             framing += "Connection: close\r\n"
         elif peer.message.version is not HttpVersion11:
@@ -191,7 +198,10 @@ class Incoming:
         if length is not None:
             framing += f"Content-Length: {length}\r\n"
         stated = headers.pop(CONTENT_LENGTH, None)
-        head = f"{_STATUS_LINES[response.status_code]}{serialize(headers, _OURS)}{framing}\r\n"
+        head = (
+            f"{_STATUS_LINES[response.status_code]}{serialize(headers, _OURS)}{framing}"
+            f"X-Request-Id: {ID_PREFIX}{self.serial}\r\n\r\n"
+        )
         if stated is not None:
             headers[CONTENT_LENGTH] = stated  # Hooks that follow may read it.
         encoded = head.encode("utf-8", "surrogateescape")

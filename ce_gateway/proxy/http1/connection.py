@@ -4,8 +4,9 @@ import asyncio
 import re
 import socket
 import struct
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol, cast
 
 from aiohttp import EMPTY_PAYLOAD, HttpVersion11, StreamReader, TCPConnector, web
 from aiohttp.abc import ResolveResult
@@ -14,14 +15,18 @@ from aiohttp.http import HttpRequestParser, RawRequestMessage, StreamWriter
 from aiohttp.http_exceptions import LineTooLong
 from aiohttp.http_parser import HttpRequestParserPy
 from aiohttp.web_protocol import MAX_MSG_QUEUE_SIZE, RequestPayloadError, _ErrInfo
+from multidict import CIMultiDictProxy
 
 from ce_gateway.errors import REFUSAL, Refusal
 from ce_gateway.flow import Response
-from ce_gateway.proxy.headers import Origin
+from ce_gateway.proxy.headers import REQUEST_ID, Origin
 from ce_gateway.proxy.http1.splice import Splicer
 from ce_gateway.proxy.http1.writes import Writes, close_soon
 from ce_gateway.proxy.sides import SENT, ClientSide, Side
 from ce_gateway.routing.incoming import parser_cause, read_some
+from ce_gateway.runtime.buffers import Buffers
+from ce_gateway.runtime.ids import next_serial, request_id
+from ce_gateway.runtime.logs import current_request
 
 MAX_LINE = 64 << 10
 MAX_HEADERS = 256
@@ -43,12 +48,36 @@ _OTHER_METHOD = re.compile(rb"(?!(?:GET|POST|PUT|HEAD|DELETE|PATCH|OPTIONS|PRI) 
 Route = Callable[[ClientSide], Awaitable[web.StreamResponse]]
 
 
+class Host(Protocol):
+    """The server, as its connections use it."""
+
+    route: Route
+    refuse: Callable[[Exception], web.Response]
+    new_side: Callable[["Connection"], ClientSide]
+    header_timeout: float
+    writes: Writes
+    splicer: Splicer
+    buffers: Buffers
+
+
+class _Request(web.BaseRequest):
+    """An answer that a handler streams itself gets what every other does."""
+
+    async def _prepare_hook(self, response: web.StreamResponse) -> None:
+        side = cast(Connection, self.protocol).side
+        for stamp in side.stamps:
+            stamp(response.headers)
+        response.headers[REQUEST_ID] = request_id(side.serial)
+
+
 class Connection(web.RequestHandler):
     """`side`, `message`, `body` and `reusable` are those of the request being served."""
 
     __slots__ = (
+        "_ahead",
         "_head_bytes",
         "_head_timer",
+        "_stalled",
         "_unsent",
         "_wrapped",
         "body",
@@ -69,9 +98,9 @@ class Connection(web.RequestHandler):
     side: ClientSide
     task: asyncio.Task[None]
 
-    def __init__(self, server: "Server") -> None:
+    def __init__(self, server: Host) -> None:
         super().__init__(
-            server,
+            cast(web.Server, server),
             loop=asyncio.get_running_loop(),
             access_log=None,  # type: ignore[arg-type]
             keepalive_timeout=IDLE_TIMEOUT,
@@ -80,7 +109,9 @@ class Connection(web.RequestHandler):
         )
         self.server = server
         self._head_timer: asyncio.TimerHandle | None = None
-        self._head_bytes = self.body_left = 0
+        self._ahead = self._head_bytes = self.body_left = 0
+        self._stalled = 0.0
+        self._next_keepalive_close_time = self._loop.time() + IDLE_TIMEOUT
         self._unsent = b""
         self._wrapped: web.BaseRequest | None = None
         self.body: StreamReader = EMPTY_PAYLOAD
@@ -108,16 +139,19 @@ class Connection(web.RequestHandler):
                 message, self.body = queue.popleft()
                 assert self._parser is not None
                 self._parser.message_consumed()
-                if self._buffer_paused and len(queue) <= self._msg_queue_resume_size:
-                    self._resume_reading_if_drained()
+                if not queue:
+                    self._ahead = 0
+                    if self._buffer_paused:
+                        self._resume_reading_if_drained()
                 self._wrapped = None
                 if isinstance(message, _ErrInfo):
                     self._refuse_head(_malformed(message.exc))
                     return
-                self.message = message
+                self.message = message if message.path[0] == "/" else _by_its_target(message)
                 # What follows a refused upgrade is not a request.
                 self.reusable = not message.should_close and not (self._upgraded and not queue)
                 self.side = side = new_side(self)
+                current_request.set(side.serial)
                 has_body = side.has_body
                 if has_body and "Expect" in message.headers and not self.body.is_eof():
                     # Unless it is invited, nobody knows whether the body will come.
@@ -148,10 +182,38 @@ class Connection(web.RequestHandler):
         """The request being served, as aiohttp's handlers know it."""
         if self._wrapped is None:
             writer = StreamWriter(self, self._loop)
-            self._wrapped = web.BaseRequest(
-                self.message, self.body, self, writer, self.task, self._loop
-            )
+            self._wrapped = _Request(self.message, self.body, self, writer, self.task, self._loop)
         return self._wrapped
+
+    @property
+    def buffers(self) -> Buffers:
+        return self.server.buffers
+
+    @contextmanager
+    def stalled(self) -> Iterator[None]:
+        self._stalled = self._loop.time()
+        try:
+            yield
+        finally:
+            self._stalled = 0.0
+
+    @property
+    def useless_since(self) -> float | None:
+        """None while it is being served. One that stalls a request counts as idle for longer."""
+        if self._stalled:
+            return self._stalled - IDLE_TIMEOUT
+        is_idle = self._waiter is not None and not self._messages
+        return self._next_keepalive_close_time - IDLE_TIMEOUT if is_idle else None
+
+    def shed(self) -> None:
+        if self._stalled:
+            self._abort()
+        self.force_close()
+
+    def _abort(self) -> None:
+        if self.transport is not None:
+            self.transport.abort()
+        self.force_close()
 
     def invite(self) -> None:
         """Answer `Expect: 100-continue`."""
@@ -178,6 +240,10 @@ class Connection(web.RequestHandler):
             response.headers["Date"] = rfc822_formatted_time()
             whole = Response(response.status, response.headers)
             self.side.whole(whole, response.body, len(response.body))
+            if self._paused:
+                with self.stalled(), self.buffers.holding(self._abort) as count:
+                    count(len(response.body))
+                    await self.drain()
         elif response is not SENT:
             if not self.reusable:
                 response.force_close()
@@ -188,9 +254,10 @@ class Connection(web.RequestHandler):
         await asyncio.sleep(0)  # Lets a cancelled reader of the body leave.
         # Closing on unread bytes would reset the connection before the client had the answer.
         try:
-            async with asyncio.timeout(LINGER_SECONDS):
-                while self.transport is not None and not self.body.is_eof():
-                    await read_some(self.body)
+            with self.stalled():
+                async with asyncio.timeout(LINGER_SECONDS):
+                    while self.transport is not None and not self.body.is_eof():
+                        await read_some(self.body)
         except (TimeoutError, Refusal):
             self.reusable = False
 
@@ -222,6 +289,8 @@ class Connection(web.RequestHandler):
             self._pass_body(data)
             return
         seen = self._request_count
+        newest = self._messages[-1][1] if self._messages else self.body
+        received = newest.total_bytes
         awaiting_head = data and not self._messages and (self._waiter is not None or not seen)
         if awaiting_head and data[:4] not in _USUAL_STARTS and not self._head_bytes:
             self._admit_any_method(data)
@@ -233,16 +302,24 @@ class Connection(web.RequestHandler):
             self.force_close()
             return
         if self._request_count != seen:
+            self._head_bytes = 0
             if self._head_timer is not None:
                 self._head_timer.cancel()
-                self._head_timer, self._head_bytes = None, 0
+                self._head_timer = None
             if not awaiting_head and not self.body.is_eof():
                 message = self._messages[-1][0]
                 if isinstance(message, _ErrInfo):
                     # aiohttp would leave the handler waiting for a body that cannot come.
                     self.body.set_exception(RequestPayloadError(message.message))
-        elif awaiting_head:
-            self._watch_partial_head(len(data))
+        elif newest.total_bytes != received:
+            self._head_bytes = 0
+        elif data and not self._upgraded:
+            self._watch_overhead(len(data), awaiting_head=bool(awaiting_head))
+        if not awaiting_head and self._messages:
+            # Requests that wait their turn get one head's worth of memory between them.
+            self._ahead += len(data)
+            if self._ahead > MAX_HEAD and not self._buffer_paused:
+                self._pause_reading_for_buffer()
 
     def fed_by(self, feeder: Side | None) -> None:
         self.feeder = feeder
@@ -313,13 +390,19 @@ class Connection(web.RequestHandler):
             **_LIMITS,
         )
 
-    def _watch_partial_head(self, size: int) -> None:
+    def _watch_overhead(self, size: int, awaiting_head: bool) -> None:
+        """Bytes that made no request and no body: a head, trailers or a chunk's extension."""
         self._head_bytes += size
         if self._head_bytes > MAX_HEAD:
-            self._refuse_head(
-                Refusal(431, "the headers exceed 256 KiB", reason="headers_too_large")
-            )
-        elif self._head_timer is None:
+            self._pause_reading_for_buffer()
+            self._close = True  # aiohttp parses no more.
+            error = _ErrInfo(431, LineTooLong(b"", MAX_HEAD), "the headers exceed 256 KiB")
+            if not self._messages and not self.body.is_eof():
+                self.body.set_exception(RequestPayloadError(error.message))
+            self._messages.append((error, EMPTY_PAYLOAD))
+            if self._waiter is not None and not self._waiter.done():
+                self._waiter.set_result(None)
+        elif awaiting_head and self._head_timer is None:
             limit = self.server.header_timeout
             late = Refusal(408, f"the headers took over {limit:g} s", reason="header_timeout")
             self._head_timer = self._loop.call_later(limit, self._refuse_head, late)
@@ -327,64 +410,17 @@ class Connection(web.RequestHandler):
     def _refuse_head(self, refusal: Refusal) -> None:
         self._flush()
         if self.transport is not None:
+            current_request.set(serial := next_serial())
             response = self.server.refuse(refusal)
             assert isinstance(response.body, bytes)
             head = (
                 f"HTTP/1.1 {response.status} {response.reason}\r\nConnection: close\r\n"
+                f"{REQUEST_ID}: {request_id(serial)}\r\n"
                 f"{REFUSAL}: {response.headers[REFUSAL]}\r\n"
                 f"Content-Type: application/json\r\nContent-Length: {len(response.body)}\r\n\r\n"
             )
             self.transport.write(head.encode() + response.body)
             self.force_close()
-
-
-class Server(web.Server):
-    def __init__(
-        self,
-        route: Route,
-        refuse: Callable[[Exception], web.Response],
-        header_timeout: float,
-        writes: Writes,
-        splicer: Splicer,
-        new_side: Callable[[Connection], ClientSide],
-    ) -> None:
-        super().__init__(self._unused, handler_cancellation=True)
-        self.route = route
-        self.writes = writes
-        self.splicer = splicer
-        self.new_side = new_side
-        self.refuse = refuse
-        self.header_timeout = header_timeout
-
-    @staticmethod
-    async def _unused(request: web.BaseRequest) -> web.StreamResponse:
-        raise AssertionError("Connection.start calls the route itself")
-
-    def __call__(self) -> Connection:
-        return Connection(self)
-
-    @property
-    def size(self) -> int:
-        return len(self._connections)
-
-    def shed(self, count: int) -> int:
-        """Close up to `count` idle connections, oldest first, and return how many more to close."""
-        for client in self.connections:
-            if count > 0 and client._waiter is not None:
-                client.force_close()
-                count -= 1
-        return count
-
-    async def close(self) -> None:
-        """Cancel what is still running and drop every connection."""
-        clients = self.connections
-        tasks = [client._task_handler for client in clients if client._task_handler]
-        for task in tasks:
-            task.cancel()
-        if tasks:
-            await asyncio.wait(tasks, timeout=1)
-        for client in clients:
-            client.force_close()
 
 
 class ResolvingConnector(TCPConnector):
@@ -400,6 +436,16 @@ class ResolvingConnector(TCPConnector):
         return await self.resolve(host, port)
 
 
+def _by_its_target(message: RawRequestMessage) -> RawRequestMessage:
+    """An absolute target's authority outranks the Host header."""
+    found = re.match(r"(?i:https?)://([^/?#]*)", message.path)
+    if found is None:
+        return message
+    headers = message.headers.copy()
+    headers["Host"] = found[1]
+    return message._replace(headers=CIMultiDictProxy(headers))
+
+
 def _is_plain(response: web.Response) -> bool:
     """Whether aiohttp would add nothing to it but a date and its framing."""
     changed = response.prepared or response._cookies or response.compression
@@ -409,6 +455,6 @@ def _is_plain(response: web.Response) -> bool:
 def _malformed(error: BaseException) -> Refusal:
     message = getattr(error, "message", "")
     if isinstance(error, LineTooLong) or "Too many headers" in message:
-        text = f"a request has at most {MAX_HEADERS} headers, and 64 KiB in a line"
+        text = f"a request has at most {MAX_HEADERS} headers, 64 KiB in a line and 256 KiB in all"
         return Refusal(431, text, reason="headers_too_large")
     return Refusal(400, f"malformed request: {parser_cause(message)}", reason="bad_framing")

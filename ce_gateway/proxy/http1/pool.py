@@ -6,6 +6,7 @@ import logging
 import ssl
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter
 
 from ce_gateway.addresses.target import Target
@@ -20,9 +21,8 @@ from ce_gateway.runtime.logs import Warnings
 log = logging.getLogger(__name__)
 
 CONNECT_TIMEOUT = 10.0
-# Under gunicorn's 2 s, the shortest keep-alive in common use, so that we close first.
-MAX_IDLE_SECONDS = 1.5
 MAX_IDLE_PER_TARGET = 1024
+_SILENT = "did not answer within proxy.response_header_timeout"
 
 
 class Pool:
@@ -45,7 +45,7 @@ class Pool:
         idle = self._idle[target.key]
         while idle:
             upstream = idle.pop()
-            if upstream.reusable and now - upstream.idle_since < MAX_IDLE_SECONDS:
+            if upstream.reusable and now - upstream.idle_since < upstream.keep_for:
                 return upstream
             upstream.transport.abort()
         return None
@@ -53,6 +53,8 @@ class Pool:
     async def connect(self, target: Target) -> Upstream:
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT * (2 if target.tls else 1)):
+                if target.socket:
+                    return await self._dial(target, "")
                 *others, last = await self._guard.permitted(
                     target.purpose, target.host, target.port
                 )
@@ -70,7 +72,9 @@ class Pool:
             if error.errno in (errno.EMFILE, errno.ENFILE):
                 raise Refusal(503, "too many open streams", reason="too_many_streams") from None
             cause = error.strerror or "no answer in time"
-            self._warnings.warn(f"cannot reach {target.authority}: {cause}; is the app running?")
+            self._warnings.warn(
+                f"cannot reach {target.socket or target.authority}: {cause}; is the app running?"
+            )
             raise UpstreamFailed("unreachable", "the app cannot be reached") from None
 
     def give_back(self, upstream: Upstream) -> None:
@@ -88,25 +92,28 @@ class Pool:
         """Close idle connections and time out silent apps: cheaper than a timer per request."""
         now = perf_counter()
         for key, idle in list(self._idle.items()):
-            while idle and now - idle[0].idle_since >= MAX_IDLE_SECONDS:
+            while idle and now - idle[0].idle_since >= idle[0].keep_for:
                 idle.pop(0).transport.abort()
             if not idle:
                 del self._idle[key]
         for upstream in [each for each in self._connections if 0 < each.deadline <= now]:
-            upstream.fail(UpstreamFailed("timeout", "the app sent no response headers in time"))
+            where = upstream.key.rpartition(" ")[2]
+            self._warnings.warn(f"{where} {_SILENT}; raise it if the app needs longer")
+            upstream.fail(UpstreamFailed("timeout", f"the app {_SILENT}"))
 
     def close(self) -> None:
         for upstream in list(self._connections):
             upstream.transport.abort()
 
     async def _dial(self, target: Target, ip: str) -> Upstream:
-        _, upstream = await asyncio.get_running_loop().create_connection(
-            lambda: Upstream(self, target.key),
-            ip,
-            target.port,
-            ssl=self._tls() if target.tls else None,
-            server_hostname=target.host if target.tls else None,
-        )
+        loop, protocol = asyncio.get_running_loop(), partial(Upstream, self, target.key)
+        if target.socket:
+            _, upstream = await loop.create_unix_connection(protocol, target.socket)
+        else:
+            tls, name = (self._tls(), target.host) if target.tls else (None, None)
+            _, upstream = await loop.create_connection(
+                protocol, ip, target.port, ssl=tls, server_hostname=name
+            )
         if upstream.transport.is_closing():
             raise ConnectionResetError
         self._connections.add(upstream)

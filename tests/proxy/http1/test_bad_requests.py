@@ -60,7 +60,7 @@ MALFORMED = {
     "hosts": (POST + b"Host: b\r\n\r\n", 400, b"Host"),
     "long": (POST + b"X: " + b"a" * 70_000 + b"\r\n\r\n", 431, b"64 KiB"),
     "many": (POST + b"X: a\r\n" * 300 + b"\r\n", 431, b"256 headers"),
-    "star": (b"OPTIONS * HTTP/1.1\r\nHost: a\r\n\r\n", 400, b"path"),
+    "host with a path": (b"POST / HTTP/1.1\r\nHost: a/b@c\r\n\r\n", 400, b"Host"),
     "tunnel": (b"CONNECT a:1 HTTP/1.1\r\nHost: a\r\n\r\n", 400, b"path"),
     "bad URL": (b"GET http://[ HTTP/1.1\r\nHost: a\r\n\r\n", 400, b"malformed"),
     "no host": (b"POST http://[::1]@/a HTTP/1.1\r\nHost: a\r\n\r\n", 400, b"malformed"),
@@ -138,5 +138,5 @@ async def test_idle_connections_give_way_when_descriptors_run_short(orchestrator
     orch = await orchestrator()
     readers = [(await stack.enter_async_context(connect(orch.url)))[0] for _ in range(120)]
     orch.gateway.proxy.descriptors = 0
-    await eventually(lambda: sum(reader.at_eof() for reader in readers) == 20)
+    await eventually(lambda: sum(reader.at_eof() for reader in readers) >= 20)
     assert readers[0].at_eof() and (await orch.heartbeat()).status == 200

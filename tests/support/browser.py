@@ -1,0 +1,44 @@
+"""Debian's Chromium, and programs in the apps' own environment."""
+
+import asyncio
+import json
+import os
+from contextlib import asynccontextmanager, suppress
+
+from tests.support.programs import ROOT, TOOLS, need
+
+QUIET = {
+    "GRADIO_ANALYTICS_ENABLED": "False",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_OFFLINE": "1",
+    "PYTHONPATH": str(ROOT / "tests" / "support" / "pages"),
+    "PYTHONDONTWRITEBYTECODE": "",
+}
+
+
+@asynccontextmanager
+async def running(*arguments, env=None, **options):
+    python = need("python3", TOOLS / "apps" / "bin", only_there=True)
+    process = await asyncio.create_subprocess_exec(
+        python, *map(str, arguments), env=os.environ | QUIET | (env or {}), **options
+    )
+    try:
+        yield process
+    finally:
+        with suppress(ProcessLookupError):
+            process.terminate()
+        await process.wait()
+
+
+async def script(file, *arguments):
+    """Run it to its end, and return the JSON that it prints."""
+    pipe = asyncio.subprocess.PIPE
+    async with running(file, *arguments, stdout=pipe, stderr=pipe) as process:
+        out, errors = await process.communicate()
+    assert process.returncode == 0, errors.decode()[-3000:]
+    return json.loads(out)
+
+
+async def in_browser(file, *arguments):
+    need("chromium")
+    return await script(file, *arguments)

@@ -1,0 +1,21 @@
+"""For scripts that run in the apps' environment: a page that can reach loopback alone."""
+
+import shutil
+from contextlib import contextmanager
+
+from playwright.sync_api import sync_playwright
+
+FLAGS = [
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost",
+    "--disable-background-networking",
+    "--no-proxy-server",
+]
+
+
+@contextmanager
+def new_page(**options):
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=FLAGS)
+        page = browser.new_context(**options).new_page()
+        page.set_default_timeout(60_000)
+        yield page
