@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import create_model
 from yarl import URL
@@ -17,14 +17,34 @@ from ce_gateway.settings.core import CoreSettings, PluginSettings
 S = TypeVar("S", bound=Section)
 
 
+class Origin(NamedTuple):
+    """The arguments of `load_config`."""
+
+    file: Path | None
+    overrides: Mapping[str, Any]
+    plugins: tuple[object, ...]
+
+
 @dataclass(frozen=True)
 class Config:
     core: CoreSettings
     plugins: Plugins
+    origin: Origin
+    #: Sections of plugin files that a reload has replaced. Open flows may still run that code.
+    former: tuple[Section, ...] = ()
+
+    def read_again(self) -> "Config":
+        """As its files are now. Raises `ConfigError`."""
+        return _load(self.origin, False, self.plugins)
+
+    def plugin_paths(self) -> list[Path]:
+        given = (Path(each) for each in self.origin.plugins if isinstance(each, str | Path))
+        return [*given, *self.core.plugins.paths]
 
     def section(self, model: type[S]) -> S | None:
         """The section declared with `model`, or None if the operator wrote none."""
-        return next((value for _, value in self.core if isinstance(value, model)), None)
+        values = (*vars(self.core).values(), *self.former)
+        return next((value for value in values if isinstance(value, model)), None)
 
     def has_hook(self, name: str) -> bool:
         """Whether a plugin implements it, apart from objects that are registered in `startup`."""
@@ -61,17 +81,21 @@ def load_config(
     `overrides` has the file's shape and wins over it. `plugins` are paths, modules or objects.
     An `onlooker` runs no gateway and may lack its plugins, so it passes over their sections.
     """
+    return _load(Origin(file, overrides or {}, tuple(plugins)), onlooker, None)
+
+
+def _load(origin: Origin, onlooker: bool, earlier: Plugins | None) -> Config:
+    file, overrides, extra = origin
     base = file.absolute().parent if file else Path.cwd()
     written = sources.read(file) if file else {}
-    overrides = overrides or {}
 
     early = sources.merged(written, sources.environment(CoreSettings, strict=False), overrides)
     wanted = sources.validated(PluginSettings, early.get("plugins", {}), base, "plugins")
-    extra = list(plugins)
     loaded = Plugins(
         [*(Path(each) for each in extra if isinstance(each, str | Path)), *wanted.paths],
         wanted.disable,
         [each for each in extra if not isinstance(each, str | Path)],
+        earlier,
     )
 
     model = _with_sections(loaded)
@@ -83,7 +107,7 @@ def load_config(
     values = sources.merged(written, sources.environment(model, strict=not onlooker), overrides)
     if "sidecar" in values:
         values.setdefault("orchestrator", {})
-    config = Config(sources.validated(model, values, base), loaded)
+    config = Config(sources.validated(model, values, base), loaded, origin)
     if not onlooker:
         _refuse_shared_ports(config)
         loaded.call("check_settings", config)

@@ -110,6 +110,8 @@ class Flow(_Record):
     metadata: dict[str, Any] = msgspec.field(default_factory=dict)
     #: What a paid call is charged, in 10^-18 USD, once it has ended.
     charge_usd: int | None = None
+    #: The time in each plugin's hooks so far, by the plugin's name.
+    plugin_seconds: dict[str, float] = msgspec.field(default_factory=dict)
 
     @property
     def id(self) -> str:

@@ -3,7 +3,7 @@
 import asyncio
 import fcntl
 import os
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from contextlib import AsyncExitStack, suppress
 from fractions import Fraction
 from functools import cache, cached_property, partial
@@ -18,8 +18,7 @@ from ce_gateway.config import Config, load_config
 from ce_gateway.errors import ConfigError, DataDirInUse
 from ce_gateway.metrics import Metrics
 from ce_gateway.money import Terms
-from ce_gateway.plugins.dispatch import Dispatcher, Implementation
-from ce_gateway.plugins.loader import describe
+from ce_gateway.plugins.dispatch import Dispatcher, Hooks, Implementation
 from ce_gateway.proxy.destinations import Guard
 from ce_gateway.proxy.front import Front
 from ce_gateway.proxy.http1.connection import ResolvingConnector, Route
@@ -27,15 +26,18 @@ from ce_gateway.proxy.http1.pool import Pool
 from ce_gateway.proxy.http1.server import Server
 from ce_gateway.proxy.http1.splice import Splicer
 from ce_gateway.proxy.http1.writes import Writes
-from ce_gateway.proxy.shared import SPARE_DESCRIPTORS, Proxy
+from ce_gateway.proxy.shared import RELOADED, SPARE_DESCRIPTORS, Proxy
+from ce_gateway.proxy.sides import ClientSide
+from ce_gateway.reloading.reloader import Commit, Outcome, Prepare, Reloader
+from ce_gateway.reloading.running import Running
 from ce_gateway.routing import Router
 from ce_gateway.routing.json_bodies import limit_recursion
 from ce_gateway.runtime.buffers import Buffers
 from ce_gateway.runtime.clock import Clock
 from ce_gateway.runtime.listeners import Listeners
 from ce_gateway.runtime.logs import without_secrets
-from ce_gateway.runtime.scope import Moment, Scope, current_scope, undo_with_scope
-from ce_gateway.runtime.tasks import Work
+from ce_gateway.runtime.scope import Moment, Scope, undo_with_scope
+from ce_gateway.runtime.tasks import Work, shielded
 from ce_gateway.settings import Listener
 from ce_gateway.store import Store, StoreUnavailable, Transaction
 from ce_gateway.store.local import FILE, LocalStore
@@ -84,21 +86,17 @@ class Gateway:
     replicas: Replicas
 
     def __init__(self, config: Config) -> None:
-        self.config = config
         self.metrics = Metrics()
         self.clock = Clock()
         self.orchestrator: OrchestratorView | None = None
         #: The admin listener's routes that need its token. Their paths start with /api/.
         self.admin_api: Router | None = None
+        #: Those that need none, such as pages.
+        self.admin_pages: Router | None = None
         self._dispatcher = Dispatcher(config.plugins.specs, self.metrics)
         self.hooks = self._dispatcher.live
-        self._own = Scope("")
-        self._scopes = {name: Scope(name) for name in config.plugins.origins}
-        #: In the order of their start. They close in the opposite one.
-        self._started = [self._own]
-        for name, scope in self._scopes.items():
-            with scope.entered():
-                scope.on_undo(self._dispatcher.add(config.plugins.found_in(name)))
+        self._plugins = Running(self, config, self._dispatcher)
+        self.reloader = Reloader(self._plugins)
         self._guard = Guard(self.hooks)
         self._tls = cache(config.core.proxy.client_tls)
         self._pool = Pool(self._guard, self._tls, Writes(), Splicer())
@@ -109,8 +107,13 @@ class Gateway:
         self.urls = self._listeners.urls
         self.addresses = self._listeners.addresses
         self._checks: dict[str, Callable[[], str | None]] = {}
-        self._before_serving, self._on_reload, self._on_drained = Moment(), Moment(), Moment()
+        self._on_reload, self._on_drained = Moment(), Moment()
         self._locks = AsyncExitStack()
+
+    @property
+    def config(self) -> Config:
+        """The settings in effect. A reload replaces it."""
+        return self._plugins.callers_config
 
     @cached_property
     def data_dir(self) -> Path:
@@ -131,12 +134,12 @@ class Gateway:
 
     def register(self, plugin: object) -> None:
         """In `startup`: add the `@hookimpl` methods of an object, under the caller's name."""
-        scope = self._scope
-        scope.on_undo(self._dispatcher.add(self.config.plugins.found_in(scope.plugin, plugin)))
+        self._plugins.register(plugin)
 
     def router(self, role: str, **options: Any) -> Router:
         """A new API. Options: `errors`, `body` and `limit`; see `Router`."""
-        return Router(role, self.metrics, self.config.core.log.access, **options)
+        recent = None if role == "admin" else self.proxy.recent
+        return Router(role, self.metrics, self.config.core.log.access, recent=recent, **options)
 
     def front(self, router: Router, ignored: Iterable[str] = ()) -> Front:
         """A way onto the data path, for a listener that proxies."""
@@ -161,14 +164,24 @@ class Gateway:
 
     def bind(self, role: str, settings: Listener) -> str:
         """`listen` in two steps, for the core's proxies. They need no aiohttp request object."""
+        if self._plugins.is_starting_anew:
+            raise ConfigError(f'the new listener "{role}" needs a restart')
+        self._scope.listens = True
         url = self._listeners.bind(role, settings, self.replicas.queues_clients)
         self.on_close(partial(self._listeners.close, role))
         return url
 
     def serve(self, role: str, route: Route, router: Router) -> None:
         patience, pool = self.config.core.proxy.request_header_timeout, self._pool
+        proxy, blocks = self.proxy, self.proxy.blocks
+
+        def screened(client: ClientSide) -> Awaitable[web.StreamResponse]:
+            if blocks.lengths:
+                proxy.require_unblocked(client)
+            return route(client)
+
         server = Server(
-            route,
+            route if role == "admin" else screened,
             router.reject,
             patience,
             pool.writes,
@@ -206,7 +219,7 @@ class Gateway:
     def readiness(self, name: str, check: Callable[[], str | None]) -> None:
         """`check` says what is wrong with a dependency, or returns None. It must not wait."""
         self._checks[name] = check
-        undo_with_scope(lambda: self._checks.pop(name, None))
+        undo_with_scope(lambda: self._checks.get(name) is check and self._checks.pop(name))
 
     def on_close(self, close: Callable[[], Awaitable[object]]) -> None:
         """Run at shutdown, after requests and tasks have ended, last added first."""
@@ -214,9 +227,14 @@ class Gateway:
 
     def before_serving(self, work: Work) -> None:
         """Run once every plugin has started."""
-        self._before_serving.add(self._scope, work)
+        self._plugins.before_serving.add(self._scope, work)
+
+    def reloads(self, settings: Collection[str], prepare: Prepare) -> None:
+        """Have each reload apply these settings, such as `edge.routes`, through `prepare`."""
+        self.reloader.add(settings, prepare)
 
     def on_reload(self, work: Work) -> None:
+        """Run after each reload that succeeds."""
         self._on_reload.add(self._scope, work)
 
     def on_drained(self, work: Work) -> None:
@@ -225,7 +243,7 @@ class Gateway:
 
     async def close_plugin(self, name: str) -> None:
         """Take away all that a plugin has added. Open flows keep its hooks."""
-        scope = self._scopes.pop(name)
+        scope = self._plugins.scopes.pop(name)
         scope.withdraw()
         await scope.close()
 
@@ -254,12 +272,11 @@ class Gateway:
 
     async def __aexit__(self, *exception: object) -> None:
         await self._listeners.close_all()
-        await asyncio.gather(*(scope.tasks.stop() for scope in self._started))
+        await self._plugins.stop_tasks()
         await self._dispatcher.flush(2)
         self._pool.close()
-        async with self._locks, AsyncExitStack() as scopes:
-            for scope in self._started:
-                scopes.push_async_callback(scope.close)
+        async with self._locks:
+            await self._plugins.close()
 
     async def drain(self) -> None:
         """Refuse new work and wait for what is under way, up to `shutdown_timeout`."""
@@ -270,49 +287,56 @@ class Gateway:
                     await asyncio.sleep(0.02)
         await self._on_drained.run()
 
-    async def reload(self) -> None:
-        await self._on_reload.run()
+    async def reload(self) -> Outcome:
+        """Read the configuration and the plugin files again. A fault is in the result."""
+        if not (outcome := await shielded(self.reloader.reload())).error:
+            await self._on_reload.run()
+        return outcome
+
+    def implementations(self) -> list[Implementation]:
+        return self._dispatcher.implementations
 
     @property
     def _scope(self) -> Scope:
-        scope = current_scope.get()
-        # One gateway may be started from a task of another.
-        return scope if scope is not None and self._scopes.get(scope.plugin) is scope else self._own
+        return self._plugins.scope
 
     async def _start(self) -> None:
         await self._open_store()
         self.replicas = (Cluster if self.store.shared else Replicas)(self.store, self.clock)
         await self.replicas.start()
+        await self.proxy.blocks.follow(self.store)
         self.readiness("store", lambda: self.store.fault)
         self.readiness("gateway", lambda: "shutting down" if self.proxy.draining else None)
         for plugin in self.hooks.startup.implementations:
-            await self._call_at_startup(plugin)
+            await self._plugins.call_at_startup(plugin)
         if not self.urls.keys() - {"admin"}:
             raise ConfigError(NOTHING_TO_RUN)
         for address in self.addresses.values():
             await self.protect(*address)
         await self.replicas.join()
         self.on_close(self.replicas.leave)
-        await self._before_serving.run()
+        await self._plugins.before_serving.run()
         self.every(1, self.replicas.keep_time)
         self.every(0.25, self._sweep_connections)
         self.every(1, self._fold_metrics)
-        for rail in self.hooks.settle.implementations:
-            settle = partial(rail.call, limit=None)
-            self._enlist(rail.plugin).tasks.every(self.config.core.settle_interval, settle, False)
+        self.every(1, self.proxy.recent.renew_allowance)
+        self.every(1, self._listeners.refresh_certificates)
+        self.every(1, self._plugins.close_unused)
+        self.reloads((*RELOADED, "proxy.max_buffered_total"), self._prepare_proxy)
         limit_recursion()
         await self._listeners.serve()
-        for scope in self._started:
-            scope.tasks.start()
+        self._plugins.start_tasks()
 
-    def _enlist(self, plugin: str) -> Scope:
-        if (scope := self._scopes[plugin]) not in self._started:
-            self._started.append(scope)
-        return scope
+    def _prepare_proxy(self, config: Config, hooks: Hooks) -> Commit:
+        def commit() -> None:
+            self.proxy.configure(config.core)
+            self._buffers.limit = config.core.proxy.max_buffered_total
+
+        return commit
 
     async def _open_store(self) -> None:
         for plugin in self.hooks.open_store.implementations:
-            if (store := await self._call_at_startup(plugin)) is not None:
+            if (store := await self._plugins.call_at_startup(plugin)) is not None:
                 self.store = store
                 self.on_close(store.close)
                 return
@@ -322,17 +346,6 @@ class Gateway:
         core = self.config.core
         if (core.orchestrator and not core.sidecar) or (core.data_dir / FILE).exists():
             await local.open()
-
-    async def _call_at_startup(self, plugin: Implementation) -> Any:
-        try:
-            with self._enlist(plugin.plugin).entered():
-                result = plugin.function(self)
-                return await result if isinstance(result, Awaitable) else result
-        except (ConfigError, StoreUnavailable):
-            raise
-        except Exception as error:
-            text = f'plugin "{plugin.plugin}" failed in {plugin.hook}: {describe(error)}'
-            raise ConfigError(text) from error
 
     async def _sweep_connections(self) -> None:
         self._pool.sweep()

@@ -185,6 +185,14 @@ def takes_payments(config: Config) -> bool | None:
 
 
 @hookspec
+def restarts_on_reload() -> bool | None:
+    """True if a reload may apply a change to this plugin's section by running its `startup` again.
+
+    A plugin that is a file does so unless it returns False.
+    """
+
+
+@hookspec
 def check_settings(config: Config) -> None:
     """Every section is valid by itself. Raise `ConfigError` if they do not fit together."""
 

@@ -13,6 +13,10 @@ from tests.support.orchestrator import BOOTSTRAP, Orchestrator
 from tests.support.process import GatewayProcess
 
 
+def pytest_addoption(parser):
+    parser.addoption("--reloads", type=int, default=50, help="How many to make under load.")
+
+
 def pytest_asyncio_loop_factories():
     return {"uvloop": uvloop.new_event_loop}
 

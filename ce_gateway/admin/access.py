@@ -7,9 +7,10 @@ from aiohttp import web
 
 from ce_gateway.addresses.hosts import is_ours, same_authority
 from ce_gateway.errors import ConfigError, Refusal
+from ce_gateway.runtime import passes
 from ce_gateway.runtime.ids import same_secret
 from ce_gateway.settings import read_text, write_secret
-from ce_gateway.settings.core import ADMIN_TOKEN_FILE, AdminSettings, CoreSettings
+from ce_gateway.settings.core import ADMIN_TOKEN_FILE, CoreSettings
 
 log = logging.getLogger(__name__)
 
@@ -17,9 +18,9 @@ log = logging.getLogger(__name__)
 class Access:
     """It takes no lock on `data_dir`, which roles that keep nothing else may share."""
 
-    def __init__(self, core: CoreSettings, settings: AdminSettings) -> None:
+    def __init__(self, core: CoreSettings) -> None:
         # Elsewhere, scrapers use names that we cannot know.
-        self._names = core.host_names() if settings.listen.is_loopback else {"*"}
+        self._names = core.host_names() if core.admin and core.admin.listen.is_loopback else {"*"}
         self._token, file = "", core.data_dir / ADMIN_TOKEN_FILE
         try:
             if not file.exists():
@@ -46,6 +47,8 @@ class Access:
 
     def require(self, request: web.BaseRequest) -> None:
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not same_secret(token.strip(), self._token):
+        token = token.strip()
+        is_right = same_secret(token, self._token) or passes.is_valid(token, self._token)
+        if scheme.lower() != "bearer" or not is_right:
             text = f'send "Authorization: Bearer" and the token in data_dir/{ADMIN_TOKEN_FILE}'
             raise Refusal(401, text, reason="admin_token", headers={"WWW-Authenticate": "Bearer"})

@@ -2,19 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fractions import Fraction
 from typing import get_args
 
 from aiohttp import web
 
 from ce_gateway.errors import Refusal
 from ce_gateway.gateway import Gateway
+from ce_gateway.money import decimal_text
 from ce_gateway.payments import reports
 from ce_gateway.payments.earnings import Kind
 from ce_gateway.payments.reports import Selection
-from ce_gateway.routing import Router, json_response
-from ce_gateway.settings import suggestion
+from ce_gateway.payments.spreadsheets import spreadsheet
+from ce_gateway.routing import Router, json_response, pages
 
-MAX_LIMIT = 1000
 MAX_ROWS = 5000
 _SELECTORS = ("since", "until", "rail", "app", "payer")
 
@@ -23,28 +24,56 @@ class Accounts:
     def __init__(self, gateway: Gateway, api: Router) -> None:
         self._gateway = gateway
         api.add("GET", "/api/earnings", self.earnings)
+        api.add("GET", "/api/earnings.csv", self.earnings_csv)
         api.add("GET", "/api/charges", self.charges)
 
     async def earnings(self, request: web.BaseRequest) -> web.Response:
         gateway, store, query = self._gateway, self._gateway.store, request.query
         with _bad_query():
             selection = _selection(request, "by", "next")
-            by, start = reports.headings(query.get("by", "day")), _number(request, "next", 0, 10**9)
+            by, start = reports.headings(query.get("by", "day")), pages.number(request, "next", 0)
         rows = await reports.totals(store, by, selection)
         unsettled = await reports.unsettled(gateway.hooks, gateway.config, store)
+        rails = await reports.summary(store, selection, unsettled)
         more = start + MAX_ROWS < len(rows)
         return json_response(
             {
                 "rows": rows[start : start + MAX_ROWS],
                 "next": str(start + MAX_ROWS) if more else None,
-                "rails": await reports.summary(store, selection, unsettled),
+                "rails": rails,
+                "rails_usd": [await self._in_usd(each) for each in rails],
             }
         )
+
+    async def earnings_csv(self, request: web.BaseRequest) -> web.StreamResponse:
+        """Totals with `by`, and otherwise every charge."""
+        with _bad_query():
+            selection, store = _selection(request, "by"), self._gateway.store
+            by = reports.headings(request.query["by"]) if request.query.get("by") else ()
+        headers = {"Content-Type": "text/csv; charset=utf-8", "Cache-Control": "no-store"}
+        response = web.StreamResponse(headers=headers)
+        async for text in spreadsheet(store, by, selection):
+            await response.prepare(request)
+            await response.write(text.encode())
+        return response
+
+    async def _in_usd(self, rail: dict[str, str]) -> dict[str, str | None]:
+        """Earnings are at their quoted prices; the rest is at today's rate, if that is known."""
+        try:
+            rate = await self._gateway.hooks.rail_rate.first(rail=rail["rail"])
+        except Refusal:
+            rate = None
+        usd: dict[str, str | None] = {"rail": rail["rail"], "earned": rail["earned_usd"]}
+        for name in ("owed", "awaiting_settlement", "received", "costs"):
+            amount = int(rail[name])
+            text = decimal_text(abs(amount) / Fraction(rate), 18) if rate else None
+            usd[name] = text and "-" * (amount < 0) + text
+        return usd
 
     async def charges(self, request: web.BaseRequest) -> web.Response:
         with _bad_query():
             selection = _selection(request, "kind", "limit", "next")
-            limit = max(_number(request, "limit", 100, MAX_LIMIT), 1)
+            limit = pages.limit_of(request)
             if (kind := request.query.get("kind", "charge")) not in (*get_args(Kind), "all"):
                 raise ValueError(f"kind must be {', '.join(get_args(Kind))} or all")
         after, store = request.query.get("next", ""), self._gateway.store
@@ -53,17 +82,8 @@ class Accounts:
 
 
 def _selection(request: web.BaseRequest, *others: str) -> Selection:
-    known = (*_SELECTORS, *others)
-    for name in request.query.keys() - known:
-        raise ValueError(f'unknown parameter "{name}"{suggestion(name, known)}')
+    pages.require_known(request, *_SELECTORS, *others)
     return Selection.parse(**{name: request.query.get(name, "") for name in _SELECTORS})
-
-
-def _number(request: web.BaseRequest, name: str, default: int, most: int) -> int:
-    text = request.query.get(name) or str(default)
-    if not (text.isascii() and text.isdecimal() and len(text) < 12 and int(text) <= most):
-        raise ValueError(f"{name} must be a whole number, up to {most}")
-    return int(text)
 
 
 @contextmanager
@@ -71,4 +91,4 @@ def _bad_query() -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise Refusal(400, str(error), reason="bad_query") from None
+        raise pages.bad_query(str(error)) from None

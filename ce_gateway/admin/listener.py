@@ -1,12 +1,16 @@
 """The routes that need no login, and the way to those that do."""
 
 import asyncio
+from functools import partial
 from importlib.metadata import version
 
 from aiohttp import web
 
 from ce_gateway.admin.access import Access
 from ce_gateway.admin.accounts import Accounts
+from ce_gateway.admin.changes import Changes
+from ce_gateway.admin.flows import Flows
+from ce_gateway.admin.traffic import Traffic
 from ce_gateway.gateway import Gateway
 from ce_gateway.routing import json_response
 from ce_gateway.settings.core import AdminSettings
@@ -21,9 +25,14 @@ class Admin:
         router = gateway.router("admin", limit=64)
         for route in (self.healthz, self.readyz, self.metrics, self.status):
             router.add("GET", f"/{route.__name__}", route)
-        self._open_routes, self._access = router, Access(gateway.config.core, settings)
+        gateway.admin_pages = self._open_routes = router
+        self._access = Access(gateway.config.core)
+        gateway.reloads((), lambda new, _: partial(setattr, self, "_access", Access(new.core)))
         gateway.admin_api = self._api = gateway.router("admin", limit=64)
         Accounts(gateway, self._api)
+        Changes(gateway, self._api)
+        Flows(self._api, gateway.proxy.recent)
+        Traffic(gateway, self._api)
         gateway.listen("admin", settings, self._route, router)
         metrics = gateway.metrics
         metrics.gauge("build_info", "Always 1.", ("version",)).labels(self._version).value = 1

@@ -11,7 +11,7 @@ from ce_gateway.config import Config
 from ce_gateway.errors import ConfigError
 from ce_gateway.payments import reports
 from ce_gateway.payments.reports import Selection
-from ce_gateway.payments.spreadsheets import csv_lines
+from ce_gateway.payments.spreadsheets import spreadsheet
 from ce_gateway.store import Store
 from ce_gateway.store.local import FILE
 
@@ -25,10 +25,14 @@ async def report(config: Config, by: tuple[str, ...], selection: Selection, form
         store, folder = gateway.store, config.core.data_dir
         if not store.shared and not (folder / FILE).exists():
             raise ConfigError(f"{folder} has no accounts; give the gateway's --config")
+        if form == "csv":
+            async for text in spreadsheet(store, by, selection):
+                click.echo(text, nl=False)
+            return None
         unsettled = await reports.unsettled(gateway.hooks, config, store)
         rails = await reports.summary(store, selection, unsettled)
         if not by and form != "table":
-            return await _all_entries(store, selection, rails, form)
+            return await _all_entries(store, selection, rails)
         if by:
             title, rows = (
                 f"Earnings by {' and '.join(by)}",
@@ -40,27 +44,21 @@ async def report(config: Config, by: tuple[str, ...], selection: Selection, form
             rows = [{name: each[name] for name in _IN_TABLE} for each in found]
     if form == "json":
         click.echo(json.dumps({"rows": rows, "rails": rails}, indent=2))
-    elif form == "csv":
-        click.echo(csv_lines(reports.total_columns(by), rows, head=True), nl=False)
     else:
         print_table(title, rows)
         print_table("Where it stands, in each rail's smallest unit", rails)
 
 
-async def _all_entries(store: Store, selection: Selection, rails: Any, form: str) -> None:
+async def _all_entries(store: Store, selection: Selection, rails: Any) -> None:
     """Written as they are read, since there may be millions."""
     after: str | None = ""
     has_written = False
     while after is not None:
         is_first = not after
         found, after = await reports.entries(store, selection, limit=reports.PAGE - 1, after=after)
-        if form == "csv":
-            click.echo(csv_lines(reports.ENTRY_COLUMNS, found, head=is_first), nl=False)
-            continue
         lines = ",\n".join(map(json.dumps, found))
         click.echo(
             '{"charges": [\n' * is_first + ",\n" * (has_written and bool(found)) + lines, nl=False
         )
         has_written |= bool(found)
-    if form == "json":
-        click.echo(f'\n], "rails": {json.dumps(rails)}}}')
+    click.echo(f'\n], "rails": {json.dumps(rails)}}}')

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from ce_gateway.cli import operating
 from ce_gateway.commands import config_flags, read_config, run_async, serve
 from ce_gateway.errors import ConfigError
 from ce_gateway.gateway import NOTHING_TO_RUN
@@ -44,11 +45,16 @@ def main() -> None:
     """Put an HTTP, SSE, WebSocket or video app on the network, and be paid for it."""
 
 
+for command in operating.COMMANDS:
+    main.add_command(command)
+
+
 @main.command()
 @config_flags
-def run() -> None:
+@click.option("--watch", is_flag=True, help="Reload when a plugin or the configuration is saved.")
+def run(watch: bool) -> None:
     """Run a sidecar, or every role that has a section in the configuration."""
-    serve(read_config(to_run=True))
+    serve(read_config(to_run=True), watching=watch)
 
 
 @main.command()
@@ -133,7 +139,9 @@ def earnings(by: str | None, form: str | None, **selectors: str) -> None:
 
 
 @main.command()
-@click.option("--serve", "stay", is_flag=True, help="Stay up afterwards, to be tried with curl.")
+@click.option(
+    "--serve", "stay", is_flag=True, help="Stay up afterwards, with a console and sample traffic."
+)
 def demo(stay: bool) -> None:
     """Take a self-contained tour that checks what it shows."""
     from ce_gateway.demo.tour import take_tour

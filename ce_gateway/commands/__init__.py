@@ -1,6 +1,6 @@
 """For a plugin's subcommands."""
 
-from ce_gateway.commands.admin import admin_session, ask_admin
+from ce_gateway.commands.admin import admin_pass, admin_session, admin_url, ask_admin
 from ce_gateway.commands.flags import Flag, config_flags, config_option, read_config
 from ce_gateway.commands.serving import run_async, serve
 from ce_gateway.commands.stores import looking_on, read_store
@@ -10,7 +10,9 @@ from ce_gateway.errors import DataDirInUse
 __all__ = [
     "DataDirInUse",
     "Flag",
+    "admin_pass",
     "admin_session",
+    "admin_url",
     "ask_admin",
     "config_flags",
     "config_option",

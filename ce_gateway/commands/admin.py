@@ -9,6 +9,7 @@ import aiohttp
 from ce_gateway.config import Config
 from ce_gateway.errors import ConfigError
 from ce_gateway.routing import encode_json, parse_json
+from ce_gateway.runtime import passes
 from ce_gateway.settings import Address, read_text
 from ce_gateway.settings.core import ADMIN_TOKEN_FILE, AdminSettings
 
@@ -19,14 +20,22 @@ def admin_url(config: Config) -> str:
     return f"{admin.scheme}://{Address(host, admin.listen.port)}"
 
 
+def admin_pass(config: Config) -> str:
+    """The admin API takes it in place of its token, for twelve hours."""
+    return passes.issue(_token(config))
+
+
+def _token(config: Config) -> str:
+    try:
+        return read_text(config.core.data_dir / ADMIN_TOKEN_FILE).strip()
+    except ValueError as error:
+        raise ConfigError(f"{error}; run the gateway with [admin], and give its --config") from None
+
+
 @asynccontextmanager
 async def admin_session(config: Config) -> AsyncIterator[aiohttp.ClientSession]:
     """Takes paths such as `/api/charges`, and sends the token. A fault is a `ConfigError`."""
-    try:
-        token = read_text(config.core.data_dir / ADMIN_TOKEN_FILE).strip()
-    except ValueError as error:
-        raise ConfigError(f"{error}; run the gateway with [admin], and give its --config") from None
-    url, headers = admin_url(config), {"Authorization": f"Bearer {token}"}
+    url, headers = admin_url(config), {"Authorization": f"Bearer {_token(config)}"}
     connector = aiohttp.TCPConnector(ssl=config.core.proxy.client_tls())
     try:
         async with aiohttp.ClientSession(url, connector=connector, headers=headers) as http:

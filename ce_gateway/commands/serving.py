@@ -7,12 +7,14 @@ import resource
 import signal
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import uvloop
 
 from ce_gateway.config import Config
 from ce_gateway.gateway import Gateway
+from ce_gateway.reloading.watching import watch
 from ce_gateway.runtime import logs
 
 log = logging.getLogger(__name__)
@@ -23,16 +25,18 @@ def run_async(work: Coroutine[Any, Any, T]) -> T:
     return uvloop.run(work)
 
 
-def serve(config: Config, ready: Callable[[Gateway], None] | None = None) -> None:
+def serve(
+    config: Config, ready: Callable[[Gateway], None] | None = None, watching: bool = False
+) -> None:
     """Run a gateway until SIGTERM or SIGINT. A second signal cuts the drain short."""
-    logs.configure(config.core.log.level, config.core.log.format == "json")
+    _log_as(config)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    run_async(_serve(config, ready))
+    run_async(_serve(config, ready, watching))
 
 
-async def _serve(config: Config, ready: Callable[[Gateway], None] | None) -> None:
+async def _serve(config: Config, ready: Callable[[Gateway], None] | None, watching: bool) -> None:
     loop, stops, hung_up = asyncio.get_running_loop(), asyncio.Semaphore(0), asyncio.Event()
     loop.add_signal_handler(signal.SIGHUP, hung_up.set)
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -55,9 +59,16 @@ async def _serve(config: Config, ready: Callable[[Gateway], None] | None) -> Non
         # Requests leave few cycles, and each young collection walks all that are in flight.
         gc.set_threshold(5000)
         gateway.spawn(reload_when_asked)
+        gateway.reloads(("log.level", "log.format"), lambda new, hooks: partial(_log_as, new))
+        if watching:
+            gateway.spawn(partial(watch, lambda: gateway.config, hung_up.set))
         await stops.acquire()
         log.info("draining for up to %g s", config.core.shutdown_timeout)
         waits = [asyncio.create_task(gateway.drain()), asyncio.create_task(stops.acquire())]
         await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
         for wait in waits:
             wait.cancel()
+
+
+def _log_as(config: Config) -> None:
+    logs.configure(config.core.log.level, config.core.log.format == "json")

@@ -28,6 +28,8 @@ class Stage:
         self.lines: list[str] = []
         #: Commands to suggest under `--serve`.
         self.things_to_try: list[str] = []
+        #: Work that is repeated under `--serve`, each with its pause in seconds.
+        self.while_serving: list[tuple[float, Callable[[], Awaitable[object]]]] = []
         self._stack = stack
         self._gateways = 0
 

@@ -14,6 +14,7 @@ from ce_gateway.demo.app import sample_app, serving
 from ce_gateway.demo.scenes import free_app, video_session
 from ce_gateway.plugins.loader import Plugins, describe
 from ce_gateway.runtime import logs
+from ce_gateway.runtime.tasks import Tasks
 
 TIME_LIMIT = 25
 
@@ -41,6 +42,11 @@ async def take_tour(stay: bool) -> bool:
             stop = asyncio.Event()
             for number in (signal.SIGINT, signal.SIGTERM):
                 asyncio.get_running_loop().add_signal_handler(number, stop.set)
+            tasks = Tasks(lambda: None)
+            stack.push_async_callback(tasks.stop)
+            for seconds, work in (each for stage in stages for each in stage.while_serving):
+                tasks.every(seconds, work, delay=True)
+            tasks.start()
             await stop.wait()
     return passed
 

@@ -12,11 +12,13 @@ from ce_gateway.addresses.paths import split_target, strip_prefix
 from ce_gateway.addresses.target import Target
 from ce_gateway.errors import ConfigError, Refusal
 from ce_gateway.flow import Kind
-from ce_gateway.gateway import Gateway
+from ce_gateway.gateway import Config, Gateway
+from ce_gateway.plugins.dispatch import Hooks
 from ce_gateway.proxy.destinations import reaches, resolve
 from ce_gateway.proxy.exchange import Exchange
 from ce_gateway.proxy.headers import SESSION_TOKEN
 from ce_gateway.proxy.sides import ClientSide
+from ce_gateway.reloading.reloader import Commit
 from ce_gateway.settings import Address
 from ce_gateway.settings.core import EdgeRoute, EdgeSettings
 
@@ -52,23 +54,23 @@ class Edge:
         self._router = gateway.router("edge")
         self._operation = self._router.operation("edge")
         self._front = gateway.front(self._router, ignored=["Signer-Auth-Id"])
-        # A route for the request's host beats any without one; then the longest prefix wins.
-        self._routes = sorted(
-            map(_Route, settings.routes),
-            key=lambda route: (
-                not route.host,
-                "*" in route.host,
-                -len(route.host),
-                -len(route.prefix),
-            ),
-        )
+        self._routes: list[_Route] = []
         gateway.bind("edge", settings)
         gateway.serve("edge", self._route, self._router)
         gateway.before_serving(self._start)
+        gateway.reloads(("edge.routes",), self._prepare)
 
     async def _start(self) -> None:
-        """Find the routes that lead back into this process."""
-        for route in self._routes:
+        (await self._prepare(self._gateway.config, self._gateway.hooks))()
+
+    async def _prepare(self, config: Config, hooks: Hooks) -> Commit:
+        assert config.core.edge is not None
+        # A route for the request's host beats any without one; then the longest prefix wins.
+        routes = sorted(
+            map(_Route, config.core.edge.routes),
+            key=lambda each: (not each.host, "*" in each.host, -len(each.host), -len(each.prefix)),
+        )
+        for route in routes:
             for name, address in self._gateway.addresses.items():
                 if not await _leads_to(route.target, address):
                     continue
@@ -76,6 +78,7 @@ class Edge:
                     raise ConfigError(f'edge.routes: "{route.prefix}/" leads to the edge itself')
                 route.own = True
                 route.kind = "relay" if name == "orchestrator" else "edge"
+        return partial(setattr, self, "_routes", routes)
 
     def _route(self, client: ClientSide) -> Awaitable[web.StreamResponse]:
         whole, query = split_target(client.target)

@@ -64,9 +64,13 @@ class Calls:
         self._reserve = router.operation("reserve")
         self._session_call = router.operation("session_call")
         self._single_shot = router.operation("single_shot_call")
+        self._former_target = lru_cache(1024)(Target)
+        self.configure(settings)
+
+    def configure(self, settings: OrchestratorSettings | None) -> None:
+        assert settings is not None
         grants = settings.session_proxy_grants
         purpose = Purpose("session_proxy", "orchestrator.session_proxy_grants", grants)
-        self._former_target = lru_cache(1024)(Target)
         self._proxy_target = lru_cache(1024)(lambda url, headers: Target(url, purpose, headers))
 
     async def reserve(self, client: ClientSide, runner_id: str) -> web.StreamResponse:

@@ -8,6 +8,7 @@ from functools import cache
 import aiohttp
 from yarl import URL
 
+from ce_gateway.addresses.destination import Grant, Purpose
 from ce_gateway.runners.runner import Runner
 from ce_gateway.runners.static import StaticRunner
 from ce_gateway.settings import http_url
@@ -20,11 +21,14 @@ MAX_REDIRECTS = 10
 
 
 class Health:
-    def __init__(self, client: Callable[[], aiohttp.ClientSession]) -> None:
+    def __init__(self, client: Callable[[Purpose], aiohttp.ClientSession]) -> None:
         # Made at the first check: loading the system's certificates would slow every start.
         self._client = cache(client)
         self._turns = asyncio.Semaphore(AT_ONCE)
         self._running: dict[Runner, asyncio.Task[None]] = {}
+
+    def use(self, grants: tuple[Grant, ...]) -> None:
+        self._purpose = Purpose("health", "orchestrator.health_grants", grants)
 
     def check(self, runners: list[Runner]) -> list[asyncio.Task[None]]:
         """Start a check for each runner that has none running, so a slow one delays no other."""
@@ -55,7 +59,7 @@ class Health:
     async def _ask(self, static: StaticRunner) -> int:
         url, wanted = http_url(static.health_url), static.health_code
         if not static.health_socket:
-            return await self._status(self._client(), url, wanted)
+            return await self._status(self._client(self._purpose), url, wanted)
         connector = aiohttp.UnixConnector(static.health_socket)
         async with aiohttp.ClientSession(connector=connector) as client:
             return await self._status(client, url, wanted)

@@ -39,7 +39,7 @@ async def report(
                 "rail": session.rail,
                 "payer": session.payer,
                 "credited": str(int(session.record.credited)),
-                "charged": str(_charged_so_far(session.record, now)),
+                "charged": str(charged_so_far(session.record, now)),
             }
             for session in sessions[:MAX_SESSIONS_LISTED]
         ],
@@ -54,7 +54,7 @@ async def _earnings(store: Store) -> list[dict[str, str]] | None:
         return None
 
 
-def _charged_so_far(record: SessionRecord, now: int) -> int:
+def charged_so_far(record: SessionRecord, now: int) -> int:
     if record.account is None or record.runs_out_at is None:
         return record.charged
     tariff = tariff_of(record.account.terms)

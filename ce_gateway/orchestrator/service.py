@@ -8,7 +8,6 @@ from typing import TypeVar
 
 from aiohttp import web
 
-from ce_gateway.addresses.destination import Purpose
 from ce_gateway.errors import REFUSAL
 from ce_gateway.gateway import Gateway
 from ce_gateway.hookspecs import hookimpl
@@ -20,11 +19,12 @@ from ce_gateway.orchestrator.channels import Channels
 from ce_gateway.orchestrator.control import Control
 from ce_gateway.orchestrator.health import Health
 from ce_gateway.orchestrator.listener import Dispatch
+from ce_gateway.orchestrator.oversight import Oversight, end_blocked
 from ce_gateway.orchestrator.paid_call import PaidCall
 from ce_gateway.orchestrator.paying import Paying
 from ce_gateway.orchestrator.report import report
 from ce_gateway.orchestrator.statuses import STATUSES
-from ce_gateway.orchestrator.upkeep import Upkeep
+from ce_gateway.orchestrator.upkeep import RELOADED, Upkeep
 from ce_gateway.orchestrator.urls import Urls
 from ce_gateway.payments import tokens
 from ce_gateway.payments.billing import BALANCE, HOLD, MANIFEST, Billing
@@ -87,17 +87,15 @@ class Orchestrator:
         )
         self.cashier = cashier = Cashier(store, replicas, metrics)
         self.copy_charges = cashier.copy_charges
-        self._billing = billing = Billing(urls.public, store)
+        self._billing = billing = Billing(urls.public, store, gateway.proxy.blocks.require_payer)
         endings = Endings(store, clock, index, slots, o2r, cashier)
         sessions = Sessions(store, clock, replicas, index, slots, endings, o2r, cashier)
         funding = Funding(clock, sessions)
         self._sweeper = sweeper = sweeping(
             settings, store, clock, replicas, registry, index, sessions, funding, endings
         )
-        checks = Purpose("health", "orchestrator.health_grants", settings.health_grants)
-        health = Health(partial(gateway.client, checks))
-        self._statics = partial(static_runners, core)
-        self.upkeep = Upkeep(self._statics, health, hub, registry, slots, index, sweeper, metrics)
+        health = Health(gateway.client)
+        self.upkeep = Upkeep(health, hub, registry, slots, index, sweeper, metrics)
 
         admission = Admission(slots, sessions, billing)
         paid_call = partial(PaidCall, store, clock, index.deadlines, funding, cashier)
@@ -141,8 +139,16 @@ class Orchestrator:
         gateway.serve("orchestrator", dispatch.route, routes)
 
         replicas.timing = lambda: bool(index.stored) or registry.has_dynamic
+        if gateway.admin_api is not None:
+            Oversight(gateway.admin_api, store, clock, registry, slots, index, endings)
         gateway.before_serving(self._start)
-        gateway.on_reload(self.upkeep.reload)
+        self._evict = partial(end_blocked, gateway.proxy.blocks, index, endings)
+        gateway.reloads(RELOADED, self.upkeep.prepare)
+        gateway.reloads(
+            ("orchestrator.session_proxy_grants",),
+            lambda new, _: partial(calls.configure, new.core.orchestrator),
+        )
+        gateway.on_reload(self.upkeep.check_health)
         gateway.on_drained(sweeper.end_calls)
         self._closing = endings.close, health.close
 
@@ -176,9 +182,9 @@ class Orchestrator:
         gateway, upkeep = self._gateway, self.upkeep
         if gateway.hooks.accept_payment.implementations:
             await self._billing.start()
-        describe_prices(gateway.config.core, gateway.hooks, self._statics())
+        describe_prices(gateway.config.core, gateway.hooks, static_runners(gateway.config.core))
         await self._o2r.start()
-        await self.registry.load_static(self._statics())
+        (await upkeep.prepare(gateway.config, gateway.hooks))()
         await self.registry.start()
         await self._o2r.follow()
         await self.index.start()
@@ -189,6 +195,7 @@ class Orchestrator:
         gateway.every(self._settings.heartbeat_interval, upkeep.check_health, delay=True)
         gateway.every(SWEEP_SECONDS, upkeep.sweep)
         gateway.every(1, self._sweeper.guard)
+        gateway.every(1, self._evict)
         gateway.every(1, self.cashier.note_progress)
         gateway.every(
             ORPHANS_SECONDS, partial(self.cashier.close_orphans, self._sweeper.held_by_sessions)

@@ -1,7 +1,7 @@
 """Asks plugins for prices, challenges and verdicts on proofs. It knows no rail."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from fractions import Fraction
 
 from ce_gateway.errors import Refusal
@@ -27,7 +27,9 @@ class Billing:
     _manifests: Manifests
     _tokens: Tokens
 
-    def __init__(self, service_url: str, store: Store) -> None:
+    def __init__(self, service_url: str, store: Store, screen: Callable[[str], None]) -> None:
+        """`screen` raises for a payer who is blocked."""
+        self._screen = screen
         self._service_url = service_url
         self._store = store
         self._has_secrets = False
@@ -88,6 +90,7 @@ class Billing:
             is_named = MANIFEST in flow.request.headers
         else:
             return None
+        self._screen(payment.payer)
         tariff = tariff_of(payment.terms, usd, usage)
         if payment.collect is not None and tariff.is_timed:
             raise TypeError("a rail that collects late cannot take a price by the second")
@@ -109,6 +112,7 @@ class Billing:
             payment = Payment(terms, payer if rail == terms.rail else "", 0, "")
         if payment is None or payment.collect is not None:
             raise Refusal(402, "the request carries no payment", reason="payment_missing")
+        self._screen(payment.payer)
         return payment
 
     async def challenge(self, flow: Flow, quote: Quote, short: Sale | None = None) -> Refusal:

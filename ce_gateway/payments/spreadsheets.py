@@ -2,9 +2,27 @@
 
 import csv
 import io
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+
+from ce_gateway.payments import reports
+from ce_gateway.payments.reports import Selection
+from ce_gateway.store import Store
 
 _NUMBERS = frozenset({"calls", "uncharged", "usd", "amount", "costs"})
+
+
+async def spreadsheet(
+    store: Store, by: tuple[str, ...], selection: Selection
+) -> AsyncIterator[str]:
+    """Totals, or with no headings the entries, in pieces: there may be millions."""
+    if by:
+        yield csv_lines(reports.total_columns(by), await reports.totals(store, by, selection), True)
+        return
+    after: str | None = ""
+    while after is not None:
+        is_first = not after
+        found, after = await reports.entries(store, selection, limit=reports.PAGE - 1, after=after)
+        yield csv_lines(reports.ENTRY_COLUMNS, found, is_first)
 
 
 def csv_lines(columns: Sequence[str], rows: Iterable[Mapping[str, object]], head: bool) -> str:

@@ -6,8 +6,8 @@ for an answer.
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Container, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -26,15 +26,16 @@ class Found(NamedTuple):
     plugin: str
     hook: str
     function: Callable[..., Any]
-    #: The lowest is called first.
+    #: The lowest is called first. Among equals, the plugins' order decides.
     rank: tuple[int, ...]
 
 
 class Implementation:
     """One plugin's function for one hook, timed and with its failures counted."""
 
-    def __init__(self, found: Found, metrics: Metrics) -> None:
+    def __init__(self, found: Found, argnames: tuple[str, ...], metrics: Metrics) -> None:
         self.plugin, self.hook, self.function, self.rank = found
+        self._flow_at = argnames.index("flow") if "flow" in argnames else None
         labels = ("plugin", "hook")
         self._seconds, self._calls, self._errors = (
             metrics.counter(f"plugin_{name}_total", text, labels).labels(self.plugin, self.hook)
@@ -45,7 +46,7 @@ class Implementation:
             )
         )
 
-    def start(self, values: tuple[object, ...]) -> Any:
+    def start(self, values: tuple[Any, ...]) -> Any:
         """Call the function. If the result is awaitable, pass it to `finish`."""
         self._calls.value += 1
         began = perf_counter()
@@ -56,9 +57,15 @@ class Implementation:
         except (Exception, SystemExit) as error:
             raise self.failure(error) from error
         finally:
-            self._seconds.value += perf_counter() - began
+            # `_took`, written out: this runs for every event of a stream.
+            self._seconds.value += (seconds := perf_counter() - began)
+            if self._flow_at is not None and (flow := values[self._flow_at]) is not None:
+                spent = flow.plugin_seconds
+                spent[self.plugin] = spent.get(self.plugin, 0.0) + seconds
 
-    async def finish(self, pending: Awaitable[Any], limit: float | None = TIMEOUT) -> Any:
+    async def finish(
+        self, pending: Awaitable[Any], values: tuple[Any, ...], limit: float | None = TIMEOUT
+    ) -> Any:
         began = perf_counter()
         try:
             async with asyncio.timeout(limit):
@@ -68,11 +75,22 @@ class Implementation:
         except (Exception, SystemExit) as error:
             raise self.failure(error) from error
         finally:
-            self._seconds.value += perf_counter() - began
+            self._took(perf_counter() - began, values)
+
+    @property
+    def totals(self) -> dict[str, float]:
+        counters = {"calls": self._calls, "seconds": self._seconds, "errors": self._errors}
+        return {name: counter.value for name, counter in counters.items()}
+
+    def _took(self, seconds: float, values: tuple[Any, ...]) -> None:
+        self._seconds.value += seconds
+        if self._flow_at is not None and (flow := values[self._flow_at]) is not None:
+            spent = flow.plugin_seconds
+            spent[self.plugin] = spent.get(self.plugin, 0.0) + seconds
 
     async def call(self, *values: object, limit: float | None = TIMEOUT) -> Any:
         result = self.start(values)
-        return await self.finish(result, limit) if hasattr(result, "__await__") else result
+        return await self.finish(result, values, limit) if hasattr(result, "__await__") else result
 
     def failure(self, error: BaseException) -> Refusal:
         self._errors.value += 1
@@ -124,7 +142,7 @@ class Hook:
             except (Refusal, ConfigError):
                 continue
             if hasattr(result, "__await__"):
-                self._observe(implementation, result)
+                self._observe(implementation, result, values)
 
     def _in_order(self, arguments: Mapping[str, object]) -> tuple[object, ...]:
         return tuple(map(arguments.get, self._argnames))
@@ -136,13 +154,15 @@ class Hook:
         values: tuple[object, ...],
         done: Callable[[Any], object] | None,
     ) -> None:
-        await running.finish(pending)
+        await running.finish(pending, values)
         if done is None or not done(values[-1]):
             rest = self.edit(values, done, self.implementations.index(running) + 1)
             if rest is not None:
                 await rest
 
-    def _observe(self, implementation: Implementation, pending: Awaitable[Any]) -> None:
+    def _observe(
+        self, implementation: Implementation, pending: Awaitable[Any], values: tuple[object, ...]
+    ) -> None:
         if len(self._observers) >= MAX_PENDING_OBSERVERS:
             asyncio.ensure_future(pending).cancel()
             implementation.failure(OverflowError("too many of its calls are still running"))
@@ -150,7 +170,7 @@ class Hook:
 
         async def observe() -> None:
             with suppress(Refusal, ConfigError):
-                await implementation.finish(pending)
+                await implementation.finish(pending, values)
 
         task = asyncio.create_task(observe())
         self._observers.add(task)
@@ -172,14 +192,35 @@ class Dispatcher:
         self._specs = specs
         self._metrics = metrics
         self._observers: set[asyncio.Task[None]] = set()
-        self._all: list[Implementation] = []
+        self.implementations: list[Implementation] = []
+        #: The plugins' names, in calling order.
+        self.order: list[str] = []
+        self._held = False
         self.live, self.pinned = self._empty(), self._empty()
 
     def add(self, found: Iterable[Found]) -> Callable[[], None]:
         """Returns the function that takes them out again."""
-        added = [Implementation(each, self._metrics) for each in found]
-        self._replace([*self._all, *added])
-        return lambda: self._replace([each for each in self._all if each not in added])
+        added = [Implementation(each, self._specs[each.hook], self._metrics) for each in found]
+        self._replace([*self.implementations, *added])
+        return lambda: self._replace([each for each in self.implementations if each not in added])
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """All that is added and taken out meanwhile takes effect at the end, in one step."""
+        self._held = True
+        try:
+            yield
+        finally:
+            self._held = False
+            self._replace(self.implementations)
+
+    def without(self, left_out: Container[Implementation]) -> Hooks:
+        """The hooks as they would be."""
+        hooks, places = self._empty(), {name: place for place, name in enumerate(self.order)}
+        kept = (each for each in self.implementations if each not in left_out)
+        for each in sorted(kept, key=lambda each: (each.rank, places.get(each.plugin, 0))):
+            getattr(hooks, each.hook).implementations += (each,)
+        return hooks
 
     async def flush(self, limit: float) -> None:
         """Give running observers a last chance to finish."""
@@ -195,8 +236,10 @@ class Dispatcher:
         return hooks
 
     def _replace(self, implementations: list[Implementation]) -> None:
-        self._all, self.pinned = sorted(implementations, key=lambda each: each.rank), self._empty()
-        for name in self._specs:
-            own = tuple(each for each in self._all if each.hook == name)
-            getattr(self.live, name).implementations = own
-            getattr(self.pinned, name).implementations = own
+        self.implementations = implementations
+        if not self._held:
+            self.pinned = self.without(())
+            for name in self._specs:
+                getattr(self.live, name).implementations = getattr(
+                    self.pinned, name
+                ).implementations

@@ -4,7 +4,6 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterable
-from importlib.machinery import SourceFileLoader
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from types import ModuleType
@@ -22,6 +21,7 @@ GROUP = "ce_gateway"
 DISTRIBUTION = "ce-gateway"
 #: The core's listeners are plugins too. They start first, since the others add to them.
 CORE = "ce_gateway."
+FILE_MODULES = "ce_gateway_plugin_"
 
 
 class Plugins:
@@ -30,14 +30,18 @@ class Plugins:
         paths: Iterable[Path] = (),
         disable: Iterable[str] = (),
         objects: Iterable[object] = (),
+        earlier: "Plugins | None" = None,
     ) -> None:
+        """A file that is as it was when `earlier` loaded it keeps its module, and so its state."""
+        #: Each file's source and module, by the plugin's name.
+        self.files: dict[str, tuple[bytes, ModuleType]] = {}
         self._manager = pluggy.PluginManager(GROUP)
         self._manager.add_hookspecs(hookspecs)
         self.origins: dict[str, str] = {}
-        files = list(dict.fromkeys(file.resolve() for path in paths for file in _files(path)))
-        # Operators' plugins come first, then other packages', then ours.
-        points = sorted(entry_points(group=GROUP), key=lambda point: (_is_ours(point), point.name))
-        known = [file.stem for file in files] + [point.name for point in points]
+        files = list(dict.fromkeys(file.resolve() for path in paths for file in files_at(path)))
+        points = earlier.points if earlier else _installed()
+        self.points: list[tuple[EntryPoint, bool]] = points
+        known = [file.stem for file in files] + [point.name for point, _ in points]
         disabled = set(disable)
         for name in disabled.difference(known):
             raise ConfigError(
@@ -47,10 +51,13 @@ class Plugins:
             self._add(getattr(plugin, "__name__", type(plugin).__name__), plugin, "object")
         for file in files:
             if file.stem not in disabled:
-                self._add(file.stem, _import(file), str(file))
-        for point in points:
+                self.files[file.stem] = _import(
+                    file, earlier.files.get(file.stem) if earlier else None
+                )
+                self._add(file.stem, self.files[file.stem][1], str(file))
+        for point, is_ours in points:
             # A new built-in plugin must not take the name of a file that an operator has.
-            taken = _is_ours(point) and point.name in (*self.origins, *(f.stem for f in files))
+            taken = is_ours and point.name in (*self.origins, *(f.stem for f in files))
             if (name := point.module if taken else point.name) not in disabled:
                 try:
                     self._add(name, point.load(), point.value)
@@ -61,7 +68,7 @@ class Plugins:
                     ) from error
         #: Whether any plugin is not built in.
         self.has_others = len(self.origins) > sum(
-            _is_ours(p) and p.value in self.origins.values() for p in points
+            is_ours and point.value in self.origins.values() for point, is_ours in points
         )
         self._declare_hooks()
         for name, plugin in self._manager.list_name_plugin():
@@ -85,6 +92,10 @@ class Plugins:
         finally:
             self._manager.unregister(name=name)
 
+    def answers(self, name: str, hook: str) -> list[Any]:
+        """Like `call`, for one plugin."""
+        return [each.function() for each in self.found_in(name) if each.hook == hook]
+
     def implements(self, hook: str) -> bool:
         """Whether a plugin has this hook, apart from those that are added in `startup`."""
         return bool(getattr(self._manager.hook, hook).get_hookimpls())
@@ -107,13 +118,13 @@ class Plugins:
         return [result for result in results if result is not None]
 
     def _found(self, owner: str, plugin: object) -> list[Found]:
-        place, is_core = list(self.origins).index(owner), self.origins[owner].startswith(CORE)
+        is_core = self.origins[owner].startswith(CORE)
         return [
             Found(
                 owner,
                 caller.name,
                 _taking_all(each.function, each.argnames, caller.spec.argnames),
-                (not is_core, each.trylast - each.tryfirst, place),
+                (not is_core, each.trylast - each.tryfirst),
             )
             for caller in vars(self._manager.hook).values()
             for each in caller.get_hookimpls()
@@ -176,8 +187,13 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}{'' if isinstance(error, SyntaxError) else place}"
 
 
-def _is_ours(point: EntryPoint) -> bool:
-    return point.module.startswith(GROUP) and getattr(point.dist, "name", "") == DISTRIBUTION
+def _installed() -> list[tuple[EntryPoint, bool]]:
+    """Each with whether it is built in. Other packages' come before ours."""
+    points = [
+        (each, each.module.startswith(GROUP) and getattr(each.dist, "name", "") == DISTRIBUTION)
+        for each in entry_points(group=GROUP)
+    ]
+    return sorted(points, key=lambda pair: (pair[1], pair[0].name))
 
 
 def _taking_all(
@@ -193,7 +209,7 @@ def _invalid(owner: str, error: Exception) -> ConfigError:
     return ConfigError(f'plugin "{owner}" does not fit its hook: {" ".join(str(error).split())}')
 
 
-def _files(path: Path) -> list[Path]:
+def files_at(path: Path) -> list[Path]:
     if path.is_dir():
         return sorted(
             file
@@ -205,13 +221,18 @@ def _files(path: Path) -> list[Path]:
     return [path]
 
 
-def _import(file: Path) -> ModuleType:
+def _import(file: Path, known: tuple[bytes, ModuleType] | None) -> tuple[bytes, ModuleType]:
     # A private name, so that a plugin called redis.py does not shadow the library.
-    module = ModuleType(f"ce_gateway_plugin_{file.stem}_{random_id(6)}")
+    module = ModuleType(f"{FILE_MODULES}{file.stem}_{random_id(6)}")
     module.__file__ = str(file)
-    sys.modules[module.__name__] = module
     try:
-        SourceFileLoader(module.__name__, str(file)).exec_module(module)
+        source = file.read_bytes()
+        if known and known[0] == source and known[1].__file__ == str(file):
+            return known
+        sys.modules[module.__name__] = module
+        # Cached bytecode would miss an edit that keeps the size, within the same second.
+        exec(compile(source, file, "exec", dont_inherit=True), vars(module))
     except (Exception, SystemExit) as error:
+        sys.modules.pop(module.__name__, None)
         raise ConfigError(f"plugin {file} cannot be loaded: {describe(error)}") from error
-    return module
+    return source, module

@@ -21,7 +21,7 @@ def is_preflight(client: ClientSide) -> bool:
 
 
 class Cors:
-    def __init__(self, settings: CorsSettings | None) -> None:
+    def configure(self, settings: CorsSettings | None) -> None:
         self._origins = frozenset(settings.origins if settings else ())
         self._credentials = settings is not None and settings.credentials
 

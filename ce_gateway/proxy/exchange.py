@@ -53,11 +53,14 @@ class Exchange:
         "_proxy",
         "_rules",
         "_upload",
+        "_uploaded",
         "asked_at",
+        "began",
         "client",
         "flow",
         "headers_at",
         "interruption",
+        "operation",
         "origin",
         "protocol",
         "responded",
@@ -65,6 +68,9 @@ class Exchange:
         "unusual",
         "wish",
     )
+    #: The route's name, and the start by `perf_counter`. They are set as serving begins.
+    operation: str
+    began: float
 
     def __init__(
         self,
@@ -108,6 +114,7 @@ class Exchange:
         self._app: AppSide | None = None
         self._upload: Upload | None = None
         self._arrived: bytes | None = None
+        self._uploaded = 0
 
     @property
     def request(self) -> web.BaseRequest:
@@ -123,6 +130,11 @@ class Exchange:
     def received_whole(self) -> bool:
         """Whether the upstream has been given all of the request."""
         return self.delivered and (self._upload is None or self._upload.done)
+
+    @property
+    def uploaded(self) -> int:
+        """Bytes of body that upstreams have been given."""
+        return self._uploaded + (0 if self._app is None else self._app.carried)
 
     @property
     def trailers(self) -> CIMultiDict[str] | None:
@@ -343,6 +355,7 @@ class Exchange:
     def _release(self) -> None:
         app, self._app = self._app, None
         assert app is not None
+        self._uploaded += app.carried
         if not app.unsent:
             self._delivered = True
         sent_all = True

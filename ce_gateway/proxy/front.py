@@ -16,6 +16,7 @@ from ce_gateway.errors import REFUSAL, Refusal
 from ce_gateway.flow import Flow, Kind, Request
 from ce_gateway.proxy import cors
 from ce_gateway.proxy.exchange import Exchange
+from ce_gateway.proxy.records import add_headers, record_of
 from ce_gateway.proxy.shared import HeaderRules, Proxy
 from ce_gateway.proxy.sides import SENT, ClientSide, UpstreamFailed
 from ce_gateway.routing import Router
@@ -91,7 +92,9 @@ class Front:
         proxy, flow, client = self._proxy, exchange.flow, exchange.client
         request, hooks = flow.request, flow.hooks
         method, path = request.method, request.path
-        began = perf_counter()
+        exchange.operation, exchange.began = operation.name, perf_counter()
+        recent = proxy.recent
+        recent.open[flow.serial] = exchange
         proxy.streams += 1
         proxy.work += awaited
         operation.in_flight.value += 1
@@ -137,7 +140,11 @@ class Front:
             proxy.work -= awaited
             operation.in_flight.value -= 1
             status = client.status or (flow.error.status if flow.error else 500)
-            operation.record(method, status, perf_counter() - began, flow)
+            ended = perf_counter()
+            operation.record(method, status, ended - exchange.began, flow)
+            del recent.open[flow.serial]
+            if recent.add(record := record_of(exchange, status, ended)):
+                add_headers(record, exchange)
             hook = hooks.response if flow.error is None else hooks.error
             if hook.implementations and not exchange.responded:
                 hook.notify(flow)

@@ -17,29 +17,56 @@ from ce_gateway.proxy.headers import (
     trust_test,
 )
 from ce_gateway.proxy.sides import Apps, ClientSide
+from ce_gateway.routing import blocks
+from ce_gateway.routing.blocks import Blocks
+from ce_gateway.routing.recent import Recent
 from ce_gateway.settings.core import CoreSettings
 
 #: File descriptors that streams may not use, so that heartbeats and payments still get in.
 SPARE_DESCRIPTORS = 200
+#: What `configure` applies.
+RELOADED = (
+    *(f"proxy.{key}" for key in ("trusted_proxies", "hosts", "max_streams", "max_buffered_body")),
+    *(f"proxy.{key}_timeout" for key in ("buffered_body", "response_header")),
+    *("cors", "cors.origins", "cors.credentials"),
+)
 _FRAMING = ("host", "content-length", "expect", "x-request-id")
 _FORWARDED = ("x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-forwarded-prefix")
 
 
 class Proxy:
     def __init__(self, core: CoreSettings, dispatcher: Dispatcher, apps: Apps) -> None:
-        self.settings = settings = core.proxy
-        self.patience = settings.response_header_timeout or math.inf
-        self.cors = Cors(core.cors)
-        self.host_names = core.host_names()
         self.dispatcher = dispatcher
         self.apps = apps
-        self.trusted = trust_test(settings.trusted_proxies)
+        self.cors = Cors()
+        self.recent = Recent()
+        self.blocks = Blocks()
+        self.blocks.on_block = self._cut_blocked
         self.draining = False
         self.streams = 0
         #: Streams that a drain waits for.
         self.work = 0
         self.descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - SPARE_DESCRIPTORS
+        self.configure(core)
+
+    def configure(self, core: CoreSettings) -> None:
+        self.settings = settings = core.proxy
+        self.patience = settings.response_header_timeout or math.inf
+        self.cors.configure(core.cors)
+        self.host_names = core.host_names()
+        self.trusted = trust_test(settings.trusted_proxies)
         self.surely_fits = min(settings.max_streams, self.descriptors // 4)
+
+    def require_unblocked(self, client: ClientSide) -> None:
+        if self.blocks.has_address((client.peer.origin or self.origin_of(client)).client_ip):
+            raise blocks.refusal()
+
+    def _cut_blocked(self) -> None:
+        for exchange in list(self.recent.open.values()):
+            flow = exchange.flow
+            payer = flow.session.payer if flow.session else None
+            if self.blocks.has_payer(payer) or self.blocks.has_address(flow.client_ip):
+                exchange.interrupt(blocks.refusal())
 
     def origin_of(self, client: ClientSide) -> Origin:
         peer, headers = client.peer, client.headers

@@ -37,8 +37,9 @@ class UpstreamFailed(Refusal):
 
 
 class Side(Protocol):
-    #: Counts the body bytes that are written to this side.
+    #: Both count the body bytes that are written to this side; `carried` for this request alone.
     counted: Series
+    carried: int
 
     @property
     def closed(self) -> bool:

@@ -17,6 +17,8 @@ from ce_gateway.routing.incoming import Places, current_places
 from ce_gateway.routing.json_bodies import (
     json_response,
 )
+from ce_gateway.routing.recent import MAX_TEXT, Ended, Recent, masked_headers
+from ce_gateway.runtime.logs import current_request
 from ce_gateway.runtime.scope import undo_with_scope
 
 log = logging.getLogger(__name__)
@@ -32,7 +34,7 @@ class Operation:
     """The HTTP metrics of one route, bound once."""
 
     def __init__(self, name: str, metrics: Metrics, logged: bool) -> None:
-        self._name = name
+        self.name = name
         self._logged = logged
         self._requests = metrics.counter(
             "http_requests_total", "Requests answered.", ("operation", "method", "status")
@@ -51,14 +53,14 @@ class Operation:
             method = "OTHER"
         counts = self._counts[method]
         if status not in counts:
-            counts[status] = self._requests.labels(self._name, method, str(status))
+            counts[status] = self._requests.labels(self.name, method, str(status))
         counts[status].value += 1
         self._duration.observe(seconds)
         if self._logged:
             # No path: session, proxy and channel URLs are credentials.
             parties = _parties(who) if isinstance(who, Flow) else f"client={who or '-'}"
             access_log.info(
-                "%s %s %d %.1f ms %s", method, self._name, status, seconds * 1000, parties
+                "%s %s %d %.1f ms %s", method, self.name, status, seconds * 1000, parties
             )
 
 
@@ -74,7 +76,9 @@ class Router:
         errors: Mapping[type[Exception], int] | None = None,
         body: Callable[[str], object] = lambda message: {"error": message},
         limit: int = 4096,
+        recent: Recent | None = None,
     ) -> None:
+        self._recent = recent
         self._role = role
         self._metrics = metrics
         self._access_logged = access_logged
@@ -113,7 +117,8 @@ class Router:
             except Exception as error:
                 if request.writer.output_size:
                     raise ConnectionResetError("the answer broke off") from error
-                response = self.refuse(error)
+                response = self.refuse(refusal := self.translate(error))
+                self._remember(operation, refusal, began, request)
             status = response.status
             return response
         finally:
@@ -152,11 +157,28 @@ class Router:
             response.force_close()
         return response
 
-    def reject(self, error: Exception) -> web.Response:
-        """Refuse a request that got no further than routing."""
-        response = self.refuse(error)
-        self._unmatched.record("OTHER", response.status, 0)
+    def reject(self, error: Exception, request: web.BaseRequest | str) -> web.Response:
+        """Refuse a request that got no further than routing. A malformed one is only an address."""
+        response = self.refuse(refusal := self.translate(error))
+        client = request if isinstance(request, str) else request.remote or ""
+        self._unmatched.record("OTHER", response.status, 0, client)
+        self._remember(self._unmatched, refusal, perf_counter(), request)
         return response
+
+    def _remember(
+        self, operation: Operation, refusal: Refusal, began: float, request: web.BaseRequest | str
+    ) -> None:
+        if self._recent is None:
+            return
+        if isinstance(request, str):
+            method, path, client = "", "", request
+        else:
+            method, path, client = request.method, request.raw_path[:MAX_TEXT], request.remote or ""
+        serial, now = current_request.get(), perf_counter()
+        record = Ended(serial, operation.name, method, path, client, refusal.status, began, now)
+        record.refused(refusal)
+        if self._recent.add(record) and not isinstance(request, str):
+            record.request_headers = masked_headers(request.headers)
 
     def count_refusal(self, reason: str) -> None:
         self._refusals.labels(self._role, reason).value += 1

@@ -8,7 +8,7 @@ from operator import attrgetter
 
 import msgspec
 
-from ce_gateway.errors import ConfigError, Refusal
+from ce_gateway.errors import Refusal
 from ce_gateway.metrics import Metrics
 from ce_gateway.plugins.dispatch import Hooks
 from ce_gateway.runners.o2r import O2R
@@ -30,6 +30,8 @@ from ce_gateway.settings.core import OrchestratorSettings
 from ce_gateway.store import Store, Transaction
 
 log = logging.getLogger(__name__)
+
+DRAINED = "drained"
 
 
 class UnknownRunner(Exception):
@@ -62,22 +64,30 @@ class Registry:
         metrics: Metrics,
         o2r: O2R,
     ) -> None:
-        self._settings = settings
         self._store = store
         self._clock = clock
         self._hooks = hooks
         self._metrics = metrics
         self._o2r = o2r
         self._ttl = round(settings.heartbeat_ttl * 1000)
-        secret = settings.bootstrap_secret
-        self._bootstrap = secret.get_secret_value() if secret else ""
         self._credentials: set[str] = set()
         self._registrations: dict[str, Registration] = {}
-        self._drain = round(settings.drain_timeout * 1000)
+        self._drained: set[str] = set()
         #: By their ids in routes. Each app of a runner that has several is one.
         self.runners: dict[str, Runner] = {}
+        self.configure(settings)
+
+    def configure(self, settings: OrchestratorSettings) -> None:
+        self._settings, secret = settings, settings.bootstrap_secret
+        self._bootstrap = secret.get_secret_value() if secret else ""
+        self._drain = round(settings.drain_timeout * 1000)
+        for runner in self.runners.values():
+            if runner.settings != settings:
+                runner.settings = settings
+                runner.describe(runner.spec)
 
     async def start(self) -> None:
+        await self._store.watch(DRAINED, self._drain_changed)
         await self._store.watch("runner", self._changed)
 
     @property
@@ -94,7 +104,7 @@ class Registry:
 
     def on_offer(self, runner: Runner) -> bool:
         """Whether it takes new sessions."""
-        return runner.ready and not runner.retired and self.usable(runner)
+        return runner.ready and not (runner.retired or runner.drained) and self.usable(runner)
 
     def listed(self) -> list[Runner]:
         return list(filter(self.on_offer, self.runners.values()))
@@ -115,7 +125,7 @@ class Registry:
         """The runner of a stored session, or an unusable one if this replica does not know it."""
         runner = self.runners.get(runner_id)
         if runner is None:
-            runner = self.runners[runner_id] = Runner(runner_id, self._settings, self._metrics)
+            runner = self._new(runner_id)
             runner.describe(spec)
             runner.retired, runner.healthy = True, False
         return runner
@@ -181,26 +191,17 @@ class Registry:
             if not in_use(runner):
                 self._depart(runner, "runner_unregistered")
 
-    async def load_static(self, statics: Iterable[StaticRunner]) -> None:
-        """Replace the static runners, all or none. Raises `ConfigError`."""
+    def load_static(self, statics: Iterable[StaticRunner]) -> None:
         wanted = {static.id: static for static in statics}
-        for static in wanted.values():
-            try:
-                await check_price(self._hooks, static.id, static.spec)
-            except Refusal as refusal:
-                raise ConfigError(f'runner "{static.id}": {refusal.message}') from None
-        for runner in self.runners.values():
-            if runner.registration and runner.id in wanted:
-                raise ConfigError(f'runner "{runner.id}": a registered runner has this id')
         for runner in self.runners.values():
             runner.retired = runner.registration is None and runner.id not in wanted
         for static in wanted.values():
-            runner = self.runners.get(static.id) or Runner(static.id, self._settings, self._metrics)
+            runner = self.runners.get(static.id) or self._new(static.id)
             if runner.static is None or not static.health_url:
                 runner.healthy = not static.health_url
-            runner.static = static
-            runner.describe(static.spec)
-            self.runners[static.id] = runner
+            if runner.static != static:
+                runner.static = static
+                runner.describe(static.spec)
 
     async def _check(self, member_id: str, spec: RunnerSpec) -> None:
         known = self.runners.get(member_id)
@@ -286,7 +287,7 @@ class Registry:
             self._depart(runner, "runner_unregistered")
             runner = None
         if runner is None:
-            runner = self.runners[member_id] = Runner(member_id, self._settings, self._metrics)
+            runner = self._new(member_id)
             runner.host, old = host, None
             log.info('runner "%s" registered for app "%s"', member_id, spec.app)
         runner.registration, runner.expires_at = new, new.seen_at + self._ttl
@@ -294,6 +295,16 @@ class Registry:
             runner.describe(spec)
         runner.stats["runner_events_total", "heartbeat" if old else "registered"].value += 1
         runner.stats["runner_last_heartbeat_timestamp_seconds",].value = time.time()
+
+    def _new(self, runner_id: str) -> Runner:
+        runner = self.runners[runner_id] = Runner(runner_id, self._settings, self._metrics)
+        runner.drained = runner_id in self._drained
+        return runner
+
+    def _drain_changed(self, runner_id: str, value: bytes | None) -> None:
+        (self._drained.discard if value is None else self._drained.add)(runner_id)
+        if runner := self.runners.get(runner_id):
+            runner.drained = value is not None
 
     def _depart(self, runner: Runner, reason: str) -> None:
         del self.runners[runner.id]

@@ -39,9 +39,9 @@ class Runner:
     # A call reads these slots alone: among many runners, each further object is a cache miss.
     __slots__ = (
         "_metrics",
-        "_settings",
         "app",
         "departure",
+        "drained",
         "expires_at",
         "failed_checks",
         "healthy",
@@ -56,6 +56,7 @@ class Runner:
         "retired",
         "serving",
         "sessions",
+        "settings",
         "slots",
         "spec",
         "static",
@@ -67,7 +68,7 @@ class Runner:
 
     def __init__(self, runner_id: str, settings: OrchestratorSettings, metrics: Metrics) -> None:
         self.id = runner_id
-        self._settings = settings
+        self.settings = settings
         self._metrics = metrics
         self.registration: Registration | None = None
         #: The id that its heartbeats come under, which several apps may share.
@@ -83,6 +84,8 @@ class Runner:
         self.unreachable = False
         #: It left the runners file. Its sessions go on, but it takes no new ones.
         self.retired = False
+        #: The operator has stopped it from taking new ones.
+        self.drained = False
         #: Why its sessions must end, once it has gone.
         self.departure = ""
 
@@ -95,9 +98,9 @@ class Runner:
             self.ready = False
         #: Whether its open sessions are served.
         self.serving = self.ready or has_apps or spec.status == DRAINING
-        self.limits = slot_limits(self.id, spec, self._settings)
+        self.limits = slot_limits(self.id, spec, self.settings)
         self.slots = tuple(self.limits)
-        purpose = _purpose("runner", "orchestrator.runner_grants", self._settings.runner_grants)
+        purpose = _purpose("runner", "orchestrator.runner_grants", self.settings.runner_grants)
         if self.static and self.static.granted:
             purpose = _purpose("runner")
         headers = self.static.headers if self.static else ()

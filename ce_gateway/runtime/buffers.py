@@ -8,7 +8,7 @@ class Buffers:
     """Past the limit, the largest holder loses, so that small requests always get through."""
 
     def __init__(self, limit: int) -> None:
-        self._limit = limit
+        self.limit = limit
         self._sizes: dict[Callable[[], object], int] = {}
         self.used = 0
 
@@ -21,7 +21,7 @@ class Buffers:
                 return
             self._sizes[evict] += size
             self.used += size
-            while self.used > self._limit:
+            while self.used > self.limit:
                 largest = max(self._sizes, key=self._sizes.__getitem__)
                 self.used -= self._sizes.pop(largest)
                 largest()

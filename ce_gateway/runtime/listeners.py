@@ -4,13 +4,13 @@ import asyncio
 import heapq
 import os
 import socket
-import ssl
 import sys
 from collections.abc import Collection
 from time import monotonic
 from typing import Protocol
 
 from ce_gateway.errors import ConfigError
+from ce_gateway.runtime.certificates import Certificate
 from ce_gateway.settings import Address, Listener
 
 BACKLOG = 8192
@@ -43,7 +43,7 @@ class Listeners:
         self.addresses: dict[str, Address] = {}
         self.urls: dict[str, str] = {}
         self._servers: dict[str, Server] = {}
-        self._sockets: dict[str, tuple[socket.socket, ssl.SSLContext | None]] = {}
+        self._sockets: dict[str, tuple[socket.socket, Certificate]] = {}
         self._accepting: dict[str, asyncio.Server] = {}
 
     def bind(self, role: str, settings: Listener, queue_clients: bool) -> str:
@@ -71,7 +71,7 @@ class Listeners:
                 f"{role}.listen: cannot listen on {address} ({cause}); "
                 "stop what is using it, or choose another address"
             ) from None
-        self._sockets[role] = sock, settings.tls()
+        self._sockets[role] = sock, Certificate(role, settings)
         self.addresses[role] = Address(address.host, sock.getsockname()[1])
         self.urls[role] = f"{settings.scheme}://{self.addresses[role]}"
         return self.urls[role]
@@ -81,7 +81,7 @@ class Listeners:
 
     async def serve(self) -> None:
         for role, server in self._servers.items():
-            sock, tls = self._sockets[role]
+            sock, tls = self._sockets[role][0], self._sockets[role][1].context
             self._accepting[role] = await asyncio.get_running_loop().create_server(
                 server,
                 sock=sock,
@@ -89,6 +89,10 @@ class Listeners:
                 backlog=BACKLOG,
                 ssl_handshake_timeout=TLS_HANDSHAKE_TIMEOUT if tls else None,
             )
+
+    async def refresh_certificates(self) -> None:
+        for _, certificate in self._sockets.values():
+            certificate.refresh()
 
     def make_room(self, most: int) -> None:
         """Close the connections that have been of no use for longest, if there are over `most`."""

@@ -13,6 +13,7 @@ current_scope: ContextVar["Scope | None"] = ContextVar("current_scope", default=
 class Scope:
     def __init__(self, plugin: str) -> None:
         self.plugin = plugin
+        self.listens = False
         self.tasks = Tasks(lambda: current_scope.set(self))
         self._undo = ExitStack()
         self._cleanup = AsyncExitStack()
@@ -57,7 +58,8 @@ class Moment:
         self._works.append(entry := (scope, work))
         scope.on_undo(lambda: self._works.remove(entry))
 
-    async def run(self) -> None:
+    async def run(self, only: Scope | None = None) -> None:
         for scope, work in list(self._works):
-            with scope.entered():
-                await work()
+            if only in (None, scope):
+                with scope.entered():
+                    await work()

@@ -46,9 +46,12 @@ class Tasks:
         for work in waiting:
             self.spawn(work)
 
-    async def stop(self) -> None:
+    def cancel(self) -> None:
         for task in self._tasks:
             task.cancel()
+
+    async def stop(self) -> None:
+        self.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
 

@@ -22,7 +22,7 @@ class Slots:
     in_store = False
 
     def __init__(self, max_sessions: int) -> None:
-        self._max_sessions = max_sessions
+        self.max_sessions = max_sessions
         self._sessions = 0
         self._used: dict[str, int] = {}
 
@@ -30,7 +30,7 @@ class Slots:
         return self._used.get(f"runner:{runner.id}", 0)
 
     def free(self, runner: Runner) -> int:
-        free = self._max_sessions - self._sessions
+        free = self.max_sessions - self._sessions
         for name, limit in runner.limits.items():
             if (left := limit - self._used.get(name, 0)) < free:
                 free = left

@@ -29,6 +29,11 @@ def declare_demo() -> "list[Scene]":
 
 
 @hookimpl
+def restarts_on_reload() -> bool:
+    return True
+
+
+@hookimpl
 def check_settings(config: Config) -> None:
     settings = config.section(LlmSettings)
     if settings and settings.has_a_price and not config.may_take_payments():

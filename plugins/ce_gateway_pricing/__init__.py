@@ -17,6 +17,11 @@ def declare_settings() -> dict[str, type[Section]]:
 
 
 @hookimpl
+def restarts_on_reload() -> bool:
+    return True
+
+
+@hookimpl
 def check_settings(config: Config) -> None:
     settings = config.section(PricingSettings)
     if settings and settings.has_a_price and not config.may_take_payments():

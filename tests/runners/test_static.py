@@ -164,10 +164,10 @@ async def test_sighup_reloads_the_file_without_dropping_a_stream(spawn, app, htt
 
     write(tmp_path / "r.json", {"label": "r2", "runner_url": app.url})
     process.process.send_signal(signal.SIGHUP)
-    await eventually(lambda: "reloaded 1" in process.log)
+    await eventually(lambda: "reloaded; changed" in process.log)
     (tmp_path / "r.json").write_text("{")
     process.process.send_signal(signal.SIGHUP)
-    await eventually(lambda: "the old ones stay" in process.log)
+    await eventually(lambda: "the old settings stay" in process.log)
 
     assert [runner["url"] for runner in await orch.runners()] == [f"{orch.url}/apps/r2/session"]
     assert (await orch.try_reserve("r1")).status == 404

@@ -53,6 +53,7 @@ class Upstream(asyncio.Protocol):
         "_pool",
         "_sized",
         "_waiter",
+        "carried",
         "chunked",
         "complete",
         "counted",
@@ -81,7 +82,7 @@ class Upstream(asyncio.Protocol):
     def __init__(self, pool: Keeper, key: str) -> None:
         self._pool = pool
         self.key = key
-        self.counted = UNCOUNTED
+        self.counted, self.carried = UNCOUNTED, 0
         self.status = 0
         self.patience, self.keep_for = math.inf, MAX_IDLE_SECONDS
         self._new_future = asyncio.get_running_loop().create_future
@@ -129,6 +130,7 @@ class Upstream(asyncio.Protocol):
         if body:
             self.unsent += body
             self.counted.value += len(body)
+            self.carried += len(body)
         self._pool.writes.soon(self._flush)
 
     @property
@@ -142,12 +144,14 @@ class Upstream(asyncio.Protocol):
     def write(self, parts: list[bytes]) -> None:
         if (size := sum(map(len, parts))) and not self.transport.is_closing():
             self.counted.value += size
+            self.carried += size
             self.heard_from_client()
             self.transport.writelines(parts if self._sized else [b"%x\r\n" % size, *parts, b"\r\n"])
 
     def pass_on(self, data: bytes) -> None:
         if not self.transport.is_closing():
             self.counted.value += len(data)
+            self.carried += len(data)
             if not self.status:
                 self.heard_from_client()
             self.transport.write(data)
@@ -171,6 +175,7 @@ class Upstream(asyncio.Protocol):
 
             def taken(count: int) -> None:
                 client.counted.value += count
+                client.carried += count
                 self.remaining -= count
 
             move = self._pool.splicer.move

@@ -29,6 +29,7 @@ class Incoming:
         "_chunked",
         "_ends_by_close",
         "_invited",
+        "carried",
         "counted",
         "ended",
         "has_body",
@@ -49,7 +50,7 @@ class Incoming:
         self.has_body = peer.body is not EMPTY_PAYLOAD
         self.status = self.writes = 0
         self.ended = self._chunked = self._ends_by_close = self._invited = False
-        self.counted = UNCOUNTED
+        self.counted, self.carried = UNCOUNTED, 0
         self.serial = next_serial()
         self.stamps: tuple[Callable[[CIMultiDict[str]], None], ...] = ()
 
@@ -113,6 +114,7 @@ class Incoming:
             body = b""
         head = self._head(response, None if status == 204 else length, "")
         self.counted.value += len(body)
+        self.carried += len(body)
         self.ended = True
         if len(body) >= _ONE_WRITE:
             self._send([head, body])
@@ -136,6 +138,7 @@ class Incoming:
         size = sum(map(len, parts))
         if size:
             self.counted.value += size
+            self.carried += size
             self.writes += 1
             self._send([b"%x\r\n" % size, *parts, b"\r\n"] if self._chunked else parts)
 
@@ -143,6 +146,7 @@ class Incoming:
         transport = self.peer.transport
         if transport is not None and not transport.is_closing():
             self.counted.value += len(data)
+            self.carried += len(data)
             transport.write(data)
 
     def end(self, trailers: CIMultiDict[str] | None = None) -> None:
@@ -179,6 +183,7 @@ class Incoming:
 
         def taken(count: int) -> None:
             app.counted.value += count
+            app.carried += count
             app.heard_from_client()
             peer.body_left -= count
 

@@ -52,7 +52,7 @@ class Host(Protocol):
     """The server, as its connections use it."""
 
     route: Route
-    refuse: Callable[[Exception], web.Response]
+    refuse: Callable[[Exception, web.BaseRequest | str], web.Response]
     new_side: Callable[["Connection"], ClientSide]
     header_timeout: float
     writes: Writes
@@ -161,7 +161,7 @@ class Connection(web.RequestHandler):
                 except ConnectionError:
                     return
                 except Exception as error:
-                    response = self.server.refuse(error)
+                    response = self.server.refuse(error, self.request())
                 if response is not SENT or (has_body and not self.body.is_eof()):
                     await self._finish(response)
                 if queue or self._paused:
@@ -411,7 +411,7 @@ class Connection(web.RequestHandler):
         self._flush()
         if self.transport is not None:
             current_request.set(serial := next_serial())
-            response = self.server.refuse(refusal)
+            response = self.server.refuse(refusal, self.ip)
             assert isinstance(response.body, bytes)
             head = (
                 f"HTTP/1.1 {response.status} {response.reason}\r\nConnection: close\r\n"

@@ -20,7 +20,7 @@ class Server(web.Server):
     def __init__(
         self,
         route: Route,
-        refuse: Callable[[Exception], web.Response],
+        refuse: Callable[[Exception, web.BaseRequest | str], web.Response],
         header_timeout: float,
         writes: Writes,
         splicer: Splicer,

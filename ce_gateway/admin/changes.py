@@ -1,0 +1,65 @@
+"""Plugins, reloads and blocks, over the admin API."""
+
+import logging
+from collections.abc import Mapping
+
+from aiohttp import web
+
+from ce_gateway.errors import Refusal
+from ce_gateway.gateway import Gateway
+from ce_gateway.routing import Router, json_response, pages, parse_json, read_body
+from ce_gateway.routing.blocks import KINDS
+
+log = logging.getLogger(__name__)
+
+
+class Changes:
+    def __init__(self, gateway: Gateway, api: Router) -> None:
+        self._gateway = gateway
+        self._blocks = gateway.proxy.blocks
+        api.add("GET", "/api/plugins", self.list_plugins)
+        api.add("POST", "/api/reload", self.reload)
+        api.add("GET", "/api/blocks", self.list_blocks)
+        api.add("POST", "/api/blocks", self.block)
+        api.add("DELETE", "/api/blocks", self.unblock)
+
+    async def list_plugins(self, request: web.BaseRequest) -> web.Response:
+        gateway, plugins = self._gateway, self._gateway.config.plugins
+        hooks: dict[str, dict[str, object]] = {name: {} for name in plugins.origins}
+        for each in gateway.implementations():
+            if each.plugin in hooks:
+                hooks[each.plugin][each.hook] = each.totals
+        listed = [
+            {"name": name, "origin": origin, "is_file": name in plugins.files, "hooks": hooks[name]}
+            for name, origin in plugins.origins.items()
+        ]
+        last = gateway.reloader.last
+        return json_response({"plugins": listed, "last_reload": last and last._asdict()})
+
+    async def reload(self, request: web.BaseRequest) -> web.Response:
+        if (outcome := await self._gateway.reload()).error:
+            raise Refusal(400, outcome.error, reason="reload_failed")
+        return json_response({"changed": outcome.changed, "needs_restart": outcome.needs_restart})
+
+    async def list_blocks(self, request: web.BaseRequest) -> web.Response:
+        pages.require_known(request, "limit", "next")
+        shown, more = pages.page(request, sorted(self._blocks.all.items()))
+        blocks = [{"kind": kind, "value": value, "since": since} for (kind, value), since in shown]
+        return json_response({"blocks": blocks, "next": more})
+
+    async def block(self, request: web.BaseRequest) -> web.Response:
+        return await self._change(parse_json(await read_body(request)), True)
+
+    async def unblock(self, request: web.BaseRequest) -> web.Response:
+        return await self._change(request.query, False)
+
+    async def _change(self, given: object, blocked: bool) -> web.Response:
+        fields = list(given.items()) if isinstance(given, Mapping) else []
+        try:
+            if len(fields) != 1 or fields[0][0] not in KINDS or not isinstance(fields[0][1], str):
+                raise ValueError('give either "address" or "payer", as text')
+            kind, value = fields[0][0], await self._blocks.change(*fields[0], blocked)
+        except ValueError as error:
+            raise Refusal(400, str(error), reason="bad_block") from None
+        log.info("the operator %s %s %s", "blocked" if blocked else "unblocked", kind, value)
+        return json_response({"kind": kind, "value": value, "blocked": blocked})

@@ -1,0 +1,179 @@
+"""This replica's open and recent requests, over the admin API."""
+
+import asyncio
+import logging
+import re
+import time
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+from itertools import islice, takewhile
+
+from aiohttp import web
+
+from ce_gateway.admin.masking import masked_path, masked_text
+from ce_gateway.errors import Refusal
+from ce_gateway.money import usd_text
+from ce_gateway.proxy.exchange import Exchange
+from ce_gateway.proxy.records import add_headers, record_of
+from ce_gateway.routing import Router, encode_json, json_response, pages
+from ce_gateway.routing.recent import Ended, Headers, Recent
+from ce_gateway.runtime.ids import ID_PREFIX, request_id
+
+log = logging.getLogger(__name__)
+
+MAX_FOLLOWERS = 16
+#: A follower gets at most so many flows in each turn, and is told how many it missed.
+TURN, MOST_PER_TURN, QUIET_TURNS = 0.25, 300, 40
+_EXACT = ("client", "runner", "payer", "rail", "reason", "method")
+_FILTERS = (*_EXACT, "route", "status", "q")
+
+
+class Flows:
+    def __init__(self, api: Router, recent: Recent) -> None:
+        self._recent = recent
+        self._followers = 0
+        api.add("GET", "/api/flows", self.list_flows)
+        api.add("GET", "/api/flows/stream", self.follow_flows)
+        api.add("GET", "/api/flows/{flow_id}", self.show_flow)
+        api.add("DELETE", "/api/flows/{flow_id}", self.cut_flow)
+
+    async def list_flows(self, request: web.BaseRequest) -> web.Response:
+        """Open ones, then those that have ended, each newest first."""
+        pages.require_known(request, *_FILTERS, "state", "limit", "next")
+        if (state := request.query.get("state", "")) not in ("", "open", "ended"):
+            raise pages.bad_query("state must be open or ended")
+        # A page ends at a flow and not at a count, since flows keep coming.
+        was_open, _, last = request.query.get("next", "o:").partition(":")
+        if not re.fullmatch(r"[0-9]{0,18}", last):
+            raise pages.bad_query("next must be as the last page gave it")
+        below, limit, found = int(last or 1 << 62), pages.limit_of(request), list[Ended]()
+        admits = _filter(request)
+        if state != "ended" and was_open == "o":
+            still = (each for serial, each in reversed(self._recent.open.items()) if serial < below)
+            found += islice(filter(admits, map(_open, still)), limit + 1)
+            below = 1 << 62
+        if state != "open":
+            ended = (each for each in self._ended() if each.number < below and admits(each))
+            found += islice(ended, limit + 1 - len(found))
+        edge = found[limit - 1] if len(found) > limit else None
+        more = edge and (f"e:{edge.number}" if edge.number else f"o:{edge.serial}")
+        return json_response({"flows": [_shown(each) for each in found[:limit]], "next": more})
+
+    async def show_flow(self, request: web.BaseRequest, flow_id: str) -> web.Response:
+        record: Ended | None
+        if (exchange := self._recent.open.get(serial := _serial(flow_id))) is not None:
+            add_headers(record := _open(exchange), exchange)
+        elif not (record := next((e for e in self._ended() if e.serial == serial), None)):
+            text = "this replica has no such flow; it keeps only the last few thousand"
+            raise Refusal(404, text, reason="unknown_flow")
+        headers = {
+            "request_headers": _headers(record.request_headers),
+            "response_headers": _headers(record.response_headers),
+        }
+        return json_response(_shown(record) | headers)
+
+    async def cut_flow(self, request: web.BaseRequest, flow_id: str) -> web.Response:
+        if (exchange := self._recent.open.get(_serial(flow_id))) is None:
+            raise Refusal(404, "this replica has no such open flow", reason="unknown_flow")
+        exchange.interrupt(Refusal(503, "the operator cut this request", reason="operator_cut"))
+        log.info("the operator cut flow %s", flow_id)
+        return json_response({"id": flow_id, "cut": True})
+
+    async def follow_flows(self, request: web.BaseRequest) -> web.StreamResponse:
+        """Each follower reads the same ring at its own pace, so a slow one has no queue."""
+        pages.require_known(request, *_FILTERS)
+        admits, recent = _filter(request), self._recent
+        if self._followers >= MAX_FOLLOWERS:
+            raise Refusal(503, f"there are {MAX_FOLLOWERS} followers already", reason="busy")
+        headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-store"}
+        response, seen, quiet = web.StreamResponse(headers=headers), recent.count, QUIET_TURNS
+        self._followers += 1
+        try:
+            await response.prepare(request)
+            while True:
+                new = list(islice(reversed(recent.ended), recent.count - seen))
+                wanted = list(filter(admits, new))
+                missed = recent.count - seen - len(new) + len(wanted[MOST_PER_TURN:])
+                events = [b"event: missed\ndata: %d\n\n" % missed] if missed else []
+                for each in reversed(wanted[:MOST_PER_TURN]):
+                    events.append(b"data: %s\n\n" % encode_json(_shown(each)))
+                seen, quiet = recent.count, quiet + 1
+                if events or quiet >= QUIET_TURNS:
+                    await response.write(b"".join(events) or b":\n\n")
+                    quiet = 0
+                await asyncio.sleep(TURN)
+        finally:
+            self._followers -= 1
+
+    def _ended(self) -> Iterator[Ended]:
+        recent = self._recent
+        yield from reversed(recent.ended)
+        older = takewhile(lambda each: each.number < recent.ended[0].number, recent.failures)
+        yield from reversed(list(older))
+
+
+def _open(exchange: Exchange) -> Ended:
+    return record_of(exchange, exchange.client.status, time.perf_counter())
+
+
+def _serial(flow_id: str) -> int:
+    return int(flow_id[len(ID_PREFIX) :]) if re.fullmatch(ID_PREFIX + "[0-9]{1,18}", flow_id) else 0
+
+
+def _filter(request: web.BaseRequest) -> Callable[[Ended], bool]:
+    given = {name: text.strip().lower() for name, text in request.query.items() if text.strip()}
+    exact = [(name, given[name]) for name in _EXACT if name in given]
+    exact += [("operation", given["route"])] if "route" in given else []
+    status, text = given.get("status", ""), given.get("q", "")
+    if not re.fullmatch(r"|failed|[1-5](xx|[0-9]{2})", status):
+        raise pages.bad_query('status must be like 404 or 5xx, or be "failed"')
+    digits = "" if status == "failed" else status.rstrip("x")
+
+    def admits(flow: Ended) -> bool:
+        if status and not (str(flow.status).startswith(digits) if digits else flow.failed):
+            return False
+        if exact and any((getattr(flow, name) or "").lower() != value for name, value in exact):
+            return False
+        words = (flow.path, flow.client, flow.runner, flow.payer, flow.reason)
+        return not text or text == request_id(flow.serial) or text in _joined(words)
+
+    return admits
+
+
+def _joined(words: tuple[str | None, ...]) -> str:
+    return "\n".join(filter(None, words)).lower()
+
+
+def _shown(flow: Ended) -> dict[str, object]:
+    began = datetime.fromtimestamp(time.time() - time.perf_counter() + flow.began, UTC)
+    return {
+        "id": request_id(flow.serial),
+        "state": "ended" if flow.number else "open",
+        "time": began.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+        "client": flow.client,
+        "route": flow.operation,
+        "runner": flow.runner,
+        "protocol": flow.protocol,
+        "method": flow.method,
+        "path": masked_path(flow.path, flow.operation.startswith("trickle")),
+        "status": flow.status or None,
+        "failed": flow.failed,
+        "reason": flow.reason and masked_text(flow.reason),
+        "message": flow.message and masked_text(flow.message),
+        "headers_ms": _ms(flow.headers_at - flow.began) if flow.headers_at else None,
+        "duration_ms": _ms(flow.ended - flow.began),
+        "plugins_ms": {name: _ms(each) for name, each in (flow.plugin_seconds or {}).items()},
+        "bytes_in": flow.received,
+        "bytes_out": flow.sent,
+        "rail": flow.rail,
+        "payer": flow.payer,
+        "charge_usd": None if flow.charge_usd is None else usd_text(flow.charge_usd),
+    }
+
+
+def _headers(headers: Headers | None) -> list[list[str]] | None:
+    return None if headers is None else [[name, masked_text(value)] for name, value in headers]
+
+
+def _ms(seconds: float) -> float:
+    return round(seconds * 1000, 3)

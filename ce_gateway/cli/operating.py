@@ -1,0 +1,173 @@
+"""Commands that see and change a running gateway, through its admin API."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+from urllib.parse import quote, urlencode
+
+import aiohttp
+import click
+
+from ce_gateway.commands import (
+    admin_session,
+    ask_admin,
+    config_flags,
+    print_table,
+    read_config,
+    run_async,
+)
+from ce_gateway.errors import ConfigError
+from ce_gateway.runtime.logs import printable
+
+_OF_A_FLOW = (
+    *("id", "time", "client", "method", "path", "status", "reason", "duration_ms"),
+    *("payer", "charge_usd"),
+)
+_as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def _ask(method: str, path: str, body: object = None, **query: str | None) -> Any:
+    return run_async(ask_admin(read_config(), method, _target(path, query), body))
+
+
+def _target(path: str, query: Mapping[str, str | None]) -> str:
+    return f"/api/{path}?{urlencode({name: text for name, text in query.items() if text})}"
+
+
+def _list(name: str, as_json: bool, **query: str | None) -> None:
+    rows, after = list[Any](), "0"
+    while after is not None:
+        page = _ask("GET", name, limit="1000", next=after, **query)
+        rows, after = rows + page[name], page["next"]
+    click.echo(json.dumps(rows, indent=2)) if as_json else print_table(name.title(), rows)
+
+
+@click.command()
+@config_flags
+def reload() -> None:
+    """Apply the configuration and plugin files to the running gateway."""
+    outcome = _ask("POST", "reload")
+    click.echo(f"Reloaded. Changed: {', '.join(outcome['changed']) or 'no setting'}.")
+    if outcome["needs_restart"]:
+        click.echo(f"These need a restart: {', '.join(outcome['needs_restart'])}.")
+
+
+@click.command()
+@config_flags
+@click.argument("request_id", required=False)
+@click.option("--follow", is_flag=True, help="Print each flow as it ends.")
+@click.option("--cut", is_flag=True, help="End the open flow that REQUEST_ID names.")
+@click.option("--state", metavar="open|ended")
+@click.option("--status", metavar="404|5xx|failed")
+@click.option("--runner", metavar="ID")
+@click.option("--payer", metavar="NAME")
+@click.option("--client", metavar="IP")
+@click.option("--limit", metavar="COUNT", help="[default: 100]")
+@_as_json
+def flows(request_id: str | None, follow: bool, cut: bool, as_json: bool, **query: str) -> None:
+    """List open and recent requests, or show the one with this id."""
+    if request_id is not None:
+        flow = _ask("DELETE" if cut else "GET", f"flows/{quote(request_id.strip(), '')}")
+        click.echo(json.dumps(flow, indent=2))
+    elif cut:
+        raise click.UsageError("--cut needs a REQUEST_ID")
+    elif follow:
+        with suppress(KeyboardInterrupt):
+            run_async(_follow(query, as_json))
+    elif as_json:
+        click.echo(json.dumps(_ask("GET", "flows", **query)["flows"], indent=2))
+    else:
+        found = _ask("GET", "flows", **query)["flows"]
+        print_table("Flows", [{name: flow[name] for name in _OF_A_FLOW} for flow in found])
+
+
+async def _follow(query: Mapping[str, str], as_json: bool) -> None:
+    target, endless = _target("flows/stream", query), aiohttp.ClientTimeout(sock_read=60)
+    async with admin_session(read_config()) as http, http.get(target, timeout=endless) as stream:
+        if not stream.ok:
+            raise ConfigError((await stream.json())["error"])
+        async for line in stream.content:
+            if not line.startswith(b"data: "):
+                continue
+            if isinstance(flow := json.loads(line[6:]), int):
+                click.echo(f"({flow} more were missed)", err=True)
+            elif as_json:
+                click.echo(json.dumps(flow))
+            else:
+                click.echo(printable("  ".join(str(flow[name] or "-") for name in _OF_A_FLOW)))
+
+
+@click.group()
+@config_flags
+def session() -> None:
+    """List or stop open sessions."""
+
+
+@session.command("list")
+@config_flags
+@click.option("--runner", metavar="ID")
+@click.option("--payer", metavar="NAME")
+@_as_json
+def list_sessions(as_json: bool, **query: str) -> None:
+    """List them. The ids shown are not the ones that clients hold."""
+    _list("sessions", as_json, **query)
+
+
+@session.command()
+@config_flags
+@click.argument("session_id")
+def stop(session_id: str) -> None:
+    """Stop one, by the id that `session list` shows."""
+    _ask("DELETE", f"sessions/{quote(session_id.strip(), '')}")
+    click.echo("Stopped.")
+
+
+@click.group()
+@config_flags
+def runner() -> None:
+    """List, drain or resume runners."""
+
+
+@runner.command("list")
+@config_flags
+@_as_json
+def list_runners(as_json: bool) -> None:
+    """List them, with their state, load and price."""
+    _list("runners", as_json)
+
+
+@runner.command()
+@config_flags
+@click.argument("runner_id")
+def drain(runner_id: str) -> None:
+    """Give it no new work. Its sessions go on."""
+    _ask("POST", f"runners/{quote(runner_id, '')}/drain")
+    click.echo("It takes no new work until it is resumed.")
+
+
+@runner.command()
+@config_flags
+@click.argument("runner_id")
+def resume(runner_id: str) -> None:
+    """Give it work again."""
+    _ask("POST", f"runners/{quote(runner_id, '')}/resume")
+    click.echo("It takes work again.")
+
+
+@click.command()
+@config_flags
+@click.option("--address", metavar="IP|CIDR", help="A client's address, or a range.")
+@click.option("--payer", metavar="NAME", help="A payer, as flows and earnings show it.")
+@click.option("--lift", is_flag=True, help="Lift the block.")
+@_as_json
+def block(lift: bool, as_json: bool, **whom: str | None) -> None:
+    """Block a payer or an address range on every replica. With neither, list the blocks."""
+    given = {kind: value for kind, value in whom.items() if value is not None}
+    if not given and not lift:
+        return _list("blocks", as_json)
+    done = _ask("DELETE", "blocks", **given) if lift else _ask("POST", "blocks", given)
+    return click.echo(printable(f"{'Unblocked' if lift else 'Blocked'} {done['value']}."))
+
+
+COMMANDS = (reload, flows, session, runner, block)

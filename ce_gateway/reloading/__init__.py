@@ -1,0 +1,1 @@
+"""Changing settings and plugins while the gateway runs."""

@@ -1,0 +1,163 @@
+"""Applies a new configuration, whole or not at all."""
+
+import asyncio
+import logging
+import sys
+import time
+import weakref
+from collections.abc import Awaitable, Callable, Collection
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import NamedTuple
+
+from ce_gateway.config import Config
+from ce_gateway.errors import ConfigError, Refusal
+from ce_gateway.plugins.dispatch import Hooks
+from ce_gateway.plugins.loader import FILE_MODULES, Plugins, describe
+from ce_gateway.reloading.changes import differences, located, with_old
+from ce_gateway.reloading.running import Running
+from ce_gateway.runtime.scope import undo_with_scope
+from ce_gateway.settings import Section
+
+log = logging.getLogger(__name__)
+
+#: Puts into effect what was prepared. It cannot fail, and does not wait.
+Commit = Callable[[], object]
+#: Gets the new configuration and the hooks that go with it. It may raise `ConfigError`.
+Prepare = Callable[[Config, Hooks], Commit | Awaitable[Commit]]
+
+FORMER_SECTIONS = 32
+_ALWAYS = ("plugins.paths", "plugins.disable", "shutdown_timeout")
+
+
+class Outcome(NamedTuple):
+    time: float
+    changed: list[str]
+    needs_restart: list[str]
+    error: str = ""
+
+
+class Reloader:
+    def __init__(self, host: Running) -> None:
+        self._host = host
+        self._parts: list[tuple[Collection[str], Prepare]] = []
+        self._turn = asyncio.Lock()
+        self.last: Outcome | None = None
+
+    def add(self, settings: Collection[str], prepare: Prepare) -> None:
+        self._parts.append(part := (settings, prepare))
+        undo_with_scope(lambda: self._parts.remove(part))
+
+    async def reload(self) -> Outcome:
+        """A fault is in the result, and then nothing has changed."""
+        async with self._turn:
+            old, modules = self._host.config, _file_modules()
+            try:
+                outcome = await self._apply(old, await asyncio.to_thread(old.read_again))
+            except Exception as error:
+                is_clear = isinstance(error, ConfigError | Refusal)
+                fault = located(str(error) if is_clear else describe(error), old.origin.file)
+                outcome = Outcome(time.time(), [], [], fault)
+                log.error("nothing was reloaded, and the old settings stay: %s", fault)
+            else:
+                log.info("reloaded; changed: %s", ", ".join(outcome.changed) or "no setting")
+                if outcome.needs_restart:
+                    log.warning("these need a restart: %s", ", ".join(outcome.needs_restart))
+            ours = _modules_of(old.plugins) | (_file_modules() - modules)
+            for name in ours - _modules_of(self._host.config.plugins):
+                sys.modules.pop(name, None)
+            self.last = outcome
+            return outcome
+
+    async def _apply(self, old: Config, new: Config) -> Outcome:
+        host, differing = self._host, list(differences(old.core, new.core))
+        renewed = _renewed(old.plugins, new.plugins, differing)
+        for name in renewed:
+            if name in host.scopes and host.scopes[name].listens:
+                raise ConfigError(f'plugin "{name}" has a listener, so a change needs a restart')
+        sections = {
+            section
+            for name in renewed
+            for each in (old, new)
+            for section in _own(each.plugins, name)
+        }
+        applied = {*_ALWAYS, *(setting for settings, _ in self._parts for setting in settings)}
+        kept = [
+            name for name in differing if name not in applied and name.split(".")[0] not in sections
+        ]
+        replaced = (value for name, value in old.core if name in sections)
+        former = [
+            *(each for each in replaced if type(each).__module__ not in _modules_of(new.plugins)),
+            *old.former,
+        ]
+        former = [each for each in former if _is_of_a_file(each)][:FORMER_SECTIONS]
+        new = replace(new, core=with_old(new.core, old.core, kept), former=tuple(former))
+        if kept:
+            new.plugins.call("check_settings", new)
+
+        leaving = [each for each in host.dispatcher.implementations if each.plugin in renewed]
+        with host.dispatcher.held(), ExitStack() as undo:
+            undo.callback(setattr, host.dispatcher, "order", host.dispatcher.order)
+            host.dispatcher.order = list(new.plugins.origins)
+            staying = list(self._parts)
+            started = [
+                await host.start_anew(name, new, undo)
+                for name in new.plugins.origins
+                if name in renewed
+            ]
+            hooks, commits = host.dispatcher.without(leaving), []
+            for _, prepare in staying:
+                prepared = prepare(new, hooks)
+                commits.append(await prepared if isinstance(prepared, Awaitable) else prepared)
+            undo.pop_all()
+            host.config = new
+            for commit in commits:
+                commit()
+            for name in renewed & host.scopes.keys():
+                host.retire(name, [weakref.ref(each) for each in leaving if each.plugin == name])
+            for scope in started:
+                host.adopt(scope)
+        changed = [name for name in differing if name not in kept]
+        files = old.plugins.files.keys() | new.plugins.files.keys()
+        changed += [f"plugin {name}" for name in sorted(renewed & files)]
+        return Outcome(time.time(), changed, kept)
+
+
+def _renewed(old: Plugins, new: Plugins, differing: list[str]) -> set[str]:
+    """The plugins that are started, stopped, or both."""
+    installed = [each.origins.keys() - each.files.keys() for each in (old, new)]
+    for name in installed[0] ^ installed[1]:
+        raise ConfigError(f'plugins.disable: turning "{name}" on or off needs a restart')
+    if old.specs != new.specs:
+        raise ConfigError("a plugin declares other hooks than before, which needs a restart")
+    sections, names = {setting.split(".")[0] for setting in differing}, set[str]()
+    for name in old.origins.keys() | new.origins.keys():
+        having = [each for each in (old, new) if name in each.origins]
+        is_edited = old.files.get(name) != new.files.get(name)
+        if not is_edited and sections.isdisjoint(_own(new, name)):
+            continue
+        opinions = having[0].answers(name, "restarts_on_reload")
+        has_store = any(f.hook == "open_store" for each in having for f in each.found_in(name))
+        if (opinions[0] if opinions else name in having[0].files) and not has_store:
+            names.add(name)
+        elif is_edited:
+            raise ConfigError(f'plugin "{name}" has changed, and that needs a restart')
+    return names
+
+
+def _own(plugins: Plugins, name: str) -> list[str]:
+    """A plugin's sections."""
+    declared = plugins.answers(name, "declare_settings") if name in plugins.origins else ()
+    return [section for sections in declared for section in sections or ()]
+
+
+def _is_of_a_file(section: object) -> bool:
+    return isinstance(section, Section) and type(section).__module__.startswith(FILE_MODULES)
+
+
+def _modules_of(plugins: Plugins) -> set[str]:
+    return {module.__name__ for _, module in plugins.files.values()}
+
+
+def _file_modules() -> set[str]:
+    return {name for name in list(sys.modules) if name.startswith(FILE_MODULES)}

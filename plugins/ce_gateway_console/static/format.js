@@ -1,0 +1,47 @@
+// Amounts come as decimal strings. They are added as integers, and rounded only to be shown.
+
+import { h } from "./dom.js";
+
+const PLACES = 18;
+
+export function sum(amounts) {
+  const total = amounts.reduce((soFar, text) => {
+    const [whole, part = ""] = text.split(".");
+    return soFar + BigInt(whole + part.padEnd(PLACES, "0"));
+  }, 0n);
+  const digits = (total < 0n ? -total : total).toString().padStart(PLACES + 1, "0");
+  return `${total < 0n ? "-" : ""}${digits.slice(0, -PLACES)}.${digits.slice(-PLACES)}`.replace(/\.?0*$/, "");
+}
+
+export function dollars(text) {
+  const isSmall = Number(text) !== 0 && Math.abs(text) < 0.1;
+  const digits = isSmall ? { maximumSignificantDigits: 3 } : {};
+  return new Intl.NumberFormat("en-US", { style: "currency", currency: "USD", ...digits }).format(text);
+}
+
+// A click, or Enter, shows the exact amount.
+export function usd(text) {
+  if (text == null) return null;
+  const exact = `${text} USD`;
+  const toggle = () => node.replaceChildren(node.textContent === exact ? dollars(text) : exact);
+  const isRounded = Number(dollars(text).replace(/[$,]/g, "")) !== Number(text);
+  const onkeydown = (event) => event.key === "Enter" && toggle();
+  const node = h("span", { title: exact, onclick: toggle, onkeydown, tabindex: isRounded && 0 }, dollars(text));
+  return node;
+}
+
+export const count = (number) => number.toLocaleString("en-US");
+const CLOCK = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });
+export const clock = (time) => CLOCK.format(new Date(time));
+export const day = (daysAgo) => new Date(Date.now() - daysAgo * 86_400_000).toISOString().slice(0, 10);
+
+export function duration(ms) {
+  if (ms == null) return null;
+  if (ms < 1000) return `${ms.toFixed(ms < 1 ? 2 : ms < 10 ? 1 : 0)} ms`;
+  return ms < 120_000 ? `${(ms / 1000).toFixed(1)} s` : `${Math.round(ms / 60_000)} min`;
+}
+
+export function size(bytes) {
+  const step = Math.min(Math.floor(Math.log10(bytes || 1) / 3), 3);
+  return step ? `${(bytes / 1000 ** step).toFixed(1)} ${"kMG"[step - 1]}B` : `${bytes} B`;
+}
