@@ -15,7 +15,8 @@ async def test_the_commands_work_with_or_without_a_gateway_and_survive_a_kill(
         "customers": {},
     }
     env = {
-        f"CE_GATEWAY_CLUSTER__{k.upper()}": v for k, v in store_sections.get("cluster", {}).items()
+        f"CE_GATEWAY_CLUSTER__{k.upper()}": str(v)
+        for k, v in store_sections.get("cluster", {}).items()
     }
     process = GatewayProcess(tmp_path / "seller", settings, env=env)
     stack.push_async_callback(process.kill)
