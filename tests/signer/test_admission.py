@@ -76,3 +76,13 @@ async def test_a_body_may_have_one_mebibyte(signer):
     order = json.dumps({"orchestrator": wire.encode(challenge()), "type": "fixed"}).encode()
     for size, expected in (1 << 20, 200), ((1 << 20) + 1, 400):
         assert (await service.post(data=io.BytesIO(order.ljust(size)))).status == expected
+
+
+async def test_posts_that_stall_take_no_turn_from_signing(signer, stack):
+    service = await signer()
+    head = b"POST /generate-live-payment HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{"
+    for _ in range(100):
+        _, writer = await asyncio.open_connection(*service.gateway.addresses["signer"])
+        stack.callback(writer.close)
+        writer.write(head)
+    assert await service.statuses(challenge(), challenge(), challenge()) == [200] * 3
