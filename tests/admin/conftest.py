@@ -62,7 +62,7 @@ async def busy(orchestrator, app, http, stack, tmp_path):
     runners = tmp_path / "runners.toml"
     runners.write_text(
         f'[[runners]]\nid = "static"\napp = "echo"\nrunner_url = "{app.url}"\n'
-        f'health_url = "{app.url}"\n'
+        f'health_url = "{app.url}"\nprice_info = {{ price = 0 }}\n'
     )
     # A broker that is down, so that the outbox has a depth and an age.
     broker = stack.enter_context(socket.socket())
