@@ -48,7 +48,9 @@ with new_page(permissions=["clipboard-read", "clipboard-write"]) as page:
     go("Customers")
     see("No customers yet")
     page.get_by_role("button", name="Add customer").press("Enter")
-    page.keyboard.type(f"{NAME}\t5\n")
+    page.keyboard.type(NAME)
+    for stroke in ("Tab", "5", "Enter"):
+        page.keyboard.press(stroke)
     agree("Copy")
     see("Copied")
     key = page.evaluate("navigator.clipboard.readText()")

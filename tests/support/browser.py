@@ -35,7 +35,7 @@ async def script(file, *arguments):
     pipe = asyncio.subprocess.PIPE
     async with running(file, *arguments, stdout=pipe, stderr=pipe) as process:
         out, errors = await process.communicate()
-    assert process.returncode == 0, errors.decode()[-3000:]
+    assert process.returncode == 0, errors.decode()[:1500] + errors.decode()[-1500:]
     return json.loads(out)
 
 

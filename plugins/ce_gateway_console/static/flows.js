@@ -18,7 +18,7 @@ import {
 } from "./dom.js";
 import { clock, count, duration, size, usd } from "./format.js";
 
-const STATUSES = { "": "Any", failed: "Failed", "2xx": "2xx", "4xx": "4xx", 402: "402", "5xx": "5xx" };
+const STATUSES = { "": "Any", failed: "Failed", "2xx": "2xx", "4xx": "4xx", "5xx": "5xx" };
 const STATES = { "": "Any", open: "Open", ended: "Ended" };
 const REPLICA = "Requests that this replica served. Bodies are not kept, and credentials are masked.";
 
