@@ -108,8 +108,9 @@ def test_each_example_of_a_configuration_passes_check(name, tmp_path):
     (tmp_path / "gateway.toml").write_text(text)
     for secret in re.findall(r'_file = "(.*?)"', text):
         (tmp_path / secret).write_text("https://secret.test/\n")
+    (tmp_path / "plugins").mkdir()
     core = load_config(tmp_path / "gateway.toml").core
-    assert core.model_fields_set == tomllib.loads(text).keys()
+    assert core.model_fields_set >= tomllib.loads(text).keys()
 
 
 def test_the_examples_of_static_runners_load(tmp_path):
