@@ -62,9 +62,6 @@ async def startup(gateway: Gateway) -> None:
         raise ConfigError("credits: there is nothing to charge for; add [orchestrator] or --app")
     if "node" in gateway.urls and "node_url" not in settings.model_fields_set:
         settings = settings.model_copy(update={"node_url": gateway.urls["node"]})
-        if settings.burn_bps is None:
-            burn_bps = dict(gateway.config.core)["node"].burn_bps
-            settings = settings.model_copy(update={"burn_bps": burn_bps})
     from ce_gateway_credits.directory import Directory
     from ce_gateway_credits.rail import Rail
     from ce_gateway_credits.settlement import Settlement

@@ -9,6 +9,7 @@ from aiohttp import web
 from ce_gateway import Price, Refusal, hookimpl
 from ce_gateway_credits.client import NodeClient, NodeError
 from tests.payer.money import Prices, earned, paid_in
+from tests.support.books import charges
 from tests.support.programs import free_port
 from tests.support.waiting import eventually
 
@@ -218,6 +219,7 @@ async def test_a_channel_that_comes_after_its_run_is_still_used(
     open_channel, seller = NodeClient.open_channel, await credits.seller()
     with monkeypatch.context() as patch:
         patch.setattr("ce_gateway_credits.wallet.channels.CONFIRM_SECONDS", 0.5)
+        patch.setattr("ce_gateway_credits.wallet.channels.MAX_OPENINGS", 1)
         patch.setattr(NodeClient, "open_channel", held_back)
         patch.setattr(NodeClient, "channels", none_yet)
         proxy = await restartable(credits, seller.runner_url)
@@ -226,6 +228,41 @@ async def test_a_channel_that_comes_after_its_run_is_still_used(
     (channel,) = await eventually(lambda: credits.buyer.get("/channels"))
     assert await status(http, (await restartable(credits, seller.runner_url)).url) == 200
     assert await credits.buyer.get("/channels") == [channel]
+
+
+async def test_a_dropped_opening_is_sent_again_and_is_used_too_if_it_comes_late(
+    credits, http, monkeypatch
+):
+    async def first_is_hidden(node):
+        return [each for each in await channels(node) if each.channel_id not in opened[:1]]
+
+    async def noted(node, *opening):
+        opened.append(await open_channel(node, *opening))
+        return opened[-1]
+
+    opened, open_channel, channels = [], NodeClient.open_channel, NodeClient.channels
+    seller = await credits.seller()
+    proxy = await credits.proxy(seller.runner_url, budget=credits.fees(4))
+    monkeypatch.setattr(NodeClient, "open_channel", noted)
+    with monkeypatch.context() as patch:
+        patch.setattr(NodeClient, "channels", first_is_hidden)
+        assert await status(http, proxy.url) == 200
+    assert await status(http, proxy.url) == 200
+    assert await earned(seller) == 2 * credits.fee
+    assert [each["reference"] for each in await charges(seller.gateway.store)] == opened[::-1]
+
+
+async def test_openings_that_are_never_listed_are_not_sent_without_end(credits, http, monkeypatch):
+    async def dropped(node, *opening):
+        openings.append(opening)
+        if len(openings) == 3:
+            monkeypatch.setattr("ce_gateway_credits.wallet.channels.CONFIRM_SECONDS", 1)
+        return f"{len(openings):064x}"
+
+    openings, proxy = [], await credits.proxy((await credits.seller()).runner_url)
+    monkeypatch.setattr("ce_gateway_credits.wallet.channels.DROPPED_AFTER_BLOCKS", 0)
+    monkeypatch.setattr(NodeClient, "open_channel", dropped)
+    assert (await status(http, proxy.url), len(openings), len(set(openings))) == (504, 3, 3)
 
 
 async def test_the_default_ceiling_allows_each_of_a_sellers_price_rules(rail, http):

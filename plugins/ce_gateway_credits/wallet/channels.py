@@ -21,6 +21,9 @@ SPACE = "pay_channel"
 #: How long calls wait for a channel to be in a block, and for one that the node may never have got.
 CONFIRM_SECONDS, UNSURE_SECONDS = 120, 15
 POLL_SECONDS = 10
+#: A miner may drop an opening, so another follows after this many blocks. Each may yet arrive and
+#: lock credits, so only a few are sent in a row.
+DROPPED_AFTER_BLOCKS, MAX_OPENINGS = 3, 3
 #: About a day. A few more at random make the expiry a mark to know our own opening by.
 LIFETIME_BLOCKS, MARK_BLOCKS = 8640, 256
 #: No new work starts on a channel with fewer blocks than this to live.
@@ -84,6 +87,8 @@ class Channels:
         self._changing = asyncio.Lock()
         self._reviewed_at = 0.0
         self._left_alone: set[str] = set()
+        #: The height at which each channel, by its key, was first seen not to be listed.
+        self._missed_at: dict[str, int] = {}
         self._ahead: set[asyncio.Task[None]] = set()
 
     async def load(self) -> None:
@@ -167,6 +172,8 @@ class Channels:
             self._require_few(origin)
             capacity = self._capacity_for(first, wish, int(status.free))
             expiry = status.height + LIFETIME_BLOCKS + secrets.randbelow(MARK_BLOCKS)
+            while any(each.expiry_height == expiry for each in self._own()):
+                expiry += 1
             key, until = f"{time.time_ns():x}", time.time() + UNSURE_SECONDS
             channel = OwnChannel(VERSION, key, origin, self._payer, host, capacity, expiry, until)
             await self.save(channel)
@@ -210,7 +217,8 @@ class Channels:
             async with self._changing:
                 if not channel.confirmed_at and time.monotonic() > self._reviewed_at + 0.2:
                     await self._review()
-            if channel.confirmed_at or not (channel.id or channel.is_pending):
+            is_given_up = not (channel.awaited_until and (channel.id or channel.is_pending))
+            if channel.confirmed_at or is_given_up:
                 return
             if not channel.is_pending:
                 text = "the node did not confirm the new channel in time; try again"
@@ -237,10 +245,19 @@ class Channels:
             elif status.height > channel.expiry_height and not channel.is_pending:
                 await self._forget(channel)
                 continue
+            elif channel.is_pending and self._seems_dropped(channel, status.height):
+                log.warning("the node has not listed channel %s, so another is opened", channel.id)
+                channel.awaited_until = 0
             if before != msgspec.structs.astuple(channel):
                 await self.save(channel)
         await self._revive_or_prune(listed)
         return status, listed
+
+    def _seems_dropped(self, channel: OwnChannel, height: int) -> bool:
+        if height - self._missed_at.setdefault(channel.key, height) < DROPPED_AFTER_BLOCKS:
+            return False
+        latest = self.at(channel.origin)[-MAX_OPENINGS:]
+        return sum(not each.confirmed_at for each in latest) < MAX_OPENINGS
 
     async def _revive_or_prune(self, listed: list[Channel]) -> None:
         """Of the channels that have ended, keep each origin's last used one, to be known by."""
@@ -256,6 +273,7 @@ class Channels:
 
     async def _forget(self, channel: OwnChannel) -> None:
         self._stored.remove(channel)
+        self._missed_at.pop(channel.key, None)
         await self._gateway.store.transact(lambda tx: tx.delete(f"{SPACE}/{channel.key}"))
 
     async def _tidy(self) -> None:
