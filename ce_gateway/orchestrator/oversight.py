@@ -128,7 +128,7 @@ class Oversight:
             "id": _handle(session),
             "runner": session.runner.id,
             "mode": session.mode,
-            "seconds": (now - record.started_at) // 1000 if record.started_at else None,
+            "seconds": (now - record.started_at) // 1000 if session.stored else None,
             "streams": len(session.streams),
             "rail": session.rail,
             "payer": session.payer,

@@ -99,6 +99,7 @@ class PaidCall:
         if reason in _BY_CLIENT or (hung_up and exchange.interruption is None):
             outcome = reason or "client_left"
             if self._status or exchange.received_whole:
+                sale.tariff.client_left()
                 return self._served(Served.ALL, outcome)
         else:
             cause = exchange.interruption or error
@@ -114,12 +115,13 @@ class PaidCall:
         client = self._exchange.client
         if client.writes != self._writes or client.status == 101:
             self._writes, self._moved_at = client.writes, self._clock.now()
-        if not self._moved_at or self._failure:
+        if not (self._writes or client.status == 101) or self._failure:
             return Verdict(Served.NOTHING, outcome)
         return self._served(Served.PART, outcome, self._moved_at)
 
     def _served(self, served: Served, outcome: str, until: int | None = None) -> Verdict:
-        elapsed = (until or self._clock.now()) - self._session.record.started_at
+        until = self._clock.now() if until is None else until
+        elapsed = until - self._session.record.started_at
         return Verdict(served, outcome, elapsed, self._sale.tariff)
 
     def _is_overruled(self, status: int) -> bool:

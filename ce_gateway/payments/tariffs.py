@@ -4,6 +4,7 @@ Nothing is debited each second. What is owed follows from the start time, so a s
 debited twice, by two replicas or after a restart, and nothing is debited after the end.
 """
 
+import logging
 from collections.abc import Callable, Mapping
 from enum import Enum
 from fractions import Fraction
@@ -14,6 +15,8 @@ import msgspec
 from ce_gateway.flow import Response
 from ce_gateway.money import Terms, Units, usd_parts
 from ce_gateway.payments.types import Usage
+
+log = logging.getLogger(__name__)
 
 #: How far ahead a balance funds a session.
 SECONDS_AHEAD = 10
@@ -69,6 +72,9 @@ class Fixed:
         """What must see the answer as it passes."""
         return None
 
+    def client_left(self) -> None:
+        """Told before the last `charge`, if the client ended the call while the app was at work."""
+
 
 class ByUsage(Fixed):
     """The price is the ceiling."""
@@ -81,6 +87,13 @@ class ByUsage(Fixed):
 
     def reader(self, response: Response) -> Callable[[bytes], bytes] | None:
         return self.usage.read(response)
+
+    def client_left(self) -> None:
+        if (tell := getattr(self.usage, "client_left", None)) is not None:
+            try:
+                tell()
+            except Exception:
+                log.exception("a usage plugin failed")  # The hold must still be closed.
 
     def charge(self, served: Served, elapsed: int, held: Units) -> Charge:
         if served is Served.NOTHING or held < self.price:

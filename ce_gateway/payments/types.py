@@ -122,7 +122,11 @@ class Cost(NamedTuple):
 
 
 class Usage(Protocol):
-    """Meters one call. `ceiling` is the most that it can cost, in USD."""
+    """Meters one call. `ceiling` is the most that it can cost, in USD.
+
+    If it has a `client_left()`, that is called before the last `cost` of a call that its client
+    ended.
+    """
 
     ceiling: Fraction
 

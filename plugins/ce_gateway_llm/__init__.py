@@ -56,7 +56,5 @@ def startup(gateway: Gateway) -> None:
         if settings.has_a_price and not gateway.hooks.accept_payment.implementations:
             raise ConfigError(NO_RAIL)
         catalog.describe()
-        # While service time has never left zero, a stream that breaks off counts as never begun.
-        await gateway.replicas.wake()
 
     gateway.before_serving(announce)

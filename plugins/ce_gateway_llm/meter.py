@@ -4,7 +4,7 @@ from collections.abc import Callable
 from fractions import Fraction
 from functools import cached_property
 
-from ce_gateway import Flow, Response
+from ce_gateway import Response
 from ce_gateway.payments import Cost
 from ce_gateway_llm.catalog import PARTS_PER_USD
 from ce_gateway_llm.orders import BYTES_PER_TOKEN, Order
@@ -30,7 +30,7 @@ class Meter:
     def __init__(self, order: Order) -> None:
         self.order = order
         self.ceiling = order.model.hold(order.max_input, order.max_output)
-        self.client_left = False
+        self._is_abandoned = False
         self._tally = order.route.tally()
         self._reader: Reader | None = None
         self._settled: Cost | None = None
@@ -51,8 +51,8 @@ class Meter:
             self._reader = Whole(self._tally)
         return self._reader.feed
 
-    def note_end(self, flow: Flow) -> None:
-        self.client_left = flow.error is not None and flow.error.reason == "client_left"
+    def client_left(self) -> None:
+        self._is_abandoned = True
 
     def cost(self) -> Cost:
         cost = self._settled or self._so_far()
@@ -73,7 +73,7 @@ class Meter:
         ):
             return self._priced(tally.input, tally.output or 0, False)
         # With no answer at all, we are asked only if the client left while the app was at work.
-        if reader is not None and not (tally.deltas or reader.ended or self.client_left):
+        if reader is not None and not (tally.deltas or reader.ended or self._is_abandoned):
             return NOTHING
         output = max(tally.output or 0, tally.deltas)
         if reader is not None:

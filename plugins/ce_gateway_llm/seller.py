@@ -83,7 +83,6 @@ class Seller:
         meter: Meter | None = flow.metadata.get("llm_meter")
         if meter is None or not meter.was_answered:
             return
-        meter.note_end(flow)
         cost, model = meter.cost(), meter.order.model.name
         for kind, count in cost.usage.items():
             labels = model, kind.removesuffix("_tokens"), "true" if cost.estimated else "false"

@@ -139,6 +139,21 @@ async def test_only_the_model_list_health_and_priced_routes_are_open(selling, sc
     assert [each["usd"] for each in await seller.charges()] == ["0.5"]
 
 
+@pytest.mark.parametrize("path", [CHAT, "/v1/images", "/v1/models", "/other"])
+@pytest.mark.parametrize("cors", [{}, {"cors": {"origins": ["https://page.example"]}}])
+async def test_a_preflight_is_free_and_answered(selling, script, http, path, cors):
+    rule = {"paths": ["/v1/images"], "price": "0.5", "unit": "fixed"}
+    seller = await selling(pricing={"rules": [rule]}, **cors)
+    headers = {
+        "Origin": "https://page.example",
+        "Access-Control-Request-Method": "POST",
+        "Access-Control-Request-Headers": "authorization, content-type",
+    }
+    answer = await http.options(seller.url + path, headers=headers)
+    assert (answer.status, await answer.read()) == (204 if cors else 200, b"")
+    assert (len(script.requests), await seller.charges()) == (0 if cors else 1, [])
+
+
 async def test_the_official_clients_understand_refusals(selling, stack):
     seller = await selling(models={"m": PRICES, "dear": PRICES}, usd="0.00001")
     limited = await seller.key(name="bob", models=["m"], requests_per_minute=1)

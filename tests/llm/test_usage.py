@@ -200,6 +200,17 @@ async def test_a_stream_that_is_cut_short(selling, script, events, then, expecte
     assert (used(entry), entry["estimated"]) == (expected, any(expected))
 
 
+async def test_stopping_ones_own_stream_costs_the_same_as_leaving(selling, script, http):
+    script.answers(SSE, wire(SSE, START), then="hang")
+    seller = await selling()
+    answer = await seller.post("/v1/messages", {"stream": True})
+    await answer.content.readany()
+    control = script.requests[0][0]["Livepeer-Session-Control"]
+    assert (await http.post(control.replace("/runner/", "/apps/") + "/stop")).ok
+    (entry,) = await seller.charges()
+    assert (entry["outcome"], used(entry)) == ("client_stop", (5, 4, 1))
+
+
 async def test_leaving_before_the_answer_costs_the_input(selling, script):
     script.answers(JSON, then="hang")
     seller = await selling()
