@@ -1,5 +1,5 @@
 # The base needs Python 3.11 or later as `python3`, with venv.
-ARG BASE_IMAGE=python:3.11-slim
+ARG BASE_IMAGE=python:3.13-slim
 
 FROM ${BASE_IMAGE} AS build
 RUN python3 -m venv /opt/ce-gateway

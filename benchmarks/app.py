@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import hashlib
+import random
 import re
 import sys
 
@@ -19,6 +20,11 @@ _OK = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nCache-Control: no-s
 _SMALL_ANSWER = _OK + b"Content-Length: 1024\r\n\r\n" + SMALL
 
 
+TOKEN = b'data: {"choices":[{"index":0,"delta":{"content":" word"}}],"id":"%s"}\n\n' % (b"c" * 100)
+TOKEN_PAUSE = 0.1
+_TOKEN_CHUNK = b"%x\r\n%s\r\n" % (len(TOKEN), TOKEN)
+
+
 def chunk(data: bytes) -> bytes:
     return b"%x\r\n%s\r\n" % (len(data), data)
 
@@ -28,6 +34,9 @@ async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> N
         while True:
             head = await reader.readuntil(b"\r\n\r\n")
             if head.startswith(b"GET /small"):
+                writer.write(_SMALL_ANSWER)
+            elif head.startswith(b"POST /small"):
+                await reader.readexactly(len(SMALL))
                 writer.write(_SMALL_ANSWER)
             else:
                 await _other(head, reader, writer)
@@ -51,11 +60,16 @@ async def _other(head: bytes, reader: asyncio.StreamReader, writer: asyncio.Stre
         while left:
             left -= len(await reader.read(left) or await reader.readexactly(1))
         writer.write(_SMALL_ANSWER)
-    elif path == b"/events":
+    elif path in (b"/events", b"/tokens"):
         writer.write(
             b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n"
             b"Transfer-Encoding: chunked\r\n\r\n" + chunk(b"data: 1\n\n")
         )
+        # Spread out, so that a proxy meets each event alone, as it does with a real model.
+        await asyncio.sleep(random.random() * TOKEN_PAUSE * (path == b"/tokens"))
+        while path == b"/tokens" and not writer.is_closing():
+            writer.write(_TOKEN_CHUNK)
+            await asyncio.sleep(TOKEN_PAUSE)
     elif key := re.search(rb"(?i)sec-websocket-key: (\S+)", head):
         digest = hashlib.sha1(key[1] + b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11").digest()
         writer.write(

@@ -5,11 +5,12 @@ wrong = 0
 
 function setup(thread) table.insert(threads, thread) end
 
+-- The arguments are a file of paths, the method, and further headers as names and values.
 function init(args)
+  local headers = { ["Host"] = wrk.headers["Host"], ["Accept"] = "*/*", ["User-Agent"] = "wrk", ["X-Api-Key"] = "k" }
+  for place = 3, #args, 2 do headers[args[place]] = args[place + 1] end
   for path in io.lines(args[1]) do
-    table.insert(requests, wrk.format("GET", path, {
-      ["Host"] = wrk.headers["Host"], ["Accept"] = "*/*", ["User-Agent"] = "wrk", ["X-Api-Key"] = "k",
-    }))
+    table.insert(requests, wrk.format(args[2], path, headers, args[2] == "POST" and expected or nil))
   end
 end
 

@@ -20,17 +20,30 @@ CONNECTIONS = 64
 Load = Callable[[Peer], float]
 
 
-def small_requests(peer: Peer) -> float:
+def small_requests(peer: Peer, method: str = "GET", **headers: str) -> float:
     with tempfile.NamedTemporaryFile("w") as paths:
         paths.writelines(f"{urlsplit(url).path}/small\n" for url in peer.urls)
         paths.flush()
         options = ["-t1", f"-c{CONNECTIONS}", "-d12s", "--timeout", "10s", "-s", HERE / "check.lua"]
-        command = [program("wrk"), *map(str, options), peer.urls[0], "--", paths.name]
+        command = [program("wrk"), *map(str, options), peer.urls[0], "--", paths.name, method]
+        command += [word for header in headers.items() for word in header]
         report = subprocess.check_output(command, text=True)
     counts = re.search(r"answers (\d+) wrong 0\b", report)
     if counts is None or not int(counts[1]):
         raise RuntimeError(f"wrong answers from {peer.urls[0]}:\n{report}")
     return int(counts[1])
+
+
+def llm_posts(peer: Peer) -> float:
+    """17 headers in all, like those of OpenAI's Python client."""
+    about = ("Lang", "Package-Version", "OS", "Arch", "Runtime", "Runtime-Version", "Retry-Count")
+    headers = {f"X-Stainless-{name}": "1.2.3" for name in (*about, "Async")} | {
+        "Accept-Encoding": "gzip, deflate",
+        "Authorization": f"Bearer {'k' * 48}",
+        "Connection": "keep-alive",
+        "Content-Type": "application/json",
+    }
+    return small_requests(peer, "POST", **headers)
 
 
 def download(peer: Peer, path: str = "/download") -> float:

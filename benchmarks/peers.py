@@ -64,7 +64,7 @@ def app(folder: Path) -> Iterator[str]:
 
 
 @contextmanager
-def caddy(folder: Path, upstream: str) -> Iterator[Peer]:
+def caddy(folder: Path, upstream: str, tls: Path | None = None) -> Iterator[Peer]:
     port = free_port()
     proxy = {
         "handler": "reverse_proxy",
@@ -72,11 +72,15 @@ def caddy(folder: Path, upstream: str) -> Iterator[Peer]:
         # Its default of 32 idle connections would make it dial again and again under this load.
         "transport": {"protocol": "http", "keep_alive": {"max_idle_conns_per_host": 256}},
     }
-    server = {"listen": [f"127.0.0.1:{port}"], "routes": [{"handle": [proxy]}]}
-    settings = {"admin": {"disabled": True}, "apps": {"http": {"servers": {"bench": server}}}}
+    server: dict[str, Any] = {"listen": [f"127.0.0.1:{port}"], "routes": [{"handle": [proxy]}]}
+    apps: dict[str, Any] = {"http": {"servers": {"bench": server}}}
+    if tls:
+        server |= {"tls_connection_policies": [{}], "automatic_https": {"disable": True}}
+        apps["tls"] = {"certificates": {"load_files": [{"certificate": str(tls), "key": str(tls)}]}}
+    settings = {"admin": {"disabled": True}, "apps": apps}
     (file := folder / f"{port}.json").write_text(json.dumps(settings))
     with _server([program("caddy"), "run", "--config", file], port, folder) as peer:
-        yield peer
+        yield Peer(peer.pid, [f"https://localhost:{port}"]) if tls else peer
 
 
 @contextmanager
@@ -126,16 +130,21 @@ def ours(
     way: str = "session",
     runners: int = 1,
     sessions: int = 1,
+    plugins: Sequence[Path] = (),
+    tls: Path | None = None,
     **options: Any,
 ) -> Iterator[Peer]:
-    """The gateway with metrics and policy.py. `way` is session, edge or single-shot."""
+    """The gateway with metrics and policy.py. `way` is session, edge or single-shot.
+
+    `tls`, a certificate with its key, is for the edge.
+    """
     folder = folder / f"gateway{free_port()}"
     folder.mkdir()
     static = {"label": "once", "routing": "label", "runner_url": upstream, "app": "bench"}
     static_runners = {"runners": [{**static, "mode": "single-shot", "capacity": 10_000}]}
     (folder / "runners.json").write_text(json.dumps(static_runners))
-    settings = {
-        "plugins": {"paths": [HERE / "policy.py"]},
+    settings: dict[str, dict[str, object]] = {
+        "plugins": {"paths": [HERE / "policy.py", *plugins]},
         "edge": {"listen": "127.0.0.1:0", "routes": [{"prefix": "/app", "upstream": upstream}]},
         "orchestrator": {
             "listen": "127.0.0.1:0",
@@ -145,6 +154,8 @@ def ours(
             "session_idle_timeout": "1h",
         },
     }
+    if tls:
+        settings["edge"]["tls_cert_file"] = tls
     with gateway(
         folder, settings, {"CE_GATEWAY_ORCHESTRATOR__BOOTSTRAP_SECRET": SECRET}, **options
     ) as tested:

@@ -1,4 +1,4 @@
-"""The tutorial's own commands, in a shell. A comment there is part of what the line above prints."""
+"""The tutorial's own commands, in a shell. A comment is part of what the line above prints."""
 
 import asyncio
 import os

@@ -55,7 +55,7 @@ class Target:
             login = unquote(f"{parsed.raw_user}:{parsed.raw_password or ''}").encode()
             headers = (("Authorization", f"Basic {base64.b64encode(login).decode()}"), *headers)
         self.headers = headers
-        # A connection allowed for one purpose must not be borrowed for another, nor outlive its grant.
+        # A connection must not be borrowed for another purpose, nor outlive its grant.
         self.key = f"{hash(purpose)} {parsed.scheme} {self.socket or self.authority}"
 
     @property

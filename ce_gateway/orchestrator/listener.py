@@ -10,7 +10,7 @@ from ce_gateway.addresses.paths import split_target, strip_prefix
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Response
 from ce_gateway.orchestrator.calls import Calls
-from ce_gateway.orchestrator.channels import Channels
+from ce_gateway.orchestrator.trickle.channels import Channels
 from ce_gateway.orchestrator.urls import Urls
 from ce_gateway.proxy.cors import Cors, is_preflight
 from ce_gateway.proxy.sides import SENT, ClientSide

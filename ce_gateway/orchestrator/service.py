@@ -15,7 +15,6 @@ from ce_gateway.money import Terms
 from ce_gateway.orchestrator.admission import Admission
 from ce_gateway.orchestrator.callbacks import Callbacks
 from ce_gateway.orchestrator.calls import Calls
-from ce_gateway.orchestrator.channels import Channels
 from ce_gateway.orchestrator.control import Control
 from ce_gateway.orchestrator.health import Health
 from ce_gateway.orchestrator.listener import Dispatch
@@ -24,6 +23,7 @@ from ce_gateway.orchestrator.paid_call import PaidCall
 from ce_gateway.orchestrator.paying import Paying
 from ce_gateway.orchestrator.report import report
 from ce_gateway.orchestrator.statuses import STATUSES
+from ce_gateway.orchestrator.trickle.channels import Channels
 from ce_gateway.orchestrator.upkeep import RELOADED, Upkeep
 from ce_gateway.orchestrator.urls import Urls
 from ce_gateway.payments import tokens

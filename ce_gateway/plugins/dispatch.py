@@ -28,13 +28,14 @@ class Found(NamedTuple):
     function: Callable[..., Any]
     #: The lowest is called first. Among equals, the plugins' order decides.
     rank: tuple[int, ...]
+    is_async: bool
 
 
 class Implementation:
     """One plugin's function for one hook, timed and with its failures counted."""
 
     def __init__(self, found: Found, argnames: tuple[str, ...], metrics: Metrics) -> None:
-        self.plugin, self.hook, self.function, self.rank = found
+        self.plugin, self.hook, self.function, self.rank, self.is_async = found
         self._flow_at = argnames.index("flow") if "flow" in argnames else None
         labels = ("plugin", "hook")
         self._seconds, self._calls, self._errors = (

@@ -125,6 +125,7 @@ class Plugins:
                 caller.name,
                 _taking_all(each.function, each.argnames, caller.spec.argnames),
                 (not is_core, each.trylast - each.tryfirst),
+                inspect.iscoroutinefunction(each.function),
             )
             for caller in vars(self._manager.hook).values()
             for each in caller.get_hookimpls()

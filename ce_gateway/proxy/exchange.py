@@ -303,6 +303,8 @@ class Exchange:
         self, response: Response, app: AppSide, gate: Gate | None, tap: Tap | None
     ) -> None:
         flow, limit = self.flow, self._proxy.settings.max_buffered_body
+        if gate is None and relays.takes_events_directly(flow, response):
+            return await relays.events(self.client, flow, response, app, limit, tap)
         body = relays.edited(flow, response, app, self.protocol == "sse", limit, tap)
         if response.stream is not False:
             return await relays.chunks(self.client, response, body, app, gate)

@@ -1,12 +1,15 @@
 """The ways in which an answer that has not fully arrived goes on to the client."""
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from typing import Protocol
 
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Flow, Response
 from ce_gateway.proxy import bodies, sse
 from ce_gateway.proxy.sides import AppSide, ClientSide
+from ce_gateway.runtime.logs import current_request
 
 #: Waits until body bytes may pass, and says whether the rest may pass unasked.
 Gate = Callable[[], Awaitable[bool]]
@@ -61,6 +64,79 @@ async def tapped(client: ClientSide, response: Response, app: AppSide, tap: Tap)
     client.end(app.trailers)
 
 
+def takes_events_directly(flow: Flow, response: Response) -> bool:
+    """Whether `events` may be used."""
+    is_plain = not any(each.is_async for each in flow.hooks.sse_event.implementations)
+    return is_plain and response.stream is True and "Content-Encoding" not in response.headers
+
+
+async def events(
+    client: ClientSide, flow: Flow, response: Response, app: AppSide, limit: int, tap: Tap | None
+) -> None:
+    """Like `tapped`: `sse_event` hooks run where the bytes arrive, with no task between."""
+    stream, backlog = sse.Events(flow, limit), bytearray()
+    late: asyncio.Task[None] | None = None
+    failures: list[Exception] = []
+
+    def write(parts: list[bytes]) -> None:
+        nonlocal late
+        try:
+            chunk = b"".join(parts)
+            if chunk and tap is not None:
+                chunk = bodies.apply(tap, chunk)
+            if late is not None:
+                backlog.extend(chunk)
+                app.pause()
+            elif chunk:
+                current_request.set(flow.serial)
+                if type(out := stream.feed(chunk)) is bytes:
+                    client.write([out])
+                else:
+                    late = asyncio.create_task(catch_up(out))
+        except Exception as error:
+            fail(error)
+
+    async def catch_up(out: bytes | Awaitable[bytes]) -> None:
+        """A plain function has returned an awaitable after all."""
+        nonlocal late
+        try:
+            while True:
+                client.write([out if isinstance(out, bytes) else await out])
+                await client.drain()
+                if not backlog:
+                    break
+                chunk = bytes(backlog)
+                backlog.clear()
+                out = stream.feed(chunk)
+            late = None
+            app.resume()
+        except Exception as error:
+            fail(error)
+
+    def fail(error: Exception) -> None:
+        failures.append(error)
+        app.fail(Refusal(500, "a gateway plugin failed", reason="plugin_error"))
+
+    client.start(response, None)
+    try:
+        await app.pour(client, write)
+        if late is not None:
+            await late
+    except Refusal:
+        if not failures:
+            raise
+    finally:
+        client.fed_by(None)
+        if late is not None:
+            late.cancel()
+    if failures:
+        raise failures[0]
+    last = b"" if tap is None else bodies.apply(tap, b"")
+    for step in (partial(stream.feed, last), stream.end):
+        client.write([out if isinstance(out := step(), bytes) else await out])
+    client.end(app.trailers)
+
+
 def edited(
     flow: Flow, response: Response, app: AppSide, is_sse: bool, limit: int, tap: Tap | None
 ) -> AsyncIterator[bytes]:
@@ -70,7 +146,7 @@ def edited(
         body = bodies.mapped(body, tap)
     if is_sse and flow.hooks.sse_event.implementations:
         encoding = ",".join(response.headers.popall("Content-Encoding", ()))
-        body = sse.hooked(sse.decoded(body, encoding), flow, limit)
+        body = sse.hooked(sse.decoded(body, encoding), sse.Events(flow, limit))
     return bodies.mapped(body, response.stream) if callable(response.stream) else body
 
 

@@ -2,8 +2,9 @@
 
 import re
 import zlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Generator
 from operator import attrgetter
+from typing import NamedTuple, cast
 
 from ce_gateway.flow import Flow, SseEvent
 from ce_gateway.proxy.sides import UpstreamFailed
@@ -12,6 +13,8 @@ _LINE_END = re.compile(r"\r\n|\r|\n")
 _BOM = b"\xef\xbb\xbf"
 _INFLATE_STEP = 256 << 10
 _dropped = attrgetter("dropped")
+#: Yields what must be awaited, and returns the bytes.
+_Steps = Generator[Awaitable[None], None, bytes]
 
 
 class EventSplitter:
@@ -37,19 +40,80 @@ class EventSplitter:
                 events.append(self.rest())
         return events
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._pending and not self._after_cr
+
     def rest(self) -> bytes:
         rest = bytes(self._pending)
         self._pending.clear()
         return rest
 
 
-async def edited(raw: bytes, flow: Flow) -> bytes:
-    """One event after the plugins. Unchanged, it keeps its bytes."""
-    text = raw.decode(errors="surrogateescape")
+class Events:
+    """A stream after the plugins. A result is awaitable only if a plugin's is."""
+
+    def __init__(self, flow: Flow, limit: int) -> None:
+        self._flow, self._hook = flow, flow.hooks.sse_event
+        self._splitter = EventSplitter(limit)
+        self._longest = limit - 1
+        self._is_first, self._has_sent = True, False
+        #: Whether the stream is past its start, and between two events.
+        self._is_settled = False
+
+    def feed(self, chunk: bytes) -> bytes | Awaitable[bytes]:
+        # Nearly all of an LLM's chunks are one whole event, of one line.
+        if (
+            self._is_settled
+            and chunk.find(10) == len(chunk) - 2 < self._longest
+            and chunk[:6] == b"data: "
+            and chunk[-1] == 10
+            and 13 not in chunk
+        ):
+            event = SseEvent(data := chunk[6:-2].decode("utf-8", "surrogateescape"))
+            pending = self._hook.edit((self._flow, event), _dropped)
+            is_same = event.data is data and event.event is None and event.id is None
+            if is_same and pending is None and not event.dropped:
+                return chunk
+            parsed = _Parsed(chunk, (data, None, None), [], event)
+            return _written(parsed) if pending is None else _after(pending, parsed)
+        return _run(self._passed(self._splitter.feed(chunk)))
+
+    def end(self) -> bytes | Awaitable[bytes]:
+        return _run(self._passed([self._splitter.rest()]))
+
+    def _passed(self, raws: list[bytes]) -> _Steps:
+        """A client strips a byte-order mark from the stream's start, and from nowhere else."""
+        out = []
+        for raw in raws:
+            event = bare = raw.removeprefix(_BOM) if self._is_first else raw
+            if (parsed := _parsed(bare)) is not None:
+                if pending := self._hook.edit((self._flow, parsed.event), _dropped):
+                    yield pending
+                event = _written(parsed)
+            if not self._has_sent and event.startswith(_BOM):
+                event = _BOM + event  # Or the client would read a field that no plugin has seen.
+            elif event is bare:
+                event = raw
+            self._is_first, self._has_sent = False, self._has_sent or bool(event)
+            out.append(event)
+        self._is_settled = self._has_sent and self._splitter.is_idle
+        return b"".join(out)
+
+
+class _Parsed(NamedTuple):
+    raw: bytes
+    before: tuple[str, str | None, str | None]
+    others: list[str]
+    event: SseEvent
+
+
+def _parsed(raw: bytes) -> _Parsed | None:
+    """None for an event with no data, which clients do not dispatch."""
     data: list[str] = []
     named: dict[str, str] = {}
     others: list[str] = []
-    for line in filter(None, _LINE_END.split(text)):
+    for line in filter(None, _LINE_END.split(raw.decode(errors="surrogateescape"))):
         name, _, value = line.partition(":")
         if name == "data":
             data.append(value.removeprefix(" "))
@@ -57,12 +121,13 @@ async def edited(raw: bytes, flow: Flow) -> bytes:
             named[name] = value.removeprefix(" ")
         else:
             others.append(line)
-    if not data:
-        return raw
     before = ("\n".join(data), named.get("event"), named.get("id"))
-    event = SseEvent(*before)
-    if pending := flow.hooks.sse_event.edit((flow, event), _dropped):
-        await pending
+    return _Parsed(raw, before, others, SseEvent(*before)) if data else None
+
+
+def _written(parsed: _Parsed) -> bytes:
+    """Unchanged, an event keeps its bytes."""
+    raw, before, others, event = parsed
     if event.dropped:
         # These two belong to the stream: a client that reconnects needs them.
         others, event.event = [line for line in others if line.startswith("retry:")], None
@@ -75,28 +140,36 @@ async def edited(raw: bytes, flow: Flow) -> bytes:
     if not (lines := [*others, *(f"data: {line}" for line in data)]):
         return b""
     # An event that the app left unfinished stays unfinished, so clients still discard it.
-    ending = "\n\n" if _LINE_END.split(text)[-2:] == ["", ""] else ""
+    ending = "\n\n" if _LINE_END.split(raw[-4:].decode("latin-1"))[-2:] == ["", ""] else ""
     return ("\n".join(lines) + ending).encode(errors="surrogateescape")
 
 
-async def hooked(body: AsyncIterator[bytes], flow: Flow, limit: int) -> AsyncIterator[bytes]:
-    splitter, is_first, has_sent = EventSplitter(limit), True, False
+async def _after(pending: Awaitable[None], parsed: _Parsed) -> bytes:
+    await pending
+    return _written(parsed)
 
-    async def passed(raw: bytes) -> bytes:
-        """A client strips a byte-order mark from the stream's start, and from nowhere else."""
-        nonlocal is_first, has_sent
-        bare = raw.removeprefix(_BOM) if is_first else raw
-        event = await edited(bare, flow)
-        if not has_sent and event.startswith(_BOM):
-            event = _BOM + event  # Or the client would read a field that no plugin has seen.
-        elif event is bare:
-            event = raw
-        is_first, has_sent = False, has_sent or bool(event)
-        return event
 
+def _run(steps: _Steps) -> bytes | Awaitable[bytes]:
+    async def finish(pending: Awaitable[None]) -> bytes:
+        while True:
+            await pending
+            if isinstance(result := advance(), bytes):
+                return result
+            pending = result
+
+    def advance() -> bytes | Awaitable[None]:
+        try:
+            return next(steps)
+        except StopIteration as stop:
+            return cast(bytes, stop.value)
+
+    return first if isinstance(first := advance(), bytes) else finish(first)
+
+
+async def hooked(body: AsyncIterator[bytes], events: Events) -> AsyncIterator[bytes]:
     async for chunk in body:
-        yield b"".join([await passed(raw) for raw in splitter.feed(chunk)])
-    yield await passed(splitter.rest())
+        yield out if isinstance(out := events.feed(chunk), bytes) else await out
+    yield out if isinstance(out := events.end(), bytes) else await out
 
 
 def decoded(body: AsyncIterator[bytes], encoding: str) -> AsyncIterator[bytes]:

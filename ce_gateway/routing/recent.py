@@ -1,5 +1,6 @@
 """What is remembered of requests that have ended. No body is, nor any header's secret."""
 
+import re
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
@@ -15,12 +16,12 @@ MAX_TEXT, MAX_HEADERS = 300, 40
 DETAILED_A_SECOND = 100
 MASK = "•••"
 #: Any other header may be some app's credential.
-_SHOWN = frozenset(
-    "accept accept-encoding accept-language cache-control connection content-encoding "
-    "content-length content-type date gateway-refusal grpc-status host origin range retry-after "
-    "server te transfer-encoding upgrade user-agent vary x-forwarded-for x-forwarded-proto "
-    "x-request-id".split()
-)
+_SHOWN = re.compile(
+    "accept(-encoding|-language)?|content-(encoding|length|type)|x-forwarded-(for|proto)"
+    "|cache-control|connection|date|gateway-(refusal|balance|hold)|grpc-status|host|origin|range"
+    "|retry-after|server|te|transfer-encoding|upgrade|user-agent|vary|x-request-id",
+    re.IGNORECASE,
+).fullmatch
 Headers = tuple[tuple[str, str], ...]
 
 
@@ -93,6 +94,6 @@ class Recent:
 
 def masked_headers(headers: MultiMapping[str]) -> Headers:
     return tuple(
-        (name[:64], value[:128] if name.lower() in _SHOWN else MASK)
+        (name[:64], value[:128] if _SHOWN(name) else MASK)
         for name, value in list(headers.items())[:MAX_HEADERS]
     )

@@ -1,4 +1,4 @@
-"""Usage: jobs.py LINK GATEWAY FOLDER. Does an operator's jobs, and saves a picture of each screen."""
+"""Usage: jobs.py LINK GATEWAY FOLDER. Does an operator's jobs, and saves each screen's picture."""
 
 import json
 import sys

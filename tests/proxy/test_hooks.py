@@ -301,3 +301,26 @@ async def test_a_plugin_that_buffers_everything_leaves_trickle_whole(orchestrato
     channel = await (await orch.reserve()).channel()
     await http.post(f"{channel}/0", data=b"frame")
     assert await (await http.get(f"{channel}/0")).read() == b"frame"
+
+
+async def test_a_plain_event_hook_may_return_an_awaitable(sidecar, app, http):
+    async def shout(event):
+        await asyncio.sleep(0.005)
+        event.data = event.data.upper()
+
+    class Sometimes:
+        @hookimpl
+        def sse_event(self, event):
+            return shout(event) if event.data in "bde" else None
+
+    async def letters(request):
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        for letter in b"abcde":
+            await response.write(b"data: %c\n\n" % letter)
+            await asyncio.sleep(0.002)
+        return response
+
+    app.handlers["/"] = letters
+    text = await (await http.get(await sidecar(app.url, Sometimes()))).text()
+    assert text == "".join(f"data: {letter}\n\n" for letter in "aBcDE")

@@ -135,12 +135,18 @@ class Incoming:
         self.peer.reusable = False
 
     def write(self, parts: list[bytes]) -> None:
-        size = sum(map(len, parts))
-        if size:
-            self.counted.value += size
-            self.carried += size
-            self.writes += 1
-            self._send([b"%x\r\n" % size, *parts, b"\r\n"] if self._chunked else parts)
+        if not (size := len(parts[0]) if len(parts) == 1 else sum(map(len, parts))):
+            return
+        self.counted.value += size
+        self.carried += size
+        self.writes += 1
+        if not self._chunked:
+            self._send(parts)
+        elif size >= _ONE_WRITE or len(parts) > 1:
+            self._send([b"%x\r\n" % size, *parts, b"\r\n"])
+        elif (transport := self.peer.transport) is not None and not transport.is_closing():
+            # An event: copying it costs less than a write of three pieces.
+            transport.write(b"%x\r\n%b\r\n" % (size, parts[0]))
 
     def pass_on(self, data: bytes) -> None:
         transport = self.peer.transport

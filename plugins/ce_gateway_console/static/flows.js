@@ -32,7 +32,11 @@ function status(flow) {
     : flow.status >= 400 && flow.status < 500
       ? "warn"
       : "bad";
-  return [flow.status && badge(tone, flow.status), " ", flow.state === "open" && badge("accent", "open")];
+  return [
+    flow.status && badge(tone, flow.status),
+    " ",
+    flow.state === "open" ? badge("accent", "open") : flow.failed && flow.status < 400 && badge("bad", "broke off"),
+  ];
 }
 
 const COLUMNS = [

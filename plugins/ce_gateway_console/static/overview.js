@@ -19,6 +19,7 @@ const ADVICE = {
   wrong_key: "A client has an old or mistyped key. Give it a new one, or block its address.",
   underpaid: "A payer's balance is too low. It must pay or be credited.",
   bad_credential: "A runner has the wrong secret. Compare it with bootstrap_secret_file.",
+  session_ended: "Nothing, if it was meant to end. The cause says why it did.",
   blocked: "Nothing, unless the block should be lifted.",
   operator_cut: "Nothing: an operator cut it.",
 };

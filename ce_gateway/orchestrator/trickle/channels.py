@@ -9,7 +9,7 @@ from ce_gateway.addresses.destination import Purpose
 from ce_gateway.addresses.target import Target
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Response
-from ce_gateway.orchestrator.segments import Segments, plain
+from ce_gateway.orchestrator.trickle.segments import Segments, plain
 from ce_gateway.orchestrator.urls import Urls
 from ce_gateway.proxy.exchange import Exchange
 from ce_gateway.proxy.front import Front
