@@ -11,7 +11,7 @@ services:
     build:
       context: .
       args:
-        BASE_IMAGE: ${BASE_IMAGE:-python:3.11-slim}
+        BASE_IMAGE: ${BASE_IMAGE:-python:3.13-slim}
     command: [run, --config, "/etc/ce-gateway/${CONFIG:-sidecar}.toml"]
     environment:
       CE_GATEWAY_LOG__FORMAT: json
