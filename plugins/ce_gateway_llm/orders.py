@@ -30,7 +30,12 @@ _UNBOUNDED = re.compile(
 )
 #: An escaped letter could hide one of those names.
 _ESCAPED_LETTER = re.compile(rb"\\u00[4-7]")
-_ATTACHMENT = re.compile(rb'"(?:data:[\w/\\.+-]{1,80};base64,)?[\w+/=\\]{1000,}+')
+#: Where an attachment starts. Under any other key, the same characters are text to the model.
+_BASE64 = rb'\s*+"(?:data:[\w/\\.+-]{1,80};base64,)?[\w+/=\\]{1000}'
+_ATTACHMENT = re.compile(
+    rb'"(?:(images)"\s*+:\s*+\[|(?:(?:image_|audio_|video_)?url|(?:file_)?data)"\s*+:)' + _BASE64
+)
+_NEXT_IN_LIST = re.compile(rb'"\s*+,' + _BASE64)
 _ONE_PROMPT = re.compile(rb"[^\[]|\[[\d\s,]*+\]")
 #: Counts a list's items up to a limit, and passes over the rest without building them.
 _first_items = msgspec.json.Decoder(
@@ -51,10 +56,21 @@ class Order(NamedTuple):
     hides_usage: bool
 
     def estimated_input(self) -> int:
-        start = self.body[: self.max_input * MAX_TOKEN_BYTES]
-        text, attachments = _ATTACHMENT.subn(b"", start)
-        tokens = -(-len(text) // BYTES_PER_TOKEN) + attachments * TOKENS_PER_ATTACHMENT
-        return min(tokens, self.max_input)
+        body, most = self.body, self.max_input * BYTES_PER_TOKEN
+        # `weight` is in bytes of text. Attachments are skipped, and the search stops at the most.
+        at, weight, in_list = 0, 0, False
+        while weight < most:
+            found = _NEXT_IN_LIST.match(body, at) if in_list else None
+            if found is None:
+                if not (found := _ATTACHMENT.search(body, at, at + most - weight + 2000)):
+                    break
+                in_list = bool(found[1])
+            end = body.find(b'"', found.end())
+            start = body.rfind(b'"', at, found.end())
+            is_text = any(body.find(sign, start, end) >= 0 for sign in (b" ", b"\\u"))
+            weight += end - at if is_text else start - at + TOKENS_PER_ATTACHMENT * BYTES_PER_TOKEN
+            at = end
+        return min(-(-(weight + len(body) - at) // BYTES_PER_TOKEN), self.max_input)
 
 
 def read_order(body: bytes, route: Route, catalog: Catalog, app: str) -> Order:

@@ -54,7 +54,7 @@ class Rules:
     @hookimpl
     def quote_price(self, flow: Flow, runner: Runner) -> Price | None:
         if flow.kind == "call":
-            return self._of_call(flow.request, runner)
+            return self._of_call(flow, runner)
         rules = self._for_app(runner.app)
         if runner.mode == "persistent":
             return next((rule.price for rule in rules if not rule.is_for_calls), None)
@@ -78,10 +78,18 @@ class Rules:
                     return
         yield None
 
-    def _of_call(self, request: Request, runner: Runner) -> Price | None:
-        found = list(self.candidates(request, runner.app))
+    def _of_call(self, flow: Flow, runner: Runner) -> Price | None:
+        found = list(self.candidates(flow.request, runner.app))
         if len(found) == 1:
             return found[0].price if found[0] else None
+        may_be_metered = found[-1] is None and flow.hooks.meter_usage.implementations
+        if may_be_metered and any(rule and rule.price.usd for rule in found):
+            # A rule's price would take the meter's place, and open the routes that it closes.
+            text = (
+                "this spelling of the path or method could mean a price rule or a metered call; "
+                "write it plainly"
+            )
+            raise Refusal(400, text, reason="ambiguous_price")
         # With a tie the runner's wins, so that a meter is still asked about a doubtful free path.
         prices = [rule.price if rule else runner.price for rule in reversed(found)]
         if len({price.unit for price in prices if price.usd}) > 1:

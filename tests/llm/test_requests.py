@@ -139,6 +139,23 @@ async def test_only_the_model_list_health_and_priced_routes_are_open(selling, sc
     assert [each["usd"] for each in await seller.charges()] == ["0.5"]
 
 
+@pytest.mark.parametrize(
+    ("path", "headers"),
+    [
+        (CHAT, {"X-Original-URL": "/tokenize"}),
+        ("/api/pull", {"X-Rewrite-URL": "/tokenize"}),
+        (CHAT, {"X-HTTP-Method-Override": "PUT"}),
+        ("/api/pull?_method=put", {}),
+    ],
+)
+async def test_hinting_at_a_cheap_rule_is_no_way_round_the_meter(selling, script, path, headers):
+    cheap = {"price": "0.000001", "unit": "fixed"}
+    rules = [cheap | {"paths": ["/tokenize"]}, cheap | {"methods": ["PUT"]}]
+    seller = await selling(pricing={"rules": rules})
+    answer = await seller.post(path, {}, bearer(seller.secret) | headers)
+    assert (answer.headers.get("Gateway-Refusal"), script.requests) == ("ambiguous_price", [])
+
+
 @pytest.mark.parametrize("path", [CHAT, "/v1/images", "/v1/models", "/other"])
 @pytest.mark.parametrize("cors", [{}, {"cors": {"origins": ["https://page.example"]}}])
 async def test_a_preflight_is_free_and_answered(selling, script, http, path, cors):

@@ -9,7 +9,11 @@ import aiohttp
 import pytest
 
 from ce_gateway_llm import readers, tallies
-from tests.llm.prices import CHAT, used
+from ce_gateway_llm.catalog import Catalog
+from ce_gateway_llm.orders import read_order
+from ce_gateway_llm.routes import METERED
+from ce_gateway_llm.settings import LlmSettings
+from tests.llm.prices import CHAT, PRICES, used
 from tests.support.orchestrator import metric
 from tests.support.waiting import eventually
 
@@ -219,6 +223,27 @@ async def test_leaving_before_the_answer_costs_the_input(selling, script):
     call.cancel()
     (entry,) = await seller.charges()
     assert (used(entry), entry["estimated"]) == ((pytest.approx(115, abs=5), 0, 0), True)
+
+
+BASE64 = b"QUJD" * 25_000
+
+
+@pytest.mark.parametrize(
+    ("fields", "tokens"),
+    [
+        (b'"messages": [{"content": "%s"}]' % (b"word\\u0020" * 4000), 10_000),
+        (b'"messages": [{"content": "data:image/png;base64,%s"}]' % BASE64, 25_000),
+        (b'"a": {"data": "%s %s"}' % (BASE64, b"word " * 8000), 35_000),
+        (b'"a": {"image_url": "%s"}, "prompt": "%s"' % (BASE64 * 30, b"word " * 8000), 11_000),
+        (b'"messages": [{"images": ["%s", "%s"]}]' % (BASE64, BASE64), 2000),
+        (b'"a": {"source": {"data": "%s"}}' % (b"ab\\/" * 25_000), 1000),
+    ],
+    ids=["escaped", "a prefix", "text after", "padded", "Ollama's images", "Anthropic's image"],
+)
+def test_text_is_not_estimated_as_an_attachment(fields, tokens):
+    catalog = Catalog(LlmSettings(models={"m": PRICES | {"max_input_tokens": 100_000}}))
+    order = read_order(b'{"model": "m", %s}' % fields, METERED[CHAT], catalog, "app")
+    assert order.estimated_input() == pytest.approx(tokens, abs=40)
 
 
 async def test_a_charge_never_passes_its_hold(selling, script):
