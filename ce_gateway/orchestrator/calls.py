@@ -168,8 +168,9 @@ class Calls:
             raise
         finally:
             verdict = None if paid is None else paid.verdict(error)
-            if verdict is not None:
-                exchange.flow.charge_usd = verdict.usd(session.record.credited)
+            if verdict is not None and sale is not None:
+                held = max(session.record.credited, sale.opening.held or 0)
+                exchange.flow.charge_usd = verdict.usd(held)
             exchange.close()  # After this, a request that has not gone never will.
             reason = "completed" if exchange.delivered else "reservation_failed"
             finishing = self._endings.finish(session, reason, verdict)

@@ -22,7 +22,7 @@ from ce_gateway.sessions.session import Session
 from ce_gateway.store import Store
 
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
-_AUTHORITY = re.compile(r"(?:[a-z][a-z0-9+.-]*:)?//(?:[^/?#]*@)?([^/?#]*)")
+_AUTHORITY = re.compile(r"(?:[a-z][a-z0-9+.-]*:)?//(?:[^/?#]*@)?([^/?#]*)([^?#]*)")
 #: The ends of a call's session that are the client's own doing.
 _BY_CLIENT = ("client_stop", "insufficient_funds")
 
@@ -51,7 +51,7 @@ class PaidCall:
         self._sale = sale
         #: The app's own status, and why its answer is free, if it is.
         self._status, self._failure = 0, ""
-        self._writes = self._moved_at = 0
+        self._carried = self._moved_at = 0
         self.gate: Gate | None = None
         self.tap: Tap | None = None
 
@@ -92,9 +92,12 @@ class PaidCall:
             return Verdict(Served.NOTHING, outcome)
         if client.ended or client.status == 101:
             if (trailers := exchange.trailers) and _has_grpc_error(trailers):
-                return Verdict(Served.NOTHING, "app_error")
+                # A client can bring one about after hours of stream, as with a deadline.
+                return self._so_far("app_error")
             return self._served(Served.ALL, "served")
         hung_up = client.closed and isinstance(error, asyncio.CancelledError | ConnectionError)
+        if client.carried and isinstance(error, Refusal) and error.reason == "bad_framing":
+            hung_up = True  # It has cut the answer short by spoiling its own upload.
         reason = self._session.record.reason
         if reason in _BY_CLIENT or (hung_up and exchange.interruption is None):
             outcome = reason or "client_left"
@@ -104,7 +107,7 @@ class PaidCall:
         else:
             cause = exchange.interruption or error
             outcome = reason or (cause.reason if isinstance(cause, Refusal) else "shutdown")
-            if client.writes:
+            if client.carried:
                 return self._so_far(outcome)
         return Verdict(
             Served.NOTHING, outcome, unserved_proof="" if exchange.delivered else sale.proof
@@ -113,9 +116,9 @@ class PaidCall:
     def _so_far(self, outcome: str = "") -> Verdict:
         """Time counts up to the last bytes, not through the silence after them."""
         client = self._exchange.client
-        if client.writes != self._writes or client.status == 101:
-            self._writes, self._moved_at = client.writes, self._clock.now()
-        if not (self._writes or client.status == 101) or self._failure:
+        if client.carried != self._carried or client.status == 101:
+            self._carried, self._moved_at = client.carried, self._clock.now()
+        if not (self._carried or client.status == 101) or self._failure:
             return Verdict(Served.NOTHING, outcome)
         return self._served(Served.PART, outcome, self._moved_at)
 
@@ -129,7 +132,12 @@ class PaidCall:
 
     def _leads_back(self, location: str) -> bool:
         found = _AUTHORITY.match(location.strip().lower())
-        return not found or same_authority(found[1], self._exchange.origin.host)
+        origin, flow = self._exchange.origin, self._exchange.flow
+        if not found or not same_authority(found[1], origin.host):
+            return not found
+        # The client chooses the Host, and may name the one where the app keeps its results.
+        asked = flow.prefix + flow.request.path.partition("?")[0]
+        return origin.is_ours or found[2].rstrip("/") == asked.lower().rstrip("/")
 
     async def _paid_up(self) -> bool:
         session = self._session

@@ -35,11 +35,13 @@ class Attempt(msgspec.Struct, frozen=True):
 
 async def collect(store: Store, sale: Sale) -> None:
     """Raises `NotCollected`, or a 503 if the outcome is unknown. It outlasts the client."""
-    if sale.opening.uncollected:
-        await shielded(_collect(store, sale))
+    if sale.opening.uncollected and not await shielded(_collect(store, sale)):
+        text = "the payment went to your balance, but could not be held for this call; try again"
+        raise Refusal(503, text, reason="collection_not_held")
 
 
-async def _collect(store: Store, sale: Sale) -> None:
+async def _collect(store: Store, sale: Sale) -> bool:
+    """Says whether the whole price is held now."""
     # Once it may have moved money, the proof must not be let in again.
     payment, sale.proof = sale.payment, ""
     assert payment.collect is not None
@@ -57,15 +59,20 @@ async def _collect(store: Store, sale: Sale) -> None:
         text = "it is not yet known whether the payment went through; if so, it is in your balance"
         raise Refusal(503, text, reason="collection_unknown") from None
 
-    def hold_it(tx: Transaction) -> None:
+    def hold_it(tx: Transaction) -> bool:
         resolve_attempt(tx, attempt, collected.reference)
         balance, hold = balance_of(tx, rail, payment.payer), holds.load(tx, sale.key)
-        if hold is not None and (held := sale.tariff.opening_hold(balance.available, 0)):
-            hold.reference = collected.reference
-            holds.grow(tx, sale.key, hold, balance, held)
+        # The rail's `settle` may have credited it first, and another call spent it.
+        if hold is None or balance.available < (lacking := sale.tariff.price - hold.held):
+            return False
+        hold.reference = collected.reference
+        holds.grow(tx, sale.key, hold, balance, lacking)
+        return True
 
-    await store.transact(hold_it)
+    if is_held := await store.transact(hold_it):
+        sale.opening = sale.opening._replace(held=sale.tariff.price)
     sale.collected = collected.headers
+    return is_held
 
 
 def resolve_attempt(tx: Transaction, attempt: Attempt, reference: str | None) -> None:

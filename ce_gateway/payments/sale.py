@@ -67,9 +67,10 @@ class Sale:
             balance.paid_in += credit.amount
         available = balance.available
         held = self.tariff.opening_hold(available, credit.meant if credit else 0)
-        uncollected = held is None and is_late and available + payment.amount >= terms.price
+        rest = max(terms.price - int(payment.amount), 0)
+        uncollected = held is None and is_late and available >= rest
         if uncollected:
-            held = 0
+            held = rest  # Or other calls could count on the same part of the balance.
         if held is None:
             if credit is not None and credit.amount:
                 balance.save(tx)

@@ -106,6 +106,10 @@ class Reloader:
                 if name in renewed
             ]
             hooks, commits = host.dispatcher.without(leaving), []
+            had_rail = any(each.hook == "accept_payment" for each in leaving)
+            if had_rail and not hooks.accept_payment.implementations:
+                text = "removing the last payment rail makes priced runners free"
+                raise ConfigError(f"{text}, so it needs a restart")
             for _, prepare in staying:
                 prepared = prepare(new, hooks)
                 commits.append(await prepared if isinstance(prepared, Awaitable) else prepared)

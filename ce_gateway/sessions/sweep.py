@@ -144,7 +144,8 @@ class Sweeper:
         runs_out, draw_at = record.runs_out_at, NEVER
         if runs_out is not None and record.account is not None and record.account.draws:
             draw_at = max(runs_out - DRAW_AHEAD_MS, session.drawn_at + 1000)
-            if draw_at <= now:
+            # One last try once it has run out. More would keep a slow sweep from ever ending it.
+            if draw_at <= now and session.drawn_at < unpaid_at(record):
                 session.drawn_at = now
                 return self._funding.draw(session)
         if unpaid_at(record) <= now:

@@ -1,14 +1,16 @@
 """What each ending of a call costs."""
 
 import asyncio
+import itertools
 from contextlib import suppress
 
 import aiohttp
 import pytest
 from aiohttp import web
+from yarl import URL
 
 from ce_gateway import Price, Refusal, Response, hookimpl
-from ce_gateway.payments import Challenge
+from ce_gateway.payments import Challenge, record_credit
 from tests.payments.test_billing import FIXED, LIVE
 from tests.support.books import charges, paying, settled_books, token_of
 from tests.support.programs import free_port
@@ -43,6 +45,17 @@ async def test_a_fixed_fee_is_kept_only_for_a_whole_good_answer(paid, app, path,
     path = path.format(app=app.url, gateway=orch.url)
     with suppress(aiohttp.ClientPayloadError):
         await (await orch.call(path, headers=paying(100), allow_redirects=False)).read()
+    assert await only_charge(orch) == expected
+
+
+@pytest.mark.parametrize(
+    ("location", "expected"), [("/result", ("served", 100)), ("/status/?a=b", ("redirect", 0))]
+)
+async def test_naming_the_results_host_as_ours_does_not_make_it_free(paid, location, expected):
+    orch = await paid(FIXED, "single-shot")
+    host = {"Host": "cdn.example"}
+    path = f"/status?is=302&Location=https://cdn.example/apps/r1/app{location}"
+    await orch.call(path, headers=paying(100) | host, allow_redirects=False)
     assert await only_charge(orch) == expected
 
 
@@ -85,6 +98,24 @@ async def test_an_upload_that_was_never_finished_costs_nothing(paid, app):
     await eventually(lambda: app.open_requests)
     call.cancel()
     assert await only_charge(orch) == ("client_left", 0)
+
+
+async def test_breaking_ones_own_upload_does_not_make_the_answer_free(paid, app):
+    async def answers_as_it_reads(request):
+        await (response := web.StreamResponse()).prepare(request)
+        await response.write(b"the result")
+        await asyncio.Event().wait()
+
+    orch, app.handlers["/duplex"] = await paid(FIXED, "single-shot"), answers_as_it_reads
+    reader, writer = await asyncio.open_connection(URL(orch.url).host, URL(orch.url).port)
+    head = f"Host: localhost\r\nPay: {paying(100)['Pay']}\r\nTransfer-Encoding: chunked\r\n"
+    writer.write(f"POST /apps/r1/app/duplex HTTP/1.1\r\n{head}\r\n2\r\nhi\r\n".encode())
+    await reader.readuntil(b"the result")
+    writer.write(b"not a chunk\r\n")
+    try:
+        assert await only_charge(orch) == ("client_left", 100)
+    finally:
+        writer.close()
 
 
 async def test_stopping_ones_own_call_does_not_make_it_free(paid, http):
@@ -167,6 +198,64 @@ async def test_seconds_count_up_to_the_last_bytes_of_an_answer_that_breaks(paid,
     now += 20_000
     breaking.set()
     assert await only_charge(orch) == ("upstream_broken", amount)
+
+
+@pytest.mark.parametrize(
+    ("price", "body", "amount"), [(LIVE, b"a", 400), (LIVE, b"", 0), (FIXED, b"a", 0)]
+)
+async def test_a_grpc_error_after_a_stream_leaves_its_seconds_charged(
+    paid, app, price, body, amount
+):
+    async def fails_at_last(request):
+        await (response := web.StreamResponse()).prepare(request)
+        await starting.wait()
+        await response.write(body)
+        await ending.wait()
+        request.transport.write(b"0\r\ngrpc-status: 4\r\n\r\n")
+        await asyncio.Event().wait()
+
+    now, ending, app.handlers["/rpc"] = 0, asyncio.Event(), fails_at_last
+    orch, starting = await paid(price, "single-shot"), asyncio.Event()
+    orch.gateway.clock.now = lambda: now
+    answer = await orch.call("/rpc", headers=paying(10_000))
+    now += 3500
+    starting.set()
+    assert await answer.content.readexactly(len(body)) == body
+    ending.set()
+    assert await only_charge(orch) == ("app_error", amount)
+
+
+async def test_seconds_count_for_a_large_answer_of_known_length_that_breaks(paid, app):
+    async def download(request):
+        await (response := web.StreamResponse(headers={"Content-Length": "9999999"})).prepare(
+            request
+        )
+        for _ in range(2):
+            await steps.get()
+            await response.write(bytes(1 << 20))
+        await steps.get()
+        request.transport.abort()
+        return response
+
+    now, steps, app.handlers["/download"] = 0, asyncio.Queue(), download
+    orch = await paid(LIVE, "single-shot")
+    orch.gateway.clock.now = lambda: now
+    answer = await orch.call("/download", headers=paying(10_000))
+    for now in (6500, 9500):  # noqa: B007
+        steps.put_nowait(None)
+        await answer.content.readexactly(1 << 20)
+        await orch.gateway.orchestrator.cashier.note_progress()
+    steps.put_nowait(None)
+    assert await only_charge(orch) == ("upstream_broken", 1000)
+
+
+async def test_an_empty_balance_ends_its_session_however_slow_the_sweep(paid):
+    orch = await paid(LIVE, "persistent")
+    token = token_of(await orch.try_reserve(headers=paying(50)))
+    await orch.gateway.store.transact(lambda tx: record_credit(tx, "test", "alice", 150, 1))
+    await orch.reserve(headers=token)
+    orch.gateway.clock.now = itertools.count(orch.gateway.clock.now(), 1000).__next__
+    assert await only_charge(orch) == ("insufficient_funds", 200)
 
 
 async def test_the_time_taken_to_miss_a_dead_runner_is_not_charged(orchestrator, rail):

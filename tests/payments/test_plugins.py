@@ -75,7 +75,7 @@ async def test_usage_is_charged_up_to_its_ceiling(paid, path, fails_in, body, am
 
 
 class Late:
-    """`Promise: NAME` pays the price, once `outcome` has a result."""
+    """`Promise: NAME` pays the price, or `Amount`, once `outcome` has a result."""
 
     def __init__(self):
         self.outcome, self.asked = asyncio.get_running_loop().create_future(), 0
@@ -85,7 +85,8 @@ class Late:
         if (name := flow.request.headers.get("Promise")) is None:
             return None
         terms, guard = quote.issue("late", quote.price.convert(100)), {f"promise/{name}": None}
-        return Payment(terms, "carol", terms.price, name, guard, collect=self.collect, note=name)
+        amount = int(flow.request.headers.get("Amount", terms.price))
+        return Payment(terms, "carol", amount, name, guard, collect=self.collect, note=name)
 
     async def collect(self):
         self.asked += 1
@@ -140,6 +141,32 @@ async def test_an_unknown_outcome_is_503_and_money_found_later_buys_the_next_cal
         await store.transact(lambda tx: resolve_attempt(tx, attempt, "0xabc"))
     assert (await settled_books(orch))["late", "carol"].available == 100
     assert ((await orch.call(headers={"Promise": "2"})).status, late.asked) == (200, 1)
+
+
+@pytest.mark.parametrize("mode", ["single-shot", "persistent"])
+async def test_two_late_payments_cannot_lean_on_the_same_balance(paid, late, mode):
+    orch = await paid(FIXED, mode, late)
+    ask = orch.call if mode == "single-shot" else orch.try_reserve
+    await orch.gateway.store.transact(lambda tx: record_credit(tx, "late", "carol", 99, 1))
+    first = asyncio.ensure_future(ask(headers={"Promise": "1", "Amount": "1"}))
+    await eventually(lambda: late.asked)
+    second = asyncio.ensure_future(ask(headers={"Promise": "2", "Amount": "1"}))
+    await eventually(lambda: second.done() or late.asked == 2)
+    late.outcome.set_result(ARRIVED)
+    assert [(await first).status, (await second).status] == [200, 402]
+    assert (await settled_books(orch))["late", "carol"].charged == 100
+
+
+async def test_a_collection_that_another_call_has_spent_serves_nothing(paid, late):
+    orch = await paid(FIXED, "single-shot", late)
+    first, store = asyncio.ensure_future(orch.call(headers={"Promise": "1"})), orch.gateway.store
+    await eventually(lambda: late.asked)
+    (attempt,) = await open_attempts(store, "late")
+    await store.transact(lambda tx: resolve_attempt(tx, attempt, "0xabc"))
+    assert (await orch.call(headers={"Promise": "2"})).status == 200
+    late.outcome.set_result(ARRIVED)
+    assert (await first).status == 503
+    assert (await settled_books(orch))["late", "carol"].charged == 100
 
 
 async def test_money_collected_for_a_client_that_has_left_is_not_lost(paid, late):

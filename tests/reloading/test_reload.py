@@ -146,6 +146,14 @@ async def test_an_open_call_keeps_its_price(running, http):
     assert [flow["charge_usd"] for flow in await one.operator.flows()] == ["0.01", "0.03", "0.02"]
 
 
+async def test_removing_the_last_rail_does_not_make_priced_runners_free(running, tmp_path):
+    rail = "from ce_gateway import hookimpl\n@hookimpl\ndef accept_payment(): ...\n"
+    one = await running(rail, sidecar={"price": "0"})
+    (tmp_path / "plugins" / "tagger.py").unlink()
+    assert "last payment rail" in str(await one.reload(400))
+    assert one.gateway.hooks.accept_payment.implementations
+
+
 async def test_routes_grants_pools_and_secrets_apply(running, app, http, tmp_path):
     (secret := tmp_path / "secret").write_text("first")
     ours = {"bootstrap_secret_file": "secret", "runner_grants": [app.address]}
