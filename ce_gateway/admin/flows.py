@@ -113,7 +113,9 @@ class Flows:
 
 
 def _open(exchange: Exchange) -> Ended:
-    return record_of(exchange, exchange.client.status, time.perf_counter())
+    record = record_of(exchange, exchange.client.status, time.perf_counter())
+    record.received += exchange.uploading
+    return record
 
 
 def _serial(flow_id: str) -> int:

@@ -38,7 +38,7 @@ class Implementation:
         self.plugin, self.hook, self.function, self.rank, self.is_async = found
         self._flow_at = argnames.index("flow") if "flow" in argnames else None
         labels = ("plugin", "hook")
-        self._seconds, self._calls, self._errors = (
+        self.seconds, self.calls, self._errors = (
             metrics.counter(f"plugin_{name}_total", text, labels).labels(self.plugin, self.hook)
             for name, text in (
                 ("seconds", "Time in a plugin's hook, waits included."),
@@ -49,7 +49,7 @@ class Implementation:
 
     def start(self, values: tuple[Any, ...]) -> Any:
         """Call the function. If the result is awaitable, pass it to `finish`."""
-        self._calls.value += 1
+        self.calls.value += 1
         began = perf_counter()
         try:
             return self.function(*values)
@@ -58,11 +58,7 @@ class Implementation:
         except (Exception, SystemExit) as error:
             raise self.failure(error) from error
         finally:
-            # `_took`, written out: this runs for every event of a stream.
-            self._seconds.value += (seconds := perf_counter() - began)
-            if self._flow_at is not None and (flow := values[self._flow_at]) is not None:
-                spent = flow.plugin_seconds
-                spent[self.plugin] = spent.get(self.plugin, 0.0) + seconds
+            self._took(perf_counter() - began, values)
 
     async def finish(
         self, pending: Awaitable[Any], values: tuple[Any, ...], limit: float | None = TIMEOUT
@@ -80,11 +76,11 @@ class Implementation:
 
     @property
     def totals(self) -> dict[str, float]:
-        counters = {"calls": self._calls, "seconds": self._seconds, "errors": self._errors}
+        counters = {"calls": self.calls, "seconds": self.seconds, "errors": self._errors}
         return {name: counter.value for name, counter in counters.items()}
 
     def _took(self, seconds: float, values: tuple[Any, ...]) -> None:
-        self._seconds.value += seconds
+        self.seconds.value += seconds
         if self._flow_at is not None and (flow := values[self._flow_at]) is not None:
             spent = flow.plugin_seconds
             spent[self.plugin] = spent.get(self.plugin, 0.0) + seconds
@@ -121,16 +117,28 @@ class Hook:
         return [await implementation.call(*values) for implementation in self.implementations]
 
     def edit(
-        self, values: tuple[object, ...], done: Callable[[Any], object] | None = None, skip: int = 0
+        self, values: tuple[Any, ...], done: Callable[[Any], object] | None = None, skip: int = 0
     ) -> Awaitable[None] | None:
         """Let each plugin edit the last of `values`, until `done` says that one has decided.
 
-        Await the result unless it is None. Plain functions then cost a request no coroutine.
+        The first is the flow. Await the result unless it is None: plain functions cost no coroutine.
         """
-        for implementation in self.implementations[skip:] if skip else self.implementations:
-            result = implementation.start(values)
+        spent = values[0].plugin_seconds
+        for each in self.implementations[skip:] if skip else self.implementations:
+            # `start`, written out: calling it would add 2% to a request, and more to an event.
+            each.calls.value += 1
+            began = perf_counter()
+            try:
+                result = each.function(*values)
+            except (Refusal, ConfigError):
+                raise
+            except (Exception, SystemExit) as error:
+                raise each.failure(error) from error
+            finally:
+                each.seconds.value += (seconds := perf_counter() - began)
+                spent[each.plugin] = spent.get(each.plugin, 0.0) + seconds
             if result is not None and hasattr(result, "__await__"):
-                return self._edit_later(implementation, result, values, done)
+                return self._edit_later(each, result, values, done)
             if done is not None and done(values[-1]):
                 break
         return None

@@ -53,7 +53,6 @@ class Exchange:
         "_proxy",
         "_rules",
         "_upload",
-        "_uploaded",
         "asked_at",
         "began",
         "client",
@@ -66,6 +65,7 @@ class Exchange:
         "responded",
         "traffic",
         "unusual",
+        "uploaded",
         "wish",
     )
     #: The route's name, and the start by `perf_counter`. They are set as serving begins.
@@ -114,7 +114,8 @@ class Exchange:
         self._app: AppSide | None = None
         self._upload: Upload | None = None
         self._arrived: bytes | None = None
-        self._uploaded = 0
+        #: Bytes of body that went to upstreams which have been released.
+        self.uploaded = 0
 
     @property
     def request(self) -> web.BaseRequest:
@@ -132,9 +133,9 @@ class Exchange:
         return self.delivered and (self._upload is None or self._upload.done)
 
     @property
-    def uploaded(self) -> int:
-        """Bytes of body that upstreams have been given."""
-        return self._uploaded + (0 if self._app is None else self._app.carried)
+    def uploading(self) -> int:
+        """Bytes of body that are not in `uploaded` yet."""
+        return 0 if self._app is None else self._app.carried
 
     @property
     def trailers(self) -> CIMultiDict[str] | None:
@@ -357,7 +358,7 @@ class Exchange:
     def _release(self) -> None:
         app, self._app = self._app, None
         assert app is not None
-        self._uploaded += app.carried
+        self.uploaded += app.carried
         if not app.unsent:
             self._delivered = True
         sent_all = True

@@ -16,7 +16,7 @@ from ce_gateway.errors import REFUSAL, Refusal
 from ce_gateway.flow import Flow, Kind, Request
 from ce_gateway.proxy import cors
 from ce_gateway.proxy.exchange import Exchange
-from ce_gateway.proxy.records import add_headers, record_of
+from ce_gateway.proxy.records import add_cause, add_headers, record_of
 from ce_gateway.proxy.shared import HeaderRules, Proxy
 from ce_gateway.proxy.sides import SENT, ClientSide, UpstreamFailed
 from ce_gateway.routing import Router
@@ -143,8 +143,14 @@ class Front:
             ended = perf_counter()
             operation.record(method, status, ended - exchange.began, flow)
             del recent.open[flow.serial]
-            if recent.add(record := record_of(exchange, status, ended)):
-                add_headers(record, exchange)
+            record = record_of(exchange, status, ended, number := recent.count + 1)
+            if status < 400 and recent.details <= 0 and flow.error is None:
+                recent.count = number
+                recent.ended.append(record)
+            else:
+                add_cause(record, exchange)
+                if recent.add(record):
+                    add_headers(record, exchange)
             hook = hooks.response if flow.error is None else hooks.error
             if hook.implementations and not exchange.responded:
                 hook.notify(flow)

@@ -5,12 +5,13 @@ from ce_gateway.proxy.exchange import Exchange
 from ce_gateway.routing.recent import MAX_TEXT, Ended, masked_headers
 
 
-def record_of(exchange: Exchange, status: int, ended: float) -> Ended:
-    flow = exchange.flow
+def record_of(exchange: Exchange, status: int, ended: float, number: int = 0) -> Ended:
+    flow, client = exchange.flow, exchange.client
     record = Ended(
+        number,
         flow.serial,
         exchange.operation,
-        exchange.client.method,
+        client.method,
         flow.request.path[:MAX_TEXT],
         flow.client_ip,
         status,
@@ -19,17 +20,21 @@ def record_of(exchange: Exchange, status: int, ended: float) -> Ended:
         exchange.headers_at,
         exchange.protocol,
         exchange.uploaded,
-        exchange.client.carried,
-        flow.plugin_seconds or None,
-        None if flow.runner is None else flow.runner.id,
+        client.carried,
+        flow.plugin_seconds,
+        flow.runner.id if flow.runner else None,
     )
-    if flow.session is not None and (payer := flow.session.payer) is not None:
+    if flow.session and (payer := flow.session.payer):
         record.rail, record.payer, record.charge_usd = flow.session.rail, payer, flow.charge_usd
+    return record
+
+
+def add_cause(record: Ended, exchange: Exchange) -> None:
+    flow = exchange.flow
     if flow.error is not None:
         record.refused(flow.error)
-    elif status >= 400 and flow.response is not None:
+    elif record.status >= 400 and flow.response is not None:
         record.reason = flow.response.headers.get(REFUSAL, "")[:MAX_TEXT] or None
-    return record
 
 
 def add_headers(record: Ended, exchange: Exchange) -> None:

@@ -13,7 +13,7 @@ from ce_gateway.errors import Refusal
 KEPT, FAILURES_KEPT = 4096, 1024
 MAX_TEXT, MAX_HEADERS = 300, 40
 #: Copying headers costs a tenth of a request, so only so many a second get that.
-DETAILED_A_SECOND = 100
+DETAILED_A_SECOND = 20
 MASK = "•••"
 #: Any other header may be some app's credential.
 _SHOWN = re.compile(
@@ -28,6 +28,8 @@ Headers = tuple[tuple[str, str], ...]
 class Ended(msgspec.Struct, gc=False):
     """Times are by `perf_counter`. `path` is as it was sent, so mask it before it is shown."""
 
+    #: Its place among all that have ended, from 1.
+    number: int
     serial: int
     operation: str
     method: str
@@ -49,8 +51,6 @@ class Ended(msgspec.Struct, gc=False):
     message: str | None = None
     request_headers: Headers | None = None
     response_headers: Headers | None = None
-    #: Its place among all that have ended, from 1.
-    number: int = 0
 
     @property
     def failed(self) -> bool:
@@ -79,17 +79,17 @@ class Recent:
 
     def add(self, record: Ended) -> bool:
         """Says whether its headers should be kept."""
-        record.number = self.count = self.count + 1
+        self.count += 1
         self.ended.append(record)
-        if (record.status >= 400 or record.reason is not None) and record.failed:
-            self.failures.append(record)
-            is_refusal = 400 <= record.status < 500
-            self.refusals += is_refusal
-            self.errors += not is_refusal
-            self.failure_details -= 1
-            return self.failure_details >= 0
-        self.details -= 1
-        return self.details >= 0
+        if not record.failed:
+            self.details -= 1
+            return self.details >= 0
+        self.failures.append(record)
+        is_refusal = 400 <= record.status < 500
+        self.refusals += is_refusal
+        self.errors += not is_refusal
+        self.failure_details -= 1
+        return self.failure_details >= 0
 
 
 def masked_headers(headers: MultiMapping[str]) -> Headers:

@@ -174,8 +174,8 @@ class Router:
             method, path, client = "", "", request
         else:
             method, path, client = request.method, request.raw_path[:MAX_TEXT], request.remote or ""
-        serial, now = current_request.get(), perf_counter()
-        record = Ended(serial, operation.name, method, path, client, refusal.status, began, now)
+        ids, times = (self._recent.count + 1, current_request.get()), (began, perf_counter())
+        record = Ended(*ids, operation.name, method, path, client, refusal.status, *times)
         record.refused(refusal)
         if self._recent.add(record) and not isinstance(request, str):
             record.request_headers = masked_headers(request.headers)
