@@ -19,15 +19,16 @@ from ce_gateway.errors import ConfigError, DataDirInUse
 from ce_gateway.metrics import Metrics
 from ce_gateway.money import Terms
 from ce_gateway.plugins.dispatch import Dispatcher, Hooks, Implementation
-from ce_gateway.proxy.destinations import Guard
+from ce_gateway.proxy.destinations import Dialer, Guard
 from ce_gateway.proxy.front import Front
-from ce_gateway.proxy.http1.connection import ResolvingConnector, Route
+from ce_gateway.proxy.http1.connection import ResolvingConnector
 from ce_gateway.proxy.http1.pool import Pool
 from ce_gateway.proxy.http1.server import Server
 from ce_gateway.proxy.http1.splice import Splicer
-from ce_gateway.proxy.http1.writes import Writes
+from ce_gateway.proxy.http2.pool import Pool as Http2Pool
+from ce_gateway.proxy.http2.server import Server as Http2Server
 from ce_gateway.proxy.shared import RELOADED, SPARE_DESCRIPTORS, Proxy
-from ce_gateway.proxy.sides import ClientSide
+from ce_gateway.proxy.sides import ClientSide, Route
 from ce_gateway.reloading.reloader import Commit, Outcome, Prepare, Reloader
 from ce_gateway.reloading.running import Running
 from ce_gateway.routing import Router
@@ -38,6 +39,7 @@ from ce_gateway.runtime.listeners import Listeners
 from ce_gateway.runtime.logs import without_secrets
 from ce_gateway.runtime.scope import Moment, Scope, undo_with_scope
 from ce_gateway.runtime.tasks import Work, shielded
+from ce_gateway.runtime.writes import Writes
 from ce_gateway.settings import Listener
 from ce_gateway.store import Store, StoreUnavailable, Transaction
 from ce_gateway.store.local import FILE, LocalStore
@@ -99,8 +101,11 @@ class Gateway:
         self.reloader = Reloader(self._plugins)
         self._guard = Guard(self.hooks)
         self._tls = cache(config.core.proxy.client_tls)
-        self._pool = Pool(self._guard, self._tls, Writes(), Splicer())
-        self.proxy = Proxy(config.core, self._dispatcher, self._pool)
+        dialer, writes = Dialer(self._guard), Writes()
+        self._pool = Pool(dialer, self._tls, writes, Splicer())
+        self._http2_pool = Http2Pool(dialer, config.core.proxy.client_tls, writes)
+        self._http2_servers: list[Http2Server] = []
+        self.proxy = Proxy(config.core, self._dispatcher, self._pool, self._http2_pool)
         self._listeners = Listeners(config.core.proxy.write_timeout)
         self._buffers = Buffers(config.core.proxy.max_buffered_total)
         #: Each listener's own URL, by role.
@@ -172,7 +177,7 @@ class Gateway:
         return url
 
     def serve(self, role: str, route: Route, router: Router) -> None:
-        patience, pool = self.config.core.proxy.request_header_timeout, self._pool
+        settings, pool = self.config.core.proxy, self._pool
         proxy, blocks = self.proxy, self.proxy.blocks
 
         def screened(client: ClientSide) -> Awaitable[web.StreamResponse]:
@@ -180,16 +185,22 @@ class Gateway:
                 proxy.require_unblocked(client)
             return route(client)
 
+        first = route if role == "admin" else screened
+        http2 = Http2Server(
+            first, router.reject, settings.write_timeout, pool.writes, self._buffers
+        )
         server = Server(
-            route if role == "admin" else screened,
+            first,
             router.reject,
-            patience,
+            settings.request_header_timeout,
             pool.writes,
             pool.splicer,
             self._buffers,
             self._make_room,
+            http2.adopt,
         )
-        self._listeners.attach(role, server)
+        self._http2_servers.append(http2)
+        self._listeners.attach(role, server, http2)
 
     def client(self, purpose: Purpose | None = None, **options: Any) -> aiohttp.ClientSession:
         """An HTTP client that is closed for you. Give a `purpose` for URLs that peers supply."""
@@ -275,15 +286,18 @@ class Gateway:
         await self._plugins.stop_tasks()
         await self._dispatcher.flush(2)
         self._pool.close()
+        self._http2_pool.close()
         async with self._locks:
             await self._plugins.close()
 
     async def drain(self) -> None:
         """Refuse new work and wait for what is under way, up to `shutdown_timeout`."""
         self.proxy.draining = True
+        for server in self._http2_servers:
+            server.drain()
         with suppress(TimeoutError):
             async with asyncio.timeout(self.config.core.shutdown_timeout):
-                while self.proxy.work:
+                while self.proxy.work or any(each.is_sending for each in self._http2_servers):
                     await asyncio.sleep(0.02)
         await self._on_drained.run()
 
@@ -318,6 +332,7 @@ class Gateway:
         await self._plugins.before_serving.run()
         self.every(1, self.replicas.keep_time)
         self.every(0.25, self._sweep_connections)
+        self.every(1, self._sweep_streams)
         self.every(1, self._fold_metrics)
         self.every(1, self.proxy.recent.renew_allowance)
         self.every(1, self._listeners.refresh_certificates)
@@ -349,12 +364,17 @@ class Gateway:
 
     async def _sweep_connections(self) -> None:
         self._pool.sweep()
+        self._http2_pool.sweep()
         self._make_room()
+
+    async def _sweep_streams(self) -> None:
+        for server in self._http2_servers:
+            server.sweep()
 
     def _make_room(self) -> None:
         # Idle and stalled clients must not take the descriptors that heartbeats need.
-        room = self.proxy.descriptors + SPARE_DESCRIPTORS // 2 - self._pool.size
-        self._listeners.make_room(room)
+        room = self.proxy.descriptors + SPARE_DESCRIPTORS // 2
+        self._listeners.make_room(room - self._pool.size - self._http2_pool.size)
 
     async def _fold_metrics(self) -> None:
         self.metrics.fold()

@@ -6,7 +6,7 @@ import re
 from urllib.parse import unquote
 
 from ce_gateway.addresses.destination import Purpose
-from ce_gateway.addresses.urls import http_url, socket_path
+from ce_gateway.addresses.urls import as_http, http_url, socket_path
 
 #: The form of a method, and of a header's name.
 TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
@@ -19,6 +19,7 @@ class Target:
         "authority",
         "headers",
         "host",
+        "http2",
         "key",
         "path",
         "patience",
@@ -40,7 +41,9 @@ class Target:
     ) -> None:
         #: The path of the Unix socket that it listens on, if it does.
         self.socket = socket_path(url)
-        parsed = http_url("http://localhost" if self.socket else url)
+        parsed = http_url("http://localhost" if self.socket else as_http(url))
+        #: Whether every request goes by HTTP/2. gRPC calls do in any case.
+        self.http2 = as_http(url) != url
         self.preserve_host = preserve_host
         #: Its answers may be long-polls, so `response_header_timeout` does not apply.
         self.patience = math.inf if patient else 0.0

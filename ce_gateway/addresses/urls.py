@@ -25,6 +25,11 @@ def base_url(text: str) -> str:
     return text.strip().rstrip("/")
 
 
+def as_http(text: str) -> str:
+    """An app's `h2c://` URL, which asks for HTTP/2 without TLS, as the `http://` one that it is."""
+    return re.sub(r"(?i)^\s*h2c://", "http://", text)
+
+
 def socket_path(text: str) -> str:
     """The path in `unix:///run/app.sock`, or "" for any other URL. Raises ValueError."""
     scheme, _, path = text.strip().partition(":")

@@ -7,6 +7,7 @@ import msgspec
 from aiohttp import web
 from msgspec import Meta
 
+from ce_gateway.addresses.urls import as_http
 from ce_gateway.errors import Refusal
 from ce_gateway.orchestrator.control import OK
 from ce_gateway.orchestrator.urls import Urls
@@ -124,7 +125,7 @@ class Callbacks:
         url = (parse_json(await read_body(request) or b"{}", NewProxy).target_url or "").strip()
         try:
             if url:
-                http_url(url)
+                http_url(as_http(url))
         except ValueError as error:
             raise Refusal(400, f"target_url {error}", reason="invalid_proxy") from None
         proxy_id = random_id(16)

@@ -1,12 +1,17 @@
-"""Decides which addresses may be dialled. The addresses checked are the addresses returned."""
+"""Decides which addresses may be dialled, and dials them. Those checked are those used."""
 
 import asyncio
+import errno
 import logging
 import socket
+import ssl
+from collections.abc import Callable
+from typing import TypeVar
 
 from aiohttp.abc import ResolveResult
 
 from ce_gateway.addresses.destination import IP, Destination, Purpose, join_address, parse_ip
+from ce_gateway.addresses.target import Target
 from ce_gateway.errors import Refusal
 from ce_gateway.plugins.dispatch import Hooks
 from ce_gateway.proxy.sides import UpstreamFailed
@@ -14,6 +19,11 @@ from ce_gateway.runtime.logs import Warnings
 
 log = logging.getLogger(__name__)
 
+P = TypeVar("P", bound=asyncio.Protocol)
+Tls = Callable[[], ssl.SSLContext]
+
+CONNECT_TIMEOUT = 10.0
+_SILENT = "did not answer within proxy.response_header_timeout"
 _NEVER_OURSELVES = ("runner", "session_proxy", "health")
 
 
@@ -69,6 +79,60 @@ class Guard:
     def _denied(self, advice: str) -> UpstreamFailed:
         self._warnings.warn(advice)
         return UpstreamFailed("denied", "the destination policy refuses the app's address")
+
+
+class Dialer:
+    """Connects to apps, whatever version of HTTP they will speak."""
+
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
+        self._warnings = Warnings(log)
+
+    async def connect(self, target: Target, new: Callable[[], P], tls: Tls) -> P:
+        try:
+            async with asyncio.timeout(CONNECT_TIMEOUT * (2 if target.tls else 1)):
+                if target.socket:
+                    return await _dial(target, new, tls, "")
+                *others, last = await self._guard.permitted(
+                    target.purpose, target.host, target.port
+                )
+                for ip in others:
+                    try:
+                        async with asyncio.timeout(CONNECT_TIMEOUT / (len(others) + 1)):
+                            return await _dial(target, new, tls, str(ip))
+                    except OSError:
+                        continue
+                return await _dial(target, new, tls, str(last))
+        except ssl.SSLError as error:
+            self._warnings.warn(f"TLS to {target.authority} failed: {error}; see proxy.ca_file")
+            raise UpstreamFailed("tls", "the TLS handshake with the app failed") from None
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise Refusal(503, "too many open streams", reason="too_many_streams") from None
+            cause = error.strerror or "no answer in time"
+            self._warnings.warn(
+                f"cannot reach {target.socket or target.authority}: {cause}; is the app running?"
+            )
+            raise UpstreamFailed("unreachable", "the app cannot be reached") from None
+
+    def silence(self, key: str) -> UpstreamFailed:
+        """The failure of a request that the target with this key has left unanswered."""
+        self._warnings.warn(f"{key.rpartition(' ')[2]} {_SILENT}; raise it if the app needs longer")
+        return UpstreamFailed("timeout", f"the app {_SILENT}")
+
+
+async def _dial(target: Target, new: Callable[[], P], tls: Tls, ip: str) -> P:
+    loop = asyncio.get_running_loop()
+    if target.socket:
+        transport, protocol = await loop.create_unix_connection(new, target.socket)
+    else:
+        context, name = (tls(), target.host) if target.tls else (None, None)
+        transport, protocol = await loop.create_connection(
+            new, ip, target.port, ssl=context, server_hostname=name
+        )
+    if transport.is_closing():
+        raise ConnectionResetError
+    return protocol
 
 
 async def resolve(host: str, port: int) -> list[IP]:

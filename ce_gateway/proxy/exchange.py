@@ -20,11 +20,12 @@ from ce_gateway.proxy.relays import Gate, Tap, Toll
 from ce_gateway.proxy.rewriting import Rewriting
 from ce_gateway.proxy.shared import HeaderRules, Proxy
 from ce_gateway.proxy.sides import NO_BODY, UNCOUNTED, AppSide, ClientSide, UpstreamFailed, Wish
-from ce_gateway.proxy.upload import Upload
+from ce_gateway.proxy.upload import Upload, in_one_piece
 from ce_gateway.runtime.ids import ID_PREFIX
 
 PROBE_SECONDS = 1
 _SAFE_TO_REPEAT = frozenset({"GET", "HEAD", "OPTIONS"})
+_OF_A_HINT = frozenset({"link", "content-security-policy"})
 _OF_A_HANDSHAKE = Names(["sec-websocket-"])
 
 
@@ -182,13 +183,17 @@ class Exchange:
                 request.headers.popall("Sec-WebSocket-Extensions", None)
         self.asked_at = began = perf_counter()
         whole = self._whole_body() if body is None else None
+        if whole and self.client.trailers:
+            body = in_one_piece(whole), None
+            whole = None
         # A copy, so that hooks still see what the client sent, and never an upstream's secrets.
         headers = request.headers.copy()
         headers.popall(HOST, None)
         stated = headers.popall(CONTENT_LENGTH, None)
         if whole is None:
-            upload = Upload(flow, self.client, body)
+            upload = Upload(flow, self.client, self._rules, body)
             length = upload.length
+            extra += upload.announcement()
         else:
             length = len(whole) if whole or stated or self.client.has_body else NO_BODY
         if self.unusual:
@@ -205,9 +210,12 @@ class Exchange:
         if request.path == "*":
             path = "*"
         host = self.origin.host if target.preserve_host else target.authority
-        pooled = proxy.apps.reuse(target, began)
+        apps = proxy.apps
+        if wish == "grpc" or (target.http2 and wish != "websocket"):
+            apps = proxy.http2_apps
+        pooled = apps.reuse(target, began)
         while True:
-            self._app = app = pooled or await proxy.apps.connect(target)
+            self._app = app = pooled or await apps.connect(target)
             app.counted = self.traffic[self.protocol].inward
             app.begin(request.method, path, host, fields, wish, length, whole)
             if whole is None:
@@ -217,6 +225,8 @@ class Exchange:
                 app.deadline = began + proxy.patience + target.patience
             while not app.status and app.failure is None:
                 await app.changed()
+                if app.hints:
+                    self._pass_hints(app)
             if app.status or app.failure is None:
                 break
             if pooled is None or whole is None or not self._may_repeat(app):
@@ -285,6 +295,14 @@ class Exchange:
         self._closed = True
         if self._app is not None:
             self._release()
+
+    def _pass_hints(self, app: AppSide) -> None:
+        """No hook sees a 103, so it carries only what a browser acts on."""
+        hints, app.hints = app.hints, []
+        for hint in hints:
+            kept = CIMultiDict((n, v) for n, v in hint.items() if n.lower() in _OF_A_HINT)
+            if kept:
+                self.client.hint(serialize(kept, self._rules.forged))
 
     def _make_public(self, headers: CIMultiDict[str], target: Target) -> None:
         flow = self.flow

@@ -183,7 +183,7 @@ class Front:
             refusal = self._router.translate(error)
         exchange.flow.error = refusal
         if exchange.client.status or refusal.status == CLIENT_LEFT:
-            exchange.client.break_off()
+            exchange.client.break_off(refusal)
             return SENT
         response = self._router.refuse(refusal, exchange.flow.error_body)
         if refusal.status == 402 and "Origin" in exchange.client.headers:

@@ -35,9 +35,12 @@ _FORWARDED = ("x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-for
 
 
 class Proxy:
-    def __init__(self, core: CoreSettings, dispatcher: Dispatcher, apps: Apps) -> None:
+    def __init__(
+        self, core: CoreSettings, dispatcher: Dispatcher, apps: Apps, http2_apps: Apps
+    ) -> None:
         self.dispatcher = dispatcher
         self.apps = apps
+        self.http2_apps = http2_apps
         self.cors = Cors()
         self.recent = Recent()
         self.blocks = Blocks()

@@ -5,7 +5,7 @@ cancelling one is the side's own business.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Literal, Protocol
 
 from aiohttp import web
@@ -23,7 +23,11 @@ UNCOUNTED = Series()
 #: What a route returns if it has answered through its `ClientSide`.
 SENT = web.StreamResponse()
 #: What a client asks of the hop itself.
-Wish = Literal["", "websocket", "trailers"]
+Wish = Literal["", "websocket", "trailers", "grpc"]
+#: How many 103 answers to one request are passed on.
+MAX_HINTS = 8
+#: Gets each request of a listener, and returns the answer.
+Route = Callable[["ClientSide"], Awaitable[web.StreamResponse]]
 
 
 class UpstreamFailed(Refusal):
@@ -75,6 +79,8 @@ class AppSide(Side, Protocol):
     headers: CIMultiDict[str]
     length: int | None
     trailers: CIMultiDict[str] | None
+    #: The headers of 103 answers that have arrived, and have not been taken.
+    hints: list[CIMultiDict[str]]
     #: Body bytes that have arrived, and have not been taken.
     parts: list[bytes]
     complete: bool
@@ -102,13 +108,13 @@ class AppSide(Side, Protocol):
     ) -> None:
         """Send the head, with `Name: value` lines. Without `body`, `write` and `end` follow."""
 
-    def end(self) -> None: ...
+    def end(self, trailers: str = "") -> None: ...
 
     def heard_from_client(self) -> None:
         """More of the body has been written to `socket`."""
 
     def changed(self) -> asyncio.Future[None]:
-        """Resolves at the head, at body parts and at the end."""
+        """Resolves at hints, at the head, at body parts and at the end."""
 
     def take(self) -> list[bytes]: ...
 
@@ -164,6 +170,14 @@ class ClientSide(Side, Protocol):
     @property
     def peer(self) -> Peer: ...
 
+    @property
+    def length(self) -> int | None:
+        """That of the body, if it can be passed on with one."""
+
+    @property
+    def trailers(self) -> CIMultiDict[str] | None:
+        """The request's, once its body has been read."""
+
     def request(self) -> web.BaseRequest:
         """The request as aiohttp's handlers know it."""
 
@@ -179,6 +193,9 @@ class ClientSide(Side, Protocol):
     async def pour(self, app: AppSide) -> None:
         """Write the body to `app`, as directly as both allow."""
 
+    def hint(self, lines: str) -> None:
+        """Send a 103 with these `Name: value` lines."""
+
     def whole(self, response: Response, body: bytes, length: int | None) -> None:
         """Send all of an answer. `length` may describe a body that a HEAD leaves out."""
 
@@ -189,7 +206,7 @@ class ClientSide(Side, Protocol):
 
     def end(self, trailers: CIMultiDict[str] | None = None) -> None: ...
 
-    def break_off(self) -> None:
+    def break_off(self, cause: Refusal | None = None) -> None:
         """End an unfinished answer, so that the client cannot take it for a whole one."""
 
     def cancel(self) -> None:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from ce_gateway.addresses.urls import socket_path
+from ce_gateway.addresses.urls import as_http, socket_path
 from ce_gateway.money import Price
 from ce_gateway.settings import http_url
 
@@ -69,7 +69,7 @@ def parse_spec(given: Mapping[str, Any], by_operator: bool = False) -> RunnerSpe
         raise InvalidRunner(str(error).replace("`$.", "`")) from None
     try:
         if not (by_operator and socket_path(spec.runner_url)):
-            http_url(spec.runner_url)
+            http_url(as_http(spec.runner_url))
     except ValueError as error:
         raise InvalidRunner(f"runner_url {error}") from None
     try:

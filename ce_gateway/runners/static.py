@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ce_gateway.addresses.target import TOKEN
-from ce_gateway.addresses.urls import socket_path
+from ce_gateway.addresses.urls import as_http, socket_path
 from ce_gateway.errors import ConfigError
 from ce_gateway.money import MAX_DIGITS, decimal_text
 from ce_gateway.runners.rules import check_fit, generated_id
@@ -162,7 +162,7 @@ def _runner(
         base = (
             "http://localhost"
             if (health_socket := socket_path(spec.runner_url))
-            else spec.runner_url
+            else as_http(spec.runner_url)
         )
         health_url = base.partition("?")[0].rstrip("/") + health_url
     try:

@@ -27,13 +27,18 @@ class Client(Protocol):
     def shed(self) -> None: ...
 
 
-class Server(Protocol):
-    """Makes a listener's connections, and keeps count of them."""
+class Keeper(Protocol):
+    """Keeps count of some of a listener's connections."""
 
-    def __call__(self) -> asyncio.BaseProtocol: ...
     @property
     def clients(self) -> Collection[Client]: ...
     async def close(self) -> None: ...
+
+
+class Server(Keeper, Protocol):
+    """Makes a listener's connections."""
+
+    def __call__(self) -> asyncio.BaseProtocol: ...
 
 
 class Listeners:
@@ -42,7 +47,7 @@ class Listeners:
         self._scan_at = 0.0
         self.addresses: dict[str, Address] = {}
         self.urls: dict[str, str] = {}
-        self._servers: dict[str, Server] = {}
+        self._servers: dict[str, tuple[Server, Keeper]] = {}
         self._sockets: dict[str, tuple[socket.socket, Certificate]] = {}
         self._accepting: dict[str, asyncio.Server] = {}
 
@@ -76,11 +81,12 @@ class Listeners:
         self.urls[role] = f"{settings.scheme}://{self.addresses[role]}"
         return self.urls[role]
 
-    def attach(self, role: str, server: Server) -> None:
-        self._servers[role] = server
+    def attach(self, role: str, server: Server, heir: Keeper) -> None:
+        """`heir` has the connections that `server` hands over."""
+        self._servers[role] = server, heir
 
     async def serve(self) -> None:
-        for role, server in self._servers.items():
+        for role, (server, _) in self._servers.items():
             sock, tls = self._sockets[role][0], self._sockets[role][1].context
             self._accepting[role] = await asyncio.get_running_loop().create_server(
                 server,
@@ -96,10 +102,10 @@ class Listeners:
 
     def make_room(self, most: int) -> None:
         """Close the connections that have been of no use for longest, if there are over `most`."""
-        excess = sum(len(server.clients) for server in self._servers.values()) - most
+        excess = sum(len(a.clients) + len(b.clients) for a, b in self._servers.values()) - most
         if excess <= 0 or monotonic() < self._scan_at:
             return
-        clients = (client for server in self._servers.values() for client in server.clients)
+        clients = (each for pair in self._servers.values() for one in pair for each in one.clients)
         useless = {each: since for each in clients if (since := each.useless_since) is not None}
         for client in heapq.nsmallest(excess + SHED_AHEAD, useless, key=useless.__getitem__):
             client.shed()
@@ -113,8 +119,8 @@ class Listeners:
         del self.addresses[role], self.urls[role]
         if accepting := self._accepting.pop(role, None):
             accepting.close()
-        if server := self._servers.pop(role, None):
-            await server.close()
+        for keeper in self._servers.pop(role, ()):
+            await keeper.close()
         sock.close()
 
     async def close_all(self) -> None:

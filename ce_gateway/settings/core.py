@@ -11,7 +11,7 @@ from ce_gateway.addresses.hosts import host_name
 from ce_gateway.addresses.paths import climbs
 from ce_gateway.addresses.target import TOKEN
 from ce_gateway.addresses.template import ProxyTemplate
-from ce_gateway.addresses.urls import base_url, socket_path
+from ce_gateway.addresses.urls import as_http, base_url, socket_path
 from ce_gateway.settings import (
     Amount,
     AnyCase,
@@ -160,11 +160,15 @@ class OrchestratorSettings(Listener):
 
 
 def _app_url(text: str) -> str:
-    return text.strip() if socket_path(text) else str(http_url(text))
+    return text.strip() if socket_path(text) else _scheme_of(text, str(http_url(as_http(text))))
 
 
 def _upstream(text: str) -> str:
-    return text.strip() if socket_path(text) else base_url(text)
+    return text.strip() if socket_path(text) else _scheme_of(text, base_url(as_http(text)))
+
+
+def _scheme_of(given: str, checked: str) -> str:
+    return checked if as_http(given) == given else checked.replace("http", "h2c", 1)
 
 
 class SidecarSettings(Section):

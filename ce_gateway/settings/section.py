@@ -93,6 +93,7 @@ class Listener(Section):
                 raise ValueError("tls_key_file needs tls_cert_file")
             return None
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.set_alpn_protocols(["h2", "http/1.1"])
         try:
             context.load_cert_chain(self.tls_cert_file, self.tls_key_file, password="")
         except OSError as error:

@@ -1,7 +1,19 @@
 import pytest
 
 from tests.support.apps import raw_app
+from tests.support.http2 import Session
 from tests.support.orchestrator import Orchestrator
+
+
+@pytest.fixture(params=["http1", "http2"])
+async def http(request, http):
+    """Each test that uses a client runs over both versions."""
+    if request.param == "http1":
+        yield http
+        return
+    session = Session(http)
+    yield session
+    await session.close()
 
 
 @pytest.fixture(params=["sidecar", "edge", "session"])

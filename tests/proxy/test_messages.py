@@ -95,7 +95,7 @@ async def test_answers_without_a_body_keep_the_connections_in_step(via, raw):
     async with connect(url) as (reader, writer):
         writer.write(request(url, "HEAD /") + request(url) * 3)
         assert [await read_head(reader) for _ in range(3)] == answers[:3]
-        assert b"".join(await read_message(reader)) == OK
+        assert await read_head(reader) + b"".join(await read_message(reader)) == answers[3]
 
 
 async def test_a_range_is_the_apps_business(via, app, http, tmp_path):

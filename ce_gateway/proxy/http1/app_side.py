@@ -14,8 +14,8 @@ from multidict import CIMultiDict
 from ce_gateway.errors import Refusal
 from ce_gateway.proxy.headers import SPELLINGS, spelled
 from ce_gateway.proxy.http1.splice import Splicer
-from ce_gateway.proxy.http1.writes import Writes, close_soon
-from ce_gateway.proxy.sides import NO_BODY, UNCOUNTED, Side, UpstreamFailed, Wish
+from ce_gateway.proxy.sides import MAX_HINTS, NO_BODY, UNCOUNTED, Side, UpstreamFailed, Wish
+from ce_gateway.runtime.writes import Writes, close_soon
 
 MAX_HEAD = 256 << 10
 MAX_BUFFERED = 256 << 10
@@ -48,6 +48,7 @@ class Upstream(asyncio.Protocol):
         "_bodiless",
         "_buffered",
         "_drained",
+        "_hinted",
         "_new_future",
         "_parser",
         "_pool",
@@ -62,6 +63,7 @@ class Upstream(asyncio.Protocol):
         "feeder",
         "head_bytes",
         "headers",
+        "hints",
         "idle_since",
         "keep_for",
         "key",
@@ -90,6 +92,7 @@ class Upstream(asyncio.Protocol):
         self._waiter: asyncio.Future[None] | None = None
         self._drained: asyncio.Future[None] | None = None
         self.idle_since = 0.0
+        self.hints: list[CIMultiDict[str]] = []
         #: A splice met the error, so the transport will not report it.
         self.was_reset = False
         self.failure: Refusal | None = None
@@ -117,7 +120,7 @@ class Upstream(asyncio.Protocol):
         head = f"{method} {path} HTTP/1.1\r\nHost: {host}\r\n{fields}{framing}\r\n"
         self.unsent = head.encode("utf-8", "surrogateescape")
         self._bodiless = method == "HEAD"
-        self.remaining = self._buffered = self.head_bytes = self.status = 0
+        self.remaining = self._buffered = self.head_bytes = self.status = self._hinted = 0
         self.complete = self.reusable = self.chunked = False
         self.length: int | None = None
         self.headers: CIMultiDict[str] = CIMultiDict()
@@ -160,9 +163,9 @@ class Upstream(asyncio.Protocol):
         if not self.status:
             self.deadline = perf_counter() + self.patience
 
-    def end(self) -> None:
+    def end(self, trailers: str = "") -> None:
         if not self._sized:
-            self.transport.write(b"0\r\n\r\n")
+            self.transport.write(f"0\r\n{trailers}\r\n".encode("utf-8", "surrogateescape"))
 
     async def pour(self, client: Side, write: Callable[[list[bytes]], None] | None = None) -> None:
         (write or client.write)(self.take())
@@ -204,7 +207,7 @@ class Upstream(asyncio.Protocol):
             self.transport.resume_reading()
 
     def release(self, sent_all: bool) -> None:
-        if self.complete and self.reusable and sent_all and not self.parts:
+        if self.complete and self.reusable and sent_all and not self.parts and not self.hints:
             if self.sink is not None:
                 self.sink = None
                 self.resume()
@@ -364,6 +367,10 @@ class Upstream(asyncio.Protocol):
         assert self._parser is not None
         status = self._parser.get_status_code()
         if status < 200 and status != 101:
+            if status == 103 and self._hinted < MAX_HINTS:
+                self._hinted += 1
+                self.hints.append(self.headers)
+                self._wake()
             self.headers = CIMultiDict()
             return
         if TRANSFER_ENCODING in self.headers:

@@ -63,6 +63,16 @@ class Incoming:
         transport = self.peer.transport
         return None if transport is None or transport.is_closing() else transport
 
+    @property
+    def length(self) -> int | None:
+        stated = self.headers.get(CONTENT_LENGTH)
+        return None if stated is None else int(stated)
+
+    @property
+    def trailers(self) -> CIMultiDict[str] | None:
+        body, fields = self.peer.trailers or (None, None)
+        return fields if body is self.peer.body else None
+
     def request(self) -> web.BaseRequest:
         return self.peer.request()
 
@@ -94,7 +104,7 @@ class Incoming:
         return await read_some(self.peer.body)
 
     async def pour(self, app: AppSide) -> None:
-        peer, length = self.peer, self.request().content_length
+        peer, length = self.peer, self.length
         while not app.closed and (chunk := await self.read()):
             app.write([chunk])
             await app.drain()
@@ -107,6 +117,10 @@ class Incoming:
                     peer.body_sink = None
                     app.fed_by(None)
                     self.resume()
+
+    def hint(self, lines: str) -> None:
+        if self.peer.message.version >= HttpVersion11:
+            self._send([f"{_STATUS_LINES[103]}{lines}\r\n".encode("utf-8", "surrogateescape")])
 
     def whole(self, response: Response, body: bytes, length: int | None) -> None:
         status = response.status_code
@@ -178,7 +192,7 @@ class Incoming:
     def open_tunnel(self, receive: Callable[[bytes], None]) -> None:
         self.peer.open_tunnel(receive)
 
-    def break_off(self) -> None:
+    def break_off(self, cause: Refusal | None = None) -> None:
         self.peer.break_off(reset=self._ends_by_close)
 
     def cancel(self) -> None:

@@ -15,18 +15,19 @@ from aiohttp.http import HttpRequestParser, RawRequestMessage, StreamWriter
 from aiohttp.http_exceptions import LineTooLong
 from aiohttp.http_parser import HttpRequestParserPy
 from aiohttp.web_protocol import MAX_MSG_QUEUE_SIZE, RequestPayloadError, _ErrInfo
-from multidict import CIMultiDictProxy
+from multidict import CIMultiDict, CIMultiDictProxy
 
 from ce_gateway.errors import REFUSAL, Refusal
 from ce_gateway.flow import Response
 from ce_gateway.proxy.headers import REQUEST_ID, Origin
 from ce_gateway.proxy.http1.splice import Splicer
-from ce_gateway.proxy.http1.writes import Writes, close_soon
-from ce_gateway.proxy.sides import SENT, ClientSide, Side
+from ce_gateway.proxy.http1.trailers import TrailerReader
+from ce_gateway.proxy.sides import SENT, ClientSide, Route, Side
 from ce_gateway.routing.incoming import parser_cause, read_some
 from ce_gateway.runtime.buffers import Buffers
 from ce_gateway.runtime.ids import next_serial, request_id
 from ce_gateway.runtime.logs import current_request
+from ce_gateway.runtime.writes import Writes, close_soon
 
 MAX_LINE = 64 << 10
 MAX_HEADERS = 256
@@ -41,17 +42,19 @@ _LIMITS: dict[str, Any] = {
     "auto_decompress": False,
 }
 _USUAL_STARTS = frozenset({b"GET ", b"POST", b"PUT ", b"HEAD"})
+_HTTP2_START = b"PRI "
 _OTHER_METHOD = re.compile(rb"(?!(?:GET|POST|PUT|HEAD|DELETE|PATCH|OPTIONS|PRI) )[A-Z_-]{1,32} /")
 
 
-#: Gets each request of a listener, and returns the answer.
-Route = Callable[[ClientSide], Awaitable[web.StreamResponse]]
+#: Takes over a socket that speaks HTTP/2, given its peer's address, its scheme and its first bytes.
+Adopt = Callable[[asyncio.Transport, str, str, bytes], None]
 
 
 class Host(Protocol):
     """The server, as its connections use it."""
 
     route: Route
+    adopt: Adopt
     refuse: Callable[[Exception, web.BaseRequest | str], web.Response]
     new_side: Callable[["Connection"], ClientSide]
     header_timeout: float
@@ -77,7 +80,9 @@ class Connection(web.RequestHandler):
         "_ahead",
         "_head_bytes",
         "_head_timer",
+        "_opening",
         "_stalled",
+        "_trailer_reader",
         "_unsent",
         "_wrapped",
         "body",
@@ -92,6 +97,7 @@ class Connection(web.RequestHandler):
         "server",
         "side",
         "task",
+        "trailers",
         "tunnel",
     )
     message: RawRequestMessage
@@ -112,7 +118,10 @@ class Connection(web.RequestHandler):
         self._ahead = self._head_bytes = self.body_left = 0
         self._stalled = 0.0
         self._next_keepalive_close_time = self._loop.time() + IDLE_TIMEOUT
-        self._unsent = b""
+        self._unsent = self._opening = b""
+        self._trailer_reader: TrailerReader | None = None
+        #: The last body that announced trailers, and those.
+        self.trailers: tuple[StreamReader, CIMultiDict[str]] | None = None
         self._wrapped: web.BaseRequest | None = None
         self.body: StreamReader = EMPTY_PAYLOAD
         self.body_sink: Callable[[bytes], None] | None = None
@@ -292,8 +301,13 @@ class Connection(web.RequestHandler):
         newest = self._messages[-1][1] if self._messages else self.body
         received = newest.total_bytes
         awaiting_head = data and not self._messages and (self._waiter is not None or not seen)
-        if awaiting_head and data[:4] not in _USUAL_STARTS and not self._head_bytes:
-            self._admit_any_method(data)
+        if awaiting_head and data[:4] not in _USUAL_STARTS:
+            if not seen and self._head_bytes < len(_HTTP2_START) and self._hand_over(data):
+                return
+            if not self._head_bytes:
+                self._admit_any_method(data)
+        elif self._trailer_reader is not None and not self._trailer_reader.feed(data):
+            self._trailer_reader = None
         try:
             web.RequestHandler.data_received(self, data)
         except IndexError:  # From yarl, for a target such as "http://[]@/".
@@ -306,6 +320,8 @@ class Connection(web.RequestHandler):
             if self._head_timer is not None:
                 self._head_timer.cancel()
                 self._head_timer = None
+            if awaiting_head and self._messages[0][1] is not EMPTY_PAYLOAD:
+                self._watch_for_trailers(data)
             if not awaiting_head and not self.body.is_eof():
                 message = self._messages[-1][0]
                 if isinstance(message, _ErrInfo):
@@ -374,6 +390,24 @@ class Connection(web.RequestHandler):
             self.body_sink = None
             self.body.feed_eof()
             self.data_received(next_request)
+
+    def _hand_over(self, data: bytes) -> bool:
+        """HTTP/2 begins with the same bytes whether ALPN chose it or the client just knows."""
+        opening, transport = self._opening + data, self.transport
+        if not opening.startswith(_HTTP2_START) or transport is None:
+            self._opening = opening[: len(_HTTP2_START)]
+            return False
+        self.transport = None
+        self.connection_lost(None)
+        self.server.adopt(transport, self.ip, self.scheme, opening)
+        return True
+
+    def _watch_for_trailers(self, data: bytes) -> None:
+        message, body = self._messages[0]
+        if not isinstance(message, _ErrInfo) and message.chunked and "Trailer" in message.headers:
+            reader = TrailerReader()
+            self.trailers = body, reader.fields
+            self._trailer_reader = reader if reader.feed(data.partition(b"\r\n\r\n")[2]) else None
 
     def _admit_any_method(self, data: bytes) -> None:
         # The C parser knows a fixed list of methods; the Python one takes any.

@@ -7,11 +7,11 @@ from typing import Any
 from aiohttp import web
 
 from ce_gateway.proxy.http1.client_side import Incoming
-from ce_gateway.proxy.http1.connection import Connection, Route
+from ce_gateway.proxy.http1.connection import Adopt, Connection
 from ce_gateway.proxy.http1.splice import Splicer
-from ce_gateway.proxy.http1.writes import Writes
-from ce_gateway.proxy.sides import ClientSide
+from ce_gateway.proxy.sides import ClientSide, Route
 from ce_gateway.runtime.buffers import Buffers
+from ce_gateway.runtime.writes import Writes
 
 
 class Server(web.Server):
@@ -26,9 +26,11 @@ class Server(web.Server):
         splicer: Splicer,
         buffers: Buffers,
         on_accept: Callable[[], None],
+        adopt: Adopt,
     ) -> None:
         super().__init__(self._unused, handler_cancellation=True)
         self.route = route
+        self.adopt = adopt
         self.refuse = refuse
         self.header_timeout = header_timeout
         self.writes = writes

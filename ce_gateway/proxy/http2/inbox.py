@@ -1,0 +1,73 @@
+"""A request's body, between its frames and whoever reads it."""
+
+import asyncio
+from typing import Any, cast
+
+from aiohttp import StreamReader
+
+from ce_gateway.proxy.http2.stream import Window
+
+#: The window of a long body once it is being read. One that nobody reads keeps a small one.
+UPLOAD_WINDOW = 1 << 20
+_LOW_WATER = 32 << 10
+#: Further frames are joined, since tiny ones would take many times their size in memory.
+_MAX_PIECES = 64
+
+
+class Inbox:
+    """To `reader` it is the connection: the stream's window reopens as the reader empties."""
+
+    __slots__ = ("_backlog", "_is_wide", "_pieces", "_wanted", "_window", "complete", "reader")
+    connected = True
+
+    def __init__(self, window: Window) -> None:
+        self._window = window
+        self._backlog = bytearray()
+        self._pieces = 0
+        self._is_wide = False
+        self._wanted = True
+        self.complete = False
+        self.reader = StreamReader(cast(Any, self), _LOW_WATER, loop=asyncio.get_running_loop())
+
+    def add(self, data: bytes) -> None:
+        self._window.owed += len(data)
+        if not self._wanted:
+            self._window.close()
+        elif self._pieces >= _MAX_PIECES:
+            self._backlog += data
+        elif data:
+            self._pieces += 1
+            self.reader.feed_data(data)
+
+    def end(self) -> None:
+        self.complete = True
+        if self._wanted:
+            self._feed_backlog()
+            self.reader.feed_eof()
+
+    def abandon(self) -> None:
+        """Drop whatever is still to come. A reader must not take the part so far for the whole."""
+        if self._wanted and not self.complete:
+            self._wanted = False
+            self._backlog.clear()
+            self.reader.set_exception(ConnectionResetError("the stream has ended"))
+            self._window.close()
+
+    def pause_reading(self) -> None:
+        """The window stops the client by itself."""
+
+    def resume_reading(self, resume_parser: bool = True) -> None:
+        if self.complete or self._feed_backlog():
+            return
+        self._pieces = 0
+        self._window.reopen()
+        if not self._is_wide and self.reader.total_bytes >= _LOW_WATER:
+            self._is_wide = True
+            self._window.widen(UPLOAD_WINDOW)
+
+    def _feed_backlog(self) -> bool:
+        if not self._backlog:
+            return False
+        self.reader.feed_data(bytes(self._backlog))
+        self._backlog.clear()
+        return True

@@ -1,0 +1,123 @@
+"""What a stream does on either side: it writes, and has its writer wait for the peer."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from ce_gateway.proxy.http2.link import MAX_QUEUED, Link
+from ce_gateway.proxy.sides import UNCOUNTED, Side
+
+
+class Window:
+    """Holds a peer back by not acknowledging its data. Pausing the socket would stall all."""
+
+    __slots__ = ("_link", "_stream", "owed", "paused")
+
+    def __init__(self, link: Link[Any], stream: int) -> None:
+        self._link = link
+        self._stream = stream
+        self.owed = 0
+        self.paused = False
+
+    def reopen(self) -> None:
+        """All that has arrived has been taken."""
+        if self.owed and not self.paused:
+            self._link.acknowledge(self._stream, self.owed)
+            self.owed = 0
+
+    def widen(self, size: int) -> None:
+        self._link.widen(self._stream, size)
+
+    def close(self) -> None:
+        """The connection's own window must get back what the stream has used of it."""
+        self.paused = False
+        self.reopen()
+
+
+class Stream:
+    """The `Side` of one request on a shared connection."""
+
+    __slots__ = (
+        "_drained",
+        "_feeder",
+        "_link",
+        "_window",
+        "carried",
+        "closed",
+        "counted",
+        "id",
+        "writes",
+    )
+
+    def __init__(self, link: Link[Any], stream: int) -> None:
+        self._link = link
+        self.id = stream
+        self.closed = False
+        self.counted = UNCOUNTED
+        self.carried = self.writes = 0
+        self._feeder: Side | None = None
+        self._drained: asyncio.Future[None] | None = None
+        #: None if no body is to come.
+        self._window: Window | None = None
+
+    @property
+    def socket(self) -> None:
+        return None
+
+    def write(self, parts: list[bytes]) -> None:
+        self.pass_on(b"".join(parts))
+
+    def pass_on(self, data: bytes) -> None:
+        if data and not self.closed:
+            self.writes += 1
+            self._send(data, False)
+
+    async def drain(self) -> None:
+        if self._drained is not None:
+            await asyncio.shield(self._drained)
+
+    def fed_by(self, source: Side | None) -> None:
+        self._feeder = source
+        if source is not None and self._drained is not None:
+            source.pause()
+
+    def pause(self) -> None:
+        if self._window is not None:
+            self._window.paused = True
+
+    def resume(self) -> None:
+        if self._window is not None and self._window.paused:
+            self._window.paused = False
+            self._window.reopen()
+
+    def open_tunnel(self, receive: Callable[[bytes], None]) -> None:
+        raise ConnectionAbortedError("HTTP/2 has no switch of protocols")
+
+    def on_room(self) -> None:
+        if self._drained is not None:
+            self._link.congested.discard(self)
+            self._drained.set_result(None)
+            self._drained = None
+            if self._feeder is not None:
+                self._feeder.resume()
+
+    def _send(self, data: bytes, is_last: bool) -> None:
+        link = self._link
+        self.counted.value += len(data)
+        self.carried += len(data)
+        link.send(self.id, data, is_last)
+        if self.carried > MAX_QUEUED and link.queued(self.id) > MAX_QUEUED:
+            if self._drained is None:
+                self._drained = asyncio.get_running_loop().create_future()
+                link.congested.add(self)
+            if self._feeder is not None:
+                self._feeder.pause()
+
+    def _shut(self) -> None:
+        """Nothing more will be written, and nothing that arrives will be wanted."""
+        self.closed = True
+        self._feeder = None
+        if self._drained is not None:
+            self.on_room()
+        if self._window is not None:
+            self._window.close()

@@ -1,0 +1,130 @@
+"""grpcio on both sides of the gateway."""
+
+import asyncio
+from fractions import Fraction
+from pathlib import Path
+
+import pytest
+
+from ce_gateway import Refusal
+from tests.customers.shop import Shop, bearer
+from tests.proxy.test_hooks import Recorder, plugin
+from tests.support.browser import running, script
+from tests.support.programs import free_port
+from tests.support.waiting import eventually
+
+HERE = Path(__file__).parent
+KINDS = {
+    "unary": ["hi", "1", "00ff"],
+    "server_stream": ["0", "1", "2"],
+    "client_stream": 3_000_000,
+    "both_ways": ["A", "B"],
+}
+FAILURES = {
+    "fail": ["OUT_OF_RANGE", "no café", None],
+    "fail_later": ["DATA_LOSS", "the rest is gone", None],
+}
+GRPC = {"content-type": "application/grpc", "te": "trailers"}
+QUARTER = {"price": "0.25", "unit": "fixed"}
+
+
+@pytest.fixture
+def service(stack):
+    async def service(*pem):
+        app = running(HERE / "grpc_app.py", *pem, stdout=asyncio.subprocess.PIPE)
+        process = await stack.enter_async_context(app)
+        port = int(await process.stdout.readline())
+        process.url = f"{'https' if pem else 'http'}://127.0.0.1:{port}"
+        return process
+
+    return service
+
+
+async def calls(url, *jobs, key="", ca=""):
+    return await script(HERE / "grpc_client.py", url.partition("//")[2], ca, key, *jobs)
+
+
+def message(data):
+    return b"\0" + len(data).to_bytes(4) + data
+
+
+async def test_every_kind_of_call_passes_with_its_status_and_its_hooks(service, sidecar):
+    seen, expected = Recorder(), KINDS | FAILURES | {"large": True}
+    url = await sidecar((await service()).url, seen)
+    assert await calls(url, *expected) == list(expected.values())
+    for hook in ("requestheaders", "request", "responseheaders", "response"):
+        assert seen.calls.count(hook) == len(expected)
+
+
+async def test_calls_pass_with_tls_on_both_sides(service, start, tls):
+    sections = {"sidecar": {"app": (await service(tls.pem)).url}, "proxy": {"ca_file": tls.ca}}
+    url = (await start({**sections, "orchestrator": tls.listener})).urls["orchestrator"]
+    assert await calls(url, *KINDS, ca=tls.ca) == list(KINDS.values())
+
+
+@pytest.mark.parametrize("stream", [False, bytes], ids=["buffered", "mapped"])
+async def test_an_answer_that_a_plugin_reads_keeps_its_status(service, sidecar, stream):
+    def read(flow):
+        flow.response.stream = stream
+
+    url = await sidecar((await service()).url, plugin(responseheaders=read))
+    assert await calls(url, "unary", *FAILURES) == [KINDS["unary"], *FAILURES.values()]
+
+
+async def test_a_deadline_and_a_cancellation_reach_the_app(service, sidecar):
+    app = await service()
+    cancelled, late = await calls(await sidecar(app.url), "cancel", "deadline")
+    assert (cancelled, late[0]) == (True, "DEADLINE_EXCEEDED")
+    assert {await app.stdout.readline() for _ in range(2)} == {b"cancel\n", b"deadline\n"}
+
+
+async def test_refusals_are_grpc_statuses(sidecar, app, caplog):
+    def guard(flow):
+        if flow.request.path.endswith("Fail"):
+            raise Refusal(403, "100% naïve", reason="nope")
+
+    url = await sidecar(f"http://127.0.0.1:{free_port()}", plugin(requestheaders=guard))
+    assert await calls(url, "fail", "both_ways") == [
+        ["PERMISSION_DENIED", "100% naïve", "nope"],
+        ["UNAVAILABLE", "the app cannot be reached", "upstream_unreachable"],
+    ]
+    (old,) = await calls(await sidecar(app.url), "server_stream")
+    assert old[:2] == ["UNAVAILABLE", "the app does not speak HTTP/2"]
+    assert "which gRPC calls and h2c:// URLs need" in caplog.text
+
+
+async def test_an_app_that_dies_mid_stream_is_unavailable(service, sidecar, dial):
+    app = await service()
+    call = (await dial(await sidecar(app.url))).open("/test.App/Hang", "POST", GRPC, end=False)
+    await call.send(message(b""), end=True)
+    await call.readany()
+    app.kill()
+    await call.read()
+    assert (call.trailers["grpc-status"], call.trailers["gateway-refusal"]) == (
+        "14",
+        "upstream_broken",
+    )
+
+
+async def test_a_key_in_the_metadata_pays_and_an_error_status_is_free(service, start, http):
+    shop = await Shop.open(start, http, (await service()).url, sidecar=QUARTER)
+    key = await shop.key("1.3")
+    *results, seen, low = await calls(shop.url, *FAILURES, *KINDS, "metadata", "fail", key=key)
+    assert results == [*FAILURES.values(), *KINDS.values()]
+    assert "x-request-id" in seen and key not in str(seen)
+    assert (low[0], low[2]) == ("FAILED_PRECONDITION", "underpaid")
+    assert "needs 0.25 USD, and the balance is 0.05 USD" in low[1]
+    assert [each["usd"] for each in await shop.charges() if each["usd"] != "0"] == ["0.25"] * 5
+    assert await shop.balance(key) == Fraction("0.05")
+    assert (await calls(shop.url, "fail", key="sk-wrong"))[0][0] == "UNAUTHENTICATED"
+
+
+async def test_a_client_that_outstays_its_own_deadline_still_pays(service, start, http, dial):
+    shop = await Shop.open(start, http, (await service()).url, sidecar=QUARTER)
+    key, client = await shop.key(), await dial(shop.url)
+    call = client.open("/test.App/Hang", "POST", GRPC | bearer(key) | {"grpc-timeout": "2S"}, False)
+    await call.send(message(b""), end=True)
+    assert await call.read()
+    assert call.trailers["grpc-status"] == "4"
+    charges = await eventually(shop.charges)
+    assert [(each["usd"], each["outcome"]) for each in charges] == [("0.25", "client_left")]
