@@ -64,7 +64,9 @@ def app(folder: Path) -> Iterator[str]:
 
 
 @contextmanager
-def caddy(folder: Path, upstream: str, tls: Path | None = None) -> Iterator[Peer]:
+def caddy(
+    folder: Path, upstream: str, tls: Path | None = None, h2c: bool = False
+) -> Iterator[Peer]:
     port = free_port()
     proxy = {
         "handler": "reverse_proxy",
@@ -74,6 +76,8 @@ def caddy(folder: Path, upstream: str, tls: Path | None = None) -> Iterator[Peer
     }
     server: dict[str, Any] = {"listen": [f"127.0.0.1:{port}"], "routes": [{"handle": [proxy]}]}
     apps: dict[str, Any] = {"http": {"servers": {"bench": server}}}
+    if h2c:
+        server["protocols"] = ["h1", "h2c"]
     if tls:
         server |= {"tls_connection_policies": [{}], "automatic_https": {"disable": True}}
         apps["tls"] = {"certificates": {"load_files": [{"certificate": str(tls), "key": str(tls)}]}}
