@@ -11,10 +11,10 @@ from typing import Protocol
 
 from ce_gateway.errors import ConfigError
 from ce_gateway.runtime.certificates import Certificate
+from ce_gateway.runtime.handshakes import TlsAcceptor
 from ce_gateway.settings import Address, Listener
 
 BACKLOG = 8192
-TLS_HANDSHAKE_TIMEOUT = 10
 #: How many more than it must are closed at once, so that looking for them is rare.
 SHED_AHEAD = 32
 
@@ -49,7 +49,7 @@ class Listeners:
         self.urls: dict[str, str] = {}
         self._servers: dict[str, tuple[Server, Keeper]] = {}
         self._sockets: dict[str, tuple[socket.socket, Certificate]] = {}
-        self._accepting: dict[str, asyncio.Server] = {}
+        self._accepting: dict[str, asyncio.Server | TlsAcceptor] = {}
 
     def bind(self, role: str, settings: Listener, queue_clients: bool) -> str:
         """With `queue_clients`, connections wait until `serve`; otherwise they are refused."""
@@ -88,13 +88,12 @@ class Listeners:
     async def serve(self) -> None:
         for role, (server, _) in self._servers.items():
             sock, tls = self._sockets[role][0], self._sockets[role][1].context
-            self._accepting[role] = await asyncio.get_running_loop().create_server(
-                server,
-                sock=sock,
-                ssl=tls,
-                backlog=BACKLOG,
-                ssl_handshake_timeout=TLS_HANDSHAKE_TIMEOUT if tls else None,
-            )
+            if tls is None:
+                loop = asyncio.get_running_loop()
+                self._accepting[role] = await loop.create_server(server, sock=sock, backlog=BACKLOG)
+            else:
+                sock.listen(BACKLOG)
+                self._accepting[role] = TlsAcceptor(sock, server, tls)
 
     async def refresh_certificates(self) -> None:
         for _, certificate in self._sockets.values():
@@ -102,10 +101,13 @@ class Listeners:
 
     def make_room(self, most: int) -> None:
         """Close the connections that have been of no use for longest, if there are over `most`."""
-        excess = sum(len(a.clients) + len(b.clients) for a, b in self._servers.values()) - most
-        if excess <= 0 or monotonic() < self._scan_at:
+        groups: list[Collection[Client]] = [
+            each.clients for each in self._accepting.values() if isinstance(each, TlsAcceptor)
+        ]
+        groups += (keeper.clients for pair in self._servers.values() for keeper in pair)
+        if (excess := sum(map(len, groups)) - most) <= 0 or monotonic() < self._scan_at:
             return
-        clients = (each for pair in self._servers.values() for one in pair for each in one.clients)
+        clients = (client for group in groups for client in group)
         useless = {each: since for each in clients if (since := each.useless_since) is not None}
         for client in heapq.nsmallest(excess + SHED_AHEAD, useless, key=useless.__getitem__):
             client.shed()

@@ -1,5 +1,6 @@
-"""A whole payment rail: callers spend prepaid cents, named by the header X-Prepaid-Key.
+"""The smallest whole payment rail, to start your own from. For real API keys, use `[customers]`.
 
+Callers spend prepaid cents, named by the header X-Prepaid-Key.
 `[prepaid] balances_file` has a line for each key: the key, then all the cents ever paid in for it.
 A metered session is topped up by posting the same header to its `.../payment`.
 """

@@ -12,6 +12,7 @@ from ce_gateway.gateway import Gateway, load_config
 from ce_gateway.proxy.headers import RELAY
 from ce_gateway_valkey.replica import join
 from ce_gateway_valkey.settings import ClusterSettings
+from tests.support.admin import Operator
 from tests.support.orchestrator import BOOTSTRAP, Orchestrator
 from tests.support.programs import EXAMPLES, free_port
 from tests.support.waiting import eventually
@@ -270,3 +271,19 @@ async def test_a_listener_on_every_address_is_announced_at_the_one_that_faces_va
     store = await join(Gateway(config), config.section(ClusterSettings))
     await store.close()
     assert store.replica_url == "http://127.0.0.1:8935"
+
+
+async def test_what_the_operator_does_on_one_replica_holds_on_another(replica, http):
+    first, second = await replica(), await replica()
+    await second.register(capacity=5)
+    session, operator = await second.reserve(), Operator.of(first.gateway, http)
+    await operator.ask("POST", "runners/r1/drain")
+    await second.gateway.store.sync()
+    assert ((await second.try_reserve()).status, (await session.get()).status) == (404, 200)
+    (listed,) = (await operator.get("sessions"))["sessions"]
+    await operator.ask("DELETE", f"sessions/{listed['id']}")
+    await second.gateway.store.sync()
+    assert await session.end_reason() == "operator_stop"
+    await operator.ask("POST", "blocks", json={"address": "127.0.0.1"})
+    await second.gateway.store.sync()
+    assert (await second.try_reserve()).status == 403

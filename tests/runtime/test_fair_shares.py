@@ -7,6 +7,7 @@ from pathlib import Path
 
 import aiohttp
 import pytest
+import trustme
 
 from tests.support.orchestrator import BOOTSTRAP, Orchestrator
 from tests.support.waiting import eventually
@@ -132,3 +133,17 @@ async def test_a_burst_of_reload_signals_is_merged(spawn, tmp_path):
 async def test_a_foreign_page_cannot_read_the_admin_listener(orchestrator, http, headers):
     response = await http.get(f"{(await orchestrator()).admin_url}/status", headers=headers)
     assert response.status == 403
+
+
+async def test_stalled_handshakes_leave_room_for_health_checks(capped, stack, tmp_path):
+    file = tmp_path / "tls.pem"
+    trustme.CA().issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(file)
+    edge = {
+        "listen": "127.0.0.1:0",
+        "tls_cert_file": file,
+        "routes": [{"upstream": "http://a.test"}],
+    }
+    process, orch = await capped(512, edge=edge)
+    await stall(stack, process.urls["edge"], 600, b"\x16\x03")
+    assert len(list(Path(f"/proc/{process.process.pid}/fd").iterdir())) < 480
+    assert (await orch.heartbeat()).status == 200
