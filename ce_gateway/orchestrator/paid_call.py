@@ -89,7 +89,9 @@ class PaidCall:
         self._cashier.accruing.pop(sale.key, None)
         outcome = self._failure or ("refused" if self._is_overruled(client.status) else "")
         if outcome:
-            return Verdict(Served.NOTHING, outcome)
+            # A promise that was not collected is still good, as change would be.
+            unspent = sale.proof if sale.opening.uncollected else ""
+            return Verdict(Served.NOTHING, outcome, unserved_proof=unspent)
         if client.ended or client.status == 101:
             if (trailers := exchange.trailers) and _has_grpc_error(trailers):
                 # A client can bring one about after hours of stream, as with a deadline.

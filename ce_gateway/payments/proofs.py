@@ -30,7 +30,8 @@ def spend(tx: Transaction, payment: Payment) -> Credit:
     """Guard against a repeat, keep the rail's records, and return what it is worth."""
     for key, keep_until in payment.replay_keys.items():
         if tx.get(key) is not None:
-            raise _replay()
+            # The first copy of one that is collected late may still be under way.
+            raise _replay(403 if payment.collect is None else 409)
         tx.put(key, b"", None if keep_until is None else keep_until + CLOCK_MARGIN)
     updated = payment.update(tx) if payment.update else None
     worth = payment.amount if updated is None else updated
@@ -56,6 +57,11 @@ def admit(tx: Transaction, payment: Payment, proof: str, app: str) -> Credit | N
     tx.delete(f"unserved/{proof}")
     if not (tx.get(_manifest_key(terms)) or b"").endswith(proof.encode()):
         _spend_manifest(tx, terms, proof)
+    if payment.collect is not None:
+        # Nothing was credited, so the rail's rules apply afresh.
+        for key in payment.replay_keys:
+            tx.delete(key)
+        return spend(tx, payment)
     if not unserved:
         return None
     # Format 1 kept the fee here, where it is now in the balance.
@@ -95,5 +101,5 @@ def _manifest_key(terms: Terms) -> str:
     return f"manifest/{terms.expires_at}:{terms.manifest_id}"
 
 
-def _replay() -> Refusal:
-    return Refusal(403, "this payment has already been used", reason="replay")
+def _replay(status: int = 403) -> Refusal:
+    return Refusal(status, "this payment has already been used", reason="replay")

@@ -59,7 +59,7 @@ class PayingProxy:
         journal = Journal(gateway, budget, settings.target)
         remembered = await journal.open()
         http = gateway.client(purpose_of(settings))
-        context = WalletContext(gateway, budget, http, require_safe)
+        context = WalletContext(gateway, budget, http, require_safe, journal.save_total)
         wallet = await self.kind.open(self._wallet_settings, context)
         most = settings.max_price
         ceilings = Ceilings(wallet, http, self.kind.currency.units(most) if most else None)

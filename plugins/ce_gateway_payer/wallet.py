@@ -78,6 +78,9 @@ class Purchase(ABC):
     payment_url = ""
     #: By the second, the next payment is due when this many seconds are left.
     lead = 4.0
+    #: Whether `sign` tops a key up and returns that. By the second, it is then called again and
+    #: again while the session lasts.
+    by_key = False
 
     async def prepare(self) -> None:  # noqa: B027
         """Slow work that comes before `sign`. It is cancelled if the client leaves."""
@@ -95,6 +98,10 @@ class Purchase(ABC):
         `same_terms` says that it was signed for the same runner, unit and `price_usd`.
         """
         return (self, proof) if same_terms and proof.amount == self.price else None
+
+    def was_taken(self, answer: Answer) -> bool | None:
+        """Whether the seller used the proof up. None leaves that to the answer's status."""
+        return None
 
     def too_early(self, refusal: Answer) -> bool:
         """The seller refused the proof. Says whether it will be good in a moment."""
@@ -137,6 +144,8 @@ class WalletContext(NamedTuple):
     sellers: aiohttp.ClientSession
     #: Raises `ConfigError` for plain HTTP to a public address, unless the user allows that.
     require_safe: Callable[[str], Awaitable[None]]
+    #: Puts the budget's total on disk. Await it before sending a payment from inside `sign`.
+    save_total: Callable[[], Awaitable[None]]
 
 
 class WalletKind(NamedTuple):

@@ -15,6 +15,7 @@ import aiohttp
 
 from ce_gateway import Refusal
 from ce_gateway.money import Units, exact
+from ce_gateway.routing import shielded
 from ce_gateway_payer.control import (
     BALANCE,
     HOLD,
@@ -30,6 +31,7 @@ from ce_gateway_payer.spending.budget import Budget, Unsuitable
 from ce_gateway_payer.spending.ceilings import Ceilings
 from ce_gateway_payer.spending.funding import Funding
 from ce_gateway_payer.spending.journal import Journal, Signed
+from ce_gateway_payer.spending.refilling import Refilling
 from ce_gateway_payer.wallet import Proof, Purchase, Wallet
 
 #: Sends the request with these headers. The flag says whether they pay for it.
@@ -85,7 +87,7 @@ class Order:
         self._open = ExitStack()
         #: Whether a challenge was taken up, and whether a proof then went out.
         self.is_priced = self.sent_proof = False
-        self.funding: Funding | None = None
+        self.funding: Funding | Refilling | None = None
         self._has_waited = self._has_drawn = self._leaves_change = False
         #: Whether the charge can be less than the hold.
         self._varies = False
@@ -144,6 +146,8 @@ class Order:
         self, purchase: Purchase, terms: str, introduced: Mapping[str, str], asked_at: float
     ) -> Answer | None:
         """None if it takes a new challenge."""
+        if purchase.by_key:
+            return await self._send_key(purchase)
         account = self._account
         # Proofs expire, and the balance does not.
         for signed in account.unspent:
@@ -193,6 +197,21 @@ class Order:
         # A token or a manifest may have gone bad. Any other refusal will come again, unpaid.
         return None if refused else answer
 
+    async def _send_key(self, purchase: Purchase) -> Answer | None:
+        """The key's balance is on another rail, so the answer's amounts are not in our unit."""
+        self._rounds += 1
+        if self.funding:
+            self.funding.stop()
+        # A top-up goes on if the client leaves, or the key that it bought would be lost.
+        if (key := await shielded(purchase.sign(self._ceiling))) is None:
+            raise Refusal(502, "the wallet made no first payment", reason="signer_refused")
+        self.sent_proof = True
+        if purchase.unit == "seconds":
+            self.funding = Refilling(lambda: shielded(purchase.sign(self._ceiling)))
+        answer = await self._ask(key.headers, True)
+        self._buyer.ceilings.note_paid(self._runner, purchase.unit or "fixed", purchase.price)
+        return None if answer.status == 402 and purchase.too_early(answer) else answer
+
     async def _send_proof(
         self, purchase: Purchase, proof: Proof, signed: Signed, is_new: bool
     ) -> Answer | None:
@@ -207,10 +226,13 @@ class Order:
                 if not purchase.too_early(answer):
                     break
                 await asyncio.sleep(RETRY_SECONDS)
+            if (was_taken := purchase.was_taken(answer)) is not None:
+                is_spent = was_taken
+                return answer
             if BALANCE in answer.headers or answer.status < 400:
                 is_spent = True
                 return None if answer.refusal == "underpaid" else answer
-            if is_new or answer.status not in (402, 403):
+            if is_new or (answer.status not in (402, 403) and answer.refusal != "replay"):
                 return answer
             is_spent = True
             if answer.refusal not in ("replay", "manifest_spent"):

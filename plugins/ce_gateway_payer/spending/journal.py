@@ -80,6 +80,9 @@ class Journal:
         """In no hurry: after a crash the proof is only sent again, and refused."""
         self._done.append(f"{_PROOFS}/{signed.id}")
 
+    async def save_total(self) -> None:
+        await self._write()
+
     async def keep_token(self, account: str, token: str) -> None:
         await self._write(f"{_TOKENS}/{account}", token.encode() or None)
 

@@ -1,0 +1,1 @@
+"""Whoever checks an authorization and puts it on the chain."""

@@ -1,0 +1,116 @@
+"""Bounds on what strangers can cause before any money has moved."""
+
+import asyncio
+import time
+from collections import deque
+
+from ce_gateway import Refusal
+from ce_gateway.payments import balance_of
+from ce_gateway.store import Transaction
+from ce_gateway_x402.settings import RAIL, X402Settings
+
+#: Proofs that are being verified or wait for that: in all, and from one address.
+MAX_QUEUED, MAX_QUEUED_PER_CLIENT = 1024, 512
+MAX_WAIT = 10
+_SOON = {"Retry-After": "1"}
+
+
+class Verifications:
+    """Lets a few proofs go to the facilitator at once. Clients that wait take turns."""
+
+    def __init__(self, at_once: int) -> None:
+        self._free = at_once
+        self._total = 0
+        self._by_client: dict[str, int] = {}
+        self._waiting: dict[str, deque[asyncio.Future[None]]] = {}
+
+    async def enter(self, client: str) -> None:
+        """Raises a 503. Otherwise `leave` must follow."""
+        own = self._by_client.get(client, 0)
+        if self._total >= MAX_QUEUED or own >= MAX_QUEUED_PER_CLIENT:
+            raise _busy()
+        self._total += 1
+        self._by_client[client] = own + 1
+        if self._free:
+            self._free -= 1
+            return
+        loop = asyncio.get_running_loop()
+        turn: asyncio.Future[None] = loop.create_future()
+        queue = self._waiting.setdefault(client, deque())
+        queue.append(turn)
+        timer = loop.call_later(MAX_WAIT, _give_up, turn)
+        try:
+            await turn
+        except BaseException:
+            if not turn.cancelled() and turn.exception() is None:
+                self._pass_on()
+            elif turn in queue:
+                queue.remove(turn)
+                if not queue:
+                    del self._waiting[client]
+            self._forget(client)
+            raise
+        finally:
+            timer.cancel()
+
+    def leave(self, client: str) -> None:
+        self._forget(client)
+        self._pass_on()
+
+    def _forget(self, client: str) -> None:
+        self._total -= 1
+        if own := self._by_client.pop(client) - 1:
+            self._by_client[client] = own
+
+    def _pass_on(self) -> None:
+        while self._waiting:
+            queue = self._waiting.pop(client := next(iter(self._waiting)))
+            turn = queue.popleft()
+            if queue:
+                self._waiting[client] = queue
+            if not turn.done():
+                return turn.set_result(None)
+        self._free += 1
+
+
+def _give_up(turn: asyncio.Future[None]) -> None:
+    if not turn.done():
+        turn.set_exception(_busy())
+
+
+def _busy() -> Refusal:
+    text = "too many x402 proofs are waiting to be verified; send this one again"
+    return Refusal(503, text, reason="facilitator_busy", headers=_SOON)
+
+
+class Defaulters:
+    """A payer can empty its wallet while the app works. Its record is `failures until`."""
+
+    def __init__(self, settings: X402Settings) -> None:
+        self._settings = settings
+
+    def admit(self, tx: Transaction, payer: str) -> None:
+        failures, seconds = _standing(tx, payer)
+        if failures >= self._settings.failures_to_bar:
+            text = f"this payer's settlements have failed, so it is barred for {seconds} s"
+            raise Refusal(403, text, reason="payer_barred", headers={"Retry-After": str(seconds)})
+        most = 1 if failures else self._settings.max_calls_per_payer
+        if balance_of(tx, RAIL, payer).holds >= most:
+            text = f"this payer may have {most} paid at once{', since one failed' * bool(failures)}"
+            raise Refusal(429, text, reason="payer_limited", headers=_SOON)
+
+    def note_failure(self, tx: Transaction, payer: str) -> bool:
+        """Whether this is the one that bars it."""
+        failures = _standing(tx, payer)[0] + 1
+        until = int(time.time() + self._settings.bar_time) + 1
+        tx.put(f"x402_defaulter/{payer}", b"%d %d" % (failures, until), until)
+        return failures == self._settings.failures_to_bar
+
+
+def _standing(tx: Transaction, payer: str) -> tuple[int, int]:
+    """Its failures, and the seconds until they are forgotten."""
+    if (stored := tx.get(f"x402_defaulter/{payer}")) is None:
+        return 0, 0
+    failures, until = map(int, stored.split())
+    seconds = until - int(time.time())
+    return (failures, seconds) if seconds > 0 else (0, 0)

@@ -1,0 +1,201 @@
+"""Verifies a proof before the app has the request, and settles it at the app's headers."""
+
+import logging
+import secrets
+import time
+from collections.abc import Awaitable
+from functools import partial
+
+from ce_gateway import Flow, Price, Refusal, hookimpl
+from ce_gateway.money import decimal_text
+from ce_gateway.payments import Challenge, Collected, NotCollected, Payment, Quote, Terms
+from ce_gateway.store import Store
+from ce_gateway_x402.facilitators.interface import Declined, Facilitator, NoVerdict, Request
+from ce_gateway_x402.protocol import wire
+from ce_gateway_x402.protocol.wire import Presented
+from ce_gateway_x402.selling.limits import Defaulters, Verifications
+from ce_gateway_x402.selling.metrics import RailMetrics
+from ce_gateway_x402.selling.offers import Offers
+from ce_gateway_x402.selling.unknowns import Note, Unknowns
+from ce_gateway_x402.settings import RAIL, X402Settings
+
+log = logging.getLogger(__name__)
+
+WARNING_SECONDS = 10
+_DOWN = "the x402 facilitator is unavailable, and nothing was charged; try again"
+_SOON = {"Retry-After": "1"}
+
+
+class Rail:
+    """`sells_keys` says whether there is a `/top-up`."""
+
+    def __init__(
+        self,
+        settings: X402Settings,
+        store: Store,
+        facilitator: Facilitator,
+        unknowns: Unknowns,
+        metrics: RailMetrics,
+        sells_keys: bool,
+    ) -> None:
+        self._token, self._store = settings.token, store
+        self._facilitator, self._unknowns = facilitator, unknowns
+        self._metrics, self._sells_keys = metrics, sells_keys
+        self._offers = Offers(settings)
+        self._verifications = Verifications(settings.max_verifications)
+        self._defaulters = Defaulters(settings)
+        self._claims = f"x402_claim/{self._token.chain_id}:{self._token.address.hex()}"
+        self._exact_only = (
+            f"x402 pays only a fixed price of {decimal_text(settings.min_price, 18)} USD or more"
+        )
+        self._quiet_until = 0.0
+
+    @hookimpl
+    def rail_rate(self, rail: str) -> int | None:
+        return self._token.per_usd if rail == RAIL else None
+
+    @hookimpl
+    def advertise_price(self, price: Price) -> dict[str, object] | None:
+        is_payable = self._sells_keys or self._offers.amount(price)
+        return {RAIL: self._offers.listing(price)} if is_payable else None
+
+    @hookimpl
+    def check_price(self, runner_id: str, price: Price) -> None:
+        if not (self._sells_keys or self._offers.amount(price)):
+            text = 'runner "%s": %s; add [customers], so that a wallet can buy a key for it'
+            log.warning(text, runner_id, self._exact_only)
+
+    @hookimpl
+    def responseheaders(self, flow: Flow) -> None:
+        # Clients take these for the gateway's word, and would pay the app's own challenge.
+        if flow.kind == "call" and flow.response is not None:
+            for name in (wire.CHALLENGE, wire.RECEIPT, wire.V1_RECEIPT):
+                flow.response.headers.popall(name, None)
+
+    @hookimpl
+    def payment_challenge(self, flow: Flow, quote: Quote) -> Challenge:
+        terms = quote.issue(RAIL, quote.price.convert(self._token.per_usd))
+        ours = {"manifest_id": terms.manifest_id, "payment_url": quote.payment_url(terms)}
+        if amount := self._offers.amount(quote.price, quote.by_usage):
+            fields, headers = self._offers.challenge(flow, quote, amount)
+            return Challenge({**fields, RAIL: ours}, headers)
+        if flow.kind == "payment":
+            raise Refusal(400, self._exact_only, reason="bad_amount")
+        if not self._sells_keys:
+            text = f"{self._exact_only}, and the operator has not turned [customers] on"
+            raise Refusal(503, text, reason="unpayable_price")
+        url = f"{quote.service_url}/top-up"
+        text = f"payment required: pay POST {url}?usd=1 by x402, and send the API key that it gives"
+        ours |= {**self._offers.money, "top_up_url": url}
+        return Challenge({"error": text, "top_up_url": url, RAIL: ours}, {})
+
+    @hookimpl
+    def accept_payment(self, flow: Flow, quote: Quote) -> Awaitable[Payment] | None:
+        headers = flow.request.headers
+        sent = {*headers.getall(wire.PROOF, ()), *headers.getall(wire.V1_PROOF, ())}
+        if not sent or quote.session is not None:
+            return None
+        if len(sent) > 1:
+            raise wire.malformed("the request has two different ones")
+        proof = wire.read_proof(sent.pop())
+        if not (amount := self._offers.amount(quote.price, quote.by_usage)):
+            return None
+        now = int(time.time())
+        if fault := self._offers.fault(proof, amount, now):
+            raise self._pay_again(Refusal, flow, quote, *fault)
+        return self._accept(flow, quote, proof, now)
+
+    async def _accept(self, flow: Flow, quote: Quote, proof: Presented, now: int) -> Payment:
+        signed, token = proof.authorization, self._token
+        payer, nonce = f"0x{signed.payer.hex()}", signed.nonce.hex()
+        claim, request = f"{self._claims}:{payer}:{nonce}", self._offers.request(flow, quote, proof)
+        self._unknowns.require_room()
+        try:
+            await self._verify(flow.client_ip, request)
+        except Declined as declined:
+            # A 402 would have its sender pay again for what may be paid already.
+            if declined.cause != "insufficient_funds" and await self._store.get(claim) is not None:
+                raise Refusal(409, "this payment has already been used", reason="replay") from None
+            text = f"the facilitator refused the proof: {declined.said}"
+            raise self._pay_again(Refusal, flow, quote, declined.cause, text) from None
+        # No client ever names these terms, so they are spared a manifest's three MACs.
+        name, until = f"session_{secrets.token_hex(16)}", signed.valid_before
+        note = Note(token.chain_id, token.address.hex(), signed.to.hex(), nonce, until).text()
+        return Payment(
+            Terms(RAIL, name, quote.runner.id, "", signed.value, "fixed", until),
+            payer,
+            signed.value,
+            nonce,
+            {claim: until},
+            update=partial(self._defaulters.admit, payer=payer),
+            collect=partial(self._collect, flow, quote, request, note, now),
+            note=note,
+        )
+
+    async def _verify(self, client: str, request: Request) -> None:
+        await self._verifications.enter(client)
+        began, counts = time.perf_counter(), self._metrics.verifications
+        try:
+            await self._facilitator.verify(request)
+        except Declined:
+            counts.labels("invalid").value += 1
+            raise
+        except NoVerdict as error:
+            counts.labels("unavailable").value += 1
+            self._warn(error)
+            raise Refusal(503, _DOWN, reason="facilitator_down", headers=_SOON) from None
+        finally:
+            self._verifications.leave(client)
+            self._metrics.verify_seconds.observe(time.perf_counter() - began)
+        counts.labels("valid").value += 1
+
+    async def _collect(
+        self, flow: Flow, quote: Quote, request: Request, note: str, arrived: int
+    ) -> Collected:
+        proof, began, outcome = request.proof, time.perf_counter(), "unknown"
+        until = proof.authorization.valid_before
+        try:
+            if time.time() >= until:
+                raise Declined("invalid_exact_evm_payload_authorization_valid_before")
+            transaction = await self._facilitator.settle(request)
+            outcome = "settled"
+        except Declined as declined:
+            # A slow app is not the fault of a payer who gave it the time that was asked for.
+            is_late = declined.cause == "proof_expired"
+            outcome = "expired" if is_late else "refused"
+            if not (is_late and until - arrived > self._offers.lifetime / 2):
+                await self._note_failure(f"0x{proof.authorization.payer.hex()}", declined)
+            text = f"the payment could not be settled: {declined.said}"
+            refusal = self._pay_again(NotCollected, flow, quote, "settlement_refused", text)
+            receipt = self._offers.receipt(proof, "", declined.said)
+            refusal.headers = {**(refusal.headers or {}), **receipt}
+            raise refusal from None
+        except NoVerdict as error:
+            if error.sent:
+                self._unknowns.add(note)
+                raise
+            outcome = "unavailable"
+            self._warn(error)
+            raise NotCollected(503, _DOWN, reason="facilitator_down", headers=_SOON) from None
+        finally:
+            self._metrics.settlements.labels(outcome).value += 1
+            self._metrics.settle_seconds.observe(time.perf_counter() - began)
+        return Collected(transaction, self._offers.receipt(proof, transaction))
+
+    async def _note_failure(self, payer: str, declined: Declined) -> None:
+        if await self._store.transact(partial(self._defaulters.note_failure, payer=payer)):
+            self._metrics.bars.value += 1
+            log.warning("x402: %s is barred; its last settlement failed with %s", payer, declined)
+
+    def _pay_again(
+        self, kind: type[Refusal], flow: Flow, quote: Quote, reason: str, text: str
+    ) -> Refusal:
+        amount = quote.price.convert(self._token.per_usd)
+        fields, headers = self._offers.challenge(flow, quote, amount, text)
+        headers = {**headers, "Cache-Control": "no-store"}
+        return kind(402, text, reason=reason, headers=headers, fields={"error": text, **fields})
+
+    def _warn(self, error: NoVerdict) -> None:
+        if time.monotonic() > self._quiet_until:
+            self._quiet_until = time.monotonic() + WARNING_SECONDS
+            log.warning("x402: the facilitator is unavailable: %s", error)

@@ -1,0 +1,99 @@
+"""The `[x402]` section."""
+
+from functools import cached_property
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, Field, SecretStr, model_validator
+
+from ce_gateway.settings import Amount, AnyCase, BaseUrl, Interval, Section, http_url, written
+from ce_gateway_tickets.settings import Account
+from ce_gateway_x402.credentials import CoinbaseKey, header_lines
+from ce_gateway_x402.networks import DEV, Token, chain_id, usdc
+
+RAIL = "x402"
+#: Nobody has its key.
+_NOBODY = bytes.fromhex("dead").rjust(20, b"\0")
+_OF_A_TOKEN = ("asset_name", "asset_version", "asset_decimals")
+_NOT_FOR_DEV = ("facilitator_url", "facilitator_headers", "cdp_key_id", "rpc_url", "asset")
+
+
+def _known(network: str) -> str:
+    chain_id(network)
+    return network
+
+
+Network = Annotated[str, AnyCase, AfterValidator(_known)]
+
+
+class X402Settings(Section):
+    network: Network
+    pay_to: Account | None = None
+    facilitator_url: BaseUrl | None = None
+    facilitator_headers: SecretStr | None = None
+    cdp_key_id: str | None = None
+    cdp_key_secret: SecretStr | None = None
+    rpc_url: SecretStr | None = None
+    asset: Account | None = None
+    asset_name: str | None = Field(None, min_length=1, max_length=100)
+    asset_version: str | None = Field(None, min_length=1, max_length=100)
+    asset_decimals: int | None = Field(None, ge=0, le=24)
+    min_price: Amount = written("0.001")
+    proof_lifetime: Interval = written("5m")
+    max_verifications: int = Field(32, ge=1, le=1024)
+    max_calls_per_payer: int = Field(64, ge=1)
+    failures_to_bar: int = Field(3, ge=1)
+    bar_time: Interval = written("10m")
+    allow_public_dev: bool = False
+
+    @property
+    def is_dev(self) -> bool:
+        return self.network == DEV
+
+    @property
+    def payee(self) -> bytes:
+        return self.pay_to or _NOBODY
+
+    @cached_property
+    def token(self) -> Token:
+        chain = chain_id(self.network)
+        known, given = usdc(chain), [getattr(self, name) for name in _OF_A_TOKEN]
+        if known and self.asset in (None, known.address):
+            if any(each not in (None, own) for each, own in zip(given, known[2:], strict=True)):
+                raise ValueError(f"{', '.join(_OF_A_TOKEN)} are for an asset other than USDC")
+            return known
+        if self.asset is None or None in given:
+            raise ValueError(f"a token that is not known needs asset, {', '.join(_OF_A_TOKEN)}")
+        return Token(chain, self.asset, *given)
+
+    @model_validator(mode="after")
+    def _fits_the_network(self) -> Self:
+        if not 20 <= self.proof_lifetime <= 3600:
+            raise ValueError('proof_lifetime must be from "20s" to "1h"')
+        if self.is_dev:
+            for name in _NOT_FOR_DEV:
+                if getattr(self, name) is not None:
+                    raise ValueError(f'"dev" is built in; remove {name}, or choose another network')
+        elif self.pay_to is None:
+            raise ValueError("pay_to is required: the address that is to be paid")
+        elif self.facilitator_url is None:
+            raise ValueError("facilitator_url is required: there is no default facilitator")
+        if self.pay_to == self.token.address:
+            raise ValueError("pay_to is the token's own address; give your wallet's")
+        return self
+
+    @model_validator(mode="after")
+    def _secrets_can_be_used(self) -> Self:
+        lines = self.facilitator_headers and self.facilitator_headers.get_secret_value()
+        headers = header_lines(lines or "")
+        if bool(self.cdp_key_id) != bool(self.cdp_key_secret):
+            raise ValueError("cdp_key_id and cdp_key_secret_file need each other")
+        if self.cdp_key_id and self.cdp_key_secret:
+            CoinbaseKey(self.cdp_key_id, self.cdp_key_secret.get_secret_value())
+            if "\r\nauthorization:" in f"\r\n{headers.lower()}":
+                raise ValueError("cdp_key_id sets Authorization; take it from facilitator_headers")
+        if self.rpc_url is not None:
+            try:
+                http_url(self.rpc_url.get_secret_value())
+            except ValueError as error:
+                raise ValueError(f"rpc_url {error}") from None
+        return self

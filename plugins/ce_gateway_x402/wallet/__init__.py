@@ -1,0 +1,1 @@
+"""The buyer's half: `ce-gateway pay --wallet`."""

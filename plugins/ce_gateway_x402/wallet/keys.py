@@ -1,0 +1,137 @@
+"""Buys an API key at a gateway whose price one transfer cannot pay, and keeps it in credit."""
+
+import asyncio
+import re
+import secrets
+from fractions import Fraction
+from math import ceil
+from time import monotonic
+
+from ce_gateway import Refusal
+from ce_gateway.money import Unit, Units, decimal_text, exact
+from ce_gateway_payer.wallet import Answer, Proof, Purchase, Unsuitable, WalletContext, call
+from ce_gateway_x402.wallet.transfers import DECIMALS, Purse
+
+#: The least that a gateway takes by default: a cent.
+LEAST_TOP_UP = 10_000
+#: A gateway holds this many seconds ahead, and the balance is kept as far ahead again.
+SECONDS_AHEAD = 10
+TOP_UP_SECONDS = 110
+_KEY = re.compile(r"[!-~]{1,512}")
+
+
+class SellersKey:
+    """Our key at the gateway whose `/top-up` is at `url`."""
+
+    def __init__(self, purse: Purse, context: WalletContext, url: str, top_up: int) -> None:
+        self._purse, self._context, self._url, self._top_up = purse, context, url, top_up
+        self._name = f"x402_key/{purse.token.network} {purse.address.hex()} {url}"
+        self._lock = asyncio.Lock()
+        self._key: str | None = None
+        #: The least that an honest seller has left of our top-ups.
+        self._surely_left = 0
+        #: The amount and nonce of a top-up that was signed, and is not known to be taken.
+        self._pending: tuple[int, bytes] | None = None
+
+    async def cover(self, least: int, wanted: int, spent: int) -> dict[str, str]:
+        """Have `wanted` in the balance, or `least` if the budget ends. `spent` may now go."""
+        async with self._lock:
+            if self._key is None:
+                self._key = (await self._context.gateway.store.get(self._name) or b"").decode()
+            if (balance := await self._balance()) < wanted:
+                if self._surely_left >= wanted:
+                    text = "the seller's balance is less than we have paid and not used"
+                    raise Unsuitable(502, text, reason="keeps_fees")
+                await self._buy(least - balance, wanted - balance)
+            self._surely_left -= spent
+            return self._headers
+
+    def give_back(self, unspent: int) -> None:
+        self._surely_left += unspent
+
+    @property
+    def _headers(self) -> dict[str, str]:
+        return {"X-Api-Key": self._key} if self._key else {}
+
+    async def _balance(self) -> int:
+        if not self._key:
+            return 0
+        url = f"{self._url.removesuffix('/top-up')}/balance"
+        answer = await call(self._context.sellers, "GET", url, headers=self._headers)
+        if answer.refusal == "wrong_key":
+            self._key = ""
+            return 0
+        try:
+            balance = int(exact(answer.fields.get("balance_usd")) * 10**DECIMALS)
+        except ValueError:
+            text = f"the seller does not tell our balance: {answer.error}"
+            raise Unsuitable(502, text, reason="runner_down") from None
+        self._surely_left = max(self._surely_left, 0)
+        return balance
+
+    async def _buy(self, least: int, wanted: int) -> None:
+        purse, budget = self._purse, self._purse.budget
+        if self._pending is None:
+            if least <= 0 and budget.left < max(wanted, LEAST_TOP_UP):
+                return
+            amount = max(min(max(wanted, self._top_up), budget.left), least)
+            budget.check_room(max(amount, min(self._top_up, LEAST_TOP_UP)))
+        else:
+            amount = self._pending[0]
+        url = f"{self._url}?usd={decimal_text(Fraction(amount, 10**DECIMALS), DECIMALS)}"
+        challenge = await call(self._context.sellers, "POST", url, headers=self._headers)
+        offer = purse.offer_in(challenge) if challenge.status == 402 else None
+        if offer is None or purse.cost(offer.value) != amount:
+            text = f"the seller takes no top-up of {budget.text(amount)}: {challenge.error}"
+            raise Unsuitable(502, f"{text}; see --top-up", reason="top_up_refused")
+        if self._pending is None:
+            budget.take(amount)
+            self._pending = amount, secrets.token_bytes(32)
+        await self._context.save_total()
+        headers = self._headers | purse.sign(offer, self._pending[1])
+        answer = await call(
+            self._context.sellers, "POST", url, headers=headers, seconds=TOP_UP_SECONDS
+        )
+        await self._note(answer, amount)
+
+    async def _note(self, answer: Answer, amount: int) -> None:
+        if answer.status == 200 or answer.refusal in ("replay", "authorization_used"):
+            self._pending = None
+        if answer.status != 200:
+            status = answer.status if answer.status in (402, 429, 503) else 502
+            raise Refusal(status, f"the top-up failed: {answer.error}", reason="top_up_refused")
+        self._surely_left += amount
+        if not self._key:
+            if not (isinstance(key := answer.fields.get("key"), str) and _KEY.fullmatch(key)):
+                raise Refusal(502, "the seller gave no key for a top-up", reason="top_up_refused")
+            self._key = key
+            await self._context.gateway.store.transact(lambda tx: tx.put(self._name, key.encode()))
+
+
+class OnAccount(Purchase):
+    """A call that a key pays for."""
+
+    by_key = True
+
+    def __init__(self, key: SellersKey, usd: Fraction, unit: Unit, payment_url: str) -> None:
+        self._key, self.unit, self.payment_url = key, unit, payment_url
+        self.price = self._price = ceil(usd * 10**DECIMALS)
+        self._covered_at: float | None = None
+        self._spent = 0
+
+    async def sign(self, ceiling: Units) -> Proof:
+        price, now = self._price, monotonic()
+        wanted = self._spent = price
+        if self.unit == "seconds":
+            is_first = self._covered_at is None
+            wanted = price * SECONDS_AHEAD * (2 if is_first else 1)
+            seconds = SECONDS_AHEAD + 2 if self._covered_at is None else now - self._covered_at
+            self._spent = ceil(price * seconds)
+        headers = await self._key.cover(price, wanted, self._spent)
+        self._covered_at = now
+        return Proof(headers, Fraction(0), reusable=False)
+
+    def too_early(self, refusal: Answer) -> bool:
+        if is_short := refusal.refusal == "underpaid":
+            self._key.give_back(self._spent)
+        return is_short

@@ -1,0 +1,152 @@
+"""`ce-gateway pay --wallet`."""
+
+import asyncio
+from contextlib import AsyncExitStack
+
+import openai
+import pytest
+from aiohttp import web
+
+from ce_gateway import ConfigError
+from ce_gateway.gateway import Gateway, load_config
+from ce_gateway_payer.command import paying_proxy
+from ce_gateway_payer.spending import refilling
+from ce_gateway_x402.wallet.kind import X402
+from tests.support.books import settled_books
+from tests.support.waiting import eventually
+from tests.x402.parties import PAY_TO, PRICE, USDC, answering, decoded, encoded
+
+HELLO = {"model": "parrot", "messages": [{"role": "user", "content": "hi"}]}
+DEV = {"x402": {"network": "dev"}}
+
+
+def settled(facilitator):
+    return [int(each["paymentRequirements"]["amount"]) for each in facilitator.asked["settle"]]
+
+
+async def reason(http, url):
+    return (await http.get(url)).headers.get("Gateway-Refusal")
+
+
+async def test_a_failed_call_costs_nothing_and_the_budget_ends_the_run(seller, buyer, http):
+    gateway = await seller(sections=DEV)
+    proxy = await buyer(gateway.url, budget="0.02")
+    for path, status in [("/fail", 500)] * 3 + [("/work", 200)] * 2:
+        assert (await http.get(proxy.url + path)).status == status
+        (balance,) = (await settled_books(gateway)).values()
+    assert await reason(http, proxy.url) == "budget_spent"
+    assert proxy.budget.spent == balance.charged == 2 * PRICE
+
+
+async def test_an_empty_wallet_does_not_use_up_the_budget(seller, facilitator, buyer, http):
+    facilitator.verify = answering(isValid=False, invalidReason="insufficient_funds")
+    proxy = await buyer((await seller()).url)
+    assert [await reason(http, proxy.url) for _ in range(4)] == ["insufficient_funds"] * 4
+    assert proxy.budget.spent == PRICE
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ({"max_price": "0.009"}, "too_dear"),
+        ({"network": "base"}, "wrong_rail"),
+        ({"asset": PAY_TO, "asset_decimals": "6"}, "wrong_rail"),
+    ],
+)
+@pytest.mark.parametrize("price", [("0.01", "fixed"), ("36", "hour")])
+async def test_it_signs_nothing_too_dear_or_in_other_money(
+    seller, facilitator, buyer, http, flags, cause, price
+):
+    proxy = await buyer((await seller(*price, {"customers": {}})).url, **flags)
+    assert await reason(http, proxy.url) == cause
+    assert (proxy.budget.spent, facilitator.asked["verify"]) == (0, [])
+
+
+async def test_it_pays_a_seller_of_version_1_but_not_a_raised_price(app, buyer, payer, http):
+    offer = {"scheme": "exact", "network": "base-sepolia", "asset": USDC, "payTo": PAY_TO}
+    offer |= {"maxAmountRequired": "500", "maxTimeoutSeconds": 10**9}
+
+    async def sells(request):
+        if "X-PAYMENT" in request.headers:
+            return web.json_response(decoded(request.headers["X-PAYMENT"]))
+        others = [None, offer | {"scheme": "upto"}, offer | {"maxAmountRequired": "-1"}]
+        return web.json_response({"x402Version": 1, "accepts": [*others, offer]}, status=402)
+
+    app.handlers["/"] = sells
+    proxy = await buyer(app.url)
+    proof = await (await http.get(proxy.url, headers={"X-PAYMENT": encoded({})})).json()
+    signed = proof["payload"]["authorization"]
+    numbers = {name: int(signed[name]) for name in ("value", "validAfter", "validBefore")}
+    assert proof["payload"] == payer.proof(**numbers, nonce=signed["nonce"])["payload"]
+    assert (numbers["value"], numbers["validBefore"] - numbers["validAfter"]) == (500, 4200)
+    offer["maxAmountRequired"] = "501"
+    assert await reason(http, proxy.url) == "too_dear"
+
+
+async def test_it_tops_up_by_itself_for_a_price_by_the_token(seller, facilitator, llm, buyer):
+    gateway = await seller(sections=llm)
+    proxy = await buyer(gateway.url, budget="0.3", top_up="0.1")
+    async with openai.AsyncOpenAI(base_url=f"{proxy.url}/v1", api_key="x", max_retries=0) as client:
+        await asyncio.gather(*(client.chat.completions.create(**HELLO) for _ in range(3)))
+        with pytest.raises(openai.APIStatusError, match="the budget cannot cover"):
+            for _ in range(100):
+                await client.chat.completions.create(**HELLO)
+    assert (settled(facilitator), proxy.budget.spent) == ([100_000] * 3, 300_000)
+    books = await settled_books(gateway)
+    (key,) = (balance for (rail, _), balance in books.items() if rail == "customers")
+    assert key.charged > 0.23e18
+
+
+async def test_a_key_outlasts_the_run_that_bought_it(seller, facilitator, keystore, http, tmp_path):
+    gateway = await seller("0.0005", "fixed", {"customers": {}})
+    flags = {"listen": "127.0.0.1:0", "wallet": keystore, "network": "dev", "budget": "1"}
+    for _ in range(2):
+        proxy = paying_proxy({**flags, "url": gateway.url}, [X402])
+        config = load_config(None, {"data_dir": str(tmp_path / "kept")}, [proxy])
+        async with AsyncExitStack() as run:
+            url = (await run.enter_async_context(Gateway(config))).urls["pay"]
+            assert "sk-ce" not in await (response := await http.get(url)).text()
+            assert response.status == 200
+    assert (settled(facilitator), proxy.budget.spent) == ([250_000], 0)
+
+
+async def test_a_stream_by_the_second_is_topped_up_as_it_goes(
+    seller, facilitator, buyer, http, monkeypatch
+):
+    monkeypatch.setattr(refilling, "REFILL_SECONDS", 0.1)
+    proxy = await buyer((await seller("3.6", "hour", {"customers": {}})).url, top_up="0.01")
+    async with http.get(f"{proxy.url}/events") as response:
+        await eventually(lambda: len(facilitator.transactions) > 1, within=30)
+        assert await response.content.readuntil(b"\n\n") == b"data: 1\n\n"
+    assert settled(facilitator)[:2] == [20_000, 10_000]
+
+
+async def test_a_seller_that_keeps_top_ups_gets_only_one(app, buyer, http):
+    async def top_up(request):
+        if "PAYMENT-SIGNATURE" in request.headers:
+            return web.json_response({"key": "sk-ce-1"})
+        offer = {"scheme": "exact", "amount": "250000", "payTo": PAY_TO, "maxTimeoutSeconds": 60}
+        required = encoded({"x402Version": 2, "accepts": [offer | money]})
+        return web.Response(status=402, headers={"PAYMENT-REQUIRED": required})
+
+    money = {"network": "eip155:84532", "asset": USDC}
+    pointer = money | {"top_up_url": f"{app.url}/top-up"}
+    app.handlers |= {"/top-up": top_up, "/balance": answering(balance_usd="0")}
+    app.handlers["/"] = answering(402, x402=pointer, price_usd="0.0001", unit="fixed")
+    proxy = await buyer(app.url)
+    assert [await reason(http, proxy.url) for _ in range(3)][1:] == ["keeps_fees"] * 2
+    assert proxy.budget.spent == 250_000
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"network": None}, "--network: Field required"),
+        ({"network": "bsae"}, 'did you mean "base"'),
+        ({"network": "eip155:1"}, "--asset and --asset-decimals"),
+        ({"wallet_password": "wrong"}, "put it in CE_WALLET_PASSWORD"),
+    ],
+)
+async def test_a_wrong_flag_says_what_to_change(buyer, app, flags, message):
+    with pytest.raises(ConfigError, match=message):
+        await buyer(app.url, **flags)

@@ -1,0 +1,122 @@
+"""A facilitator that is down or undecided, and a gateway that dies."""
+
+import asyncio
+from contextlib import suppress
+
+import aiohttp
+import pytest
+from aiohttp import web
+
+from ce_gateway_x402.facilitators import remote
+from tests.support.admin import Operator
+from tests.support.books import settled_books
+from tests.support.orchestrator import metric
+from tests.support.programs import free_port
+from tests.support.waiting import eventually
+from tests.x402.parties import PRICE, answering, hanging_up
+
+HASH = "0x" + "ab" * 32
+
+
+async def garbage(request):
+    return web.Response(status=502, text="<html>")
+
+
+async def endless(request):
+    return web.Response(body=b" " * (1 << 20))
+
+
+async def silent(request):
+    await asyncio.Event().wait()
+
+
+def in_turn(*handlers):
+    turns = iter(handlers)
+    return lambda request: next(turns)(request)
+
+
+async def test_a_facilitator_that_gives_no_verdict_is_503_and_the_proof_stays_good(
+    seller, facilitator, app, payer, http, monkeypatch
+):
+    gateway, headers, healthy = await seller(), payer.headers(), facilitator.verify
+    unexpected = answering(500, isValid=False, invalidReason="unexpected_verify_error")
+    faults = garbage, endless, hanging_up, unexpected, answering(401), answering(isValid="yes")
+    with monkeypatch.context() as patch:
+        patch.setattr(remote, "VERIFY_SECONDS", 0.3)
+        for facilitator.verify in (*faults, silent):
+            response = await http.get(gateway.url, headers=headers)
+            assert response.status == 503
+            assert response.headers["Gateway-Refusal"] == "facilitator_down"
+    nobody = await seller(facilitator_url=f"http://127.0.0.1:{free_port()}")
+    assert ((await http.get(nobody.url, headers=headers)).status, app.requests) == (503, [])
+    facilitator.verify = healthy
+    assert (await http.get(gateway.url, headers=headers)).status == 200
+
+
+async def test_an_unknown_outcome_is_503_and_shown_to_the_operator(
+    seller, facilitator, payer, http, monkeypatch
+):
+    monkeypatch.setattr(remote, "PENDING_PAUSE", 0.01)
+    gateway = await seller()
+    pending = answering(success=False, errorReason="settlement_pending", transaction=HASH)
+    faults = [
+        garbage,
+        hanging_up,
+        answering(success=True),
+        answering(500, success=False, errorReason="unexpected_settle_error"),
+        in_turn(pending, answering(success=False, errorReason="transaction_failed")),
+    ]
+    for facilitator.settle in faults:
+        response = await http.get(gateway.url, headers=(headers := payer.headers()))
+        assert (response.status, response.headers["Gateway-Refusal"]) == (503, "collection_unknown")
+        assert (await http.get(gateway.url, headers=headers)).status == 409
+    operator = Operator.of(gateway, http)
+    first, *others = (await operator.get("x402/unknown"))["unknown"]
+    assert (first["payer"], first["amount"], len(others)) == (payer.address.lower(), "10000", 4)
+    assert await metric(http, gateway.urls["admin"], "x402_unknown_settlements") == 5
+
+    path = f"x402/unknown/{first['id']}"
+    for body, status in [({}, 400), ({"transaction": "0x1"}, 400), ({"transaction": None}, 409)]:
+        await operator.ask("POST", path, status, json=body)
+    for status in (200, 404):
+        await operator.ask("POST", path, status, json={"transaction": HASH})
+    assert (await settled_books(gateway))["x402", payer.address.lower()].available == PRICE
+
+
+async def test_a_pending_settlement_is_asked_about_again(
+    seller, facilitator, payer, http, monkeypatch
+):
+    monkeypatch.setattr(remote, "PENDING_PAUSE", 0.01)
+    pending = answering(success=False, errorReason="settlement_pending", transaction=HASH)
+    facilitator.settle = in_turn(pending, pending, facilitator.settled)
+    assert (await http.get((await seller()).url, headers=payer.headers())).status == 200
+    assert facilitator.asked["settle"] == facilitator.asked["verify"] * 3
+
+
+async def test_a_facilitator_that_turns_the_gateway_away_leaves_nothing_unknown(
+    seller, facilitator, payer, http
+):
+    facilitator.settle, gateway = answering(429), await seller(failures_to_bar=1)
+    for _ in range(2):
+        assert (await http.get(gateway.url, headers=payer.headers())).status == 503
+    assert (await Operator.of(gateway, http).get("x402/unknown"))["unknown"] == []
+
+
+@pytest.mark.timeout(180)
+async def test_kill_9_during_a_settlement_loses_neither_the_record_nor_the_claim(
+    spawn, selling, facilitator, app, payer, http
+):
+    facilitator.settle, process, proof = silent, await spawn(selling()), payer.headers()
+    asking = asyncio.ensure_future(http.get(process.urls["orchestrator"], headers=proof))
+    await eventually(lambda: facilitator.asked["settle"])
+    await process.kill()
+    with suppress(aiohttp.ClientError):
+        await asking
+    await process.start()
+    assert (await http.get(process.urls["orchestrator"], headers=proof)).status == 409
+    operator = Operator(http, process.urls["admin"], process.folder / "data")
+    (unknown,) = (await operator.get("x402/unknown"))["unknown"]
+    signed = facilitator.asked["settle"][0]["paymentPayload"]["payload"]["authorization"]
+    assert (unknown["nonce"], len(app.requests)) == (signed["nonce"], 1)
+    (rail,) = (await operator.get("earnings", by="rail"))["rails"]
+    assert rail["awaiting_settlement"] == "10000"
