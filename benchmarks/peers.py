@@ -57,9 +57,9 @@ def _server(
 
 
 @contextmanager
-def app(folder: Path) -> Iterator[str]:
+def app(folder: Path, script: str = "app.py") -> Iterator[str]:
     port = free_port()
-    with _server([sys.executable, HERE / "app.py", port], port, folder, LOAD_CORE) as peer:
+    with _server([sys.executable, HERE / script, port], port, folder, LOAD_CORE) as peer:
         yield peer.urls[0]
 
 

@@ -51,7 +51,7 @@ def test_each_file_is_valid_with_every_suggested_line_switched_on(file, tmp_path
         assert tomllib.loads(text) != tomllib.loads(each.read_text())
         if "rpc_url_file" in text:
             text = text.replace('network = "dev"', 'network = "arbitrum"')
-        (tmp_path / each.name).write_text(text)
+        (tmp_path / each.name).write_text(text.replace('"0x..."', f'"0x{"12" * 20}"'))
         for secret in re.findall(r"\w+\.secret", text):
             (tmp_path / secret).write_text("https://secret.test/\n")
     assert load_config(tmp_path / file.name).core.admin

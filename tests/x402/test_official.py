@@ -1,0 +1,213 @@
+"""The official clients, facilitator and middleware, with a token on anvil."""
+
+import asyncio
+import hashlib
+import json
+import os
+import subprocess
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from types import SimpleNamespace
+
+import aiohttp
+import pytest
+from aiohttp import web
+
+from ce_gateway_tickets.chain.rpc import calldata, to_hex
+from ce_gateway_x402.selling.chain import MARGIN
+from tests.support.admin import Operator
+from tests.support.anvil import Anvil
+from tests.support.books import charges, settled_books
+from tests.support.programs import TOOLS, free_port, need
+from tests.support.waiting import eventually
+from tests.x402.parties import PAY_TO, PRICE, USDC, Payer, answering, decoded, hanging_up
+
+HERE, INSTALLED = Path(__file__).parent / "official", TOOLS / "x402"
+pytestmark = pytest.mark.timeout(240)
+
+
+def python():
+    return need("python", INSTALLED / "python" / "bin", only_there=True)
+
+
+def token_code():
+    """The runtime code, which is what follows the compiler's own deploying stub."""
+    digest = hashlib.sha256((HERE / "Dollar.sol").read_bytes()).hexdigest()[:16]
+    if not (built := INSTALLED / f"dollar-{digest}.bin").exists():
+        with tempfile.TemporaryDirectory(dir=INSTALLED) as folder:
+            command = [need("solcjs"), "--bin", "--optimize", "Dollar.sol", "-o", folder]
+            subprocess.run(command, cwd=HERE, check=True)
+            os.replace(Path(folder) / "Dollar_sol_Dollar.bin", built)
+    return f"0x{built.read_text().partition('f3fe')[2]}"
+
+
+@pytest.fixture(scope="module")
+def servers():
+    """Starts them at first use, so that each test can skip by itself."""
+    started = SimpleNamespace(rpc_url=None)
+
+    def run(*command):
+        process = stack.enter_context(subprocess.Popen(list(map(str, command))))
+        stack.callback(process.kill)
+
+    def start():
+        anvil, interpreter, _ = need("anvil"), python(), need("solcjs")
+        if started.rpc_url is None:
+            ports, started.sender, started.code = (free_port(), free_port()), Payer(), token_code()
+            started.rpc_url, started.url = (f"http://127.0.0.1:{port}" for port in ports)
+            run(anvil, "--quiet", "--host", "127.0.0.1", "--port", ports[0], "--chain-id", 84532)
+            key = started.sender.account.key.to_0x_hex()
+            run(interpreter, HERE / "servers.py", ports[1], started.rpc_url, key, PAY_TO)
+        return started
+
+    with ExitStack() as stack:
+        yield start
+
+
+@pytest.fixture
+async def chain(servers, http, payer):
+    """`payer` has a dollar. `received()` is what PAY_TO has got in this test."""
+    started = servers()
+    chain = Anvil(None, started.rpc_url, 84532, http)
+    chain.facilitator_url, chain.contracts["USDC"] = started.url, USDC
+
+    async def is_up():
+        with suppress(aiohttp.ClientError):
+            await chain.rpc("eth_chainId")
+            return (await http.get(f"{started.url}/supported")).ok
+
+    await eventually(is_up, within=120)
+    await chain.rpc("anvil_setCode", USDC, started.code)
+    await chain.rpc("anvil_setBalance", started.sender.address, hex(10**20))
+    mint = to_hex(calldata("mint(address,uint256)", bytes.fromhex(payer.address[2:]), 10**6))
+    sender = (await chain.rpc("eth_accounts"))[0]
+    sent = await chain.rpc("eth_sendTransaction", {"from": sender, "to": USDC, "data": mint})
+    await eventually(lambda: chain.rpc("eth_getTransactionReceipt", sent))
+
+    async def received(before=0):
+        return await chain.read("USDC", "balanceOf(address)", bytes.fromhex(PAY_TO[2:])) - before
+
+    before = await received()
+    chain.received = lambda: received(before)
+    return chain
+
+
+async def pay_with(client, payer, *urls):
+    if client == "x402":
+        command = [python(), HERE / "client.py"]
+    else:
+        command = [need("node", INSTALLED / "node", only_there=True), HERE / "client.cjs", client]
+    process = await asyncio.create_subprocess_exec(
+        *command,
+        *(payer.account.key.to_0x_hex(), *urls),
+        stdout=subprocess.PIPE,
+        env=os.environ | {"NODE_PATH": str(INSTALLED / "node" / "node_modules")},
+    )
+    try:
+        return [json.loads(line) for line in (await process.communicate())[0].splitlines()]
+    finally:
+        with suppress(ProcessLookupError):
+            process.kill()
+
+
+@pytest.mark.parametrize("client", ["x402", "@x402/fetch", "x402-fetch"])
+async def test_a_stock_client_pays_and_the_tokens_arrive(chain, seller, payer, client):
+    others = {"customers": {}, "chain": {"network": "dev"}, "tickets": {}}
+    gateway = await seller(sections=others, facilitator_url=chain.facilitator_url)
+    dev = await seller(sections={"x402": {"network": "dev"}})
+    paths = "/work", "/fail", "/events?data=a", "/_ce/top-up?usd=0.05"
+    answers = await pay_with(client, payer, *(gateway.url + path for path in paths), dev.url)
+    assert [status for status, _, _ in answers] == [200, 500, 200, 200, 200], answers
+    work, _, events, top_up, _ = (text for _, _, text in answers)
+    assert (json.loads(work)["body"], events) == ("hello", "data: a\n\n")
+    assert json.loads(top_up)["balance_usd"] == "0.05"
+    assert await chain.received() == 2 * PRICE + 50_000
+    await settled_books(gateway)
+    transaction = decoded(answers[0][1])["transaction"]
+    assert (await charges(gateway.store))[0]["reference"] == transaction
+    assert (await chain.rpc("eth_getTransactionReceipt", transaction))["status"] == "0x1"
+
+
+async def test_the_facilitators_refusals_are_named(chain, seller, app, payer, http):
+    gateway = await seller(facilitator_url=chain.facilitator_url)
+    forged = Payer().headers(**{"from": payer.address})
+    for headers, reason in (Payer().headers(), "insufficient_funds"), (forged, "bad_signature"):
+        response = await http.get(gateway.url, headers=headers)
+        assert (response.status, response.headers["Gateway-Refusal"]) == (402, reason)
+    assert app.requests == []
+
+
+async def test_the_wallet_pays_the_official_middleware_and_a_sidecar(chain, seller, buyer, http):
+    proxy = await buyer(f"{chain.facilitator_url}/shop")
+    assert (await http.get(f"{proxy.url}/work?status=500")).status == 500
+    for _ in range(2):
+        assert await (await http.get(f"{proxy.url}/work")).json() == {"sold": True}
+    assert await chain.received() == proxy.budget.spent == 2 * PRICE
+    proxy = await buyer((await seller(facilitator_url=chain.facilitator_url)).url)
+    assert ((await http.get(proxy.url)).status, await chain.received()) == (200, 3 * PRICE)
+
+
+async def test_a_settlement_that_outlives_the_gateway_is_found_on_the_chain(
+    chain, spawn, selling, facilitator, payer, http
+):
+    async def settles_and_kills(request):
+        answer = await http.post(f"{chain.facilitator_url}/settle", json=await request.json())
+        facilitator.transactions.append((await answer.json())["transaction"])
+        await process.kill()
+        return web.Response()
+
+    facilitator.settle = settles_and_kills
+    process = await spawn(selling(), env={"CE_GATEWAY_X402__RPC_URL": chain.url})
+    with pytest.raises(aiohttp.ClientError):
+        await http.post(process.urls["orchestrator"], headers=payer.headers())
+    await process.kill()
+    await process.start()
+    operator = Operator(http, process.urls["admin"], process.folder / "data")
+
+    async def receipts():
+        return (await operator.get("charges", kind="receipt"))["charges"]
+
+    assert [each["reference"] for each in await eventually(receipts)] == facilitator.transactions
+    assert (await http.get(process.urls["orchestrator"], headers=payer.headers())).status == 200
+    assert (await chain.received(), len(facilitator.asked["settle"])) == (PRICE, 1)
+
+
+async def test_the_chain_credits_only_money_that_came_to_us(
+    chain, seller, facilitator, payer, http, tmp_path, stack
+):
+    async def settles(request, proof=None):
+        body = await request.json()
+        if proof:
+            body["paymentPayload"]["payload"] = proof["payload"]
+            body["paymentPayload"]["accepted"]["payTo"] = payer.address
+            body["paymentRequirements"]["payTo"] = payer.address
+        answer = await http.post(f"{chain.facilitator_url}/settle", json=body)
+        assert (await answer.json())["success"]
+        return await hanging_up(request)
+
+    async def spends_the_nonce_elsewhere(request):
+        nonce = (await request.json())["paymentPayload"]["payload"]["authorization"]["nonce"]
+        return await settles(request, payer.proof(to=payer.address, nonce=nonce))
+
+    async def unknown():
+        return len((await Operator.of(gateway, http).get("x402/unknown"))["unknown"])
+
+    (tmp_path / "rpc").write_text(chain.url)
+    gateway = await seller(rpc_url_file=str(tmp_path / "rpc"))
+    for facilitator.settle in (answering(502), spends_the_nonce_elsewhere, settles):
+        assert (await http.get(gateway.url, headers=payer.headers())).status == 503
+    await eventually(lambda: charges(gateway.store, "receipt"))
+    await eventually(lambda: has(unknown, 1))
+
+    # The first could still be settled, until it has expired by the chain's clock.
+    stack.push_async_callback(chain.rpc, "evm_revert", await chain.rpc("evm_snapshot"))
+    await chain.rpc("evm_mine", int(time.time()) + 300 + MARGIN + 5)
+    await eventually(lambda: has(unknown, 0))
+    (balance,) = (await settled_books(gateway)).values()
+    assert balance.available == await chain.received() == PRICE
+
+
+async def has(probe, value):
+    return await probe() == value
