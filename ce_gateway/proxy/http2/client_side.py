@@ -4,7 +4,6 @@ import asyncio
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import chain
 from time import monotonic
 from typing import Any, Protocol, cast
 
@@ -27,7 +26,7 @@ from ce_gateway.runtime.ids import ID_PREFIX, next_serial
 
 _OURS = Names([*HOP_BY_HOP, "content-length", SESSION_TOKEN, REQUEST_ID])
 #: As on HTTP/1.1. An app might take "post" for the POST that a rule has priced.
-_METHOD = re.compile(r"[A-Z_-]{1,32}")
+_METHOD = re.compile(r"(?!CONNECT$)[A-Z_-]{1,32}")
 
 
 class Carrier(Peer, Protocol):
@@ -40,7 +39,6 @@ class Incoming(Stream):
     """The `ClientSide` of a stream. `task` serves it, and is cancelled if the client leaves."""
 
     __slots__ = (
-        "_fields",
         "_inbox",
         "_invited",
         "_request",
@@ -63,7 +61,6 @@ class Incoming(Stream):
     def __init__(self, link: Link[Any], stream: int, fields: Fields, is_last: bool) -> None:
         Stream.__init__(self, link, stream)
         self.peer = cast(Carrier, link)
-        self._fields = fields
         headers = decoded(fields)
         self.method, self.target = headers.pop(":method"), headers.pop(":path", "")
         headers.pop(":scheme", None)
@@ -90,16 +87,15 @@ class Incoming(Stream):
             self._inbox = Inbox(self._window)
 
     def require_valid_head(self) -> None:
-        fields, self._fields = self._fields, ()
-        if len(self.headers) > MAX_HEADERS or sum(map(len, chain(*fields))) > MAX_HEAD:
-            text = f"a request on HTTP/2 has at most {MAX_HEADERS} headers, and 64 KiB in all"
+        headers, method, target = self.headers, self.method, self.target
+        if len(headers) > MAX_HEADERS or len(target) + len("".join(headers.values())) > MAX_HEAD:
+            text = f"a request on HTTP/2 has at most {MAX_HEADERS} headers, with 64 KiB of values"
             raise Refusal(431, text, reason="headers_too_large")
-        target = self.target
-        if not _METHOD.fullmatch(self.method) or self.method == "CONNECT":
+        if method not in ("GET", "POST") and not _METHOD.fullmatch(method):
             raise Refusal(400, "malformed request: bad method", reason="bad_framing")
-        if "#" in target or (target[:1] != "/" and (self.method, target) != ("OPTIONS", "*")):
+        if "#" in target or (target[:1] != "/" and (method, target) != ("OPTIONS", "*")):
             raise Refusal(400, "malformed request target", reason="bad_framing")
-        if len(self.headers.getall(CONTENT_TYPE, ())) > 1:
+        if CONTENT_TYPE in headers and len(headers.getall(CONTENT_TYPE)) > 1:
             raise Refusal(400, "malformed request: two Content-Types", reason="bad_framing")
 
     @property
@@ -154,13 +150,12 @@ class Incoming(Stream):
 
     def whole(self, response: Response, body: bytes, length: int | None) -> None:
         status = response.status_code
-        if self.is_grpc and status != 200:
+        if self.is_grpc and status >= 400:
             self._head(200, grpc.in_place_of(response, body), None, True)
         else:
             if status == 204 or status == 304 or self.method == "HEAD":
                 body = b""
-            stated = None if status == 204 or self.is_grpc else length
-            self._head(status, response.headers, stated, not body)
+            self._head(status, response.headers, None if status == 204 else length, not body)
             if body and not self.closed:
                 self._send(body, True)
         self.status, self.ended = status, True

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from time import monotonic
 from typing import Protocol
 
@@ -33,6 +34,7 @@ IDLE_TIMEOUT = 90
 LINGER_SECONDS = 1
 #: How much is read from a client that reads nothing, since any frame may need one in reply.
 MAX_UNANSWERED = 1 << 20
+_SHORT_ANSWER = 16 << 10
 
 
 class Host(Protocol):
@@ -142,6 +144,13 @@ class Connection(Link[Incoming]):
         if self._resets_left < 0:
             self.terminate(ENHANCE_YOUR_CALM)
 
+    async def _hold_rest(self, side: Incoming, is_own: bool) -> None:
+        """The end of an answer is in memory until the client takes it, so it has to be counted."""
+        stalled = side.stalled() if is_own else nullcontext()
+        with stalled, self.buffers.holding(side.abort) as count:
+            count(self.queued(side.id))
+            await side.sent()
+
     async def _serve(self, side: Incoming) -> None:
         deadline = None
         try:
@@ -149,10 +158,10 @@ class Connection(Link[Incoming]):
                 return
             side.task = self.tasks[side]
             current_request.set(side.serial)
-            if side.is_grpc and (left := grpc.timeout(side.headers.get("grpc-timeout", ""))):
-                deadline = self._loop.call_later(left, side.expire)
             try:
                 side.require_valid_head()
+                if side.is_grpc and (left := grpc.timeout(side.headers)) is not None:
+                    deadline = self._loop.call_later(left, side.expire)
                 response = await self._server.route(side)
             except ConnectionError:
                 return
@@ -161,10 +170,8 @@ class Connection(Link[Incoming]):
             if response is not SENT and (response.prepared or not side.status):
                 await response.prepare(side.request())
                 await response.write_eof()
-            if side in self.congested:
-                with side.stalled(), self.buffers.holding(side.abort) as count:
-                    count(self.queued(side.id))
-                    await side.drain()
+            if side.carried > _SHORT_ANSWER and side.ended:
+                await self._hold_rest(side, is_own=response is not SENT)
         except ConnectionError:
             pass
         except Exception:

@@ -5,7 +5,7 @@ import re
 from urllib.parse import quote
 
 import msgspec
-from multidict import CIMultiDict
+from multidict import CIMultiDict, MultiMapping
 
 from ce_gateway.errors import REFUSAL, Refusal
 from ce_gateway.flow import Response
@@ -46,9 +46,13 @@ def is_grpc(content_type: str) -> bool:
     return _TYPE.match(content_type) is not None
 
 
-def timeout(header: str) -> float | None:
-    found = _TIMEOUT.fullmatch(header)
-    return None if found is None else int(found[1]) * _SECONDS[found[2]]
+def timeout(headers: MultiMapping[str]) -> float | None:
+    """In seconds. The app must not read a deadline where the gateway has read none."""
+    if not (stated := headers.getall("grpc-timeout", ())):
+        return None
+    if (found := _TIMEOUT.fullmatch(",".join(stated))) is None:
+        raise Refusal(400, 'grpc-timeout must be like "30S" or "500m"', reason="bad_framing")
+    return int(found[1]) * _SECONDS[found[2]]
 
 
 def status_of(refusal: Refusal) -> CIMultiDict[str]:

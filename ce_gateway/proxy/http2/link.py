@@ -40,6 +40,8 @@ class Listener(Protocol):
     """A stream, as its connection uses it."""
 
     id: int
+    #: Its writer goes on when no more than this is queued.
+    low_water: int
 
     def on_head(self, fields: Fields, is_last: bool) -> None: ...
     def on_data(self, data: bytes, is_last: bool) -> None: ...
@@ -103,13 +105,22 @@ class Link(asyncio.Protocol, Generic[S]):
             return False
 
     def respond(self, stream: int, fields: Fields, is_last: bool) -> None:
-        self._do(self._engine.send_response, stream, fields, end_stream=is_last)
+        # This and `send` spell `_do` out, since every request pays for them.
+        try:
+            self._engine.send_response(stream, fields, end_stream=is_last)
+        except ngh2.NGH2Error:
+            return
+        self.flush_soon()
 
     def inform(self, stream: int, fields: Fields) -> None:
         self._do(self._engine.send_informational_response, stream, fields)
 
     def send(self, stream: int, data: bytes, is_last: bool = False) -> None:
-        self._do(self._engine.send_data, stream, data, end_stream=is_last)
+        try:
+            self._engine.send_data(stream, data, end_stream=is_last)
+        except ngh2.NGH2Error:
+            return
+        self.flush_soon()
 
     def end(self, stream: int, trailers: Fields) -> None:
         if trailers:
@@ -158,13 +169,13 @@ class Link(asyncio.Protocol, Generic[S]):
             # What the socket cannot take stays queued, where each stream's share is known.
             while not self.blocked and (data := self._engine.data_to_send(_ONE_WRITE)):
                 self.transport.write(data)
-                if self.transport.is_closing():
+                if len(data) < _ONE_WRITE or self.transport.is_closing():
                     break
         except ngh2.NGH2Error:
             return self._close()
         self._dispatch()
         if self.congested:
-            for stream in [s for s in self.congested if self.queued(s.id) <= MAX_QUEUED // 4]:
+            for stream in [s for s in self.congested if self.queued(s.id) <= s.low_water]:
                 stream.on_room()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -197,8 +208,7 @@ class Link(asyncio.Protocol, Generic[S]):
             action(*arguments, **options)
         except ngh2.NGH2Error:
             return  # The stream or the connection is over, and an event says so.
-        if not self._due:
-            self.flush_soon()
+        self.flush_soon()
 
     def _dispatch(self) -> None:
         streams = self.streams

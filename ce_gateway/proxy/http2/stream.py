@@ -46,6 +46,7 @@ class Stream:
         "closed",
         "counted",
         "id",
+        "low_water",
         "writes",
     )
 
@@ -53,6 +54,7 @@ class Stream:
         self._link = link
         self.id = stream
         self.closed = False
+        self.low_water = MAX_QUEUED // 4
         self.counted = UNCOUNTED
         self.carried = self.writes = 0
         self._feeder: Side | None = None
@@ -75,6 +77,13 @@ class Stream:
     async def drain(self) -> None:
         if self._drained is not None:
             await asyncio.shield(self._drained)
+
+    async def sent(self) -> None:
+        """Wait until nothing is queued."""
+        self.low_water = 0
+        if not self.closed and self._link.queued(self.id):
+            self._congest()
+        await self.drain()
 
     def fed_by(self, source: Side | None) -> None:
         self._feeder = source
@@ -107,11 +116,14 @@ class Stream:
         self.carried += len(data)
         link.send(self.id, data, is_last)
         if self.carried > MAX_QUEUED and link.queued(self.id) > MAX_QUEUED:
-            if self._drained is None:
-                self._drained = asyncio.get_running_loop().create_future()
-                link.congested.add(self)
-            if self._feeder is not None:
-                self._feeder.pause()
+            self._congest()
+
+    def _congest(self) -> None:
+        if self._drained is None:
+            self._drained = asyncio.get_running_loop().create_future()
+            self._link.congested.add(self)
+        if self._feeder is not None:
+            self._feeder.pause()
 
     def _shut(self) -> None:
         """Nothing more will be written, and nothing that arrives will be wanted."""

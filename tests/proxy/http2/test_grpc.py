@@ -93,6 +93,13 @@ async def test_refusals_are_grpc_statuses(sidecar, app, caplog):
     assert "which gRPC calls and h2c:// URLs need" in caplog.text
 
 
+async def test_a_deadline_that_cannot_be_read_is_refused(sidecar, app, dial):
+    client = await dial(await sidecar(app.url))
+    for values in (["1000000000n"], ["1H", "1S"]):
+        headers = [*GRPC.items(), *(("grpc-timeout", value) for value in values)]
+        assert (await client.open("/a.B/C", "POST", headers).head()).headers["grpc-status"] == "3"
+
+
 async def test_an_app_that_dies_mid_stream_is_unavailable(service, sidecar, dial):
     app = await service()
     call = (await dial(await sidecar(app.url))).open("/test.App/Hang", "POST", GRPC, end=False)

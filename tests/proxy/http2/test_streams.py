@@ -58,6 +58,22 @@ async def test_a_stream_that_is_never_read_is_reset_alone(sidecar, app, dial, fl
     assert quiet.code is None and (await client.open().head()).status == 200
 
 
+async def test_answers_that_nobody_takes_share_one_budget(sidecar, app, dial):
+    async def sized(request):
+        return web.Response(body=bytes(int(request.query["size"])))
+
+    def buffer(flow):
+        flow.response.stream = False
+
+    app.handlers["/"] = sized
+    url = await sidecar(app.url, plugin(responseheaders=buffer), max_buffered_total="300KiB")
+    client = await dial(url)
+    larger = await client.open("/?size=250000").head()
+    smaller = client.open("/?size=150000")
+    assert await larger.closed() == ngh2.ErrorCode.CANCEL
+    assert len(await smaller.read()) == 150_000
+
+
 async def test_a_body_in_tiny_frames_arrives_in_order(sidecar, app, dial):
     client, text = await dial(await sidecar(app.url)), "".join(map(str, range(2000)))
     stream = client.open("/", "POST", end=False)
