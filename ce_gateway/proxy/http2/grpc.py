@@ -9,6 +9,7 @@ from multidict import CIMultiDict, MultiMapping
 
 from ce_gateway.errors import REFUSAL, Refusal
 from ce_gateway.flow import Response
+from ce_gateway.routing.router import CLIENT_LEFT
 
 STATUS, MESSAGE = "grpc-status", "grpc-message"
 #: The JSON body of a 402.
@@ -56,6 +57,9 @@ def timeout(headers: MultiMapping[str]) -> float | None:
 
 
 def status_of(refusal: Refusal) -> CIMultiDict[str]:
+    if refusal.status == CLIENT_LEFT:
+        # A client that can still be told has not left: the gateway has cancelled the call.
+        refusal = Refusal(503, "the gateway has ended the call", reason="shutdown")
     fields = _status(refusal.status, refusal.reason, refusal.message)
     fields[REFUSAL] = re.sub(r"[^!-~]", "_", refusal.reason)
     return fields

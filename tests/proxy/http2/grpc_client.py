@@ -74,10 +74,6 @@ def cancel():
     return 400 < seconds_left <= 510
 
 
-def hang():
-    list(call("unary_stream", "Hang", b"hang"))
-
-
 def outcome(job):
     try:
         return globals()[job]()

@@ -1,4 +1,4 @@
-"""Opens 50 event streams from one page in Chromium, and then makes one more request."""
+"""Opens 50 event streams from one page in Chromium, then one more request and a WebSocket."""
 
 import json
 import sys
@@ -13,6 +13,8 @@ STREAMS = """async () => {
     });
     const events = await Promise.all([...Array(50).keys()].map(first));
     const open = await (await fetch("/open", {method: "POST", body: "x"})).text();
+    const socket = new WebSocket(`wss://${location.host}/ws`);
+    await new Promise((resolve, reject) => ([socket.onopen, socket.onerror] = [resolve, reject]));
     return [performance.getEntriesByType("navigation")[0].nextHopProtocol, events, open];
 }"""
 

@@ -1,6 +1,7 @@
 """grpcio on both sides of the gateway."""
 
 import asyncio
+import signal
 from fractions import Fraction
 from pathlib import Path
 
@@ -111,6 +112,32 @@ async def test_an_app_that_dies_mid_stream_is_unavailable(service, sidecar, dial
         "14",
         "upstream_broken",
     )
+
+
+async def test_an_edge_routes_calls_by_host_to_a_gateway_behind_it(service, sidecar, start):
+    routes = [{"host": "127.0.0.1", "upstream": await sidecar((await service()).url)}]
+    url = (await start({"edge": {"listen": "127.0.0.1:0", "routes": routes}})).urls["edge"]
+    assert await calls(url, *KINDS, *FAILURES) == [*KINDS.values(), *FAILURES.values()]
+
+
+async def test_a_call_that_outlasts_a_shutdown_is_unavailable(service, spawn, dial):
+    options = ("--app", (await service()).url, "--listen", "127.0.0.1:0")
+    process = await spawn({"shutdown_timeout": "100ms"}, *options)
+    call = (await dial(process.urls["orchestrator"])).open("/test.App/Hang", "POST", GRPC, False)
+    await call.send(message(b""), end=True)
+    await call.readany()
+    assert await process.kill(signal.SIGTERM) == 0
+    await call.read()
+    assert call.trailers["grpc-status"] == "14"
+
+
+async def test_a_stream_by_the_hour_that_ends_in_an_error_pays_for_its_seconds(
+    service, start, http
+):
+    shop = await Shop.open(start, http, (await service()).url, sidecar={"price": "36"})
+    await calls(shop.url, "fail", "fail_later", key=await shop.key())
+    paid = [each for each in await shop.charges() if each["usd"] != "0"]
+    assert [each["outcome"] for each in paid] == ["app_error"]
 
 
 async def test_a_key_in_the_metadata_pays_and_an_error_status_is_free(service, start, http):
