@@ -57,10 +57,13 @@ def timeout(headers: MultiMapping[str]) -> float | None:
 
 
 def status_of(refusal: Refusal) -> CIMultiDict[str]:
+    """The trailers of a call that is cut short."""
     if refusal.status == CLIENT_LEFT:
         # A client that can still be told has not left: the gateway has cancelled the call.
         refusal = Refusal(503, "the gateway has ended the call", reason="shutdown")
-    fields = _status(refusal.status, refusal.reason, refusal.message)
+    # Its session has ended, but what it asked for was there.
+    status = 503 if refusal.status in (404, 410) else refusal.status
+    fields = _status(status, refusal.reason, refusal.message)
     fields[REFUSAL] = re.sub(r"[^!-~]", "_", refusal.reason)
     return fields
 
