@@ -138,9 +138,9 @@ class Sessions:
         if sale is not None:
             payment, timed = sale.payment, sale.tariff.is_timed
             sale.key = self._cashier.new_key(outlives_request=is_reserved and timed)
-            record.account = Account(
-                payment.terms, payment.payer, sale.proof, "0", sale.key, sale.draws
-            )
+            # After a crash, one that is collected late may have moved money, so it stays spent.
+            proof = sale.proof if payment.collect is None else ""
+            record.account = Account(payment.terms, payment.payer, proof, "0", sale.key, sale.draws)
             record.pending = is_reserved and not timed
         if is_reserved and runner.registration is not None and runner.registration.spec is None:
             record.runner_url = runner.spec.runner_url

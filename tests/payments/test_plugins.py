@@ -169,6 +169,18 @@ async def test_a_collection_that_another_call_has_spent_serves_nothing(paid, lat
     assert (await settled_books(orch))["late", "carol"].charged == 100
 
 
+async def test_a_reservation_lost_while_collecting_does_not_free_its_proof(paid, late):
+    orch = await paid(FIXED, "persistent", late)
+    first = asyncio.ensure_future(orch.try_reserve(headers={"Promise": "1"}))
+    await eventually(lambda: late.asked)
+    index = orch.gateway.orchestrator.index
+    index.unclaimed.update(index.open.values())  # As the sweep finds one whose process has died.
+    await eventually(lambda: not index.open)
+    late.outcome.set_result(ARRIVED)
+    assert (await first).status == 503
+    assert (await orch.try_reserve(headers={"Promise": "1"})).status == 409
+
+
 async def test_money_collected_for_a_client_that_has_left_is_not_lost(paid, late):
     orch = await paid(FIXED, "single-shot", late)
     call = asyncio.ensure_future(orch.call(headers={"Promise": "1"}))
