@@ -4,6 +4,7 @@ import asyncio
 import json as jsonlib
 from contextlib import asynccontextmanager, suppress
 from http.cookies import SimpleCookie
+from ssl import CERT_NONE, create_default_context
 
 import aiohttp
 import ngh2
@@ -235,6 +236,9 @@ class Session:
                 client.transport.abort()
 
     async def _client(self, origin, ssl):
+        if ssl is False:  # aiohttp's way to take any certificate.
+            ssl = create_default_context()
+            ssl.check_hostname, ssl.verify_mode = False, CERT_NONE
         async with self._dialing:
             clients = self._clients.setdefault(origin, [])
             if not clients or clients[-1].lost or len(clients[-1].streams) >= 200:
