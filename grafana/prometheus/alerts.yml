@@ -103,6 +103,31 @@ groups:
         annotations:
           summary: A credit channel ended before its last receipt was paid.
 
+      - alert: FacilitatorFailing
+        expr: >-
+          sum without (outcome) (rate(livepeer_x402_verifications_total{outcome="unavailable"}[5m]))
+          / sum without (outcome) (rate(livepeer_x402_verifications_total[5m])) > 0.1
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: The x402 facilitator gives no verdict on proofs, so their payers get 503.
+
+      - alert: SettlementsFailing
+        expr: >-
+          sum without (outcome) (rate(livepeer_x402_settlements_total{outcome!="settled"}[15m]))
+          / sum without (outcome) (rate(livepeer_x402_settlements_total[15m])) > 0.1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: The app is working for x402 payments that then do not settle.
+
+      - alert: SettlementUnknown
+        expr: livepeer_x402_unknown_settlements > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: An x402 payer may have paid for nothing; see GET /api/x402/unknown.
+
       - alert: SignerDepositRunningOut
         expr: predict_linear(livepeer_signer_deposit_wei[6h], 86400) <= 0
         for: 15m

@@ -175,6 +175,46 @@ tests:
           - exp_labels: { severity: "critical", outcome: "lost" }
             exp_annotations: { summary: "A credit channel ended before its last receipt was paid." }
 
+  - name: FacilitatorFailing - half of the proofs, not one in a hundred
+    interval: 1m
+    input_series:
+      - { series: 'livepeer_x402_verifications_total{instance="a", outcome="valid"}', values: "0+10x20" }
+      - { series: 'livepeer_x402_verifications_total{instance="a", outcome="unavailable"}', values: "0+10x20" }
+      - { series: 'livepeer_x402_verifications_total{instance="b", outcome="valid"}', values: "0+100x20" }
+      - { series: 'livepeer_x402_verifications_total{instance="b", outcome="unavailable"}', values: "0+1x20" }
+    alert_rule_test:
+      - alertname: FacilitatorFailing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { severity: "critical", instance: "a" }
+            exp_annotations: { summary: "The x402 facilitator gives no verdict on proofs, so their payers get 503." }
+
+  - name: SettlementsFailing - half of them, not one in a hundred
+    interval: 1m
+    input_series:
+      - { series: 'livepeer_x402_settlements_total{instance="a", outcome="settled"}', values: "0+10x20" }
+      - { series: 'livepeer_x402_settlements_total{instance="a", outcome="refused"}', values: "0+10x20" }
+      - { series: 'livepeer_x402_settlements_total{instance="b", outcome="settled"}', values: "0+100x20" }
+      - { series: 'livepeer_x402_settlements_total{instance="b", outcome="refused"}', values: "0+1x20" }
+    alert_rule_test:
+      - alertname: SettlementsFailing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { severity: "warning", instance: "a" }
+            exp_annotations: { summary: "The app is working for x402 payments that then do not settle." }
+
+  - name: SettlementUnknown - one that stays, not one that the chain resolves
+    interval: 1m
+    input_series:
+      - { series: 'livepeer_x402_unknown_settlements{instance="a"}', values: "1x20" }
+      - { series: 'livepeer_x402_unknown_settlements{instance="b"}', values: "0x15 1x5" }
+    alert_rule_test:
+      - alertname: SettlementUnknown
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { severity: "warning", instance: "a" }
+            exp_annotations: { summary: "An x402 payer may have paid for nothing; see GET /api/x402/unknown." }
+
   - name: SignerDepositRunningOut - hours left, not weeks
     interval: 1m
     input_series:

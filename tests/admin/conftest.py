@@ -8,6 +8,7 @@ from aiohttp import web
 from tests.support.programs import free_port
 from tests.support.signer import Signer
 from tests.support.valkey import valkey  # noqa: F401
+from tests.x402.parties import PAY_TO, Payer
 
 
 class Busy:
@@ -35,6 +36,8 @@ class Busy:
         challenge = await (await orchestrator.call("/", "paid", headers=headers)).json()
         paid = await self._signer.pay(challenge["payment_params"])
         answer = await orchestrator.call("/", "paid", headers=headers | paid.payment_headers)
+        assert answer.status == 200, await answer.text()
+        answer = await orchestrator.call("/", "paid", headers=Payer().headers(value=1900))
         assert answer.status == 200, await answer.text()
 
 
@@ -73,6 +76,7 @@ async def busy(orchestrator, app, http, stack, tmp_path):
         "settle_interval": "200ms",
         "chain": {"network": "dev"},
         "tickets": {"face_value": 10**12, "ticket_ev": 10**12, "params_lifetime_blocks": 8},
+        "x402": {"network": "dev", "pay_to": PAY_TO},
         "signer": listen
         | {
             "auth_webhook": f"{app.url}/approve",
