@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import combinations
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -115,12 +116,19 @@ def _load(origin: Origin, onlooker: bool, earlier: Plugins | None) -> Config:
 
 
 def _with_sections(plugins: Plugins) -> type[CoreSettings]:
-    fields: dict[str, Any] = {}
+    sections: dict[str, type[Section]] = {}
     for declared in plugins.call("declare_settings"):
         for name, section in declared.items():
-            if name in fields or name in CoreSettings.model_fields:
+            if name in sections or name in CoreSettings.model_fields:
                 raise ConfigError(f"two plugins declare the section [{name}]; disable one")
-            fields[name] = (section | None, None)
+            sections[name] = section
+    return _model(tuple(sections.items()))
+
+
+@lru_cache(4)
+def _model(sections: tuple[tuple[str, type[Section]], ...]) -> type[CoreSettings]:
+    """Building it is half the cost of a reload."""
+    fields: dict[str, Any] = {name: (section | None, None) for name, section in sections}
     model: type[CoreSettings] = create_model("Settings", __base__=CoreSettings, **fields)
     return model
 

@@ -40,7 +40,7 @@ class Admission:
             except LowBalance:
                 assert sale is not None
                 raise await self._billing.challenge(flow, sale.quote, sale) from None
-            outcome = "success"
+            outcome, session.client_ip = "success", flow.client_ip
         except CapacityExhausted:
             outcome = "full"
             raise

@@ -142,7 +142,10 @@ def _handle(session: Session) -> str:
 
 
 async def end_blocked(blocks: Blocks, index: SessionIndex, endings: Endings) -> None:
-    """Blocking cuts a payer's streams at once. Its sessions must stop being charged too."""
-    if any(kind == "payer" for kind, _ in blocks.all):
-        for session in [each for each in index.open.values() if blocks.has_payer(each.payer)]:
+    """Blocking cuts a client's streams at once. Its sessions must stop being charged too."""
+    sessions = list(index.open.values()) if blocks.all else []
+    for count, session in enumerate(sessions, 1):
+        if blocks.has_payer(session.payer) or blocks.has_address(session.client_ip):
             await endings.release(session, "blocked")
+        elif not count % SESSIONS_PER_TURN:
+            await asyncio.sleep(0)

@@ -121,7 +121,7 @@ class Hook:
     ) -> Awaitable[None] | None:
         """Let each plugin edit the last of `values`, until `done` says that one has decided.
 
-        The first is the flow. Await the result unless it is None: plain functions cost no coroutine.
+        The first is the flow. Await the result unless it is None, as it is after plain functions.
         """
         spent = values[0].plugin_seconds
         for each in self.implementations[skip:] if skip else self.implementations:

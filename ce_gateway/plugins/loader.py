@@ -80,10 +80,10 @@ class Plugins:
         callers = vars(self._manager.hook).items()
         return {name: caller.spec.argnames for name, caller in callers if caller.spec}
 
-    def found_in(self, owner: str, plugin: object | None = None) -> list[Found]:
+    def found_in(self, owner: str, plugin: object | None = None, only: str = "") -> list[Found]:
         """A loaded plugin's implementations, or those of a further object, under its name."""
         if plugin is None:
-            return self._found(owner, self._manager.get_plugin(owner))
+            return self._found(owner, self._manager.get_plugin(owner), only)
         name = f"{owner}#"
         try:
             self._register(name, owner, plugin)
@@ -94,7 +94,7 @@ class Plugins:
 
     def answers(self, name: str, hook: str) -> list[Any]:
         """Like `call`, for one plugin."""
-        return [each.function() for each in self.found_in(name) if each.hook == hook]
+        return [each.function() for each in self.found_in(name, only=hook)]
 
     def implements(self, hook: str) -> bool:
         """Whether a plugin has this hook, apart from those that are added in `startup`."""
@@ -103,7 +103,7 @@ class Plugins:
     def call(self, hook: str, *values: object) -> list[Any]:
         """Call one of the hooks that run before the event loop."""
         results = []
-        every = (each for name in self.origins for each in self.found_in(name) if each.hook == hook)
+        every = (each for name in self.origins for each in self.found_in(name, only=hook))
         for found in sorted(every, key=lambda each: each.rank):
             where = f'plugin "{found.plugin}"'
             try:
@@ -117,8 +117,8 @@ class Plugins:
                 raise ConfigError(f'{where}: {hook} must be "def", not "async def"')
         return [result for result in results if result is not None]
 
-    def _found(self, owner: str, plugin: object) -> list[Found]:
-        is_core = self.origins[owner].startswith(CORE)
+    def _found(self, owner: str, plugin: object, only: str = "") -> list[Found]:
+        is_core, callers = self.origins[owner].startswith(CORE), vars(self._manager.hook)
         return [
             Found(
                 owner,
@@ -127,9 +127,9 @@ class Plugins:
                 (not is_core, each.trylast - each.tryfirst),
                 inspect.iscoroutinefunction(each.function),
             )
-            for caller in vars(self._manager.hook).values()
+            for caller in ([callers[only]] if only in callers else callers.values())
             for each in caller.get_hookimpls()
-            if each.plugin is plugin and caller.spec
+            if each.plugin is plugin and caller.spec and only in ("", caller.name)
         ]
 
     def _add(self, name: str, plugin: object, origin: str) -> None:

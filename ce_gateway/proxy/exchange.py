@@ -201,7 +201,10 @@ class Exchange:
                 headers, self._rules.excluded_cookies
             )
         if target.headers:
-            headers.update(target.headers)
+            # The operator's own: a name that is withheld from clients still carries them.
+            for name, _ in target.headers:
+                headers.popall(name, None)
+            extra += serialize(CIMultiDict(target.headers), self._rules.framing)
         if flow.prefix:
             extra = f"X-Forwarded-Prefix: {flow.prefix}\r\n{extra}"
         fields = f"{serialize(headers, self._rules.withheld)}{self.origin.lines}{extra}"

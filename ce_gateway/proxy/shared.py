@@ -86,7 +86,8 @@ class HeaderRules:
 
     def __init__(self, ignored: Iterable[str]) -> None:
         self.ignored = Names([*HOP_BY_HOP, *RESERVED, *ignored], rewriting.INWARD)
-        self.withheld = Names([*HOP_BY_HOP, *_FRAMING, *_FORWARDED])
+        self.framing = Names(ours := [*HOP_BY_HOP, *_FRAMING, *_FORWARDED])
+        self.withheld = Names(ours)
         #: Dropped from answers.
         self.forged = Names(HOP_BY_HOP, rewriting.OUTWARD)
         self.excluded_cookies = frozenset[str]()

@@ -164,8 +164,6 @@ class ClientSide(Side, Protocol):
     stamps: tuple[Callable[[CIMultiDict[str]], None], ...]
     status: int
     ended: bool
-    #: Goes up with each write of the body.
-    writes: int
 
     @property
     def peer(self) -> Peer: ...

@@ -35,6 +35,8 @@ class Blocks:
         return payer is not None and ("payer", payer.lower()) in self.all
 
     def has_address(self, address: str) -> bool:
+        if not self.lengths:
+            return False
         try:
             ip = parse_ip(address)
         except ValueError:

@@ -97,6 +97,7 @@ class Session:
     __slots__ = (
         "active_at",
         "began",
+        "client_ip",
         "drawn_at",
         "due",
         "funded",
@@ -117,6 +118,8 @@ class Session:
         self.stored = stored
         self.streams: set[Stream] = set()
         self.began = perf_counter()
+        #: Who opened it, if that was through this process.
+        self.client_ip = ""
         #: When it was last used, last answered by its app, and last funded from a balance.
         self.active_at = self.served_at = self.drawn_at = 0
         #: When the sweep must next look at it.

@@ -141,7 +141,7 @@ class PayingProxy:
             answer = await order.place()
             if spare and not order.sent_proof and _is_down(answer, runner, order.is_priced):
                 raise Unsuitable(answer.status, answer.error, reason="runner_down")
-            await self._relay(exchange, response, runner, runner.url, runner.target)
+            await self._relay(exchange, response, runner)
 
     async def _start_session(self, exchange: Exchange, upload: Upload, runner: Runner) -> None:
         # The operator's policy sees the reservation first, so it gets the client's headers.
@@ -175,7 +175,7 @@ class PayingProxy:
                         return False
                 elif not new and answer.runner_down and await self._leave(session):
                     return False
-            await self._relay(exchange, response, session.runner, session.app_url, session.target)
+            await self._relay(exchange, response, session.runner)
             return True
         finally:
             session.requests -= 1
@@ -192,10 +192,7 @@ class PayingProxy:
     def _address(self, exchange: Exchange, sent: MultiMapping[str], runner: Runner) -> None:
         exchange.flow.request.headers = self._credentials.for_seller(sent, runner.origin)
 
-    async def _relay(
-        self, exchange: Exchange, response: Response, runner: Runner, url: str, target: Target
-    ) -> None:
-        _move_location(response, url, target)
+    async def _relay(self, exchange: Exchange, response: Response, runner: Runner) -> None:
         # It would let the client spend outside the budget.
         response.headers.popall(TOKEN, None)
         self._credentials.note_cookies(response.headers, runner.origin)
@@ -248,11 +245,3 @@ async def _peek(exchange: Exchange, response: Response) -> Answer:
     ):
         response.content = await exchange.read(MAX_ANSWER)
     return Answer(response.status_code, headers, response.content or b"")
-
-
-def _move_location(response: Response, url: str, target: Target) -> None:
-    location = response.headers.get("Location", "")
-    for prefix in (url, target.path):
-        if prefix and location.startswith(f"{prefix}/"):
-            response.headers["Location"] = "/" + location[len(prefix) :].lstrip("/\\")
-            break

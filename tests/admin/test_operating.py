@@ -72,6 +72,8 @@ async def test_commands_change_what_outlives_a_restart(spawn, app, http):
     await command("runner", "drain", "r1")
     assert ((await session.get("/seen")).status, await orch.runners()) == (200, [])
     assert "/seen" in await command("flows")
+    await process.kill()
+    await process.start()
     await command("block", "--address", "127.0.0.0/8")
 
     await process.kill()
@@ -86,3 +88,11 @@ async def test_commands_change_what_outlives_a_restart(spawn, app, http):
     await command("session", "stop", listed["id"])
     assert [runner["capacity_used"] for runner in await orch.runners()] == [0]
     assert "no setting" in await command("reload")
+
+
+async def test_a_blocked_address_loses_the_session_that_it_can_no_longer_stop(orchestrator, http):
+    orch = await orchestrator()
+    await orch.register()
+    await orch.reserve()
+    await Operator.of(orch.gateway, http).ask("POST", "blocks", json={"address": "127.0.0.1"})
+    await eventually(lambda: not orch.gateway.orchestrator.index.open)

@@ -174,3 +174,14 @@ async def test_sighup_reloads_the_file_without_dropping_a_stream(spawn, app, htt
     stream.content.read_nowait()
     assert (await stream.content.readline()).startswith(b"data: ")
     assert (await session.get()).status == 200
+
+
+async def test_an_excluded_header_still_carries_the_operators_own_value(
+    orchestrator, app, tmp_path
+):
+    (tmp_path / "h").write_text("Authorization: Bearer ours")
+    entry = {"runner_url": app.url, "mode": "single-shot", "headers_file": "h"}
+    file = write(tmp_path / "r.json", entry)
+    orch = await orchestrator(runners_file=file, excluded_headers=["Authorization"])
+    seen = await (await orch.call(headers={"Authorization": "theirs"})).json()
+    assert seen["headers"]["Authorization"] == "Bearer ours"

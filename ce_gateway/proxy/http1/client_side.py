@@ -40,7 +40,6 @@ class Incoming:
         "stamps",
         "status",
         "target",
-        "writes",
     )
 
     def __init__(self, peer: Connection) -> None:
@@ -48,7 +47,7 @@ class Incoming:
         message = peer.message
         self.method, self.target, self.headers = message.method, message.path, message.headers
         self.has_body = peer.body is not EMPTY_PAYLOAD
-        self.status = self.writes = 0
+        self.status = 0
         self.ended = self._chunked = self._ends_by_close = self._invited = False
         self.counted, self.carried = UNCOUNTED, 0
         self.serial = next_serial()
@@ -153,7 +152,6 @@ class Incoming:
             return
         self.counted.value += size
         self.carried += size
-        self.writes += 1
         if not self._chunked:
             self._send(parts)
         elif size >= _ONE_WRITE or len(parts) > 1:

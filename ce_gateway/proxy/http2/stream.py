@@ -47,7 +47,6 @@ class Stream:
         "counted",
         "id",
         "low_water",
-        "writes",
     )
 
     def __init__(self, link: Link[Any], stream: int) -> None:
@@ -56,7 +55,7 @@ class Stream:
         self.closed = False
         self.low_water = MAX_QUEUED // 4
         self.counted = UNCOUNTED
-        self.carried = self.writes = 0
+        self.carried = 0
         self._feeder: Side | None = None
         self._drained: asyncio.Future[None] | None = None
         #: None if no body is to come.
@@ -71,7 +70,6 @@ class Stream:
 
     def pass_on(self, data: bytes) -> None:
         if data and not self.closed:
-            self.writes += 1
             self._send(data, False)
 
     async def drain(self) -> None:
