@@ -1,6 +1,8 @@
 """`ce-gateway pay --wallet`."""
 
 import asyncio
+import os
+import signal
 from contextlib import AsyncExitStack
 
 import openai
@@ -11,8 +13,11 @@ from ce_gateway import ConfigError
 from ce_gateway.gateway import Gateway, load_config
 from ce_gateway_payer.command import paying_proxy
 from ce_gateway_payer.spending import refilling
+from ce_gateway_tickets.keystore import write_keystore
+from ce_gateway_tickets.protocol.keys import Key
 from ce_gateway_x402.wallet.kind import X402
-from tests.support.books import settled_books
+from tests.support.books import charges, settled_books
+from tests.support.process import COMMAND
 from tests.support.waiting import eventually
 from tests.x402.parties import PAY_TO, PRICE, USDC, answering, decoded, encoded
 
@@ -119,6 +124,32 @@ async def test_a_stream_by_the_second_is_topped_up_as_it_goes(
         await eventually(lambda: len(facilitator.transactions) > 1, within=30)
         assert await response.content.readuntil(b"\n\n") == b"data: 1\n\n"
     assert settled(facilitator)[:2] == [20_000, 10_000]
+
+
+async def test_a_session_by_the_second_is_bought_with_a_key_and_stopped_when_idle(
+    orchestrator, buyer, http
+):
+    orch = await orchestrator(sections=DEV | {"customers": {}})
+    await orch.register(price_info={"price": 3.6, "unit": "hour"})
+    proxy = await buyer(f"{orch.url}/apps/r1/session", idle_timeout="300ms")
+    assert (await http.get(proxy.url)).status == 200
+    (entry,) = await eventually(lambda: charges(orch.gateway.store))
+    assert (entry["rail"], entry["outcome"]) == ("customers", "client_stop")
+
+
+async def test_the_command_unlocks_a_keystore_and_prints_its_total(seller, http, tmp_path, stack):
+    write_keystore(tmp_path / "locked.json", Key.generate(), "open sesame", light=True)
+    process = await asyncio.create_subprocess_exec(
+        *(*COMMAND, "pay", "--listen=127.0.0.1:0", "--wallet=locked.json", "--network=dev"),
+        *("--budget=1", "--state-dir=state", f"--url={(await seller(sections=DEV)).url}"),
+        stdout=asyncio.subprocess.PIPE,
+        env=os.environ | {"CE_WALLET_PASSWORD": "open sesame"},
+        cwd=tmp_path,
+    )
+    stack.callback(lambda: process.returncode is None and process.kill())
+    assert (await http.get((await process.stdout.readline()).decode().split()[-1])).status == 200
+    process.send_signal(signal.SIGINT)
+    assert (await process.communicate())[0] == b"In all, spent 0.01 USD of 1 USD\n"
 
 
 async def test_a_seller_that_keeps_top_ups_gets_only_one(app, buyer, http):

@@ -1,14 +1,20 @@
 """A facilitator that is down or undecided, and a gateway that dies."""
 
 import asyncio
+import json
+import re
+import ssl
 from contextlib import suppress
 
 import aiohttp
 import pytest
+import trustme
 from aiohttp import web
 
 from ce_gateway_x402.facilitators import remote
+from ce_gateway_x402.selling import unknowns
 from tests.support.admin import Operator
+from tests.support.apps import raw_app
 from tests.support.books import settled_books
 from tests.support.orchestrator import metric
 from tests.support.programs import free_port
@@ -83,6 +89,17 @@ async def test_an_unknown_outcome_is_503_and_shown_to_the_operator(
     assert (await settled_books(gateway))["x402", payer.address.lower()].available == PRICE
 
 
+async def test_no_more_work_is_done_once_too_many_outcomes_are_unknown(
+    seller, facilitator, app, payer, http, monkeypatch
+):
+    monkeypatch.setattr(unknowns, "MAX_UNKNOWN", 1)
+    facilitator.settle, gateway = garbage, await seller()
+    await http.get(gateway.url, headers=payer.headers())
+    await eventually(lambda: metric(http, gateway.urls["admin"], "x402_unknown_settlements"))
+    response = await http.get(gateway.url, headers=payer.headers())
+    assert (response.headers["Gateway-Refusal"], len(app.requests)) == ("too_many_unknown", 1)
+
+
 async def test_a_pending_settlement_is_asked_about_again(
     seller, facilitator, payer, http, monkeypatch
 ):
@@ -100,6 +117,33 @@ async def test_a_facilitator_that_turns_the_gateway_away_leaves_nothing_unknown(
     for _ in range(2):
         assert (await http.get(gateway.url, headers=payer.headers())).status == 503
     assert (await Operator.of(gateway, http).get("x402/unknown"))["unknown"] == []
+
+
+@pytest.mark.parametrize("framing", ["chunked", "until_close"])
+async def test_a_facilitator_behind_tls_is_believed_only_with_a_good_certificate(
+    seller, payer, http, stack, tmp_path, framing
+):
+    async def answer(reader, writer):
+        assert writer.get_extra_info("ssl_object").selected_alpn_protocol() != "h2"
+        body = json.dumps({"isValid": True, "success": True, "transaction": HASH}).encode()
+        while True:
+            head = await reader.readuntil(b"\r\n\r\n")
+            await reader.readexactly(int(re.search(rb"Content-Length: (\d+)", head)[1]))
+            writer.write(b"HTTP/1.1 103 Early Hints\r\n\r\nHTTP/1.1 200 OK\r\n")
+            if framing == "until_close":
+                return writer.write(b"\r\n" + body)
+            writer.write(b"Transfer-Encoding: chunked\r\n\r\n")
+            for part in (body[:9], body[9:], b""):
+                writer.write(b"%x\r\n%s\r\n" % (len(part), part))
+
+    authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    tls.set_alpn_protocols(["h2", "http/1.1"])
+    url = await stack.enter_async_context(raw_app(answer, tls))
+    for proxy, status in ({}, 503), ({"ca_file": str(tmp_path / "ca.pem")}, 200):
+        gateway = await seller(facilitator_url=url, sections={"proxy": proxy})
+        assert (await http.get(gateway.url, headers=payer.headers())).status == status
 
 
 @pytest.mark.timeout(180)

@@ -132,6 +132,22 @@ async def test_an_apps_error_settles_nothing_and_its_proof_buys_one_more_call(
     assert sorted(each.status for each in answers) == [200, 409, 409, 409]
 
 
+async def test_a_page_may_send_a_proof_and_read_the_challenge_and_the_receipt(
+    seller, app, payer, http
+):
+    async def allows_pages(request):
+        return web.Response(headers={"Access-Control-Allow-Origin": "*"})
+
+    app.handlers["/"], gateway, page = allows_pages, await seller(), {"Origin": "https://a.test"}
+    names = "payment-signature, x-payment, access-control-expose-headers"
+    asked = {"Access-Control-Request-Method": "GET", "Access-Control-Request-Headers": names}
+    allowed = await http.options(gateway.url, headers=page | asked)
+    assert allowed.headers["Access-Control-Allow-Headers"] == names
+    for proof, name in ({}, "payment-required"), (payer.headers(), "payment-response"):
+        response = await http.get(gateway.url, headers=page | proof)
+        assert name in response.headers["Access-Control-Expose-Headers"]
+
+
 async def test_an_app_cannot_send_payment_headers(seller, app, payer, http):
     async def forges(request):
         return web.Response(status=402, headers={"Payment-Required": "x", "Payment-Response": "x"})

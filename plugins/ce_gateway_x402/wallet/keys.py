@@ -46,8 +46,9 @@ class SellersKey:
             self._surely_left -= spent
             return self._headers
 
-    def give_back(self, unspent: int) -> None:
-        self._surely_left += unspent
+    def count(self, spent: int) -> None:
+        """The seller may have taken this much more, or less if it is negative."""
+        self._surely_left -= spent
 
     @property
     def _headers(self) -> dict[str, str]:
@@ -116,22 +117,23 @@ class OnAccount(Purchase):
     def __init__(self, key: SellersKey, usd: Fraction, unit: Unit, payment_url: str) -> None:
         self._key, self.unit, self.payment_url = key, unit, payment_url
         self.price = self._price = ceil(usd * 10**DECIMALS)
-        self._covered_at: float | None = None
-        self._spent = 0
+        self._counted_at: float | None = None
+        #: The most that the seller takes before we look again.
+        self._hold = self._price * (SECONDS_AHEAD + 2 if unit == "seconds" else 1)
 
     async def sign(self, ceiling: Units) -> Proof:
-        price, now = self._price, monotonic()
-        wanted = self._spent = price
-        if self.unit == "seconds":
-            is_first = self._covered_at is None
-            wanted = price * SECONDS_AHEAD * (2 if is_first else 1)
-            seconds = SECONDS_AHEAD + 2 if self._covered_at is None else now - self._covered_at
-            self._spent = ceil(price * seconds)
-        headers = await self._key.cover(price, wanted, self._spent)
-        self._covered_at = now
+        price, counted_at, self._counted_at = self._price, self._counted_at, monotonic()
+        ahead = price * SECONDS_AHEAD
+        if self.unit == "fixed":
+            headers = await self._key.cover(price, price, self._hold)
+        elif counted_at is None:
+            headers = await self._key.cover(price, 2 * ahead, self._hold)
+        else:
+            self._key.count(ceil(price * (self._counted_at - counted_at)))
+            headers = await self._key.cover(price, ahead, 0)
         return Proof(headers, Fraction(0), reusable=False)
 
     def too_early(self, refusal: Answer) -> bool:
         if is_short := refusal.refusal == "underpaid":
-            self._key.give_back(self._spent)
+            self._key.count(-self._hold)
         return is_short
