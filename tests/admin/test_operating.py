@@ -57,7 +57,7 @@ async def test_a_range_is_blocked_behind_a_trusted_proxy(orchestrator, http):
 
 
 async def test_commands_change_what_outlives_a_restart(spawn, app, http):
-    ours = {"listen": "127.0.0.1:0", "runner_grants": ["127.0.0.1"]}
+    ours = {"listen": "127.0.0.1:0", "runner_grants": ["127.0.0.1"], "heartbeat_ttl": "1h"}
     settings = {"orchestrator": ours, "admin": {"listen": f"127.0.0.1:{free_port()}"}}
     process = await spawn(settings, env={"CE_GATEWAY_ORCHESTRATOR__BOOTSTRAP_SECRET": BOOTSTRAP})
 

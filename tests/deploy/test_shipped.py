@@ -1,10 +1,12 @@
 import asyncio
+import json
 import re
 import ssl
 import tomllib
 
 import pytest
 import trustme
+from eth_account import Account
 
 from ce_gateway import ConfigError
 from ce_gateway.gateway import load_config
@@ -54,6 +56,8 @@ def test_each_file_is_valid_with_every_suggested_line_switched_on(file, tmp_path
         (tmp_path / each.name).write_text(text.replace('"0x..."', f'"0x{"12" * 20}"'))
         for secret in re.findall(r"\w+\.secret", text):
             (tmp_path / secret).write_text("https://secret.test/\n")
+    keystore = Account.encrypt(b"k" * 32, "https://secret.test/", "scrypt", 2)
+    (tmp_path / "keystore.secret").write_text(json.dumps(keystore))
     assert load_config(tmp_path / file.name).core.admin
 
 

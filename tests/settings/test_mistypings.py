@@ -3,18 +3,20 @@
 import json
 
 import pytest
+from click.testing import CliRunner
 
-from tests.support.process import run_command, toml
+from ce_gateway.cli.main import main
+from tests.support.process import toml
 
 APP = {"sidecar": {"app": "http://127.0.0.1:9"}}
 RUNNER = {"label": "a", "app": "a", "runner_url": "https://runner.example"}
 
 
-async def check(folder, settings, env=None):
+def check(folder, settings, env=None):
     (folder / "gateway.toml").write_text(toml(settings))
-    status, _, error = await run_command("check", "--config", folder / "gateway.toml", env=env)
-    assert status == 2, error
-    return error
+    result = CliRunner().invoke(main, ["check", "--config", str(folder / "gateway.toml")], env=env)
+    assert result.exit_code == 2, result.output
+    return result.output
 
 
 @pytest.mark.parametrize(
@@ -26,14 +28,14 @@ async def check(folder, settings, env=None):
         ({"price_info": {"price_per_unit": 1}}, "no pixel prices"),
     ],
 )
-async def test_in_a_runners_file(tmp_path, fields, named):
+def test_in_a_runners_file(tmp_path, fields, named):
     (tmp_path / "r.json").write_text(json.dumps({"runners": [RUNNER | fields]}))
     settings = {
         "orchestrator": {"runners_file": "r.json"},
         "chain": {"network": "dev"},
         "tickets": {},
     }
-    assert named in await check(tmp_path, settings)
+    assert named in check(tmp_path, settings)
 
 
 @pytest.mark.parametrize(
@@ -43,8 +45,8 @@ async def test_in_a_runners_file(tmp_path, fields, named):
         ({"CE_GATEWAY_SIDECAR__NAME": '"chat"'}, "remove the quotes"),
     ],
 )
-async def test_in_the_environment(tmp_path, env, advice):
-    assert advice in await check(tmp_path, APP, env)
+def test_in_the_environment(tmp_path, env, advice):
+    assert advice in check(tmp_path, APP, env)
 
 
 @pytest.mark.parametrize(
@@ -57,5 +59,5 @@ async def test_in_the_environment(tmp_path, env, advice):
         ({"cors": {"origins": ["https://a.example/app"]}, **APP}, "origins"),
     ],
 )
-async def test_in_the_file(tmp_path, settings, named):
-    assert named in await check(tmp_path, settings)
+def test_in_the_file(tmp_path, settings, named):
+    assert named in check(tmp_path, settings)
