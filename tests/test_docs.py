@@ -96,7 +96,7 @@ EXAMPLE_FILES = {
     f"{page.stem}-{number}": text
     for page in PAGES
     for number, text in enumerate(blocks(page, "toml"))
-    if "[[Runners]]" not in text
+    if "[[runners]]" not in text
 }
 #: What the text around an example tells the reader to add it to.
 ADDED_TO = {"credits-0": "[node]", "kafka-0": '[signer]\n[chain]\nnetwork = "dev"'}
@@ -114,7 +114,7 @@ def test_each_example_of_a_configuration_passes_check(name, tmp_path):
 
 
 def test_the_examples_of_static_runners_load(tmp_path):
-    (runners,) = (text for text in blocks("docs/configuration.md", "toml") if "[[Runners]]" in text)
+    (runners,) = (text for text in blocks("docs/configuration.md", "toml") if "[[runners]]" in text)
     (tmp_path / "vendor.headers").write_text("Authorization: Bearer key")
     (tmp_path / "runners.toml").write_text(runners)
     (tmp_path / "runners.json").write_text(blocks("docs/configuration.md", "json")[0])
