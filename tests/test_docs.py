@@ -99,7 +99,7 @@ EXAMPLE_FILES = {
     if "[[runners]]" not in text
 }
 #: What the text around an example tells the reader to add it to.
-ADDED_TO = {"credits-0": "[node]", "kafka-0": '[signer]\n[chain]\nnetwork = "dev"'}
+ADDED_TO = {"kafka-0": '[signer]\n[chain]\nnetwork = "dev"'}
 
 
 @pytest.mark.parametrize("name", EXAMPLE_FILES)
