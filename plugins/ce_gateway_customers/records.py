@@ -1,6 +1,7 @@
 """Customers as they are stored. Each function that takes `tx` runs inside a transaction."""
 
 import hashlib
+import re
 import secrets
 from datetime import UTC, datetime
 from fractions import Fraction
@@ -60,9 +61,14 @@ def new_key() -> str:
     return KEY_PREFIX + secrets.token_hex(24)
 
 
+def is_well_formed(key: str) -> bool:
+    return re.fullmatch(rf"{KEY_PREFIX}[0-9a-f]{{48}}", key) is not None
+
+
 def new_customer(name: str, key: str, limits: Limits) -> Customer:
     created = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-    return Customer(ID_PREFIX + secrets.token_hex(8), name, digest(key), created, limits)
+    # From its first key, so that a key which was revoked or replaced cannot make another customer.
+    return Customer(ID_PREFIX + digest(key)[:16], name, digest(key), created, limits)
 
 
 def dollars(value: object, field: str) -> Fraction:
@@ -81,6 +87,10 @@ def find(tx: Transaction, who: str) -> Customer:
     if (stored := tx.get(f"{SPACE}/{known}")) is None:
         raise Refusal(404, "no customer has that id or name", reason="unknown_customer")
     return decode(stored)
+
+
+def exists(tx: Transaction, customer: Customer) -> bool:
+    return tx.get(f"{SPACE}/{customer.id}") is not None
 
 
 def save(tx: Transaction, customer: Customer) -> None:

@@ -1,5 +1,6 @@
 """`POST /top-up?usd=N`: a payment on another rail buys credit for a key, or a new key."""
 
+import asyncio
 from fractions import Fraction
 
 from aiohttp import web
@@ -14,7 +15,7 @@ from ce_gateway_customers import records
 from ce_gateway_customers.accounts import usd_text
 from ce_gateway_customers.keys import Keys, confirmed, key_in
 from ce_gateway_customers.rail import TOP_UP
-from ce_gateway_customers.records import RAIL, Limits
+from ce_gateway_customers.records import KEY_PREFIX, RAIL, Limits
 from ce_gateway_customers.settings import CustomerSettings
 
 
@@ -31,24 +32,41 @@ class TopUp:
             text = "no rail is on to pay for a top-up; ask the operator for credit"
             raise Refusal(404, text, reason="no_rail")
         usd, most = self._amount(request), self._settings.max_customers
-        # Whatever can be refused is refused before any money moves.
-        if (key := key_in(request.headers)) is not None:
-            customer, fresh = await self._keys.current_owner(key), {}
+        sent = key_in(request.headers)
+        key = sent or records.new_key()
+        if request.query.get("new") == "true":
+            _require_own_key(sent)
+            customer = self._keys.known(key) or records.new_customer("", key, Limits())
+        elif sent:
+            customer = await self._keys.owner(key)
         else:
-            await self._store.transact(lambda tx: records.require_room(tx, most))
-            fresh = {"key": records.new_key()}
-            customer = records.new_customer("", fresh["key"], Limits())
+            customer = records.new_customer("", key, Limits())
+        has_left = False
+
+        def check(tx: Transaction) -> None:
+            if records.exists(tx, customer):
+                confirmed(tx, customer)
+            else:
+                records.require_room(tx, most)
 
         def deliver(tx: Transaction) -> dict[str, str]:
-            if fresh:
+            if has_left and not sent:
+                # Nobody would learn the key. The money stays in the payer's balance on its rail.
+                raise ConnectionResetError
+            check(tx)
+            if not records.exists(tx, customer):
                 records.insert(tx, customer, most)
-            else:
-                confirmed(tx, customer)
             records.credit(tx, customer.id, usd, TOP_UP)
             balance = usd_text(balance_of(tx, RAIL, customer.id).available)
-            return {"id": customer.id, **fresh, "balance_usd": balance}
+            return {"id": customer.id, **({} if sent else {"key": key}), "balance_usd": balance}
 
-        answer, headers = await self._sell(request, TOP_UP, usd, deliver)
+        # Whatever can be refused is refused before any money moves.
+        await self._store.transact(check)
+        try:
+            answer, headers = await self._sell(request, TOP_UP, usd, deliver)
+        except asyncio.CancelledError:
+            has_left = True
+            raise
         return json_response(answer, headers=headers)
 
     def _amount(self, request: web.BaseRequest) -> Fraction:
@@ -58,3 +76,9 @@ class TopUp:
             text = f"give ?usd= once, from {decimal_text(least, 18)} to {decimal_text(most, 18)}"
             raise Refusal(400, text, reason="bad_amount")
         return usd
+
+
+def _require_own_key(sent: str | None) -> None:
+    if not (sent and records.is_well_formed(sent)):
+        text = f"with new=true, send a key of your own: {KEY_PREFIX} and 48 random hex digits"
+        raise Refusal(400, text, reason="bad_key")

@@ -162,6 +162,24 @@ async def test_a_top_up_on_another_rail_buys_a_key_and_then_adds_to_it(shop, htt
     assert [each["rail"] for each in await seller.charges()] == ["customers", "test"]
 
 
+async def test_a_buyer_who_chooses_its_key_needs_no_answer_to_its_top_up(shop, http):
+    seller, key = await shop(Rail()), "sk-ce-" + "5a" * 24
+    url = f"{seller.url}/_ce/top-up?usd=1"
+
+    async def top_up(query, key=key):
+        return (await http.post(url + query, headers=bearer(key) | paying(100))).status
+
+    assert await top_up("") == 401
+    assert [await top_up("&new=true", weak) for weak in ("sk-ce-1", "other")] == [400, 400]
+    assert await asyncio.gather(top_up("&new=true"), top_up("&new=true")) == [200, 200]
+    (customer,) = (await seller.admin("GET"))[1]["customers"]
+    assert await seller.balance(key) == 2
+    for method, action in ("DELETE", ""), ("POST", "/rekey"):
+        await seller.admin(method, f"/{customer['id']}{action}")
+        assert await top_up("&new=true") == 401
+    assert (await settled_books(seller))["test", "alice"].paid_in == 200
+
+
 @on_sqlite
 async def test_a_top_up_that_cannot_be_delivered_takes_nothing(shop, http):
     seller = await shop(Rail(), customers={"max_customers": 1})
