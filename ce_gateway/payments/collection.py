@@ -9,7 +9,7 @@ import logging
 import msgspec
 
 from ce_gateway.errors import Refusal
-from ce_gateway.payments import earnings, holds
+from ce_gateway.payments import earnings, holds, proofs
 from ce_gateway.payments.balances import balance_of
 from ce_gateway.payments.sale import Sale
 from ce_gateway.payments.types import NotCollected
@@ -43,16 +43,21 @@ async def collect(store: Store, sale: Sale) -> None:
 async def _collect(store: Store, sale: Sale) -> bool:
     """Says whether the whole price is held now."""
     # Once it may have moved money, the proof must not be let in again.
-    payment, sale.proof = sale.payment, ""
+    payment, proof, sale.proof = sale.payment, sale.proof, ""
     assert payment.collect is not None
     rail, amount = payment.terms.rail, int(payment.amount)
     name, now = sale.key.partition("/")[2], earnings.now_ms()
     attempt = Attempt(name, rail, payment.payer, amount, now, sale.request_id, payment.note)
     await store.transact(lambda tx: tx.put(f"{SPACE}/{name}", msgspec.json.encode(attempt)))
+
+    def drop_it(tx: Transaction) -> None:
+        resolve_attempt(tx, attempt, None)
+        proofs.leave_unserved(tx, payment.terms, proof)
+
     try:
         collected = await payment.collect()
     except NotCollected:
-        await store.transact(lambda tx: resolve_attempt(tx, attempt, None))
+        await store.transact(drop_it)
         raise
     except Exception as error:
         log.warning("%s: it is unknown whether a payment was collected: %s", rail, error)

@@ -123,10 +123,10 @@ async def test_an_apps_error_collects_nothing(paid, late):
     assert (late.asked, (await settled_books(orch))["late", "carol"].paid_in) == (0, 0)
 
 
-async def test_a_failed_collection_withholds_the_answer(paid, late):
+async def test_a_failed_collection_withholds_the_answer_and_leaves_the_proof_good(paid, late):
     orch = await paid(FIXED, "single-shot", late)
     late.outcome.set_exception(NotCollected(402, "no funds"))
-    assert [(await orch.call(headers={"Promise": "1"})).status for _ in range(2)] == [402, 409]
+    assert [(await orch.call(headers={"Promise": "1"})).status for _ in range(2)] == [402, 402]
     assert (await settled_books(orch))["late", "carol"].paid_in == 0
     assert await open_attempts(orch.gateway.store, "late") == []
 

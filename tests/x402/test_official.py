@@ -139,6 +139,20 @@ async def test_the_facilitators_refusals_are_named(chain, seller, app, payer, ht
     assert app.requests == []
 
 
+async def test_a_facilitator_that_is_out_of_gas_bars_nobody(chain, servers, seller, payer, http):
+    gateway = await seller(facilitator_url=chain.facilitator_url, failures_to_bar=1)
+    headers, sender = payer.headers(), servers().sender.address
+    sent = int(await chain.rpc("eth_getTransactionCount", sender, "latest"), 16)
+    await chain.rpc("anvil_setBalance", sender, "0x0")
+    refused = await http.get(gateway.url, headers=headers)
+    await chain.rpc("anvil_setBalance", sender, hex(10**20))
+    # The facilitator counts its transactions by itself, also the one that it could not send.
+    await chain.rpc("anvil_setNonce", sender, hex(sent + 1))
+    assert refused.headers["Gateway-Refusal"] == "facilitator_down"
+    assert (await http.get(gateway.url, headers=headers)).status == 200
+    assert await chain.received() == PRICE
+
+
 async def test_the_wallet_pays_the_official_middleware_and_a_sidecar(chain, seller, buyer, http):
     proxy = await buyer(f"{chain.facilitator_url}/shop")
     assert (await http.get(f"{proxy.url}/work?status=500")).status == 500

@@ -8,6 +8,7 @@ import openai
 import pytest
 from aiohttp import web
 
+from tests.support.admin import Operator
 from tests.support.books import charges, settled_books, token_of
 from tests.support.orchestrator import metric
 from tests.support.valkey import ValkeyServer
@@ -189,6 +190,44 @@ async def test_a_payer_whose_settlements_fail_is_limited_and_then_barred_for_a_w
     await eventually(is_let_in)
 
 
+@pytest.mark.parametrize("said", ["transaction_failed", "insufficient funds for gas * price"])
+async def test_a_facilitators_own_failure_bars_nobody(seller, facilitator, payer, http, said):
+    facilitator.settle = answering(success=False, errorReason=said)
+    gateway, headers = await seller(failures_to_bar=1), payer.headers()
+    for _ in range(2):
+        assert refusal(await http.get(gateway.url, headers=headers)) == (503, "facilitator_down")
+    facilitator.settle = facilitator.settled
+    assert (await http.get(gateway.url, headers=headers)).status == 200
+
+
+async def test_a_payer_who_makes_the_transaction_fail_is_barred(seller, facilitator, payer, http):
+    async def finds_the_wallet_empty(request):
+        facilitator.verify = answering(isValid=False, invalidReason="insufficient_funds")
+        return web.json_response({"success": False, "errorReason": "transaction_failed"})
+
+    approves, facilitator.settle = facilitator.verify, finds_the_wallet_empty
+    gateway = await seller(failures_to_bar=1)
+    for expected in (402, "settlement_refused"), (403, "payer_barred"):
+        facilitator.verify = approves
+        assert refusal(await http.get(gateway.url, headers=payer.headers())) == expected
+
+
+async def test_a_proof_that_only_names_its_payer_cannot_be_copied_but_its_nonce_stays_good(
+    seller, facilitator, payer, http
+):
+    facilitator.settle, gateway = answering(502), await seller()
+    operator, nonce = Operator.of(gateway, http), "0x" + "11" * 32
+    await http.get(gateway.url, headers=payer.headers())
+    (unknown,) = (await operator.get("x402/unknown"))["unknown"]
+    await operator.ask("POST", f"x402/unknown/{unknown['id']}", 200, json={"transaction": nonce})
+    facilitator.settle = facilitator.settled
+    first, second, third = (payer.headers(nonce=nonce, validAfter=n) for n in range(3))
+    for headers, status, settled in (first, 200, 0), (first, 409, 0), (second, 200, 1):
+        assert (await http.get(gateway.url, headers=headers)).status == status
+        assert len(facilitator.transactions) == settled
+    assert (await http.get(gateway.url, headers=third)).status == 409
+
+
 async def test_money_for_a_client_that_left_is_its_balance(seller, facilitator, app, payer, http):
     mined, who = asyncio.Event(), ("x402", payer.address.lower())
 
@@ -248,6 +287,27 @@ async def test_a_stranger_buys_a_key_and_uses_an_openai_client(seller, llm, paye
     await settled_books(gateway)
     left = await http.get(f"{gateway.url}/_ce/balance", headers={"X-Api-Key": client.api_key})
     assert (await left.json())["balance_usd"] == "0.497"
+
+
+async def test_a_stranger_who_leaves_before_its_key_gets_one_for_the_same_money(
+    seller, facilitator, payer, http
+):
+    async def slow(request):
+        await mined.wait()
+        return await facilitator.settled(request)
+
+    mined, facilitator.settle = asyncio.Event(), slow
+    gateway = await seller(sections={"customers": {}})
+    url = f"{gateway.url}/_ce/top-up?usd=0.01"
+    asking = asyncio.ensure_future(http.post(url, headers=payer.headers()))
+    await eventually(lambda: facilitator.asked["settle"])
+    asking.cancel()
+    await asyncio.sleep(0.2)
+    mined.set()
+    assert (await settled_books(gateway))["x402", payer.address.lower()].available == PRICE
+    bought = await (await http.post(url, headers=payer.headers())).json()
+    assert (bought["balance_usd"], "key" in bought) == ("0.01", True)
+    assert len(facilitator.transactions) == 1
 
 
 async def test_the_dev_network_checks_signatures(seller, payer, http):

@@ -6,6 +6,8 @@ from ce_gateway_x402.protocol.wire import Presented
 
 #: Facilitators word their reasons differently. A part of theirs gives ours, which is a label.
 _CAUSES = {
+    # First, since "insufficient funds for gas" is about the facilitator's own wallet.
+    "gas": "transaction_failed",
     "insufficient": "insufficient_funds",
     "already_used": "authorization_used",
     "signature": "bad_signature",
@@ -29,6 +31,10 @@ class Declined(Exception):
         super().__init__(said)
         self.said = said
         self.cause = next((ours for part, ours in _CAUSES.items() if part in said), OTHER_CAUSE)
+
+    @property
+    def blames_the_proof(self) -> bool:
+        return self.cause not in ("transaction_failed", OTHER_CAUSE)
 
 
 class NoVerdict(Exception):

@@ -5,9 +5,8 @@ import time
 from collections import deque
 
 from ce_gateway import Refusal
-from ce_gateway.payments import balance_of
 from ce_gateway.store import Transaction
-from ce_gateway_x402.settings import RAIL, X402Settings
+from ce_gateway_x402.settings import X402Settings
 
 #: Proofs that are being verified or wait for that: in all, and from one address.
 MAX_QUEUED, MAX_QUEUED_PER_CLIENT = 1024, 512
@@ -89,13 +88,13 @@ class Defaulters:
     def __init__(self, settings: X402Settings) -> None:
         self._settings = settings
 
-    def admit(self, tx: Transaction, payer: str) -> None:
+    def admit(self, tx: Transaction, payer: str, open_calls: int) -> None:
         failures, seconds = _standing(tx, payer)
         if failures >= self._settings.failures_to_bar:
             text = f"this payer's settlements have failed, so it is barred for {seconds} s"
             raise Refusal(403, text, reason="payer_barred", headers={"Retry-After": str(seconds)})
         most = 1 if failures else self._settings.max_calls_per_payer
-        if balance_of(tx, RAIL, payer).holds >= most:
+        if open_calls >= most:
             text = f"this payer may have {most} paid at once{', since one failed' * bool(failures)}"
             raise Refusal(429, text, reason="payer_limited", headers=_SOON)
 

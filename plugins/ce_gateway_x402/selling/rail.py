@@ -4,14 +4,24 @@ import logging
 import secrets
 import time
 from collections.abc import Awaitable
+from contextlib import suppress
 from functools import partial
 
 from ce_gateway import Flow, Price, Refusal, hookimpl
 from ce_gateway.money import decimal_text
-from ce_gateway.payments import Challenge, Collected, NotCollected, Payment, Quote, Terms
-from ce_gateway.store import Store
+from ce_gateway.payments import (
+    Challenge,
+    Collected,
+    NotCollected,
+    Payment,
+    Quote,
+    Terms,
+    balance_of,
+)
+from ce_gateway.store import Store, Transaction
 from ce_gateway_x402.facilitators.interface import Declined, Facilitator, NoVerdict, Request
 from ce_gateway_x402.protocol import wire
+from ce_gateway_x402.protocol.authorization import Authorization
 from ce_gateway_x402.protocol.wire import Presented
 from ce_gateway_x402.selling.limits import Defaulters, Verifications
 from ce_gateway_x402.selling.metrics import RailMetrics
@@ -22,6 +32,8 @@ from ce_gateway_x402.settings import RAIL, X402Settings
 log = logging.getLogger(__name__)
 
 WARNING_SECONDS = 10
+#: A replay guard outlasts its proof, in case the wall clock steps back.
+CLOCK_MARGIN = 600
 _DOWN = "the x402 facilitator is unavailable, and nothing was charged; try again"
 _SOON = {"Retry-After": "1"}
 
@@ -115,7 +127,7 @@ class Rail:
         except Declined as declined:
             # A 402 would have its sender pay again for what may be paid already.
             if declined.cause != "insufficient_funds" and await self._store.get(claim) is not None:
-                raise Refusal(409, "this payment has already been used", reason="replay") from None
+                raise _replay() from None
             text = f"the facilitator refused the proof: {declined.said}"
             raise self._pay_again(Refusal, flow, quote, declined.cause, text) from None
         # No client ever names these terms, so they are spared a manifest's three MACs.
@@ -127,10 +139,22 @@ class Rail:
             signed.value,
             nonce,
             {claim: until},
-            update=partial(self._defaulters.admit, payer=payer),
+            update=partial(self._admit, payer=payer, claim=claim, signed=signed),
             collect=partial(self._collect, flow, quote, request, note, now),
             note=note,
         )
+
+    def _admit(self, tx: Transaction, payer: str, claim: str, signed: Authorization) -> None:
+        this_signing = f"{claim}:{signed.valid_after}:{signed.valid_before}"
+        if tx.get(this_signing) is not None:
+            raise _replay()
+        balance = balance_of(tx, RAIL, payer)
+        self._defaulters.admit(tx, payer, balance.holds)
+        if balance.available >= signed.value:
+            # It only names the payer, and is never settled. Its nonce is left free to be signed
+            # again, so that a wallet need not put new money at stake for its next call.
+            tx.delete(claim)
+            tx.put(this_signing, b"", signed.valid_before + CLOCK_MARGIN)
 
     async def _verify(self, client: str, request: Request) -> None:
         await self._verifications.enter(client)
@@ -157,7 +181,7 @@ class Rail:
         try:
             if time.time() >= until:
                 raise Declined("invalid_exact_evm_payload_authorization_valid_before")
-            transaction = await self._facilitator.settle(request)
+            transaction = await self._settle(request)
             outcome = "settled"
         except Declined as declined:
             # A slow app is not the fault of a payer who gave it the time that was asked for.
@@ -182,6 +206,19 @@ class Rail:
             self._metrics.settle_seconds.observe(time.perf_counter() - began)
         return Collected(transaction, self._offers.receipt(proof, transaction))
 
+    async def _settle(self, request: Request) -> str:
+        """`Declined` means that the proof is at fault, and not the facilitator."""
+        try:
+            return await self._facilitator.settle(request)
+        except Declined as declined:
+            if declined.blames_the_proof:
+                raise
+            # An empty wallet and a facilitator that is out of gas get the same words. Only the
+            # first spoils the proof.
+            with suppress(NoVerdict):
+                await self._facilitator.verify(request)
+            raise NoVerdict(f"it could not settle a good proof: {declined}", sent=False) from None
+
     async def _note_failure(self, payer: str, declined: Declined) -> None:
         if await self._store.transact(partial(self._defaulters.note_failure, payer=payer)):
             self._metrics.bars.value += 1
@@ -199,3 +236,7 @@ class Rail:
         if time.monotonic() > self._quiet_until:
             self._quiet_until = time.monotonic() + WARNING_SECONDS
             log.warning("x402: the facilitator is unavailable: %s", error)
+
+
+def _replay() -> Refusal:
+    return Refusal(409, "this payment has already been used", reason="replay")
