@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from ce_gateway import ConfigError, Refusal, Response, hookimpl
 from ce_gateway.forwarding import Exchange, Target, UpstreamFailed, split_target
 from ce_gateway.gateway import Gateway
+from ce_gateway_payer import grpc
 from ce_gateway_payer.access import require_local
 from ce_gateway_payer.control import MANIFEST, MAX_ANSWER, TOKEN, Answer
 from ce_gateway_payer.privacy import Credentials, PlainHttp
@@ -141,7 +142,13 @@ class PayingProxy:
             answer = await order.place()
             if spare and not order.sent_proof and _is_down(answer, runner, order.is_priced):
                 raise Unsuitable(answer.status, answer.error, reason="runner_down")
-            await self._relay(exchange, response, runner)
+            try:
+                await self._relay(exchange, response, runner)
+            except BaseException:
+                order.broke_off()
+                raise
+            if grpc.has_failed(exchange.trailers):
+                order.broke_off()
 
     async def _start_session(self, exchange: Exchange, upload: Upload, runner: Runner) -> None:
         # The operator's policy sees the reservation first, so it gets the client's headers.
@@ -166,7 +173,7 @@ class PayingProxy:
                 if new or exchange.delivered or not await self._leave(session):
                     raise
                 return False
-            if response.status_code in (404, 502):
+            if response.status_code in (404, 502) or grpc.has_failed(response.headers):
                 answer = await _peek(exchange, response)
                 if await self._sessions.is_over(session, answer):
                     await self._sessions.stop(session)
@@ -234,6 +241,8 @@ async def _ask_unpaid(exchange: Exchange, upload: Upload, target: Target, extra:
 
 async def _peek(exchange: Exchange, response: Response) -> Answer:
     """Read what may be the orchestrator's own refusal. It can still be relayed afterwards."""
+    if grpc.has_failed(response.headers):
+        return grpc.as_http(response.headers)
     headers, length = response.headers, response.headers.get("Content-Length", "")
     small = int(length) <= MAX_ANSWER if length.isdecimal() else response.status_code == 402
     described = exchange.request.method == "HEAD" and response.status_code != 402

@@ -45,6 +45,17 @@ def greedy(stack, http):
     return greedy
 
 
+async def underpaid(request):
+    headers = {"Gateway-Refusal": "underpaid", "Gateway-Balance": "0", "Gateway-Hold": "0"}
+    return web.json_response({}, status=402, headers=headers)
+
+
+def understate(offer):
+    info = wire.decode(OrchestratorInfo, offer["payment_params"])
+    info.price_info.pricePerUnit = 1
+    offer["payment_params"] = wire.encode(info)
+
+
 async def test_a_second_402_is_not_paid_and_refused_proofs_count(rail, greedy, http):
     server = await greedy(rail)
     proxy = await rail.proxy(server.url)
@@ -54,13 +65,21 @@ async def test_a_second_402_is_not_paid_and_refused_proofs_count(rail, greedy, h
 
 
 async def test_a_seller_that_keeps_asking_gets_one_ceiling_for_a_call(rail, greedy, http):
-    async def paid(request):
-        headers = {"Gateway-Refusal": "underpaid", "Gateway-Balance": "0", "Gateway-Hold": "0"}
-        return web.json_response({}, status=402, headers=headers)
-
-    server = await greedy(rail, paid=paid)
+    server = await greedy(rail, paid=underpaid)
     proxy = await rail.proxy(server.url, max_price=rail.fees(2.5))
     assert ((await http.get(proxy.url)).status, int(proxy.budget.spent)) == (402, 2 * rail.fee)
+
+
+@pytest.mark.parametrize(("unit", "fees"), [("fixed", 1), ("hour", 10)])
+@pytest.mark.parametrize("calls", [1, 4])
+async def test_dear_tickets_for_a_low_price_count_toward_the_ceiling_in_full(
+    tickets, greedy, http, unit, fees, calls
+):
+    server = await greedy(tickets, understate, unit, paid=underpaid)
+    proxy = await tickets.proxy(server.url)
+    answers = await asyncio.gather(*(http.get(proxy.url) for _ in range(calls)))
+    assert {answer.headers["Gateway-Refusal"] for answer in answers} == {"too_dear"}
+    assert 0 < int(proxy.budget.spent) <= calls * fees * tickets.fee
 
 
 async def test_a_challenge_above_the_listed_price_is_refused(credits, greedy, http):
@@ -117,11 +136,6 @@ async def test_a_top_up_is_repeated_unchanged_and_follows_no_redirect(rail, gree
 
 
 async def test_a_low_price_is_no_cover_for_a_dear_ticket(tickets, greedy, http):
-    def understate(offer):
-        info = wire.decode(OrchestratorInfo, offer["payment_params"])
-        info.price_info.pricePerUnit = 1
-        offer["payment_params"] = wire.encode(info)
-
     server = await greedy(tickets, understate)
     for limit in ("max_price", "budget"):
         proxy = await tickets.proxy(server.url, **{limit: tickets.fees(0.5)})

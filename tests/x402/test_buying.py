@@ -5,6 +5,7 @@ import os
 import signal
 from contextlib import AsyncExitStack
 
+import aiohttp
 import openai
 import pytest
 from aiohttp import web
@@ -15,7 +16,9 @@ from ce_gateway_payer.command import paying_proxy
 from ce_gateway_payer.spending import refilling
 from ce_gateway_tickets.keystore import write_keystore
 from ce_gateway_tickets.protocol.keys import Key
+from ce_gateway_x402.wallet import keys
 from ce_gateway_x402.wallet.kind import X402
+from tests.support.admin import Operator
 from tests.support.books import charges, settled_books
 from tests.support.process import COMMAND
 from tests.support.waiting import eventually
@@ -181,3 +184,81 @@ async def test_a_seller_that_keeps_top_ups_gets_only_one(app, buyer, http):
 async def test_a_wrong_flag_says_what_to_change(buyer, app, flags, message):
     with pytest.raises(ConfigError, match=message):
         await buyer(app.url, **flags)
+
+
+async def breaks_off(request):
+    response = web.StreamResponse()
+    await response.prepare(request)
+    await asyncio.sleep(0.3)
+    request.transport.abort()
+    return response
+
+
+async def leave_a_balance(http, app, url):
+    """A call that is settled at its headers, and then not served."""
+    app.handlers["/breaks"] = breaks_off
+    with pytest.raises(aiohttp.ClientPayloadError):
+        await (await http.get(f"{url}/breaks")).read()
+
+
+async def test_a_call_that_the_balance_pays_for_takes_nothing_from_the_budget(
+    seller, facilitator, app, buyer, http
+):
+    gateway = await seller()
+    proxy = await buyer(gateway.url, budget="0.01")
+    await leave_a_balance(http, app, proxy.url)
+    for path, status in [("/fail", 500), ("/fail", 500), ("/work", 200)]:
+        assert (await http.get(proxy.url + path)).status == status
+    (balance,) = (await settled_books(gateway)).values()
+    assert proxy.budget.spent == balance.charged == sum(settled(facilitator)) == PRICE
+
+
+async def test_a_transfer_that_only_named_the_payer_pays_for_a_later_call(
+    seller, facilitator, app, buyer, http
+):
+    gateway = await seller()
+    await leave_a_balance(http, app, (await buyer(gateway.url)).url)
+    await settled_books(gateway)
+    without_token = await buyer(gateway.url, budget="0.01")
+    for path, status in [("/fail", 500), ("/work", 200), ("/work", 200)]:
+        assert (await http.get(without_token.url + path)).status == status
+        await settled_books(gateway)
+    assert (without_token.budget.spent, settled(facilitator)) == (PRICE, [PRICE] * 2)
+
+
+async def test_a_facilitator_that_cannot_settle_does_not_use_up_the_budget(
+    seller, facilitator, buyer, http
+):
+    facilitator.settle = answering(success=False, errorReason="transaction_failed")
+    proxy = await buyer((await seller()).url, budget="0.01")
+    assert [await reason(http, proxy.url) for _ in range(4)] == ["facilitator_down"] * 4
+    facilitator.settle = facilitator.settled
+    assert ((await http.get(proxy.url)).status, proxy.budget.spent) == (200, PRICE)
+
+
+async def test_a_first_top_up_whose_answer_is_lost_is_not_lost(
+    seller, facilitator, buyer, http, monkeypatch
+):
+    async def slow(request):
+        await mined.wait()
+        return await facilitator.settled(request)
+
+    mined, facilitator.settle = asyncio.Event(), slow
+    gateway = await seller("0.0005", "fixed", {"customers": {"min_top_up": "0.001"}})
+    proxy = await buyer(gateway.url, top_up="0.001")
+    with monkeypatch.context() as patch:
+        patch.setattr(keys, "TOP_UP_SECONDS", 0.5)
+        assert await reason(http, proxy.url) == "no_answer"
+    mined.set()
+    await eventually(lambda: charges(gateway.store, "credit"))
+    assert [(await http.get(proxy.url)).status for _ in range(4)] == [200] * 4
+    assert (settled(facilitator), proxy.budget.spent) == ([1000] * 2, 2000)
+
+
+async def test_an_empty_key_that_is_revoked_is_replaced(seller, facilitator, buyer, http):
+    gateway = await seller("0.0005", "fixed", {"customers": {"min_top_up": "0.001"}})
+    proxy, operator = await buyer(gateway.url, top_up="0.001"), Operator.of(gateway, http)
+    assert [(await http.get(proxy.url)).status for _ in range(2)] == [200] * 2
+    (customer,) = (await operator.get("customers"))["customers"]
+    await operator.ask("DELETE", f"customers/{customer['id']}", 200)
+    assert ((await http.get(proxy.url)).status, settled(facilitator)) == (200, [1000] * 2)

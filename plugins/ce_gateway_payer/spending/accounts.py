@@ -36,9 +36,13 @@ class Account:
         #: What those may still sign. They share a balance, so one may spend what another signed.
         self.allowance: Units = 0
         self._ceilings: Units = 0
+        #: Payments that are being signed. Each has set aside the most that it can come to.
+        self.signing = 0
         #: The highest price in USD that is known to be under the ceiling, by runner.
         self.cleared: dict[str, Fraction] = {}
         self.change_due_at = 0.0
+        #: False from when we sign until there is a sign of change, so that no draw is wasted.
+        self.may_have_change = bool(token)
         #: The least that failed calls should have left in the balance.
         self._refunds: Units = 0
         self._largest: Units = 0
@@ -82,7 +86,7 @@ class Account:
         return 0, Fraction(0)
 
     def expect_change(self) -> None:
-        self.change_due_at = monotonic() + CHANGE_SECONDS
+        self.change_due_at, self.may_have_change = monotonic() + CHANGE_SECONDS, True
 
     def answered(self, held: Units, signed: Units, failed: bool) -> None:
         """The seller held this much for a call, of which `signed` was new money."""

@@ -28,7 +28,7 @@ from ce_gateway_payer.control import (
 from ce_gateway_payer.runners import Runner
 from ce_gateway_payer.spending.accounts import CHANGE_SECONDS, Account
 from ce_gateway_payer.spending.budget import Budget, Unsuitable
-from ce_gateway_payer.spending.ceilings import Ceilings
+from ce_gateway_payer.spending.ceilings import SECONDS_AT_THE_START, Ceilings
 from ce_gateway_payer.spending.funding import Funding
 from ce_gateway_payer.spending.journal import Journal, Signed
 from ce_gateway_payer.spending.refilling import Refilling
@@ -113,6 +113,10 @@ class Order:
         text = "other calls keep spending the balance first; try again"
         raise Refusal(503, text, reason="balance_contended", headers={"Retry-After": "1"})
 
+    def broke_off(self) -> None:
+        """The answer did not reach its end, so the seller may give its price back."""
+        self._leaves_change |= self.is_priced
+
     def close(self) -> None:
         if self.funding:
             self.funding.stop()
@@ -156,7 +160,8 @@ class Order:
                 return await self._send_proof(*found, signed, is_new=False)
         is_exact = purchase.net and purchase.unit == "fixed"
         is_covered = is_exact and purchase.price <= 1
-        if account.token and purchase.manifest_id and (is_covered or not is_exact):
+        may_be_covered = is_covered if is_exact else account.may_have_change
+        if account.token and purchase.manifest_id and (may_be_covered or purchase.unit != "fixed"):
             # Once for each signature: a price of one unit looks covered when it is not.
             if not self._has_drawn:
                 self._has_drawn = True
@@ -169,7 +174,7 @@ class Order:
         account.require_trust()
         await purchase.prepare()
         self._rounds += 1
-        self._has_drawn = False
+        self._has_drawn = account.may_have_change = False
         if (first := await self._sign_within_allowance(purchase, terms)) is None:
             raise Refusal(502, "the wallet made no first payment", reason="signer_refused")
         return await self._send_proof(purchase, first.proof, first, is_new=True)
@@ -264,6 +269,7 @@ class Order:
             raise
         held, failed = answer.number(HOLD), answer.status >= 400
         self._leaves_change = left_before or bool(held and (answer.status >= 300 or self._varies))
+        account.may_have_change |= bool(answer.number(BALANCE))
         if self.funding:
             self.funding.opened = True
             if failed:
@@ -279,17 +285,28 @@ class Order:
         return answer
 
     async def _sign_within_allowance(self, purchase: Purchase, terms: str) -> Signed | None:
-        account, price = self._account, purchase.price
-        if int(price) > account.allowance:
+        account, price = self._account, int(purchase.price)
+        while price > account.allowance and account.signing:
+            await asyncio.sleep(CHANGE_SECONDS)
+        if price > account.allowance:
             text = "the seller asks for more than the ceiling for this call, in several payments"
             raise Refusal(402, text, reason="too_dear")
         room = min(self._ceiling, account.allowance)
-        account.allowance -= int(price)
+        # All of it, since tickets can be worth far more than the price that they pay.
+        account.allowance -= room
+        account.signing += 1
+        used = price
         try:
-            return await self._sign(purchase, terms, room)
+            if signed := await self._sign(purchase, terms, room):
+                seconds = 1 if purchase.unit == "fixed" else SECONDS_AT_THE_START
+                used = max(price, signed.proof.amount // seconds)
+            return signed
         except Refusal:
-            account.allowance += int(price)
+            used = 0
             raise
+        finally:
+            account.signing -= 1
+            account.allowance += max(room - used, 0)
 
     async def _sign(self, purchase: Purchase, terms: str, room: Units = 0) -> Signed | None:
         """It goes on if the client leaves, and the proof is then kept for another call."""

@@ -1,5 +1,6 @@
 """The wallet: a transfer for a fixed price, and a key where a gateway points to its `/top-up`."""
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -20,6 +21,7 @@ from ce_gateway_x402.wallet.keys import OnAccount, SellersKey
 from ce_gateway_x402.wallet.transfers import Purse, Transfer
 
 MAX_KEYS = 1024
+_MANIFEST_ID = re.compile(r"[!-~]{1,256}")
 
 
 class Dollars(Wallet):
@@ -40,7 +42,8 @@ class Dollars(Wallet):
         with suppress(Unsuitable):
             payment_url = seller.own(own.get("payment_url"), "payment_url")
         if (offer := self._purse.offer_in(challenge)) is not None:
-            return Transfer(self._purse, offer, payment_url)
+            named = _MANIFEST_ID.fullmatch(str(own.get("manifest_id", "")))
+            return Transfer(self._purse, offer, payment_url, named[0] if named else "")
         if "top_up_url" not in own:
             return None
         if not self._purse.is_ours(own.get("network"), own.get("asset")):

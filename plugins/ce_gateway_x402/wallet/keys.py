@@ -1,7 +1,6 @@
 """Buys an API key at a gateway whose price one transfer cannot pay, and keeps it in credit."""
 
 import asyncio
-import re
 import secrets
 from fractions import Fraction
 from math import ceil
@@ -10,14 +9,17 @@ from time import monotonic
 from ce_gateway import Refusal
 from ce_gateway.money import Unit, Units, decimal_text, exact
 from ce_gateway_payer.wallet import Answer, Proof, Purchase, Unsuitable, WalletContext, call
-from ce_gateway_x402.wallet.transfers import DECIMALS, Purse
+from ce_gateway_x402.wallet.transfers import DECIMALS, Purse, is_left_unsettled
 
 #: The least that a gateway takes by default: a cent.
 LEAST_TOP_UP = 10_000
 #: A gateway holds this many seconds ahead, and the balance is kept as far ahead again.
 SECONDS_AHEAD = 10
 TOP_UP_SECONDS = 110
-_KEY = re.compile(r"[!-~]{1,512}")
+
+
+class _Outdated(Refusal):
+    """A top-up met a nonce or a key that is of no more use. The next has a new one."""
 
 
 class SellersKey:
@@ -27,7 +29,7 @@ class SellersKey:
         self._purse, self._context, self._url, self._top_up = purse, context, url, top_up
         self._name = f"x402_key/{purse.token.network} {purse.address.hex()} {url}"
         self._lock = asyncio.Lock()
-        self._key: str | None = None
+        self._key = ""
         #: The least that an honest seller has left of our top-ups.
         self._surely_left = 0
         #: The amount and nonce of a top-up that was signed, and is not known to be taken.
@@ -36,13 +38,14 @@ class SellersKey:
     async def cover(self, least: int, wanted: int, spent: int) -> dict[str, str]:
         """Have `wanted` in the balance, or `least` if the budget ends. `spent` may now go."""
         async with self._lock:
-            if self._key is None:
+            if not self._key:
                 self._key = (await self._context.gateway.store.get(self._name) or b"").decode()
-            if (balance := await self._balance()) < wanted:
-                if self._surely_left >= wanted:
-                    text = "the seller's balance is less than we have paid and not used"
-                    raise Unsuitable(502, text, reason="keeps_fees")
-                await self._buy(least - balance, wanted - balance)
+            if not self._key:
+                await self._make_key()
+            try:
+                await self._reach(least, wanted)
+            except _Outdated:
+                await self._reach(least, wanted)
             self._surely_left -= spent
             return self._headers
 
@@ -52,15 +55,25 @@ class SellersKey:
 
     @property
     def _headers(self) -> dict[str, str]:
-        return {"X-Api-Key": self._key} if self._key else {}
+        return {"X-Api-Key": self._key}
+
+    async def _make_key(self) -> None:
+        """It is on disk before it is paid for, so an answer that is lost loses nothing."""
+        key = f"sk-ce-{secrets.token_hex(24)}"
+        await self._context.gateway.store.transact(lambda tx: tx.put(self._name, key.encode()))
+        self._key = key
+
+    async def _reach(self, least: int, wanted: int) -> None:
+        if (balance := await self._balance()) < wanted:
+            if self._surely_left >= wanted:
+                text = "the seller's balance is less than we have paid and not used"
+                raise Unsuitable(502, text, reason="keeps_fees")
+            await self._buy(least - balance, wanted - balance)
 
     async def _balance(self) -> int:
-        if not self._key:
-            return 0
         url = f"{self._url.removesuffix('/top-up')}/balance"
         answer = await call(self._context.sellers, "GET", url, headers=self._headers)
         if answer.refusal == "wrong_key":
-            self._key = ""
             return 0
         try:
             balance = int(exact(answer.fields.get("balance_usd")) * 10**DECIMALS)
@@ -79,8 +92,11 @@ class SellersKey:
             budget.check_room(max(amount, min(self._top_up, LEAST_TOP_UP)))
         else:
             amount = self._pending[0]
-        url = f"{self._url}?usd={decimal_text(Fraction(amount, 10**DECIMALS), DECIMALS)}"
+        url = f"{self._url}?usd={decimal_text(Fraction(amount, 10**DECIMALS), DECIMALS)}&new=true"
         challenge = await call(self._context.sellers, "POST", url, headers=self._headers)
+        if challenge.refusal == "wrong_key":
+            await self._make_key()
+            raise _Outdated(502, "the seller has revoked our key", reason="top_up_refused")
         offer = purse.offer_in(challenge) if challenge.status == 402 else None
         if offer is None or purse.cost(offer.value) != amount:
             text = f"the seller takes no top-up of {budget.text(amount)}: {challenge.error}"
@@ -93,20 +109,20 @@ class SellersKey:
         answer = await call(
             self._context.sellers, "POST", url, headers=headers, seconds=TOP_UP_SECONDS
         )
-        await self._note(answer, amount)
+        self._note(answer, amount)
 
-    async def _note(self, answer: Answer, amount: int) -> None:
-        if answer.status == 200 or answer.refusal in ("replay", "authorization_used"):
+    def _note(self, answer: Answer, amount: int) -> None:
+        if answer.status == 200:
+            self._surely_left += amount
+            if not is_left_unsettled(answer):
+                self._pending = None
+            return
+        text = f"the top-up failed: {answer.error}"
+        if answer.refusal in ("replay", "authorization_used"):
             self._pending = None
-        if answer.status != 200:
-            status = answer.status if answer.status in (402, 429, 503) else 502
-            raise Refusal(status, f"the top-up failed: {answer.error}", reason="top_up_refused")
-        self._surely_left += amount
-        if not self._key:
-            if not (isinstance(key := answer.fields.get("key"), str) and _KEY.fullmatch(key)):
-                raise Refusal(502, "the seller gave no key for a top-up", reason="top_up_refused")
-            self._key = key
-            await self._context.gateway.store.transact(lambda tx: tx.put(self._name, key.encode()))
+            raise _Outdated(502, text, reason="top_up_refused")
+        status = answer.status if answer.status in (402, 429, 503) else 502
+        raise Refusal(status, text, reason="top_up_refused")
 
 
 class OnAccount(Purchase):

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from fractions import Fraction
+from itertools import count
 from typing import Any, NamedTuple
 
 from coincurve import PrivateKey
@@ -44,6 +45,7 @@ class Purse:
     def __init__(self, key: Key, token: Token, budget: Budget) -> None:
         self._key = PrivateKey(key.secret)
         self.address, self.token, self.budget = key.address, token, budget
+        self._signings = count()
 
     def cost(self, value: int) -> int:
         """In the budget's unit, rounded up."""
@@ -74,8 +76,10 @@ class Purse:
     def sign(self, offer: Offer, nonce: bytes) -> dict[str, str]:
         """The token takes a nonce once, so signing one again puts no more money at stake."""
         now = int(time.time())
+        # Signed twice in one second, a nonce would look like a copy, which a gateway refuses.
+        since = now - BACKDATING - next(self._signings) % MAX_LIFETIME
         signed = Authorization(
-            self.address, offer.to, offer.value, now - BACKDATING, now + offer.lifetime, nonce
+            self.address, offer.to, offer.value, since, now + offer.lifetime, nonce
         )
         payload = signed.payload(signed.sign(offer.token, self._key))
         return {offer.header: wire.encode_header({**offer.envelope, "payload": payload})}
@@ -110,8 +114,8 @@ class Purse:
 
 
 class Transfer(Purchase):
-    def __init__(self, purse: Purse, offer: Offer, payment_url: str) -> None:
-        self._purse, self._offer = purse, offer
+    def __init__(self, purse: Purse, offer: Offer, payment_url: str, manifest_id: str) -> None:
+        self._purse, self._offer, self.manifest_id = purse, offer, manifest_id
         self.price, self.payment_url = purse.cost(offer.value), payment_url
         #: A nonce is only one on its own chain and token.
         self._money = f"{offer.token.network} {offer.token.address.hex()} {offer.value}"
@@ -128,9 +132,8 @@ class Transfer(Purchase):
     def was_taken(self, answer: Answer) -> bool | None:
         if _is_settled(answer):
             return True
-        if (held := answer.number("Gateway-Hold")) is not None:
-            # A gateway that neither settled it nor drew on our balance will take it again.
-            return bool(held)
+        if is_left_unsettled(answer):
+            return False
         reasons = (str(each.get("error")) for each in _versions(answer))
         is_short = answer.status == 402 and any("insufficient" in each for each in reasons)
         return False if is_short else None
@@ -138,6 +141,11 @@ class Transfer(Purchase):
     def _proof(self, nonce: bytes) -> Proof:
         note = {"money": self._money, "nonce": nonce.hex()}
         return Proof(self._purse.sign(self._offer, nonce), Fraction(self.price), note)
+
+
+def is_left_unsettled(answer: Answer) -> bool:
+    """A gateway has read the proof and not settled it, so it will take the nonce again."""
+    return "Gateway-Hold" in answer.headers and not _is_settled(answer)
 
 
 def _is_settled(answer: Answer) -> bool:
