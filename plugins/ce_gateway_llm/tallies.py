@@ -104,8 +104,9 @@ class OpenAI(Tally):
         return usage is not None and not event.choices and not event.error
 
     def skim(self, events: bytes) -> bool:
-        count = events.count(b"\n") // 2
-        if self.input is not None or len(_TEXT_EVENT.findall(events)) != count:
+        if self.input is not None or b'"timings"' in events or b'"error"' in events:
+            return False
+        if (count := len(_TEXT_EVENT.findall(events))) * 2 != events.count(b"\n"):
             return False
         self.deltas += count
         return True

@@ -265,3 +265,28 @@ def test_a_long_stream_is_counted_exactly_however_its_events_are_grouped(seed):
         assert reader.feed(chunk) == chunk
     reader.catch_up()
     assert tally.deltas == sum(map(bool, texts))
+
+
+TEXTS = [delta("a"), delta("b")]
+
+
+@pytest.mark.parametrize(
+    ("kind", "events"),
+    [
+        (LINES, [{"choices": [{"text": "a"}]}, FINISH]),
+        (SSE, [*TEXTS, delta("c", timings={"prompt_n": 2, "predicted_n": 3}), FINISH]),
+        (SSE, [*TEXTS, delta("c", **ERROR), FINISH]),
+    ],
+    ids=["a line of JSON", "timings beside text", "an error beside text"],
+)
+def test_events_that_are_read_in_a_group_count_as_they_do_alone(kind, events):
+    def counted(alone):
+        reader = (readers.Events if kind == SSE else readers.Lines)(tally := tallies.OpenAI())
+        for event in events:
+            reader.feed(wire(kind, event).replace(b'": ', b'":'))
+            if alone:
+                reader.catch_up()
+        reader.feed(b"")
+        return tally.deltas, tally.input, tally.output, tally.failed
+
+    assert counted(alone=False) == counted(alone=True)
