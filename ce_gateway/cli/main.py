@@ -120,7 +120,7 @@ def status(url: str | None, as_json: bool) -> None:
 @click.option("--by", metavar="day|app|rail|payer", help="Totals, by one or several of these.")
 @click.option("--since", metavar="DATE", default="", help="The first day or month, in UTC.")
 @click.option("--until", metavar="DATE", default="", help="The last one.")
-@click.option("--payer", metavar="NAME", default="", help="Only this payer.")
+@click.option("--payer", metavar="ID", default="", help="Only this payer, by its id or address.")
 @click.option("--rail", metavar="NAME", default="", help="Only this rail.")
 @click.option("--csv", "form", flag_value="csv", help="Print CSV.")
 @click.option("--json", "form", flag_value="json", help="Print JSON.")

@@ -17,8 +17,10 @@ from ce_gateway.commands import (
     read_config,
     run_async,
 )
+from ce_gateway.commands.flags import config_file
 from ce_gateway.errors import ConfigError
 from ce_gateway.runtime.logs import printable
+from ce_gateway.settings.line_numbers import located
 
 _OF_A_FLOW = (
     *("id", "time", "client", "method", "path", "status", "reason", "duration_ms"),
@@ -47,7 +49,11 @@ def _list(name: str, as_json: bool, **query: str | None) -> None:
 @config_flags
 def reload() -> None:
     """Apply the configuration and plugin files to the running gateway."""
-    outcome = _ask("POST", "reload")
+    try:
+        config = read_config()
+    except ConfigError as error:
+        raise ConfigError(located(str(error), config_file())) from None
+    outcome = run_async(ask_admin(config, "POST", "/api/reload"))
     click.echo(f"Reloaded. Changed: {', '.join(outcome['changed']) or 'no setting'}.")
     if outcome["needs_restart"]:
         click.echo(f"These need a restart: {', '.join(outcome['needs_restart'])}.")
@@ -61,7 +67,7 @@ def reload() -> None:
 @click.option("--state", metavar="open|ended")
 @click.option("--status", metavar="404|5xx|failed")
 @click.option("--runner", metavar="ID")
-@click.option("--payer", metavar="NAME")
+@click.option("--payer", metavar="ID")
 @click.option("--client", metavar="IP")
 @click.option("--limit", metavar="COUNT", help="[default: 100]")
 @_as_json
@@ -107,7 +113,7 @@ def session() -> None:
 @session.command("list")
 @config_flags
 @click.option("--runner", metavar="ID")
-@click.option("--payer", metavar="NAME")
+@click.option("--payer", metavar="ID")
 @_as_json
 def list_sessions(as_json: bool, **query: str) -> None:
     """List them. The ids shown are not the ones that clients hold."""
@@ -158,7 +164,9 @@ def resume(runner_id: str) -> None:
 @click.command()
 @config_flags
 @click.option("--address", metavar="IP|CIDR", help="A client's address, or a range.")
-@click.option("--payer", metavar="NAME", help="A payer, as flows and earnings show it.")
+@click.option(
+    "--payer", metavar="ID", help="A payer's id or address, as flows and earnings show it."
+)
 @click.option("--lift", is_flag=True, help="Lift the block.")
 @_as_json
 def block(lift: bool, as_json: bool, **whom: str | None) -> None:

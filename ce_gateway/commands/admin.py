@@ -8,7 +8,7 @@ import aiohttp
 
 from ce_gateway.config import Config
 from ce_gateway.errors import ConfigError
-from ce_gateway.routing import encode_json, parse_json
+from ce_gateway.routing import encode_json
 from ce_gateway.runtime import passes
 from ce_gateway.settings import Address, read_text
 from ce_gateway.settings.core import ADMIN_TOKEN_FILE, AdminSettings
@@ -53,7 +53,7 @@ async def ask_admin(config: Config, method: str, path: str, body: object = None)
     async with admin_session(config) as http, http.request(method, path, data=data) as response:
         if response.content_type != "application/json":
             raise ConfigError(f"{admin_url(config)} is not a gateway's admin listener")
-        answer = parse_json(await response.read())
+        answer = await response.json()
     if not response.ok:
         raise ConfigError(answer["error"])
     return answer

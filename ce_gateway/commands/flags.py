@@ -86,6 +86,12 @@ def config_flags(command: C) -> C:
     return command
 
 
+def config_file() -> Path | None:
+    """What a command was given as `--config`."""
+    file: Path | None = click.get_current_context().meta.get(_GIVEN, {}).get("file")
+    return file
+
+
 def read_config(*sections: str, to_run: bool = False) -> Config:
     """The configuration that a command's `config_flags` name, with `sections` present."""
     given = dict(click.get_current_context().meta.get(_GIVEN, {}))

@@ -14,10 +14,11 @@ from ce_gateway.config import Config
 from ce_gateway.errors import ConfigError, Refusal
 from ce_gateway.plugins.dispatch import Hooks
 from ce_gateway.plugins.loader import FILE_MODULES, Plugins, describe
-from ce_gateway.reloading.changes import differences, located, with_old
+from ce_gateway.reloading.differences import differences, with_old
 from ce_gateway.reloading.running import Running
 from ce_gateway.runtime.scope import undo_with_scope
 from ce_gateway.settings import Section
+from ce_gateway.settings.line_numbers import located
 
 log = logging.getLogger(__name__)
 

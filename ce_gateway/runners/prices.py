@@ -38,7 +38,7 @@ async def check_price(hooks: Hooks, runner_id: str, spec: RunnerSpec) -> None:
     has_rail = bool(hooks.accept_payment.implementations)
     if spec.price.usd and not has_rail:
         text = 'runner "%s" has a price but no payment rail is on, so it works for free; %s'
-        log.warning(text, runner_id, "add [tickets] or [credits]")
+        log.warning(text, runner_id, "add a section such as [customers] or [tickets]")
     elif spec.price.usd:
         await hooks.check_price.each(runner_id=runner_id, price=spec.price)
     elif has_rail and not spec.states_price and not await _plugin_prices(hooks, runner_id, spec):

@@ -72,6 +72,8 @@ async def test_commands_change_what_outlives_a_restart(spawn, app, http):
     await command("runner", "drain", "r1")
     assert ((await session.get("/seen")).status, await orch.runners()) == (200, [])
     assert "/seen" in await command("flows")
+    seen = next(f for f in json.loads(await command("flows", "--json")) if "/seen" in f["path"])
+    assert json.loads(await command("flows", seen["id"]))["duration_ms"] > 0
     await process.kill()
     await process.start()
     await command("block", "--address", "127.0.0.0/8")
@@ -88,6 +90,13 @@ async def test_commands_change_what_outlives_a_restart(spawn, app, http):
     await command("session", "stop", listed["id"])
     assert [runner["capacity_used"] for runner in await orch.runners()] == [0]
     assert "no setting" in await command("reload")
+
+
+async def test_the_reload_command_names_the_line_of_a_fault(tmp_path):
+    (file := tmp_path / "gateway.toml").write_text('[admin]\n[log]\nlevle = "debug"\n')
+    status, _, errors = await run_command("reload", "--config", file)
+    assert status == 2
+    assert f'{file}, line 3: log: unknown key "levle"' in errors
 
 
 async def test_a_blocked_address_loses_the_session_that_it_can_no_longer_stop(orchestrator, http):

@@ -18,7 +18,8 @@ FREE = ("--listen", "127.0.0.1:0")
 
 
 async def test_the_demo_checks_what_it_shows_and_leaves_nothing(tmp_path):
-    status, out, err = await run_command("demo", cwd=tmp_path)
+    of_a_real_gateway = {"CE_GATEWAY_ADMIN__LISTEN": f"127.0.0.1:{free_port()}"}
+    status, out, err = await run_command("demo", cwd=tmp_path, env=of_a_real_gateway)
     assert (status, err, list(tmp_path.iterdir())) == (0, "", []), out
     free = ("JSON call", "SSE", "WebSocket", "Trickle", "refusal")
     paid = ("Paid through the signer", "Winner redeemed", "No more payments", "Channel closed")

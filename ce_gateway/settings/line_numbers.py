@@ -1,0 +1,42 @@
+"""Finds the line on which a faulty setting is written."""
+
+import re
+from pathlib import Path
+
+from ce_gateway.settings.files import read_text
+
+
+def located(fault: str, file: Path | None) -> str:
+    """Put the file and line before each line of a message that starts with a setting's name."""
+    try:
+        lines = read_text(file).splitlines() if file else []
+    except ValueError:
+        return fault
+
+    def locate(message: str) -> str:
+        place, _, cause = message.partition(": ")
+        keys = [] if place == "configuration" else place.split(".")
+        number = _line_of([*keys, *re.findall(r'^unknown key "(.*?)"', cause)], lines)
+        return f"{file}, line {number}: {message}" if number else message
+
+    return "\n".join(map(locate, fault.splitlines()))
+
+
+def _line_of(wanted: list[str], lines: list[str]) -> int:
+    """The line that spells out the most of `wanted`, or 0. tomllib keeps no positions."""
+    table, counts, best = list[str](), dict[str, int](), (0, 0)
+    for number, line in enumerate(lines, 1):
+        if header := re.match(r"\s*(\[\[?)([^][]+)\]", line):
+            table = keys = _keys(header[2])
+            if header[1] == "[[":
+                counts[header[2]] = counts.get(header[2], -1) + 1
+                table.append(str(counts[header[2]]))
+        else:
+            keys = [*table, *_keys(line.partition("=")[0])] if "=" in line else []
+        if keys == wanted[: len(keys)] and len(keys) > best[0]:
+            best = len(keys), number
+    return best[1]
+
+
+def _keys(text: str) -> list[str]:
+    return [key.strip().strip("\"'") for key in text.split(".")]
