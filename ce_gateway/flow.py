@@ -129,8 +129,7 @@ class WebSocketMessage:
         self.dropped = True
 
 
-@dataclass(slots=True)
-class SseEvent:
+class SseEvent(msgspec.Struct):
     data: str
     event: str | None = None
     id: str | None = None

@@ -21,7 +21,7 @@ from ce_gateway.money import Terms
 from ce_gateway.plugins.dispatch import Dispatcher, Hooks, Implementation
 from ce_gateway.proxy.destinations import Dialer, Guard
 from ce_gateway.proxy.front import Front
-from ce_gateway.proxy.http1.connection import ResolvingConnector
+from ce_gateway.proxy.http1.connector import ResolvingConnector
 from ce_gateway.proxy.http1.pool import Pool
 from ce_gateway.proxy.http1.server import Server
 from ce_gateway.proxy.http1.splice import Splicer
@@ -297,7 +297,7 @@ class Gateway:
             server.drain()
         with suppress(TimeoutError):
             async with asyncio.timeout(self.config.core.shutdown_timeout):
-                while self.proxy.work or any(each.is_sending for each in self._http2_servers):
+                while self.proxy.has_work or any(each.is_sending for each in self._http2_servers):
                     await asyncio.sleep(0.02)
         await self._on_drained.run()
 

@@ -14,7 +14,10 @@ from tests.support.programs import ROOT
 
 PACKAGES = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
 SOURCES = [*(ROOT / "ce_gateway").rglob("*.py"), *(ROOT / "plugins").rglob("*.py")]
-INTERNALS = ROOT / "ce_gateway" / "proxy" / "http1" / "connection.py"
+INTERNALS = {
+    ROOT / "ce_gateway" / "proxy" / "http1" / name
+    for name in ("connection.py", "connector.py", "receiver.py")
+}
 
 
 def test_no_module_imports_itself_by_any_way_round():
@@ -32,9 +35,9 @@ def test_a_folder_can_be_taken_in_at_a_glance():
     assert {folder.name: count for folder, count in counts.items() if count > 15} == {}
 
 
-def private_names(file):
-    """Names that start with one underscore, and that the file uses but does not define."""
-    nodes = list(ast.walk(ast.parse(file.read_text())))
+def private_names(files):
+    """Names that start with one underscore, and that the files use but do not define."""
+    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
     used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
     used |= {name.name for n in nodes if isinstance(n, ast.ImportFrom) for name in n.names}
     defined = {
@@ -59,7 +62,7 @@ def test_the_private_names_of_aiohttp_that_we_use_still_exist():
     assert used - aiohttps_private_names() == set()
 
 
-def test_one_file_alone_builds_on_the_inside_of_aiohttp():
+def test_three_files_alone_build_on_the_inside_of_aiohttp():
     def leans_on_it(node):
         if isinstance(node, ast.ClassDef):
             return any(
@@ -70,4 +73,4 @@ def test_one_file_alone_builds_on_the_inside_of_aiohttp():
         return from_aiohttp and any(name.name.startswith("_") for name in node.names)
 
     trees = {file: ast.parse(file.read_text()) for file in SOURCES}
-    assert [f for f, tree in trees.items() if any(map(leans_on_it, ast.walk(tree)))] == [INTERNALS]
+    assert {f for f, tree in trees.items() if any(map(leans_on_it, ast.walk(tree)))} == INTERNALS

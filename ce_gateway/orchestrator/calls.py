@@ -189,12 +189,12 @@ class Calls:
         runner = session.runner
         stats = runner.stats
         exchange.traffic = stats.by_protocol
-        began, outcome = perf_counter(), "cancelled"
+        outcome = "cancelled"
         session.streams.add(exchange)
         stats.in_flight.value += 1
         try:
             response = await exchange.ask(target, session.headers)
-            stats.header_duration.observe(exchange.headers_at - began)
+            stats.header_duration.observe(exchange.headers_at - exchange.began)
             stats.upstream_duration.observe(exchange.headers_at - exchange.asked_at)
             if paid is not None:
                 await paid.answered(response)
@@ -210,7 +210,7 @@ class Calls:
                 if exchange.headers_at:
                     session.served_at = now
             stats.in_flight.value -= 1
-            stats.call_duration.observe(perf_counter() - began)
+            stats.call_duration.observe(perf_counter() - exchange.began)
             _count_outcome(exchange, stats, target, outcome)
 
 

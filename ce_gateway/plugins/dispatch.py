@@ -98,8 +98,12 @@ class Implementation:
 class Hook:
     """A hook's implementations, operators' first. A failure raises a 500 `Refusal`."""
 
-    def __init__(self, argnames: tuple[str, ...], observers: set[asyncio.Task[None]]) -> None:
+    def __init__(
+        self, name: str, argnames: tuple[str, ...], observers: set[asyncio.Task[None]]
+    ) -> None:
         self.implementations: tuple[Implementation, ...] = ()
+        # No later plugin may undo a refusal.
+        self._until_answered = name in ("requestheaders", "request")
         self._argnames = argnames
         self._observers = observers
 
@@ -117,30 +121,30 @@ class Hook:
         return [await implementation.call(*values) for implementation in self.implementations]
 
     def edit(
-        self, values: tuple[Any, ...], done: Callable[[Any], object] | None = None, skip: int = 0
+        self, flow: Any, message: Any = None, later: tuple[Implementation, ...] = ()
     ) -> Awaitable[None] | None:
-        """Let each plugin edit the last of `values`, until `done` says that one has decided.
+        """Let each plugin edit the flow or its message, until one has answered or dropped it.
 
-        The first is the flow. Await the result unless it is None, as it is after plain functions.
+        Await the result unless it is None, as it is after plain functions.
         """
-        spent = values[0].plugin_seconds
-        for each in self.implementations[skip:] if skip else self.implementations:
+        for each in later or self.implementations:
+            if (self._until_answered and flow.response) or (message and message.dropped):
+                break
             # `start`, written out: calling it would add 2% to a request, and more to an event.
             each.calls.value += 1
             began = perf_counter()
             try:
-                result = each.function(*values)
+                result = each.function(flow) if message is None else each.function(flow, message)
             except (Refusal, ConfigError):
                 raise
             except (Exception, SystemExit) as error:
                 raise each.failure(error) from error
             finally:
                 each.seconds.value += (seconds := perf_counter() - began)
+                spent = flow.plugin_seconds
                 spent[each.plugin] = spent.get(each.plugin, 0.0) + seconds
             if result is not None and hasattr(result, "__await__"):
-                return self._edit_later(each, result, values, done)
-            if done is not None and done(values[-1]):
-                break
+                return self._edit_later(each, result, flow, message)
         return None
 
     def notify(self, *values: object) -> None:
@@ -157,17 +161,12 @@ class Hook:
         return tuple(map(arguments.get, self._argnames))
 
     async def _edit_later(
-        self,
-        running: Implementation,
-        pending: Awaitable[Any],
-        values: tuple[object, ...],
-        done: Callable[[Any], object] | None,
+        self, running: Implementation, pending: Awaitable[Any], flow: object, message: object
     ) -> None:
-        await running.finish(pending, values)
-        if done is None or not done(values[-1]):
-            rest = self.edit(values, done, self.implementations.index(running) + 1)
-            if rest is not None:
-                await rest
+        await running.finish(pending, (flow, message))
+        later = self.implementations[self.implementations.index(running) + 1 :]
+        if later and (rest := self.edit(flow, message, later)):
+            await rest
 
     def _observe(
         self, implementation: Implementation, pending: Awaitable[Any], values: tuple[object, ...]
@@ -241,7 +240,7 @@ class Dispatcher:
     def _empty(self) -> Hooks:
         hooks = Hooks()
         for name, argnames in self._specs.items():
-            setattr(hooks, name, Hook(argnames, self._observers))
+            setattr(hooks, name, Hook(name, argnames, self._observers))
         return hooks
 
     def _replace(self, implementations: list[Implementation]) -> None:

@@ -14,7 +14,7 @@ from ce_gateway.addresses.target import Target
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Flow, Kind, Request, Response
 from ce_gateway.metrics import Series
-from ce_gateway.proxy import bodies, relays, tunnel
+from ce_gateway.proxy import bodies, relays, sse, tunnel
 from ce_gateway.proxy.headers import Names, Origin, keep_end_to_end, serialize
 from ce_gateway.proxy.relays import Gate, Tap, Toll
 from ce_gateway.proxy.rewriting import Rewriting
@@ -55,6 +55,7 @@ class Exchange:
         "_rules",
         "_upload",
         "asked_at",
+        "awaited",
         "began",
         "client",
         "flow",
@@ -72,6 +73,8 @@ class Exchange:
     #: The route's name, and the start by `perf_counter`. They are set as serving begins.
     operation: str
     began: float
+    #: Whether a drain waits for it.
+    awaited: bool
 
     def __init__(
         self,
@@ -83,11 +86,10 @@ class Exchange:
         path: str,
     ) -> None:
         headers = client.headers.copy()
+        if headers.get(CONNECTION) == "keep-alive":
+            headers.popone(CONNECTION)  # Most clients send it, and it asks for nothing.
         #: Whether the request may have a header that the proxy acts on, such as Expect.
         self.unusual = not rules.ignored.harmless.issuperset(headers)
-        if self.unusual and headers.get(CONNECTION) == "keep-alive" and headers.pop(CONNECTION):
-            # Most clients send this one alone.
-            self.unusual = not rules.ignored.harmless.issuperset(headers)
         if self.unusual:
             keep_end_to_end(headers, rules.ignored)
         origin = client.peer.origin
@@ -207,8 +209,10 @@ class Exchange:
             extra += serialize(CIMultiDict(target.headers), self._rules.framing)
         if flow.prefix:
             extra = f"X-Forwarded-Prefix: {flow.prefix}\r\n{extra}"
-        fields = f"{serialize(headers, self._rules.withheld)}{self.origin.lines}{extra}"
-        fields += f"X-Request-Id: {ID_PREFIX}{flow.serial}\r\n"
+        fields = (
+            f"{serialize(headers, self._rules.withheld)}{self.origin.lines}{extra}"
+            f"X-Request-Id: {ID_PREFIX}{flow.serial}\r\n"
+        )
         path = target.path + (target.with_query(request.path) if target.query else request.path)
         if request.path == "*":
             path = "*"
@@ -258,7 +262,7 @@ class Exchange:
             is_sse = response.headers.get(CONTENT_TYPE, "")[:17].lower() == "text/event-stream"
             self.protocol = "sse" if is_sse else "http"
         flow.response = response
-        if pending := hooks.responseheaders.edit((flow,)):
+        if pending := hooks.responseheaders.edit(flow):
             await pending
         gate = tap = None
         if toll is not None:
@@ -284,7 +288,7 @@ class Exchange:
                 body = (body and bodies.apply(tap, body)) + bodies.apply(tap, b"")
             client.whole(response, body, len(body))
         elif tap is not None:
-            await relays.tapped(client, response, app, tap)
+            await relays.watched(client, response, app, tap, None)
         else:
             await relays.stream(client, response, app, gate)
 
@@ -326,7 +330,7 @@ class Exchange:
     ) -> None:
         flow, limit = self.flow, self._proxy.settings.max_buffered_body
         if gate is None and relays.takes_events_directly(flow, response):
-            return await relays.events(self.client, flow, response, app, limit, tap)
+            return await relays.watched(self.client, response, app, tap, sse.Events(flow, limit))
         body = relays.edited(flow, response, app, self.protocol == "sse", limit, tap)
         if response.stream is not False:
             return await relays.chunks(self.client, response, body, app, gate)

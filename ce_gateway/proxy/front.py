@@ -4,7 +4,6 @@ import asyncio
 import re
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
-from operator import attrgetter
 from time import perf_counter
 from typing import Protocol, cast
 
@@ -27,7 +26,6 @@ from ce_gateway.runtime.scope import undo_with_scope
 _PATH = re.compile(r"/[^\x00-\x20\x7f]*")
 #: They take no slot, so they have bounds of their own.
 MAX_PREFLIGHTS, PREFLIGHT_SECONDS = 256, 10
-_answered = attrgetter("response")
 
 
 class _Serving(Protocol):
@@ -94,9 +92,7 @@ class Front:
         method, path = request.method, request.path
         exchange.operation, exchange.began = operation.name, perf_counter()
         recent = proxy.recent
-        recent.open[flow.serial] = exchange
-        proxy.streams += 1
-        proxy.work += awaited
+        exchange.awaited, recent.open[flow.serial] = awaited, exchange
         operation.in_flight.value += 1
         try:
             if exchange.unusual:
@@ -105,10 +101,9 @@ class Front:
                 if "Origin" in client.headers and (allowed := proxy.cors.screen(client)):
                     exchange.answer(allowed)
                     return SENT
-            if proxy.streams > proxy.surely_fits or proxy.draining:
+            if len(recent.open) > proxy.surely_fits or proxy.draining:
                 self._admit(flow, awaited)
-            # No later plugin may undo a refusal.
-            if screened and (pending := hooks.requestheaders.edit((flow,), _answered)):
+            if screened and (pending := hooks.requestheaders.edit(flow)):
                 await pending
             if request.stream is not True:
                 if flow.kind == "trickle":
@@ -136,8 +131,6 @@ class Front:
             return self._failed(exchange, error)
         finally:
             exchange.close()
-            proxy.streams -= 1
-            proxy.work -= awaited
             operation.in_flight.value -= 1
             status = client.status or (flow.error.status if flow.error else 500)
             ended = perf_counter()
@@ -173,7 +166,7 @@ class Front:
             settings.buffered_body_timeout,
         )
         flow.request.content = await read_whole(exchange.request, limit, seconds, 413)
-        if pending := flow.hooks.request.edit((flow,), _answered):
+        if pending := flow.hooks.request.edit(flow):
             await pending
 
     def _failed(self, exchange: Exchange, error: Exception) -> web.StreamResponse:

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from functools import partial
 from typing import Protocol
 
 from ce_gateway.errors import Refusal
@@ -41,40 +40,17 @@ async def stream(client: ClientSide, response: Response, app: AppSide, gate: Gat
     client.end(app.trailers)
 
 
-async def tapped(client: ClientSide, response: Response, app: AppSide, tap: Tap) -> None:
-    """Like `stream`: the tap runs where the bytes arrive."""
-
-    def write(parts: list[bytes]) -> None:
-        try:
-            if chunk := b"".join(parts):
-                client.write([bodies.apply(tap, chunk)])
-        except Refusal as refusal:
-            failures.append(refusal)
-            app.fail(refusal)
-
-    failures: list[Refusal] = []
-    client.start(response, None)
-    try:
-        await app.pour(client, write)
-    finally:
-        client.fed_by(None)
-    if failures:
-        raise failures[0]
-    client.write([bodies.apply(tap, b"")])
-    client.end(app.trailers)
-
-
 def takes_events_directly(flow: Flow, response: Response) -> bool:
-    """Whether `events` may be used."""
+    """Whether `watched` may run the hooks."""
     is_plain = not any(each.is_async for each in flow.hooks.sse_event.implementations)
     return is_plain and response.stream is True and "Content-Encoding" not in response.headers
 
 
-async def events(
-    client: ClientSide, flow: Flow, response: Response, app: AppSide, limit: int, tap: Tap | None
+async def watched(
+    client: ClientSide, response: Response, app: AppSide, tap: Tap | None, events: sse.Events | None
 ) -> None:
-    """Like `tapped`: `sse_event` hooks run where the bytes arrive, with no task between."""
-    stream, backlog = sse.Events(flow, limit), bytearray()
+    """Like `stream`: the tap and `sse_event` hooks run where the bytes arrive."""
+    backlog = bytearray()
     late: asyncio.Task[None] | None = None
     failures: list[Exception] = []
 
@@ -84,30 +60,33 @@ async def events(
             chunk = b"".join(parts)
             if chunk and tap is not None:
                 chunk = bodies.apply(tap, chunk)
-            if late is not None:
+            if events is None:
+                client.write([chunk])
+            elif late is not None:
                 backlog.extend(chunk)
                 app.pause()
             elif chunk:
-                current_request.set(flow.serial)
-                if type(out := stream.feed(chunk)) is bytes:
+                if current_request.get() != client.serial:
+                    current_request.set(client.serial)
+                if type(out := events.feed(chunk)) is bytes:
                     client.write([out])
                 else:
-                    late = asyncio.create_task(catch_up(out))
+                    late = asyncio.create_task(catch_up(events, out))
         except Exception as error:
             fail(error)
 
-    async def catch_up(out: bytes | Awaitable[bytes]) -> None:
+    async def catch_up(events: sse.Events, out: bytes | Awaitable[bytes]) -> None:
         """A plain function has returned an awaitable after all."""
         nonlocal late
         try:
             while True:
-                client.write([out if isinstance(out, bytes) else await out])
+                client.write([await sse.done(out)])
                 await client.drain()
                 if not backlog:
                     break
                 chunk = bytes(backlog)
                 backlog.clear()
-                out = stream.feed(chunk)
+                out = events.feed(chunk)
             late = None
             app.resume()
         except Exception as error:
@@ -132,8 +111,9 @@ async def events(
     if failures:
         raise failures[0]
     last = b"" if tap is None else bodies.apply(tap, b"")
-    for step in (partial(stream.feed, last), stream.end):
-        client.write([out if isinstance(out := step(), bytes) else await out])
+    if events is not None:
+        last = await sse.done(events.feed(last)) + await sse.done(events.end())
+    client.write([last])
     client.end(app.trailers)
 
 

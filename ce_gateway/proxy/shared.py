@@ -46,11 +46,17 @@ class Proxy:
         self.blocks = Blocks()
         self.blocks.on_block = self._cut_blocked
         self.draining = False
-        self.streams = 0
-        #: Streams that a drain waits for.
-        self.work = 0
         self.descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - SPARE_DESCRIPTORS
         self.configure(core)
+
+    @property
+    def streams(self) -> int:
+        return len(self.recent.open)
+
+    @property
+    def has_work(self) -> bool:
+        """Whether any stream is one that a drain waits for."""
+        return any(exchange.awaited for exchange in self.recent.open.values())
 
     def configure(self, core: CoreSettings) -> None:
         self.settings = settings = core.proxy

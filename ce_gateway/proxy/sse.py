@@ -3,7 +3,6 @@
 import re
 import zlib
 from collections.abc import AsyncIterator, Awaitable, Generator
-from operator import attrgetter
 from typing import NamedTuple, cast
 
 from ce_gateway.flow import Flow, SseEvent
@@ -12,7 +11,6 @@ from ce_gateway.proxy.sides import UpstreamFailed
 _LINE_END = re.compile(r"\r\n|\r|\n")
 _BOM = b"\xef\xbb\xbf"
 _INFLATE_STEP = 256 << 10
-_dropped = attrgetter("dropped")
 #: Yields what must be awaited, and returns the bytes.
 _Steps = Generator[Awaitable[None], None, bytes]
 
@@ -71,7 +69,7 @@ class Events:
             and 13 not in chunk
         ):
             event = SseEvent(data := chunk[6:-2].decode("utf-8", "surrogateescape"))
-            pending = self._hook.edit((self._flow, event), _dropped)
+            pending = self._hook.edit(self._flow, event)
             is_same = event.data is data and event.event is None and event.id is None
             if is_same and pending is None and not event.dropped:
                 return chunk
@@ -88,7 +86,7 @@ class Events:
         for raw in raws:
             event = bare = raw.removeprefix(_BOM) if self._is_first else raw
             if (parsed := _parsed(bare)) is not None:
-                if pending := self._hook.edit((self._flow, parsed.event), _dropped):
+                if pending := self._hook.edit(self._flow, parsed.event):
                     yield pending
                 event = _written(parsed)
             if not self._has_sent and event.startswith(_BOM):
@@ -166,10 +164,14 @@ def _run(steps: _Steps) -> bytes | Awaitable[bytes]:
     return first if isinstance(first := advance(), bytes) else finish(first)
 
 
+async def done(out: bytes | Awaitable[bytes]) -> bytes:
+    return out if isinstance(out, bytes) else await out
+
+
 async def hooked(body: AsyncIterator[bytes], events: Events) -> AsyncIterator[bytes]:
     async for chunk in body:
-        yield out if isinstance(out := events.feed(chunk), bytes) else await out
-    yield out if isinstance(out := events.end(), bytes) else await out
+        yield await done(events.feed(chunk))
+    yield await done(events.end())
 
 
 def decoded(body: AsyncIterator[bytes], encoding: str) -> AsyncIterator[bytes]:

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from operator import attrgetter
 
 from wsproto.frame_protocol import CloseReason, ParseFailed
 
@@ -14,7 +13,6 @@ from ce_gateway.proxy.websocket import Boundaries, Direction
 MAX_BACKLOG = 256 << 10
 #: A frame that is half way through gets a second to end.
 CLOSING_STEPS = 50
-_dropped = attrgetter("dropped")
 
 
 async def carry(
@@ -102,7 +100,7 @@ class _MessageRelay:
             while data := await read():
                 for each in direction.feed(data):
                     if not isinstance(each, bytes):
-                        if pending := flow.hooks.websocket_message.edit((flow, each), _dropped):
+                        if pending := flow.hooks.websocket_message.edit(flow, each):
                             await pending
                         if each.dropped:
                             continue

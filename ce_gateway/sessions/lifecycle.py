@@ -141,7 +141,7 @@ class Sessions:
             # After a crash, one that is collected late may have moved money, so it stays spent.
             proof = sale.proof if payment.collect is None else ""
             record.account = Account(payment.terms, payment.payer, proof, "0", sale.key, sale.draws)
-            record.pending = is_reserved and not timed
+            record.pending, session.payer = is_reserved and not timed, payment.payer
         if is_reserved and runner.registration is not None and runner.registration.spec is None:
             record.runner_url = runner.spec.runner_url
         if is_reserved and runner.spec.proxy:

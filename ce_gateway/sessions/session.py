@@ -104,6 +104,7 @@ class Session:
         "headers",
         "headers_at",
         "id",
+        "payer",
         "record",
         "runner",
         "served_at",
@@ -114,6 +115,7 @@ class Session:
     def __init__(self, record: SessionRecord, runner: Runner, stored: bool) -> None:
         self.id = record.id
         self.record = record
+        self.payer = record.account.payer if record.account else None
         self.runner = runner
         self.stored = stored
         self.streams: set[Stream] = set()
@@ -140,10 +142,6 @@ class Session:
     @property
     def rail(self) -> str | None:
         return self.record.account.terms.rail if self.record.account else None
-
-    @property
-    def payer(self) -> str | None:
-        return self.record.account.payer if self.record.account else None
 
     def cut(self, cause: Exception) -> None:
         for stream in list(self.streams):

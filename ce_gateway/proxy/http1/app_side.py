@@ -68,6 +68,7 @@ class Upstream(asyncio.Protocol):
         "keep_for",
         "key",
         "length",
+        "on_body",
         "parts",
         "patience",
         "remaining",
@@ -88,10 +89,13 @@ class Upstream(asyncio.Protocol):
         self.status = 0
         self.patience, self.keep_for = math.inf, MAX_IDLE_SECONDS
         self._new_future = asyncio.get_running_loop().create_future
-        self._parser: HttpResponseParser | None = None
         self._waiter: asyncio.Future[None] | None = None
         self._drained: asyncio.Future[None] | None = None
         self.idle_since = 0.0
+        self.parts: list[bytes] = []
+        #: The parser's callback. Being no Python function, it costs next to nothing.
+        self.on_body = self.parts.append
+        self._parser = HttpResponseParser(self)
         self.hints: list[CIMultiDict[str]] = []
         #: A splice met the error, so the transport will not report it.
         self.was_reset = False
@@ -125,7 +129,6 @@ class Upstream(asyncio.Protocol):
         self.length: int | None = None
         self.headers: CIMultiDict[str] = CIMultiDict()
         self.trailers: CIMultiDict[str] | None = None
-        self.parts: list[bytes] = []
         if body is None:
             self._sized = length is not None
             self._flush()
@@ -228,18 +231,19 @@ class Upstream(asyncio.Protocol):
         return waiter
 
     def take(self) -> list[bytes]:
-        parts, self.parts = self.parts, []
+        parts = self.parts.copy()
+        self.parts.clear()
         if self._buffered > MAX_BUFFERED:
             self.resume()
         self._buffered = 0
         return parts
 
     async def read(self) -> bytes:
-        while not self.parts and not self.complete:
+        while not (chunk := b"".join(self.take())) and not self.complete:
             if self.failure is not None:
                 raise self.failure
             await self.changed()
-        return b"".join(self.take())
+        return chunk
 
     async def drain(self) -> None:
         if self._drained is not None:
@@ -257,7 +261,7 @@ class Upstream(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._pool.forget(self)
-        self._parser = None
+        del self._parser  # It refers to us.
         self.reusable = False
         self.resume_writing()
         if not self.complete and self.failure is None:
@@ -285,26 +289,31 @@ class Upstream(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         if self.tunnel is not None:
-            self.tunnel(data)
-            return
+            return self.tunnel(data)
         if self.unsent or self.complete:
-            self.fail(UpstreamFailed("closed", "the app spoke before it was asked"))
-            return
+            return self.fail(UpstreamFailed("closed", "the app spoke before it was asked"))
         if self.remaining:
             self._count(data)
         elif self.status == 101:
-            self.on_body(data)
-        elif not self._parse(data):
-            return
+            self.parts.append(data)
+        else:
+            was_in_head = not self.status
+            try:
+                self._parser.feed_data(data)
+            except HttpParserUpgrade as upgrade:
+                self.parts += filter(None, [data[upgrade.args[0] :]])
+            except HttpParserError:
+                self.fail(UpstreamFailed("malformed", "the app's answer is not valid HTTP/1.1"))
+            if was_in_head and not self._end_head(len(data)):
+                return
         if self.sink is None:
-            if self._buffered > MAX_BUFFERED:
-                self.transport.pause_reading()
-            self._wake()
-            return
-        self._buffered = 0
+            self._buffered += len(data)
+            if self._buffered > MAX_BUFFERED and not self.complete:
+                self.pause()
+            return self._wake()
         if self.parts:
-            parts, self.parts = self.parts, []
-            self.sink(parts)
+            self.sink(self.parts)
+            self.parts.clear()
         if self.complete:
             self._wake()
 
@@ -313,33 +322,28 @@ class Upstream(asyncio.Protocol):
         surplus = len(data) > self.remaining
         if surplus:
             data = data[: self.remaining]
-        self.on_body(data)
+        self.parts.append(data)
         self.remaining -= len(data)
         if not self.remaining:
             self.complete = True
             self.reusable = self.reusable and not surplus
 
-    def _parse(self, data: bytes) -> bool:
-        """Feed the parser, and say whether the headers are in."""
-        if self._parser is None:
-            self._parser = HttpResponseParser(self)
-        try:
-            self._parser.feed_data(data)
-        except HttpParserUpgrade as upgrade:
-            self.on_body(data[upgrade.args[0] :])
-        except HttpParserError:
-            self.fail(UpstreamFailed("malformed", "the app's answer is not valid HTTP/1.1"))
-            return self.complete
+    def _end_head(self, size: int) -> bool:
+        """The parser has had more of the head. Says whether that was all of it."""
         if not self.status:
-            self.head_bytes += len(data)
+            self.head_bytes += size
             if self.head_bytes > MAX_HEAD:
                 self.fail(UpstreamFailed("malformed", "the app's headers exceed 256 KiB"))
             return False
         if self._bodiless:
-            self._parser = None  # It would wait for the body that the headers describe.
-        elif self.length is not None and not self.complete:
-            self.remaining = self.length - self._buffered
-            self._parser = None
+            self.reusable = self.reusable and not self.parts
+            self.parts.clear()
+        elif self.complete or self.length is None:
+            return True
+        else:
+            self.remaining = self.length - sum(map(len, self.parts))
+        # The old one would wait for the body that the headers describe.
+        self._parser = HttpResponseParser(self)
         return True
 
     def _wake(self) -> None:
@@ -364,7 +368,6 @@ class Upstream(asyncio.Protocol):
             raise ValueError("too many trailers")
 
     def on_headers_complete(self) -> None:
-        assert self._parser is not None
         status = self._parser.get_status_code()
         if status < 200 and status != 101:
             if status == 103 and self._hinted < MAX_HINTS:
@@ -385,13 +388,6 @@ class Upstream(asyncio.Protocol):
         self.deadline = 0.0
         self.reusable = status != 101 and self._parser.should_keep_alive()
         self._bodiless = self.complete = status != 101 and (self._bodiless or status in (204, 304))
-
-    def on_body(self, body: bytes) -> None:
-        if self.complete:
-            self.reusable = False
-        elif body:
-            self.parts.append(body)
-            self._buffered += len(body)
 
     def on_message_complete(self) -> None:
         if self.status > 101:

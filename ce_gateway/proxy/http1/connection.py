@@ -1,49 +1,32 @@
-"""The client's connection. Everything that leans on aiohttp's internals is in this file."""
+"""Serves a client's requests in turn, and writes their answers. It uses aiohttp's internals."""
 
 import asyncio
 import re
 import socket
 import struct
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol, cast
+from typing import Protocol, cast
 
-from aiohttp import EMPTY_PAYLOAD, HttpVersion11, StreamReader, TCPConnector, web
-from aiohttp.abc import ResolveResult
+from aiohttp import HttpVersion11, web
 from aiohttp.helpers import rfc822_formatted_time
-from aiohttp.http import HttpRequestParser, RawRequestMessage, StreamWriter
-from aiohttp.http_exceptions import LineTooLong
-from aiohttp.http_parser import HttpRequestParserPy
-from aiohttp.web_protocol import MAX_MSG_QUEUE_SIZE, RequestPayloadError, _ErrInfo
-from multidict import CIMultiDict, CIMultiDictProxy
+from aiohttp.http import RawRequestMessage, StreamWriter
+from aiohttp.web_protocol import _ErrInfo
+from multidict import CIMultiDictProxy
 
 from ce_gateway.errors import REFUSAL, Refusal
 from ce_gateway.flow import Response
 from ce_gateway.proxy.headers import REQUEST_ID, Origin
+from ce_gateway.proxy.http1.receiver import IDLE_TIMEOUT, Receiver, malformed
 from ce_gateway.proxy.http1.splice import Splicer
-from ce_gateway.proxy.http1.trailers import TrailerReader
 from ce_gateway.proxy.sides import SENT, ClientSide, Route, Side
-from ce_gateway.routing.incoming import parser_cause, read_some
+from ce_gateway.routing.incoming import read_some
 from ce_gateway.runtime.buffers import Buffers
 from ce_gateway.runtime.ids import next_serial, request_id
 from ce_gateway.runtime.logs import current_request
 from ce_gateway.runtime.writes import Writes, close_soon
 
-MAX_LINE = 64 << 10
-MAX_HEADERS = 256
-MAX_HEAD = 256 << 10
-IDLE_TIMEOUT = 90
 LINGER_SECONDS = 10
-READ_BUFFER = 256 << 10
-_LIMITS: dict[str, Any] = {
-    "max_line_size": MAX_LINE,
-    "max_field_size": MAX_LINE,
-    "max_headers": MAX_HEADERS,
-    "auto_decompress": False,
-}
-_USUAL_STARTS = frozenset({b"GET ", b"POST", b"PUT ", b"HEAD"})
-_HTTP2_START = b"PRI "
-_OTHER_METHOD = re.compile(rb"(?!(?:GET|POST|PUT|HEAD|DELETE|PATCH|OPTIONS|PRI) )[A-Z_-]{1,32} /")
 
 
 #: Takes over a socket that speaks HTTP/2, given its peer's address, its scheme and its first bytes.
@@ -73,21 +56,13 @@ class _Request(web.BaseRequest):
         response.headers[REQUEST_ID] = request_id(side.serial)
 
 
-class Connection(web.RequestHandler):
-    """`side`, `message`, `body` and `reusable` are those of the request being served."""
+class Connection(Receiver):
+    """`side`, `message` and `reusable` are those of the request being served."""
 
     __slots__ = (
-        "_ahead",
-        "_head_bytes",
-        "_head_timer",
-        "_opening",
         "_stalled",
-        "_trailer_reader",
         "_unsent",
         "_wrapped",
-        "body",
-        "body_left",
-        "body_sink",
         "feeder",
         "ip",
         "message",
@@ -97,39 +72,21 @@ class Connection(web.RequestHandler):
         "server",
         "side",
         "task",
-        "trailers",
-        "tunnel",
     )
     message: RawRequestMessage
     side: ClientSide
     task: asyncio.Task[None]
 
     def __init__(self, server: Host) -> None:
-        super().__init__(
-            cast(web.Server, server),
-            loop=asyncio.get_running_loop(),
-            access_log=None,  # type: ignore[arg-type]
-            keepalive_timeout=IDLE_TIMEOUT,
-            read_bufsize=READ_BUFFER,
-            **_LIMITS,
-        )
+        super().__init__(cast(web.Server, server), server.header_timeout)
         self.server = server
-        self._head_timer: asyncio.TimerHandle | None = None
-        self._ahead = self._head_bytes = self.body_left = 0
         self._stalled = 0.0
         self._next_keepalive_close_time = self._loop.time() + IDLE_TIMEOUT
-        self._unsent = self._opening = b""
-        self._trailer_reader: TrailerReader | None = None
-        #: The last body that announced trailers, and those.
-        self.trailers: tuple[StreamReader, CIMultiDict[str]] | None = None
+        self._unsent = b""
         self._wrapped: web.BaseRequest | None = None
-        self.body: StreamReader = EMPTY_PAYLOAD
-        self.body_sink: Callable[[bytes], None] | None = None
         self.origin: Origin | None = None
         #: The side whose bytes are being written to this client. It pauses when we do.
         self.feeder: Side | None = None
-        #: Takes every byte from the client once a WebSocket is open.
-        self.tunnel: Callable[[bytes], None] | None = None
 
     async def start(self) -> None:
         """Serve requests in turn.
@@ -154,7 +111,7 @@ class Connection(web.RequestHandler):
                         self._resume_reading_if_drained()
                 self._wrapped = None
                 if isinstance(message, _ErrInfo):
-                    self._refuse_head(_malformed(message.exc))
+                    self.refuse_head(malformed(message.exc))
                     return
                 self.message = message if message.path[0] == "/" else _by_its_target(message)
                 # What follows a refused upgrade is not a request.
@@ -270,72 +227,12 @@ class Connection(web.RequestHandler):
         except (TimeoutError, Refusal):
             self.reusable = False
 
-    def divert_body(self, length: int, sink: Callable[[bytes], None]) -> bool:
-        """Pass the rest of a sized body to `sink` unparsed, and so uncopied, if none is queued."""
-        if self.body.is_eof() or self.body._buffer or self._reading_paused:
-            return False
-        self.body_left, self.body_sink = length - self.body.total_bytes, sink
-        self._parser = self._new_parser(HttpRequestParser)
-        return True
-
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         self.ip = str((self.peername or ("",))[0])
         self.scheme = "https" if self.ssl_context else "http"
         assert self._task_handler is not None
         self.task = self._task_handler
-
-    def connection_lost(self, exc: BaseException | None) -> None:
-        if self._head_timer is not None:
-            self._head_timer.cancel()
-        super().connection_lost(exc)
-
-    def data_received(self, data: bytes) -> None:
-        if self.tunnel is not None:
-            self.tunnel(data)
-            return
-        if self.body_left:
-            self._pass_body(data)
-            return
-        seen = self._request_count
-        newest = self._messages[-1][1] if self._messages else self.body
-        received = newest.total_bytes
-        awaiting_head = data and not self._messages and (self._waiter is not None or not seen)
-        if awaiting_head and data[:4] not in _USUAL_STARTS:
-            if not seen and self._head_bytes < len(_HTTP2_START) and self._hand_over(data):
-                return
-            if not self._head_bytes:
-                self._admit_any_method(data)
-        elif self._trailer_reader is not None and not self._trailer_reader.feed(data):
-            self._trailer_reader = None
-        try:
-            web.RequestHandler.data_received(self, data)
-        except IndexError:  # From yarl, for a target such as "http://[]@/".
-            if awaiting_head:
-                self._refuse_head(Refusal(400, "malformed request target", reason="bad_framing"))
-            self.force_close()
-            return
-        if self._request_count != seen:
-            self._head_bytes = 0
-            if self._head_timer is not None:
-                self._head_timer.cancel()
-                self._head_timer = None
-            if awaiting_head and self._messages[0][1] is not EMPTY_PAYLOAD:
-                self._watch_for_trailers(data)
-            if not awaiting_head and not self.body.is_eof():
-                message = self._messages[-1][0]
-                if isinstance(message, _ErrInfo):
-                    # aiohttp would leave the handler waiting for a body that cannot come.
-                    self.body.set_exception(RequestPayloadError(message.message))
-        elif newest.total_bytes != received:
-            self._head_bytes = 0
-        elif data and not self._upgraded:
-            self._watch_overhead(len(data), awaiting_head=bool(awaiting_head))
-        if not awaiting_head and self._messages:
-            # Requests that wait their turn get one head's worth of memory between them.
-            self._ahead += len(data)
-            if self._ahead > MAX_HEAD and not self._buffer_paused:
-                self._pause_reading_for_buffer()
 
     def fed_by(self, feeder: Side | None) -> None:
         self.feeder = feeder
@@ -357,14 +254,6 @@ class Connection(web.RequestHandler):
         if self._paused and self.transport is not None:
             await self._drain_helper()
 
-    def open_tunnel(self, receive: Callable[[bytes], None]) -> None:
-        """Hand over the connection, with any bytes that came right behind the handshake."""
-        early, self._message_tail = self._message_tail, b""
-        self.tunnel = receive
-        self._resume_reading_for_buffer()
-        if early:
-            receive(early)
-
     def force_close(self) -> None:
         self._flush()
         if self.transport is not None:
@@ -381,67 +270,10 @@ class Connection(web.RequestHandler):
             self.transport.abort()
         self.force_close()
 
-    def _pass_body(self, data: bytes) -> None:
-        ours, next_request = data[: self.body_left], data[self.body_left :]
-        self.body_left -= len(ours)
-        if self.body_sink is not None:
-            self.body_sink(ours)
-        if not self.body_left:
-            self.body_sink = None
-            self.body.feed_eof()
-            self.data_received(next_request)
-
-    def _hand_over(self, data: bytes) -> bool:
-        """HTTP/2 begins with the same bytes whether ALPN chose it or the client just knows."""
-        opening, transport = self._opening + data, self.transport
-        if not opening.startswith(_HTTP2_START) or transport is None:
-            self._opening = opening[: len(_HTTP2_START)]
-            return False
-        self.transport = None
-        self.connection_lost(None)
+    def become_http2(self, transport: asyncio.Transport, opening: bytes) -> None:
         self.server.adopt(transport, self.ip, self.scheme, opening)
-        return True
 
-    def _watch_for_trailers(self, data: bytes) -> None:
-        message, body = self._messages[0]
-        if not isinstance(message, _ErrInfo) and message.chunked and "Trailer" in message.headers:
-            reader = TrailerReader()
-            self.trailers = body, reader.fields
-            self._trailer_reader = reader if reader.feed(data.partition(b"\r\n\r\n")[2]) else None
-
-    def _admit_any_method(self, data: bytes) -> None:
-        # The C parser knows a fixed list of methods; the Python one takes any.
-        if _OTHER_METHOD.match(data) and not isinstance(self._parser, HttpRequestParserPy):
-            self._parser = self._new_parser(HttpRequestParserPy)
-
-    def _new_parser(self, kind: type[HttpRequestParser]) -> HttpRequestParser:
-        return kind(
-            self,
-            self._loop,
-            READ_BUFFER,
-            payload_exception=RequestPayloadError,
-            max_msg_queue_size=MAX_MSG_QUEUE_SIZE,
-            **_LIMITS,
-        )
-
-    def _watch_overhead(self, size: int, awaiting_head: bool) -> None:
-        """Bytes that made no request and no body: a head, trailers or a chunk's extension."""
-        self._head_bytes += size
-        if self._head_bytes > MAX_HEAD:
-            self._pause_reading_for_buffer()
-            self._close = True  # aiohttp parses no more.
-            error = _ErrInfo(431, LineTooLong(b"", MAX_HEAD), "the headers exceed 256 KiB")
-            if not self._messages and not self.body.is_eof():
-                self.body.set_exception(RequestPayloadError(error.message))
-            self._messages.append((error, EMPTY_PAYLOAD))
-            if self._waiter is not None and not self._waiter.done():
-                self._waiter.set_result(None)
-        elif awaiting_head and self._head_timer is None:
-            limit = self.server.header_timeout
-            late = Refusal(408, f"the headers took over {limit:g} s", reason="header_timeout")
-            self._head_timer = self._loop.call_later(limit, self._refuse_head, late)
-
-    def _refuse_head(self, refusal: Refusal) -> None:
+    def refuse_head(self, refusal: Refusal) -> None:
         self._flush()
         if self.transport is not None:
             current_request.set(serial := next_serial())
@@ -455,19 +287,6 @@ class Connection(web.RequestHandler):
             )
             self.transport.write(head.encode() + response.body)
             self.force_close()
-
-
-class ResolvingConnector(TCPConnector):
-    """Dials only what `resolve` gives. aiohttp does not ask its resolver about IP literals."""
-
-    def __init__(
-        self, resolve: Callable[[str, int], Awaitable[list[ResolveResult]]], **options: Any
-    ) -> None:
-        super().__init__(**options)
-        self.resolve = resolve
-
-    async def _resolve_host(self, host: str, port: int, traces: Any = None) -> list[ResolveResult]:
-        return await self.resolve(host, port)
 
 
 def _by_its_target(message: RawRequestMessage) -> RawRequestMessage:
@@ -484,11 +303,3 @@ def _is_plain(response: web.Response) -> bool:
     """Whether aiohttp would add nothing to it but a date and its framing."""
     changed = response.prepared or response._cookies or response.compression
     return not changed and "Content-Type" in response.headers
-
-
-def _malformed(error: BaseException) -> Refusal:
-    message = getattr(error, "message", "")
-    if isinstance(error, LineTooLong) or "Too many headers" in message:
-        text = f"a request has at most {MAX_HEADERS} headers, 64 KiB in a line and 256 KiB in all"
-        return Refusal(431, text, reason="headers_too_large")
-    return Refusal(400, f"malformed request: {parser_cause(message)}", reason="bad_framing")
