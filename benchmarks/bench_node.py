@@ -20,7 +20,7 @@ from ce_gateway.commands import run_async
 from ce_gateway.settings import Address
 from ce_gateway_node.identity import Identity, ensure_identity, receipt_message, signed_by
 from ce_gateway_node.ledger import records
-from ce_gateway_node.log.ordered import FileLog
+from ce_gateway_node.replication.file_log import FileLog
 
 TRANSFERS, CONNECTIONS = 10_000, 64
 SIZES = (10_000, 100_000)

@@ -7,11 +7,9 @@ import msgspec
 
 from ce_gateway import Refusal
 from ce_gateway.routing import parse_json, read_answer
+from ce_gateway_credits.values import Digits, Id, Signature
 
 T = TypeVar("T")
-Id = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}\Z")]
-Digits = Annotated[str, msgspec.Meta(pattern=r"^[0-9]{1,39}\Z")]
-
 PAGE = 500
 MAX_ANSWER_BYTES = 64 << 20
 _TIMEOUT = aiohttp.ClientTimeout(total=10)
@@ -71,7 +69,7 @@ class _Opened(msgspec.Struct):
 
 
 class _Signed(msgspec.Struct):
-    payer_sig: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{128}\Z")]
+    payer_sig: Signature
 
 
 class NodeClient:

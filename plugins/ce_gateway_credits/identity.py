@@ -1,7 +1,6 @@
 """Ed25519 identities, and the two messages that a payer signs."""
 
 import hashlib
-import os
 
 from nacl.bindings import crypto_sign, crypto_sign_open, crypto_sign_seed_keypair
 from nacl.exceptions import BadSignatureError
@@ -15,10 +14,6 @@ class Identity:
     def __init__(self, seed: bytes) -> None:
         self.seed = seed
         self.id, self._secret = crypto_sign_seed_keypair(seed)
-
-    @classmethod
-    def generate(cls) -> "Identity":
-        return cls(os.urandom(32))
 
     def sign(self, message: bytes) -> bytes:
         return crypto_sign(message, self._secret)[:64]

@@ -12,7 +12,7 @@ from ce_gateway.payments import record_receipt
 from ce_gateway.store import Transaction
 from ce_gateway_credits import tabs
 from ce_gateway_credits.client import Row
-from ce_gateway_credits.directory import Directory
+from ce_gateway_credits.ledger_view import LedgerView
 from ce_gateway_credits.tabs import Tab
 from ce_gateway_credits.wire import RAIL
 
@@ -30,9 +30,9 @@ class Payouts:
     A fork can be deeper still, so the receipt is kept for as long as its channel could be open.
     """
 
-    def __init__(self, gateway: Gateway, directory: Directory, confirmations: int) -> None:
+    def __init__(self, gateway: Gateway, ledger: LedgerView, confirmations: int) -> None:
         self._store = gateway.store
-        self._directory = directory
+        self._ledger = ledger
         self._confirmations = confirmations
         #: The height at which each channel was first missed.
         self._gone_since: dict[str, int] = {}
@@ -46,15 +46,13 @@ class Payouts:
 
     def expect(self, gone: list[Tab]) -> None:
         """Name every closing channel that is not listed now. One that comes back starts again."""
-        height, ids = self._directory.greatest_height, (tab.channel.channel_id for tab in gone)
+        height, ids = self._ledger.greatest_height, (tab.channel.channel_id for tab in gone)
         self._gone_since = {each: self._gone_since.get(each, height) for each in ids}
 
     async def revive(self) -> None:
         """Owe again on each channel that a fork has listed again after it paid."""
-        directory = self._directory
-        listed = {
-            id_: each for id_, each in directory.channels.items() if each.host == directory.host
-        }
+        ledger = self._ledger
+        listed = {id_: each for id_, each in ledger.channels.items() if each.host == ledger.host}
         self._examined &= listed.keys()
         if not (new := list(listed.keys() - self._examined)[:EXAMINED_AT_ONCE]):
             return
@@ -63,9 +61,9 @@ class Payouts:
             if listed[tab.channel.channel_id] != tab.channel:
                 continue
             # If its close still stands, someone has opened the same id again.
-            rows = await directory.node.transactions(directory.host, tab.height)
+            rows = await ledger.node.transactions(ledger.host, tab.height)
             if all(row.tx_id != tab.paid_by for row in rows):
-                tab.height = min(tab.height, directory.height)
+                tab.height = min(tab.height, ledger.height)
                 await self._store.transact(partial(_reopen, tab))
                 log.warning("credits: a fork undid the close of channel %s", tab.channel.channel_id)
         self._examined.update(new)
@@ -101,7 +99,7 @@ class Payouts:
 
     async def _closes(self, since: int, until: int) -> dict[int, list[Row]]:
         """By amount, oldest first. Amounts are gross, so the burn plays no part."""
-        rows = await self._directory.node.transactions(self._directory.host, since)
+        rows = await self._ledger.node.transactions(self._ledger.host, since)
         closes: dict[int, list[Row]] = {}
         for row in sorted(rows, key=lambda row: row.height):
             if (row.kind, row.direction) == ("ChannelClose", "in") and row.height <= until:
@@ -121,8 +119,8 @@ class Payouts:
         return False
 
     def _keep(self, tx: Transaction, tab: Tab) -> None:
-        blocks = min(max(tab.channel.expiry_height - self._directory.height, 0), 2**63)
-        seconds = min(blocks * self._directory.block_seconds + REMEMBER_PAYOUT, MAX_KEEP_RECEIPT)
+        blocks = min(max(tab.channel.expiry_height - self._ledger.height, 0), 2**63)
+        seconds = min(blocks * self._ledger.block_seconds + REMEMBER_PAYOUT, MAX_KEEP_RECEIPT)
         tx.put(f"{tabs.PAID}/{tab.channel.channel_id}", encode(tab), int(time.time() + seconds))
 
     def _write_off(self, tab: Tab, tx: Transaction) -> bool:
@@ -134,7 +132,7 @@ class Payouts:
         return dropped
 
     def _burnt(self, tab: Tab) -> int:
-        return tab.highest * self._directory.burn_bps // 10_000
+        return tab.highest * self._ledger.burn_bps // 10_000
 
     def _is_lost(self, tab: Tab, height: int) -> bool:
         # Before its expiry it cannot have been reclaimed: the node may just be catching up.

@@ -9,19 +9,19 @@ from ce_gateway.payments import Credit, Payment, Quote, Terms
 from ce_gateway.store import Transaction
 from ce_gateway_credits import tabs, wire
 from ce_gateway_credits.client import Channel
-from ce_gateway_credits.directory import Directory, unavailable
 from ce_gateway_credits.identity import receipt_message, verify
+from ce_gateway_credits.ledger_view import LedgerView, unavailable
 from ce_gateway_credits.settings import CreditSettings
 from ce_gateway_credits.values import CREDIT, MAX_AMOUNT
 from ce_gateway_credits.wire import RAIL, Receipt, refused
 
 
 class Rail:
-    def __init__(self, gateway: Gateway, settings: CreditSettings, directory: Directory) -> None:
+    def __init__(self, gateway: Gateway, settings: CreditSettings, ledger: LedgerView) -> None:
         assert gateway.orchestrator is not None
         gateway.orchestrator.withhold(*wire.HEADERS)
         self._store = gateway.store
-        self._directory = directory
+        self._ledger = ledger
         self._per_usd = settings.credits_per_usd * CREDIT
 
     @hookimpl
@@ -34,12 +34,12 @@ class Rail:
 
     @hookimpl
     async def advertise_price(self, price: Price) -> dict[str, object]:
-        await self._directory.require_collectable()
+        await self._ledger.require_collectable()
         return {RAIL: self._offer(self._units(price), price.unit)}
 
     @hookimpl
     async def payment_challenge(self, flow: Flow, quote: Quote) -> dict[str, object]:
-        await self._directory.require_collectable()
+        await self._ledger.require_collectable()
         terms = quote.issue(RAIL, self._units(quote.price))
         offer = self._offer(terms.price, terms.unit)
         offer |= {"manifest_id": terms.manifest_id, "payment_url": quote.payment_url(terms)}
@@ -52,28 +52,26 @@ class Rail:
 
     @hookimpl
     async def accept_payment(self, flow: Flow, quote: Quote) -> Payment | None:
-        headers, directory = flow.request.headers, self._directory
+        headers, ledger = flow.request.headers, self._ledger
         if (receipt := wire.read_receipt(headers)) is None:
             return None
         if manifest_id := headers.get(wire.MANIFEST) or (quote.session and quote.session.id):
             terms = quote.terms(RAIL, manifest_id)
         else:
             terms = quote.issue(RAIL, self._units(quote.price))
-        await directory.require_collectable()
+        await ledger.require_collectable()
         channel_id = receipt.channel.hex()
-        channel = directory.channels.get(channel_id)
+        channel = ledger.channels.get(channel_id)
         found = (channel, channel.payer) if channel else await self._look_up(channel_id)
         return self._verify(receipt, quote, terms, *found)
 
     def _verify(
         self, receipt: Receipt, quote: Quote, terms: Terms, channel: Channel | None, payer: str
     ) -> Payment:
-        directory, channel_id = self._directory, receipt.channel.hex()
-        if channel is not None and channel.host != directory.host:
+        ledger, channel_id = self._ledger, receipt.channel.hex()
+        if channel is not None and channel.host != ledger.host:
             raise refused(403, "foreign_channel", "the channel is for another host")
-        message = receipt_message(
-            receipt.channel, bytes.fromhex(directory.host), receipt.cumulative
-        )
+        message = receipt_message(receipt.channel, bytes.fromhex(ledger.host), receipt.cumulative)
         if not verify(bytes.fromhex(payer), message, receipt.signature):
             text = "the signature is not the channel's payer's, for this host and cumulative"
             raise refused(403, "bad_signature", text)
@@ -83,13 +81,13 @@ class Rail:
         # The core skips this for a paid call that was never served, so that call may be sent
         # again even if its fee was the channel's last.
         def spend(tx: Transaction) -> Credit:
-            if channel is not None and directory.near_expiry(channel):
+            if channel is not None and ledger.near_expiry(channel):
                 text = "the channel is too close to its expiry; open another"
                 raise refused(403, "channel_expiring", text)
             if channel is None or (tab := tabs.open_tab(tx, channel)) is None:
                 raise tabs.closed()
             credit = tabs.admit(tx, tab, receipt, terms)
-            tab.used_at, tab.height = time.time(), directory.height
+            tab.used_at, tab.height = time.time(), ledger.height
             tabs.save(tx, tab)
             if terms.unit != "fixed":
                 tx.put(f"{tabs.SESSIONS}/{terms.manifest_id}", channel_id.encode())
@@ -107,10 +105,10 @@ class Rail:
             ended = await self._store.get(f"{tabs.CLOSED}/{channel_id}")
             if ended is not None:
                 return None, payer
-        await self._directory.look_again()
-        if (channel := self._directory.channels.get(channel_id)) is not None:
+        await self._ledger.look_again()
+        if (channel := self._ledger.channels.get(channel_id)) is not None:
             return channel, channel.payer
-        if self._directory.fault is not None:
+        if self._ledger.fault is not None:
             raise unavailable()
         if payer is None:
             text = "the channel is not open; a new one must be in a block first"
@@ -118,24 +116,24 @@ class Rail:
         return None, payer
 
     async def _payer_of(self, channel_id: str) -> str | None:
-        if (channel := self._directory.channels.get(channel_id)) is not None:
+        if (channel := self._ledger.channels.get(channel_id)) is not None:
             return channel.payer
         return await self._store.transact(lambda tx: tabs.known_payer(tx, channel_id))
 
     async def _is_closed(self, channel_id: str) -> bool:
         """Lets a payer learn, before it signs, that a receipt would be wasted."""
-        channel = self._directory.channels.get(channel_id)
+        channel = self._ledger.channels.get(channel_id)
 
         def check(tx: Transaction) -> bool:
             if channel is not None:
-                return self._directory.near_expiry(channel) or not tabs.open_tab(tx, channel)
+                return self._ledger.near_expiry(channel) or not tabs.open_tab(tx, channel)
             tab = tabs.load(tx, channel_id)
             return tab.closing if tab else tx.get(f"{tabs.CLOSED}/{channel_id}") is not None
 
         return await self._store.transact(check)
 
     def _offer(self, price: int, unit: str) -> dict[str, object]:
-        return {"host": self._directory.host, "price": str(price), "unit": unit}
+        return {"host": self._ledger.host, "price": str(price), "unit": unit}
 
     def _units(self, price: Price, too_dear: int = 503) -> int:
         if (units := price.convert(self._per_usd)) > MAX_AMOUNT:

@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from ce_gateway.settings import Amount, BaseUrl, Interval, LocalPath, Section, read_text, written
 
 TOKEN_VARIABLE = "CE_API_TOKEN"
+TOKEN_FILE = "api.token"
 
 
 class CreditSettings(Section):

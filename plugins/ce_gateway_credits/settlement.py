@@ -12,7 +12,7 @@ from ce_gateway.gateway import Gateway
 from ce_gateway.store import Transaction
 from ce_gateway_credits import tabs
 from ce_gateway_credits.client import NodeError
-from ce_gateway_credits.directory import Directory
+from ce_gateway_credits.ledger_view import LedgerView
 from ce_gateway_credits.payouts import Payouts
 from ce_gateway_credits.settings import CreditSettings
 from ce_gateway_credits.tabs import Tab
@@ -30,15 +30,15 @@ SWEEP_AT_ONCE = 500
 
 
 class Settlement:
-    def __init__(self, gateway: Gateway, settings: CreditSettings, directory: Directory) -> None:
+    def __init__(self, gateway: Gateway, settings: CreditSettings, ledger: LedgerView) -> None:
         self._gateway = gateway
         self._store = gateway.store
-        self._directory = directory
+        self._ledger = ledger
         self._idle_timeout = settings.idle_timeout
         # Undecoded, because a tab changes with every payment and is read once a round.
         self._stored: dict[str, bytes] = {}
         self._submitted: dict[str, int] = {}
-        self._payouts = Payouts(gateway, directory, settings.confirmations)
+        self._payouts = Payouts(gateway, ledger, settings.confirmations)
         self._serving_since = self._swept_at = time.time()
         self._fault: str | None = None
         metrics = gateway.metrics
@@ -49,45 +49,45 @@ class Settlement:
         ).labels(RAIL)
         self._count = metrics.gauge("credit_channels", "Channels that owe us.", ("state",))
         metrics.on_scrape(self._report)
-        gateway.readiness("credits", lambda: directory.fault or directory.stall or self._fault)
+        gateway.readiness("credits", lambda: ledger.fault or ledger.stall or self._fault)
 
     @classmethod
     async def start(
-        cls, gateway: Gateway, settings: CreditSettings, directory: Directory
+        cls, gateway: Gateway, settings: CreditSettings, ledger: LedgerView
     ) -> "Settlement":
-        settlement = cls(gateway, settings, directory)
+        settlement = cls(gateway, settings, ledger)
         await gateway.store.watch(tabs.TABS, settlement._changed)
         return settlement
 
     @hookimpl
     async def settle(self) -> None:
-        directory = self._directory
-        if not directory.fresh or self._store.fault:
+        ledger = self._ledger
+        if not ledger.fresh or self._store.fault:
             # Nobody could pay, so nobody was idle.
             self._serving_since = time.time()
-            if directory.fresh:
+            if ledger.fresh:
                 await self._run(self._closes([tab for tab in self._tabs() if self._is_final(tab)]))
             return
-        with suppress(NodeError):  # The directory reports a node that is down.
+        with suppress(NodeError):  # The ledger's view reports a node that is down.
             await self._payouts.revive()
         if not self._stored or not await self._gateway.leads(RAIL):
             self._payouts.expect([])
-            self._fault = directory.close_fault = None
+            self._fault = ledger.close_fault = None
             return
         await self._stop_taking()
         closing = [tab for tab in self._tabs() if tab.closing]
-        listed = directory.channels
+        listed = ledger.channels
         gone = [tab for tab in closing if listed.get(tab.channel.channel_id) != tab.channel]
         self._payouts.expect(gone)
-        confirm = partial(self._payouts.confirm, gone, directory.height)
+        confirm = partial(self._payouts.confirm, gone, ledger.height)
         await self._run([*self._closes(closing), confirm])
 
     def _is_final(self, tab: Tab) -> bool:
         """Whether it can be closed with no write. Other replicas may still take its receipts."""
-        return tab.closing or (not self._store.shared and self._directory.near_expiry(tab.channel))
+        return tab.closing or (not self._store.shared and self._ledger.near_expiry(tab.channel))
 
     def _closes(self, closing: list[Tab]) -> list[Step]:
-        listed = self._directory.channels
+        listed = self._ledger.channels
         due = [tab for tab in closing if listed.get(tab.channel.channel_id) == tab.channel]
         due.sort(key=lambda tab: tab.channel.expiry_height)
         return [partial(self._submit, tab) for tab in due]
@@ -103,17 +103,17 @@ class Settlement:
                 if error.status is not None and error.status >= 500:
                     general = fault
                 if error.status == 401:
-                    self._directory.doubt_token()
+                    self._ledger.doubt_token()
                 if error.status in (None, 401):
                     break
         if fault and fault != self._fault:
             log.warning("credits: %s", fault)
-        self._fault, self._directory.close_fault = fault, general
+        self._fault, self._ledger.close_fault = fault, general
 
     def _tabs(self) -> list[Tab]:
         """Those that this node can close."""
         every = map(tabs.decode, self._stored.values())
-        return [tab for tab in every if tab.channel.host == self._directory.host]
+        return [tab for tab in every if tab.channel.host == self._ledger.host]
 
     async def _stop_taking(self) -> None:
         now = time.time()
@@ -138,7 +138,7 @@ class Settlement:
                 await self._store.transact(partial(mark, tab.channel.channel_id))
 
     def _must_close(self, tab: Tab) -> bool:
-        return tab.exhausted or self._directory.near_expiry(tab.channel)
+        return tab.exhausted or self._ledger.near_expiry(tab.channel)
 
     def _is_idle(self, tab: Tab, now: float) -> bool:
         return now - max(tab.used_at, self._serving_since) > self._idle_timeout
@@ -163,10 +163,10 @@ class Settlement:
         return busy
 
     async def _submit(self, tab: Tab) -> None:
-        channel_id, height = tab.channel.channel_id, self._directory.height
+        channel_id, height = tab.channel.channel_id, self._ledger.height
         last = self._submitted.get(channel_id)
         if last is None or not 0 <= height - last < RESUBMIT_BLOCKS:
-            await self._directory.node.close_channel(channel_id, tab.highest, tab.signature.hex())
+            await self._ledger.node.close_channel(channel_id, tab.highest, tab.signature.hex())
             if channel_id in self._stored:
                 self._submitted[channel_id] = height
 

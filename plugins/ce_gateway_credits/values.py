@@ -1,11 +1,18 @@
 """Ids, signatures and amounts as CE writes them in text. Each parser raises ValueError."""
 
 import binascii
+from typing import Annotated
+
+from msgspec import Meta
 
 #: Base units in one credit.
 CREDIT = 10**18
 #: Balances are signed 128-bit numbers.
 MAX_AMOUNT = (1 << 127) - 1
+
+Id = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
+Signature = Annotated[str, Meta(pattern=r"^[0-9a-f]{128}\Z")]
+Digits = Annotated[str, Meta(pattern=r"^[0-9]{1,39}\Z")]
 
 
 def parse_hex(text: str, size: int | None = None) -> bytes:

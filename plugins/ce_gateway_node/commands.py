@@ -189,7 +189,7 @@ def backup() -> None:
 def restore() -> None:
     """Type a key in. The node must be stopped, and a key that it had is kept beside the new one."""
     from ce_gateway_node.identity import KEY_FILE, Identity
-    from ce_gateway_node.log.archive import FILE
+    from ce_gateway_node.replication.database import FILE
 
     _require_terminal()
     # The gateway holds the lock on data_dir until this process ends.

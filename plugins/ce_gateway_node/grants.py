@@ -101,7 +101,7 @@ class Link:
         return next((name for name, holds in narrower.items() if not holds), None)
 
 
-Chain = list[tuple[Link, bytes]]
+SignedLinks = list[tuple[Link, bytes]]
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ def issue(identity: Identity, link: Link, parents: Sequence[tuple[Link, bytes]] 
     return sequence(chain, lambda each: each[0].encoded() + blob(each[1])).hex()
 
 
-def parse(token: str) -> Chain:
+def parse(token: str) -> SignedLinks:
     """Raises ValueError."""
     if len(token) > MAX_GRANT:
         raise ValueError(f"must be at most {MAX_GRANT} hex digits")

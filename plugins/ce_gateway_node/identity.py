@@ -6,10 +6,9 @@ from pathlib import Path
 from ce_gateway import ConfigError
 from ce_gateway.settings import read_text, write_secret
 from ce_gateway_credits import identity as raw
-from ce_gateway_credits.settings import TOKEN_VARIABLE
+from ce_gateway_credits.settings import TOKEN_FILE, TOKEN_VARIABLE
 
 KEY_FILE = Path("identity", "node.key")
-TOKEN_FILE = "api.token"
 
 
 class Identity:

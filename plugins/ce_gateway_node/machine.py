@@ -16,7 +16,7 @@ _CE_NAMES = {"darwin": "macos", "amd64": "x86_64", "arm64": "aarch64"}
 _GPU_FILES = ("/dev/nvidia0", "/proc/driver/nvidia/version")
 
 
-def listed(path: Path) -> list[str]:
+def read_lines(path: Path) -> list[str]:
     """The lines of an optional file, without `#` comments. Raises ValueError."""
     lines = read_text(path).splitlines() if path.exists() else []
     return [text for line in lines if (text := line.partition("#")[0].strip())]
@@ -33,7 +33,7 @@ class Machine:
     def measure(cls, settings: NodeSettings, data_dir: Path) -> Self:
         path = data_dir / "extra-capabilities"
         try:
-            extra = listed(path)
+            extra = read_lines(path)
         except ValueError as error:
             raise ConfigError(str(error)) from None
         if len(extra) > MAX_EXTRA_TAGS or any(len(tag) > 128 for tag in extra):

@@ -10,7 +10,7 @@ from pathlib import Path
 from ce_gateway_node import grants
 from ce_gateway_node.grants import Denied, Target, Use
 from ce_gateway_node.ledger import signals
-from ce_gateway_node.ledger.books import Fact
+from ce_gateway_node.ledger.facts import Fact
 from ce_gateway_node.ledger.records import (
     AnyBody,
     Capability,
@@ -21,10 +21,10 @@ from ce_gateway_node.ledger.records import (
     Unknown,
 )
 from ce_gateway_node.ledger.state import Job
-from ce_gateway_node.log import queries
-from ce_gateway_node.log.follower import Follower
-from ce_gateway_node.log.ordered import LogUnavailable
-from ce_gateway_node.machine import Machine, listed
+from ce_gateway_node.machine import Machine, read_lines
+from ce_gateway_node.replication import queries
+from ce_gateway_node.replication.follower import Follower
+from ce_gateway_node.replication.shared_log import LogUnavailable
 from ce_gateway_node.settings import NodeSettings, node_id
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ LISTED_CLOSED_JOBS = 1000
 def read_roots(settings: NodeSettings, data_dir: Path) -> set[str]:
     """Raises ValueError."""
     path = data_dir / "roots"
-    lines = listed(path)
+    lines = read_lines(path)
     try:
         return {*settings.roots, *(node_id(line.lower()) for line in lines)}
     except ValueError as error:
@@ -51,8 +51,8 @@ class Node:
         self.machine = machine
         self.identity = follower.identity
         self.id = follower.identity.id
-        self.state = follower.books.state
-        self.archive = follower.archive
+        self.state = follower.ledger.state
+        self.database = follower.database
         self.submit = follower.submit
         self.tunnel_url: str | None = None
         self._data_dir = data_dir
@@ -72,7 +72,7 @@ class Node:
     async def own_jobs(self) -> list[Job]:
         """As payer or host, oldest first. One that closes during the read is listed once."""
         own = {j.position: j for j in self.state.jobs.values() if self.id in (j.payer, j.host)}
-        closed = await self.archive.read(partial(queries.own_closed_jobs, LISTED_CLOSED_JOBS))
+        closed = await self.database.read(partial(queries.own_closed_jobs, LISTED_CLOSED_JOBS))
         own |= {job.position: job for job in closed}
         return [own[position] for position in sorted(own)]
 
@@ -106,7 +106,7 @@ class Node:
     ) -> Signal:
         proof = None
         if burn_tx is not None:
-            proof = await self.archive.read(partial(queries.burn_proof, self.id, burn_tx))
+            proof = await self.database.read(partial(queries.burn_proof, self.id, burn_tx))
             if proof is None:
                 raise Invalid(
                     "burn_tx_id_hex must name a confirmed transfer, reward, bid, settlement, "
@@ -141,7 +141,7 @@ class Node:
 
     async def _find(self, job_id: str) -> Job | None:
         job = self.state.jobs.get(job_id)
-        return job or await self.archive.read(partial(queries.closed_job, job_id))
+        return job or await self.database.read(partial(queries.closed_job, job_id))
 
     def _observe(self, entry: Entry, facts: list[Fact]) -> None:
         body = entry.record.body

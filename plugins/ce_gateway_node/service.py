@@ -2,7 +2,6 @@
 
 import logging
 import sqlite3
-from collections import Counter
 from functools import partial
 from pathlib import Path
 
@@ -11,11 +10,10 @@ from yarl import URL
 from ce_gateway import ConfigError
 from ce_gateway.forwarding import Purpose
 from ce_gateway.gateway import Gateway
-from ce_gateway.metrics import Series
 from ce_gateway.routing import Router
 from ce_gateway_node.api.access import Access
 from ce_gateway_node.api.jobs import JobsApi
-from ce_gateway_node.api.money import LedgerApi
+from ce_gateway_node.api.money import MoneyApi
 from ce_gateway_node.api.signals import SignalsApi
 from ce_gateway_node.api.streams import Streams
 from ce_gateway_node.hosting import tunnel
@@ -24,17 +22,19 @@ from ce_gateway_node.hosting.mesh import Mesh
 from ce_gateway_node.identity import api_token, ensure_identity
 from ce_gateway_node.ledger.records import Genesis, InsufficientFunds, Invalid, NetworkFull, Unknown
 from ce_gateway_node.ledger.rules import BlockFull
-from ce_gateway_node.ledger.state import Stage
-from ce_gateway_node.log.archive import FILE, Archive
-from ce_gateway_node.log.follower import Follower
-from ce_gateway_node.log.ordered import FileLog, Log, LogUnavailable
-from ce_gateway_node.log.sealer import seal_forever, stall
 from ce_gateway_node.machine import Machine
+from ce_gateway_node.monitoring import monitor
 from ce_gateway_node.node import Node, read_roots
+from ce_gateway_node.replication.database import FILE, NodeDatabase
+from ce_gateway_node.replication.file_log import FileLog
+from ce_gateway_node.replication.follower import Follower
+from ce_gateway_node.replication.sealer import seal_forever
+from ce_gateway_node.replication.shared_log import LogUnavailable, SharedLog
 from ce_gateway_node.settings import NodeSettings
 
 log = logging.getLogger(__name__)
 
+SAVE_SECONDS = 0.25
 _STATUSES: dict[type[Exception], int] = {
     Invalid: 400,
     InsufficientFunds: 402,
@@ -58,11 +58,11 @@ async def start(gateway: Gateway, settings: NodeSettings) -> None:
         "node", settings, Access(router, api_token(data_dir, identity), settings), router
     )
 
-    archive = await Archive.open(
+    database = await NodeDatabase.open(
         data_dir, identity.id, settings.keep_idempotency_keys, settings.keep_closed_jobs
     )
-    gateway.on_close(archive.close)
-    if archive.owner != identity.id:
+    gateway.on_close(database.close)
+    if database.owner != identity.id:
         raise ConfigError(
             f"{data_dir / FILE} was kept for another key; delete it, and the node will rebuild it"
         )
@@ -70,7 +70,7 @@ async def start(gateway: Gateway, settings: NodeSettings) -> None:
         await gateway.protect(engine.host, engine.port or 2375)
     shared = await _open_log(gateway, settings, data_dir)
     gateway.on_close(shared.close)
-    follower = Follower(shared, archive, identity, settings.log_timeout, gateway.metrics)
+    follower = Follower(shared, database, identity, settings.log_timeout, gateway.metrics)
     gateway.on_close(follower.close)
     try:
         await follower.join(Genesis(round(settings.block_interval * 1000), settings.burn_bps))
@@ -82,14 +82,15 @@ async def start(gateway: Gateway, settings: NodeSettings) -> None:
         await node.signal(machine.capabilities(len(node.hosted())))
     except (LogUnavailable, Invalid) as error:
         raise ConfigError(f"node.log: cannot join the network: {error}") from None
-    _watch(gateway, node, host)
+    gateway.every(SAVE_SECONDS, follower.save)
+    monitor(gateway, node, host)
     chain = node.state.chain
     log.info("node %s is at height %d of network %s", node.id, chain.height, chain.network[:16])
 
 
-async def _open_log(gateway: Gateway, settings: NodeSettings, data_dir: Path) -> Log:
+async def _open_log(gateway: Gateway, settings: NodeSettings, data_dir: Path) -> SharedLog:
     if kafka := settings.kafka():
-        from ce_gateway_node.log.kafka import KafkaLog
+        from ce_gateway_node.replication.kafka_log import KafkaLog
 
         await gateway.protect(*kafka[0].address)
         return await KafkaLog.open(*kafka)
@@ -112,7 +113,7 @@ def _require_same_rules(node: Node) -> None:
 
 def _serve(gateway: Gateway, node: Node, router: Router) -> Host:
     settings = node.settings
-    streams = Streams(node.archive, settings.keep_alive_interval, gateway.metrics)
+    streams = Streams(node.database, settings.keep_alive_interval, gateway.metrics)
     node.follower.observers.append(streams.observe)
     host = Host(node)
     mesh = Mesh(node, host)
@@ -128,7 +129,7 @@ def _serve(gateway: Gateway, node: Node, router: Router) -> Host:
 
     # First, or /transactions/stream would be taken for a node's transactions.
     SignalsApi(node, streams, router)
-    LedgerApi(node, router)
+    MoneyApi(node, router)
     JobsApi(node, host, mesh, tunnels, router)
 
     gateway.spawn(partial(seal_forever, node.follower))
@@ -137,38 +138,3 @@ def _serve(gateway: Gateway, node: Node, router: Router) -> Host:
     gateway.every(settings.announce_interval, node.announce, delay=True)
     gateway.every(1, mesh.withdraw_unanswered)
     return host
-
-
-def _watch(gateway: Gateway, node: Node, host: Host) -> None:
-    faults = node.follower.faults
-
-    async def save() -> None:
-        try:
-            await node.archive.save()
-            faults.pop("save", None)
-        except sqlite3.Error as error:
-            node.follower.note("save", LogUnavailable(f"cannot write {FILE}: {error}"))
-
-    gateway.every(0.25, save)
-    gateway.readiness("node", lambda: next(iter(faults.values()), None))
-    gateway.readiness(
-        "blocks", lambda: stall(node.state, node.follower.now_ms(), node.settings.max_stall)
-    )
-
-    def gauge(name: str, text: str) -> Series:
-        return gateway.metrics.gauge(f"node_{name}", text).labels()
-
-    height = gauge("height", "The tip's height.")
-    pending = gauge("pending_transactions", "Transactions in the open block.")
-    hosting = gauge("hosting", "Whether the node can run containers.")
-    jobs = gateway.metrics.gauge("node_jobs", "Open jobs, by this node's part.", ("part", "stage"))
-
-    def refresh() -> None:
-        height.value, pending.value = node.state.chain.height, node.state.chain.pending
-        hosting.value = int(host.fault is None)
-        for part in ("payer", "host"):
-            own = Counter(j.stage for j in node.state.jobs.values() if getattr(j, part) == node.id)
-            for stage in Stage:
-                jobs.labels(part, stage.value).value = own[stage]
-
-    gateway.metrics.on_scrape(refresh)

@@ -22,7 +22,7 @@ class CarelessNode:
         self.application.router.add_route("*", "/{path:.*}", self.handle)
 
     def open(self, credits, channel=None):
-        channel = channel or Channel(os.urandom(32).hex(), self.id, Identity.generate())
+        channel = channel or Channel(os.urandom(32).hex(), self.id, Identity(os.urandom(32)))
         self.channels[channel.id] = {
             "channel_id": channel.id,
             "payer": channel.key.id.hex(),

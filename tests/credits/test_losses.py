@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import os
 
 import pytest
 
@@ -24,7 +25,7 @@ async def test_whoever_reopens_a_channels_id_cannot_take_its_unserved_fee(carele
     await buried(node, seller, "confirmed")
     await seller.register(secret=down["heartbeat_secret"], **fields)
 
-    stranger = node.open(1, dataclasses.replace(channel, key=Identity.generate()))
+    stranger = node.open(1, dataclasses.replace(channel, key=Identity(os.urandom(32))))
     # A receipt on a new channel makes the gateway read the list again.
     assert (await seller.call(headers=node.open(5).receipt(1))).status == 200
     answer = await seller.call(runner_id="late", headers=stranger.receipt(1))

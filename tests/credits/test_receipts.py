@@ -1,6 +1,7 @@
 import asyncio
 import dataclasses
 import json
+import os
 import random
 from fractions import Fraction
 
@@ -60,7 +61,7 @@ async def test_a_bad_receipt_is_told_its_fault_and_never_reaches_the_app(market,
         (channel.receipt(1.5), (402, "underpaid")),
         (channel.receipt(0), (402, "underpaid")),
         (channel.receipt(11), (403, "over_capacity")),
-        (changed(channel, key=Identity.generate()).receipt(2), (403, "bad_signature")),
+        (changed(channel, key=Identity(os.urandom(32))).receipt(2), (403, "bad_signature")),
         (changed(channel, host=elsewhere.host).receipt(2), (403, "bad_signature")),
         (good | {"CE-Cumulative": str(3 * CREDIT)}, (403, "bad_signature")),
         (elsewhere.receipt(1), (403, "foreign_channel")),

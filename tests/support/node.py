@@ -13,7 +13,7 @@ import pytest
 
 from ce_gateway_node.identity import KEY_FILE, Identity, read_identity
 from ce_gateway_node.ledger import records
-from ce_gateway_node.log.ordered import MIGRATIONS
+from ce_gateway_node.replication.file_log import MIGRATIONS
 from tests.support.waiting import eventually
 
 CREDIT = 10**18

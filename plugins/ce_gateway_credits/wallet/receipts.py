@@ -11,7 +11,7 @@ import msgspec
 
 from ce_gateway.money import Unit, Units
 from ce_gateway_credits import wire
-from ce_gateway_credits.client import Digits, Id
+from ce_gateway_credits.values import Digits, Id
 from ce_gateway_credits.wallet.channels import Channels, OwnChannel, asking_node
 from ce_gateway_payer.wallet import Answer, Listed, Proof, Purchase, Seller, Unsuitable, Wallet
 

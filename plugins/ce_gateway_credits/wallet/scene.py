@@ -4,6 +4,7 @@ import asyncio
 
 from ce_gateway.demo import Stage
 from ce_gateway_credits.client import NodeClient
+from ce_gateway_credits.settings import TOKEN_FILE
 from ce_gateway_credits.wallet.kind import CREDITS
 from ce_gateway_payer.scenes import LOCAL, priced, use_through_pay
 
@@ -12,10 +13,10 @@ async def paid_in_credits(stage: Stage) -> None:
     """A plain client pays in CE credits, through `ce-gateway pay` (private network)"""
     section = {**LOCAL, "log": str(stage.folder / "network.sqlite"), "block_interval": "250ms"}
     buyer, host = [await stage.gateway({"node": section}) for _ in range(2)]
-    token = (buyer.data_dir / "api.token").read_text()
+    token = (buyer.data_dir / TOKEN_FILE).read_text()
     credits = {
         "node_url": host.urls["node"],
-        "node_token_file": str(host.data_dir / "api.token"),
+        "node_token_file": str(host.data_dir / TOKEN_FILE),
         "credits_per_usd": "100",
         "idle_timeout": "3s",
         "poll_interval": "250ms",

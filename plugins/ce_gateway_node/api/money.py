@@ -10,8 +10,8 @@ from ce_gateway_node.api import fields
 from ce_gateway_node.api.fields import Amount, amount, hex_id
 from ce_gateway_node.identity import receipt_message
 from ce_gateway_node.ledger import records as r
-from ce_gateway_node.log import queries
 from ce_gateway_node.node import Node
+from ce_gateway_node.replication import queries
 
 DEFAULT_PAGE, MAX_PAGE = 100, 500
 
@@ -55,7 +55,7 @@ async def submitted(node: Node, request: web.BaseRequest, body: r.AnyBody) -> we
     return json_response({"status": "submitted"}, 202)
 
 
-class LedgerApi:
+class MoneyApi:
     def __init__(self, node: Node, router: Router) -> None:
         self._node = node
         router.add("POST", "/transfer", self.transfer)
@@ -104,14 +104,14 @@ class LedgerApi:
 
     async def history(self, request: web.BaseRequest, node_id: str) -> web.Response:
         query = partial(queries.standing, hex_id("node_id", node_id), self._node.state.chain.height)
-        return json_response(await self._node.archive.read(query))
+        return json_response(await self._node.database.read(query))
 
     async def transactions(self, request: web.BaseRequest, node_id: str) -> web.Response:
         tip = self._node.state.chain.height
         limit = min(max(fields.query_number(request, "limit", DEFAULT_PAGE), 1), MAX_PAGE)
         highest = min(fields.query_number(request, "before", tip + 1) - 1, tip)
         query = partial(queries.page, hex_id("node_id", node_id), highest, limit)
-        return json_response(await self._node.archive.read(query))
+        return json_response(await self._node.database.read(query))
 
     async def list_channels(self, request: web.BaseRequest) -> web.Response:
         state = self._node.state

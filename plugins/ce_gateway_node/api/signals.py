@@ -13,8 +13,8 @@ from ce_gateway_node.api.fields import field, hex_id
 from ce_gateway_node.api.streams import Streams
 from ce_gateway_node.ledger.records import MAX_PAYLOAD, Capabilities
 from ce_gateway_node.ledger.signals import signal_id
-from ce_gateway_node.log import queries
 from ce_gateway_node.node import Node
+from ce_gateway_node.replication import queries
 
 LISTED_SIGNALS = 100
 
@@ -54,7 +54,7 @@ class SignalsApi:
         )
 
     async def list_signals(self, request: web.BaseRequest) -> web.Response:
-        signals = await self._node.archive.read(partial(queries.last_signals, LISTED_SIGNALS))
+        signals = await self._node.database.read(partial(queries.last_signals, LISTED_SIGNALS))
         return json_response([Raw(each) for each in signals])
 
     async def send_signal(self, request: web.BaseRequest) -> web.Response:

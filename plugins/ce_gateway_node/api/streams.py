@@ -13,10 +13,10 @@ from msgspec.structs import astuple
 
 from ce_gateway import Refusal
 from ce_gateway.metrics import Metrics
-from ce_gateway_node.ledger.books import Block, Fact, Transaction
+from ce_gateway_node.ledger.facts import Block, Fact, Transaction
 from ce_gateway_node.ledger.records import Entry, Signal
 from ce_gateway_node.ledger.signals import rendered
-from ce_gateway_node.log.archive import Archive
+from ce_gateway_node.replication.database import NodeDatabase
 
 MAX_SUBSCRIBERS = 1024
 MAX_BACKLOG = 1 << 20
@@ -55,8 +55,8 @@ class _Subscriber:
 
 
 class Streams:
-    def __init__(self, archive: Archive, keep_alive: float, metrics: Metrics) -> None:
-        self._archive = archive
+    def __init__(self, database: NodeDatabase, keep_alive: float, metrics: Metrics) -> None:
+        self._database = database
         self._keep_alive = keep_alive
         self._subscribers: dict[str, set[_Subscriber]] = {name: set() for name in _SOURCES}
         self._open = metrics.gauge("node_stream_subscribers", "Open streams.", ("stream",))
@@ -77,7 +77,7 @@ class Streams:
     async def serve(
         self, name: str, request: web.BaseRequest, headers: Mapping[str, str]
     ) -> web.StreamResponse:
-        seen, now = request.headers.get("Last-Event-ID", "").strip(), self._archive.position
+        seen, now = request.headers.get("Last-Event-ID", "").strip(), self._database.position
         if not re.fullmatch(r"[0-9]{0,18}", seen):
             raise Refusal(400, "Last-Event-ID must be the id of an event", reason="bad_field")
         if sum(map(len, self._subscribers.values())) >= MAX_SUBSCRIBERS:
@@ -114,7 +114,7 @@ class Streams:
         def read(db: Connection) -> list[tuple[int, bytes]]:
             return [(at, render(*row)) for at, *row in db.execute(query, (after, until))]
 
-        return await self._archive.read(read)
+        return await self._database.read(read)
 
     def _publish(self, name: str, at: int, render: Callable[..., bytes], *values: Any) -> None:
         subscribers = self._subscribers[name]

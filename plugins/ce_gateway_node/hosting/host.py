@@ -9,9 +9,9 @@ from contextlib import suppress
 from ce_gateway import Refusal
 from ce_gateway_node.grants import Denied, Use
 from ce_gateway_node.hosting.engine import Engine, EngineDown, EngineRefused
-from ce_gateway_node.hosting.run import NOT_HOSTING, Run
+from ce_gateway_node.hosting.job_run import NOT_HOSTING, JobRun
 from ce_gateway_node.ledger import jobs
-from ce_gateway_node.ledger.books import Fact
+from ce_gateway_node.ledger.facts import Fact
 from ce_gateway_node.ledger.records import Entry, JobBid, JobClaim, JobEnd
 from ce_gateway_node.ledger.state import Job, Stage
 from ce_gateway_node.node import Node
@@ -30,7 +30,7 @@ class Host:
             self._engine = Engine(settings.engine, node.id, network, settings.pull_images)
         #: Why it takes no jobs.
         self.fault: str | None = "starting" if settings.host_jobs else NOT_HOSTING
-        self._runs: dict[str, Run] = {}
+        self._runs: dict[str, JobRun] = {}
         self._woken = asyncio.Event()
         node.follower.observers.append(self._observe)
 
@@ -141,18 +141,18 @@ class Host:
                 return str(denial)
         if self.fault:
             return self.fault
-        if jobs.expired(node.follower.books, job):
+        if jobs.expired(node.follower.ledger, job):
             return "the bid has expired"
         if work.cpu_cores > cores or work.mem_mb > memory:
             return f"the host has room for {cores} cores and {memory} MiB"
         return None
 
-    def _adopt(self, job: Job) -> Run:
+    def _adopt(self, job: Job) -> JobRun:
         def finished(_: object) -> None:
             del self._runs[job.id]
             self._woken.set()
 
         if job.id not in self._runs:
-            run = self._runs[job.id] = Run(self._node, self._engine, job)
+            run = self._runs[job.id] = JobRun(self._node, self._engine, job)
             run.task.add_done_callback(finished)
         return self._runs[job.id]

@@ -6,7 +6,7 @@ from contextlib import suppress
 from ce_gateway import Refusal
 from ce_gateway_node.grants import Denied, Use
 from ce_gateway_node.hosting.host import Host
-from ce_gateway_node.ledger.books import Fact
+from ce_gateway_node.ledger.facts import Fact
 from ce_gateway_node.ledger.records import (
     Attempt,
     Entry,
@@ -16,8 +16,8 @@ from ce_gateway_node.ledger.records import (
     Kill,
     KillReply,
 )
-from ce_gateway_node.log.ordered import LogUnavailable
 from ce_gateway_node.node import Node
+from ce_gateway_node.replication.shared_log import LogUnavailable
 
 MAX_KILLS = 256
 

@@ -20,9 +20,10 @@ from nacl.public import Box, PrivateKey, PublicKey
 from ce_gateway import Refusal
 from ce_gateway.routing import parse_json
 from ce_gateway.settings import base_url
+from ce_gateway_credits.values import Id, Signature
 from ce_gateway_node.grants import Denied, Use
 from ce_gateway_node.identity import signed_by
-from ce_gateway_node.ledger.records import Id, Signature, Token, Unknown
+from ce_gateway_node.ledger.records import Token, Unknown
 from ce_gateway_node.node import Node
 
 log = logging.getLogger(__name__)

@@ -8,6 +8,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
+from ce_gateway_credits.values import Id, Signature
 from ce_gateway_node.identity import Identity, signed_by
 
 FORMAT = b"\x01"
@@ -20,8 +21,6 @@ MAX_DIGITS = 600
 NO_NETWORK = "00" * 32
 _DOMAIN = b"ce-gateway-log-v1"
 
-Id = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
-Signature = Annotated[str, Meta(pattern=r"^[0-9a-f]{128}\Z")]
 Count = Annotated[int, Meta(ge=0)]
 U32 = Annotated[int, Meta(ge=0, lt=1 << 32)]
 Note = Annotated[str, Meta(max_length=512)]

@@ -7,9 +7,9 @@ from msgspec.structs import asdict, replace
 
 from ce_gateway_credits.bincode import blob, option, sequence, text, uint
 from ce_gateway_node.identity import Identity, signed_by
-from ce_gateway_node.ledger.books import Books, Effect
+from ce_gateway_node.ledger.ledger import Effect, Ledger
 from ce_gateway_node.ledger.records import BurnProof, Entry, Invalid, Signal
-from ce_gateway_node.ledger.state import Peer, Table
+from ce_gateway_node.ledger.state import Peer, TrackedRows
 
 MAX_ATLAS = 1024
 
@@ -54,8 +54,8 @@ def rendered(sender: str, signal: Signal) -> bytes:
     )
 
 
-def receive(books: Books, entry: Entry, signal: Signal) -> Effect:
-    sender, peers = entry.record.signer, books.state.peers
+def receive(ledger: Ledger, entry: Entry, signal: Signal) -> Effect:
+    sender, peers = entry.record.signer, ledger.state.peers
     if not peers.view(sender).next_signal <= signal.nonce < 1 << 64:
         raise Invalid("the signal's nonce is spent")
     if signal.payload and signal.proof is None:
@@ -79,7 +79,7 @@ def receive(books: Books, entry: Entry, signal: Signal) -> Effect:
     return effect
 
 
-def _make_room(peers: Table[Peer]) -> None:
+def _make_room(peers: TrackedRows[Peer]) -> None:
     """A full atlas forgets its stalest entry, since a refusal would keep new nodes out for good."""
     listed = [(peer.seen_ms, id_) for id_, peer in peers.items() if peer.seen_ms]
     if len(listed) >= MAX_ATLAS:

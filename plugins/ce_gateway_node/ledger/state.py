@@ -11,7 +11,7 @@ from ce_gateway_node.ledger.records import Workload
 V = TypeVar("V")
 
 
-class Table(dict[str, V], Generic[V]):
+class TrackedRows(dict[str, V], Generic[V]):
     """A dict that remembers which rows were given out for change, so that only those are saved."""
 
     def __init__(self, row: type[V]) -> None:
@@ -135,17 +135,17 @@ class Peer(Struct):
 class NetworkState:
     def __init__(self, chain: Chain) -> None:
         self.chain = chain
-        self.accounts = Table(Account)
-        self.standings = Table(Standing)
-        self.jobs = Table(Job)
-        self.channels = Table(Channel)
+        self.accounts = TrackedRows(Account)
+        self.standings = TrackedRows(Standing)
+        self.jobs = TrackedRows(Job)
+        self.channels = TrackedRows(Channel)
         #: Channels that end in the open block.
-        self.ending = Table(Channel)
+        self.ending = TrackedRows(Channel)
         #: The height at which each unbonding node's bond is freed.
-        self.unbonding = Table(int)
+        self.unbonding = TrackedRows(int)
         #: By "issuer:nonce".
-        self.revoked = Table(bool)
-        self.peers = Table(Peer)
+        self.revoked = TrackedRows(bool)
+        self.peers = TrackedRows(Peer)
 
-    def tables(self) -> Iterator[tuple[str, Table[Any]]]:
-        return ((name, each) for name, each in vars(self).items() if isinstance(each, Table))
+    def tables(self) -> Iterator[tuple[str, TrackedRows[Any]]]:
+        return ((name, each) for name, each in vars(self).items() if isinstance(each, TrackedRows))

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from ce_gateway_node.log import queries
+from ce_gateway_node.replication import queries
 from tests.support.node import CREDIT, StillNetwork
 
 NOBODY = "ab" * 32

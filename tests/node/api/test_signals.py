@@ -5,7 +5,7 @@ import time
 
 from ce_gateway_node.identity import Identity
 from ce_gateway_node.ledger import records, signals
-from ce_gateway_node.log.ordered import FileLog
+from ce_gateway_node.replication.file_log import FileLog
 from tests.support.node import CREDIT
 from tests.support.orchestrator import metric
 from tests.support.waiting import eventually

@@ -10,10 +10,11 @@ import pytest
 from ce_gateway_node.identity import Identity, receipt_message, settlement_message
 from ce_gateway_node.ledger import records as r
 from ce_gateway_node.ledger import rules
-from ce_gateway_node.ledger.books import Books, Transaction
+from ce_gateway_node.ledger.facts import Transaction
+from ce_gateway_node.ledger.ledger import Ledger
 from ce_gateway_node.ledger.state import Peer
-from ce_gateway_node.log import sealer
-from ce_gateway_node.log.archive import Archive
+from ce_gateway_node.replication import sealer
+from ce_gateway_node.replication.database import NodeDatabase
 
 KEYS = {key.id: key for key in (Identity(bytes([n]) * 32) for n in range(4))}
 IDS = list(KEYS)
@@ -22,7 +23,7 @@ WORK = r.Workload(image="a", cpu_cores=1, mem_mb=8, duration_secs=5)
 
 def founded(burn_bps=100):
     genesis = r.Record(IDS[0], 1, r.Genesis(1000, burn_bps))
-    return Books(rules.founded(r.Entry("00" * 32, 0, 0, genesis)))
+    return Ledger(rules.founded(r.Entry("00" * 32, 0, 0, genesis)))
 
 
 def snapshot(state):
@@ -101,25 +102,25 @@ async def test_random_histories_keep_every_sum_and_replay_alike(seed, tmp_path, 
     monkeypatch.setattr("ce_gateway_node.ledger.jobs.EXPIRY_BLOCKS", 30)
     monkeypatch.setattr(rules, "UNBOND_BLOCKS", 3)
     chance, burn = random.Random(seed), [100, 8000, 10_000][seed % 3]
-    books, entries, now, drawn, limits = founded(burn), [], 0, Counter(), {}
+    ledger, entries, now, drawn, limits = founded(burn), [], 0, Counter(), {}
     for position in range(1, 2500):
         now += chance.randrange(400)
-        signer, body = plausible(chance, books.state, now)
+        signer, body = plausible(chance, ledger.state, now)
         record = r.Record(signer, position, body)
         # A copy of an old record, or its content under a new nonce.
         if (again := chance.random()) < 0.1 and entries:
             record = chance.choice(entries[-40:]).record
             record = r.Record(record.signer, position, record.body) if again < 0.07 else record
         entries.append(entry := r.Entry(f"{position:064x}", position, now, record))
-        before, seen = money(books.state), len(books.facts)
+        before, seen = money(ledger.state), len(ledger.facts)
         try:
-            rules.apply(books, entry)
+            rules.apply(ledger, entry)
         except r.Invalid:
-            assert (money(books.state), len(books.facts)) == (before, seen)
+            assert (money(ledger.state), len(ledger.facts)) == (before, seen)
             continue
         assert record.nonce == position
-        require_sound(books.state)
-        for fact in (fact for fact in books.facts[seen:] if isinstance(fact, Transaction)):
+        require_sound(ledger.state)
+        for fact in (fact for fact in ledger.facts[seen:] if isinstance(fact, Transaction)):
             if fact.kind in ("JobBid", "ChannelOpen"):
                 limits[fact.id] = fact.amount
             elif lock := getattr(record.body, "job", getattr(record.body, "channel", None)):
@@ -127,43 +128,43 @@ async def test_random_histories_keep_every_sum_and_replay_alike(seed, tmp_path, 
                 assert drawn[lock] <= (
                     limits[lock] if fact.kind == "Heartbeat" else limits.pop(lock)
                 )
-    kinds = {fact.kind for fact in books.facts if isinstance(fact, Transaction)}
+    kinds = {fact.kind for fact in ledger.facts if isinstance(fact, Transaction)}
     assert len(kinds) == 11, kinds
 
     # Again, through the database: saved, closed and loaded at random points.
-    archive = await Archive.open(tmp_path, IDS[0], 86400, 86400)
-    archive.state = founded(burn).state
+    database = await NodeDatabase.open(tmp_path, IDS[0], 86400, 86400)
+    database.state = founded(burn).state
     for entry in entries:
         with contextlib.suppress(r.Invalid):
-            rules.apply(Books(archive.state), entry)
-        archive.position = entry.position
+            rules.apply(Ledger(database.state), entry)
+        database.position = entry.position
         if chance.random() < 0.004:
-            await archive.close()
-            archive = await Archive.open(tmp_path, IDS[0], 86400, 86400)
-    await archive.close()
-    assert snapshot(archive.state) == snapshot(books.state)
+            await database.close()
+            database = await NodeDatabase.open(tmp_path, IDS[0], 86400, 86400)
+    await database.close()
+    assert snapshot(database.state) == snapshot(ledger.state)
 
 
-def seal(books, signer, slot, time_ms):
-    nonce = books.state.accounts.view(signer).nonce + 1
-    rules.apply(books, r.Entry("11" * 32, 1, time_ms, r.Record(signer, nonce, r.Seal(slot))))
+def seal(ledger, signer, slot, time_ms):
+    nonce = ledger.state.accounts.view(signer).nonce + 1
+    rules.apply(ledger, r.Entry("11" * 32, 1, time_ms, r.Record(signer, nonce, r.Seal(slot))))
 
 
 def test_only_the_first_seal_appended_in_its_slot_earns_the_reward():
-    books = founded()
-    seal(books, IDS[0], 5, 5999)
+    ledger = founded()
+    seal(ledger, IDS[0], 5, 5999)
     for slot, time_ms in [(5, 5999), (6, 5999), (6, 7000), (4, 4000)]:
         with pytest.raises(r.Invalid):
-            seal(books, IDS[1], slot, time_ms)
-    assert (books.state.chain.height, books.state.chain.emitted) == (1, 1000 * 10**18)
+            seal(ledger, IDS[1], slot, time_ms)
+    assert (ledger.state.chain.height, ledger.state.chain.emitted) == (1, 1000 * 10**18)
 
 
 def test_the_reward_halves_every_210000_blocks():
-    books = founded()
-    books.state.chain.height = 209_998
-    seal(books, IDS[0], 1, 1000)
-    seal(books, IDS[1], 2, 2000)
-    assert [books.state.accounts[id_].balance // 10**18 for id_ in IDS[:2]] == [1000, 500]
+    ledger = founded()
+    ledger.state.chain.height = 209_998
+    seal(ledger, IDS[0], 1, 1000)
+    seal(ledger, IDS[1], 2, 2000)
+    assert [ledger.state.accounts[id_].balance // 10**18 for id_ in IDS[:2]] == [1000, 500]
 
 
 def test_live_nodes_take_turns_and_a_silent_one_loses_its_own():
@@ -178,8 +179,8 @@ def test_live_nodes_take_turns_and_a_silent_one_loses_its_own():
 
 
 def test_a_host_cannot_bill_ahead_of_the_logs_clock():
-    books, (payer, host) = founded(), IDS[:2]
-    seal(books, payer, 0, 0)
+    ledger, (payer, host) = founded(), IDS[:2]
+    seal(ledger, payer, 0, 0)
     job = "22" * 32
     steps = [
         (payer, r.JobBid(WORK, 500, host), 0),
@@ -188,20 +189,20 @@ def test_a_host_cannot_bill_ahead_of_the_logs_clock():
         (host, r.Heartbeat(job, 5000), 3000),
     ]
     for nonce, (signer, body, time_ms) in enumerate(steps, 2):
-        rules.apply(books, r.Entry(job, nonce, time_ms, r.Record(signer, nonce, body)))
-    assert (books.state.jobs[job].paid, books.state.accounts[host].balance) == (200, 198)
+        rules.apply(ledger, r.Entry(job, nonce, time_ms, r.Record(signer, nonce, body)))
+    assert (ledger.state.jobs[job].paid, ledger.state.accounts[host].balance) == (200, 198)
 
 
 def test_a_full_block_refuses_transactions_and_still_seals(monkeypatch):
     monkeypatch.setattr(rules, "MAX_BLOCK_TRANSACTIONS", 3)
-    books = founded()
-    seal(books, IDS[0], 0, 0)
+    ledger = founded()
+    seal(ledger, IDS[0], 0, 0)
     entries = [
         r.Entry("33" * 32, n, 0, r.Record(IDS[0], n, r.Transfer(IDS[1], 1))) for n in (2, 3, 4)
     ]
-    rules.apply(books, entries[0])
-    rules.apply(books, entries[1])
+    rules.apply(ledger, entries[0])
+    rules.apply(ledger, entries[1])
     with pytest.raises(rules.BlockFull):
-        rules.apply(books, entries[2])
-    seal(books, IDS[0], 1, 1000)
-    assert books.facts[-1].tx_count == 3
+        rules.apply(ledger, entries[2])
+    seal(ledger, IDS[0], 1, 1000)
+    assert ledger.facts[-1].tx_count == 3

@@ -4,7 +4,7 @@ import os
 import tracemalloc
 
 from ce_gateway_node.identity import Identity
-from ce_gateway_node.ledger import books, channels, records, signals
+from ce_gateway_node.ledger import channels, ledger, records, signals
 
 SIZES = {"image": "a", "cpu_cores": 1, "mem_mb": 8, "duration_secs": 1}
 LARGE = SIZES | {"cmd": ["x" * 100_000] * 5}
@@ -26,7 +26,7 @@ async def test_a_nodes_open_bids_stop_at_32_mib_across_a_restart_until_one_ends(
 
 
 async def test_new_keys_get_no_more_room_for_bids_than_the_network_has(still, payer, monkeypatch):
-    monkeypatch.setattr(books, "MAX_BID_BYTES", 1 << 20)
+    monkeypatch.setattr(ledger, "MAX_BID_BYTES", 1 << 20)
     keys = [Identity(os.urandom(32)) for _ in range(3)]
     free = records.JobBid(records.Workload(**LARGE), 0, NOBODY)
     still.append(*(bids := [still.record(free, key) for key in keys]))
@@ -52,7 +52,7 @@ def test_no_shape_of_bid_takes_much_more_memory_than_it_counts_for():
             held, (size, _) = records.parsed(data).body, tracemalloc.get_traced_memory()
         finally:
             tracemalloc.stop()
-        assert size < 2 * books.footprint(held.workload, None)
+        assert size < 2 * ledger.footprint(held.workload, None)
 
 
 async def test_listing_refused_deployments_does_not_load_their_commands(still, peer):

@@ -8,8 +8,8 @@ from ce_gateway_node.hosting.engine import Engine, EngineDown, EngineRefused
 from ce_gateway_node.ledger.records import Heartbeat, Invalid, JobEnd, JobStart
 from ce_gateway_node.ledger.rules import BlockFull
 from ce_gateway_node.ledger.state import Job, Stage
-from ce_gateway_node.log.ordered import LogUnavailable
 from ce_gateway_node.node import Node
+from ce_gateway_node.replication.shared_log import LogUnavailable
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ NOT_HOSTING = "this node hosts no jobs: node.host_jobs is false"
 START_GRACE_MS = 5000
 
 
-class Run:
+class JobRun:
     def __init__(self, node: Node, engine: Engine | None, job: Job) -> None:
         self._node = node
         self._job = job

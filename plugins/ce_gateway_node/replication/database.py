@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from ce_gateway.database import Database
 from ce_gateway.routing import shielded
-from ce_gateway_node.ledger.books import Block, Fact, Transaction
+from ce_gateway_node.ledger.facts import Block, Fact, Transaction
 from ce_gateway_node.ledger.records import Attempt
 from ce_gateway_node.ledger.state import Chain, Job, NetworkState
 
@@ -75,9 +75,9 @@ _OLD_JOBS = "DELETE FROM closed_jobs WHERE height < ?"
 _Writes = dict[str, list[tuple[Any, ...]]]
 
 
-class Archive:
-    def __init__(self, database: Database, node: str, lifetimes: dict[str, float]) -> None:
-        self._database = database
+class NodeDatabase:
+    def __init__(self, sqlite: Database, node: str, lifetimes: dict[str, float]) -> None:
+        self._sqlite = sqlite
         self._lifetimes = lifetimes
         self._node = node
         self._writes: _Writes = {}
@@ -94,9 +94,9 @@ class Archive:
     async def open(cls, folder: Path, node: str, keep_attempts: float, keep_jobs: float) -> Self:
         """Idempotency keys and closed jobs are kept for so many seconds' worth of blocks."""
         lifetimes = {_OLD_ATTEMPTS: keep_attempts, _OLD_JOBS: keep_jobs}
-        archive = cls(await Database.open(folder / FILE, MIGRATIONS), node, lifetimes)
-        await archive._database.run(archive._load)
-        return archive
+        opened = cls(await Database.open(folder / FILE, MIGRATIONS), node, lifetimes)
+        await opened._sqlite.run(opened._load)
+        return opened
 
     def add(self, fact: Fact) -> None:
         if isinstance(fact, Transaction):
@@ -121,7 +121,7 @@ class Archive:
     async def attempt(self, key: str) -> tuple[str, str] | None:
         """The request's digest and the record, if this node has used the key."""
         query = "SELECT request, record FROM attempts WHERE key = ?"
-        found: tuple[str, str] | None = self._attempts.get(key) or await self._database.run(
+        found: tuple[str, str] | None = self._attempts.get(key) or await self._sqlite.run(
             lambda db: db.execute(query, (key,)).fetchone()
         )
         return found
@@ -129,7 +129,7 @@ class Archive:
     async def read(self, query: Callable[[sqlite3.Connection], T]) -> T:
         """Run a query that sees every record applied so far."""
         await self.save()
-        return await self._database.run(query)
+        return await self._sqlite.run(query)
 
     async def save(self) -> None:
         # Shielded, or a reader that leaves would not learn that its batch was written.
@@ -140,13 +140,13 @@ class Archive:
         try:
             await self.save()
         finally:
-            await self._database.close()
+            await self._sqlite.close()
 
     async def _save(self) -> None:
         async with self._saving:
             self._collect()
             while self._unsaved:
-                await self._database.run(partial(_execute, self._unsaved[0]))
+                await self._sqlite.run(partial(_execute, self._unsaved[0]))
                 for key, *_ in self._unsaved.pop(0).get(_ATTEMPT, ()):
                     self._attempts.pop(key, None)
 

@@ -9,7 +9,7 @@ from ce_gateway import Refusal
 from ce_gateway.gateway import Gateway
 from ce_gateway.settings import http_url
 from ce_gateway_credits.client import Channel, NodeClient, NodeError, Status
-from ce_gateway_credits.settings import CreditSettings
+from ce_gateway_credits.settings import TOKEN_FILE, CreditSettings
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ PUBLIC_BURN_BPS = 8000
 STALL_BLOCKS = 3
 
 
-class Directory:
+class LedgerView:
     node: NodeClient
 
     def __init__(self, gateway: Gateway, settings: CreditSettings) -> None:
@@ -99,7 +99,7 @@ class Directory:
     async def _poll(self) -> None:
         began, settings = monotonic(), self._settings
         if not self._token_works:
-            token = settings.token(self._gateway.config.core.data_dir / "api.token")
+            token = settings.token(self._gateway.config.core.data_dir / TOKEN_FILE)
             self.node = NodeClient(self._http, settings.node_url, token)
         status = await self.node.status()
         if not self._token_works:

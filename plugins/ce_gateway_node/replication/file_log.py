@@ -1,4 +1,4 @@
-"""The ordered log that a network shares, and the one that is a SQLite file."""
+"""The shared log as a SQLite file, for the nodes of one machine."""
 
 import asyncio
 import sqlite3
@@ -6,45 +6,20 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, Protocol, Self, TypeVar
+from typing import Self, TypeVar
 
 from ce_gateway.database import Database
+from ce_gateway_node.replication.shared_log import BATCH, Appended, LogUnavailable
 
 T = TypeVar("T")
 
-BATCH = 512
 POLL_SECONDS = 0.025
 MIGRATIONS = [
     ["CREATE TABLE records (position INTEGER PRIMARY KEY, time_ms INTEGER NOT NULL, data BLOB)"]
 ]
 
 
-class Appended(NamedTuple):
-    position: int
-    time_ms: int
-    data: bytes
-
-
-class LogUnavailable(Exception):
-    """After an append, the records may be in the log or not."""
-
-
-class Log(Protocol):
-    async def append(self, records: Sequence[bytes]) -> None:
-        """Add records in order, durably, each stamped with the log's own time."""
-
-    async def read(self, position: int) -> list[Appended]:
-        """Some records from `position` on. If there are none, wait a moment and return none."""
-
-    async def last(self) -> int:
-        """The position of the last record, or -1."""
-
-    async def close(self) -> None: ...
-
-
 class FileLog:
-    """For the nodes of one machine."""
-
     def __init__(self, database: Database) -> None:
         self._database = database
         self._grown = asyncio.Event()

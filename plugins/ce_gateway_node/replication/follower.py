@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sqlite3
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,12 +14,13 @@ from ce_gateway import ConfigError
 from ce_gateway.metrics import Metrics
 from ce_gateway_node.identity import Identity
 from ce_gateway_node.ledger import records, rules
-from ce_gateway_node.ledger.books import Books, Fact
+from ce_gateway_node.ledger.facts import Fact
+from ce_gateway_node.ledger.ledger import Ledger
 from ce_gateway_node.ledger.records import AnyBody, Attempt, Entry, Genesis, Invalid, Record, Signal
 from ce_gateway_node.ledger.signals import rendered
-from ce_gateway_node.log import queries
-from ce_gateway_node.log.archive import FILE, Archive
-from ce_gateway_node.log.ordered import Appended, Log, LogUnavailable
+from ce_gateway_node.replication import queries
+from ce_gateway_node.replication.database import FILE, NodeDatabase
+from ce_gateway_node.replication.shared_log import Appended, LogUnavailable, SharedLog
 
 log = logging.getLogger(__name__)
 
@@ -45,12 +47,17 @@ class Follower:
     a record stays in flight until it, or a later nonce of ours, has been read.
     """
 
-    books: Books
+    ledger: Ledger
 
     def __init__(
-        self, log: Log, archive: Archive, identity: Identity, timeout: float, metrics: Metrics
+        self,
+        log: SharedLog,
+        database: NodeDatabase,
+        identity: Identity,
+        timeout: float,
+        metrics: Metrics,
     ) -> None:
-        self.archive = archive
+        self.database = database
         self.identity = identity
         #: Called with each valid record and what it led to.
         self.observers: list[Callable[[Entry, list[Fact]], None]] = []
@@ -73,12 +80,12 @@ class Follower:
 
     async def join(self, genesis: Genesis) -> None:
         """Catch up with the log, and found the network with `genesis` if there is none."""
-        archive = self.archive
-        if archive.state is not None:
+        database = self.database
+        if database.state is not None:
             await self._require_same_log()
-            self.books = Books(archive.state)
+            self.ledger = Ledger(database.state)
         await self._catch_up()
-        if archive.state is None:
+        if database.state is None:
             first = Record(self.identity.id, time.time_ns(), genesis)
             await self._log.append([records.signed(self.identity, records.NO_NETWORK, first)])
             await self._catch_up()
@@ -98,11 +105,19 @@ class Follower:
                     return await self._append(body, None)
                 return await asyncio.shield(self._once(body, attempt))
         except TimeoutError:
-            self.note("confirm", LogUnavailable("the log gives no answer within node.log_timeout"))
+            self._note("confirm", LogUnavailable("the log gives no answer within node.log_timeout"))
             raise LogUnavailable(
                 "the log did not answer in time, so the outcome is unknown; "
                 "a retry with the same Idempotency-Key is safe"
             ) from None
+
+    async def save(self) -> None:
+        """A failure is a fault to report. The node goes on, since the log has every record."""
+        try:
+            await self.database.save()
+            self.faults.pop("save", None)
+        except sqlite3.Error as error:
+            self._note("save", LogUnavailable(f"cannot write {FILE}: {error}"))
 
     def require_room(self) -> None:
         if len(self._flights) >= MAX_IN_FLIGHT:
@@ -110,17 +125,17 @@ class Follower:
 
     async def refresh(self) -> bool:
         """Wait, briefly, to have read all that is in the log now. True if anything was read."""
-        before = self.archive.position
+        before = self.database.position
         with suppress(TimeoutError, LogUnavailable):
             async with asyncio.timeout(_REFRESH_SECONDS):
                 last = await self._log.last()
-                while self.archive.position < last:
+                while self.database.position < last:
                     await self._advanced.wait()
-        return self.archive.position > before
+        return self.database.position > before
 
     def _once(self, body: AnyBody, attempt: Attempt) -> asyncio.Future[str]:
         async def first_or_repeat() -> str:
-            if earlier := await self.archive.attempt(attempt.key):
+            if earlier := await self.database.attempt(attempt.key):
                 _require_same_request(earlier[0], attempt)
                 return earlier[1]
             return await self._append(body, attempt)
@@ -153,7 +168,7 @@ class Follower:
     def _dispatch(
         self, body: AnyBody, attempt: Attempt | None
     ) -> tuple[str, asyncio.Future[Exception | None]]:
-        state, me = self.books.state, self.identity.id
+        state, me = self.ledger.state, self.identity.id
         # A seal or signal may always go: one of them is what ends the flights after an outage.
         if not isinstance(body, records.Seal | Signal):
             self.require_room()
@@ -164,7 +179,7 @@ class Follower:
         )
         # Judged as the other nodes will read it.
         record, id_ = records.parsed(data), records.record_id(data)
-        rules.check(self.books, Entry(id_, -1, self.now_ms(), record))
+        rules.check(self.ledger, Entry(id_, -1, self.now_ms(), record))
         verdict = asyncio.get_running_loop().create_future()
         self._flights[id_] = _Flight(record, _local_ms(), verdict)
         self._outbox.append(data)
@@ -180,7 +195,7 @@ class Follower:
                 await self._log.append(batch)
                 self.faults.pop("append", None)
             except Exception as error:
-                self.note("append", error)
+                self._note("append", error)
 
     async def _follow(self) -> None:
         while True:
@@ -190,36 +205,36 @@ class Follower:
                 self._advanced.set()
                 self._advanced.clear()
             except Exception as error:
-                self.note("read", error)
+                self._note("read", error)
                 await asyncio.sleep(0.5)
 
-    def note(self, action: str, error: Exception) -> None:
+    def _note(self, action: str, error: Exception) -> None:
         if self.faults.get(action) != str(error):
             log.error("%s", error, exc_info=not isinstance(error, LogUnavailable))
         self.faults[action] = str(error)
 
     async def _require_same_log(self) -> None:
-        archive, found = self.archive, list[Appended]()
-        if archive.position <= await self._log.last():
-            while not (found := await self._log.read(archive.position)):
+        database, found = self.database, list[Appended]()
+        if database.position <= await self._log.last():
+            while not (found := await self._log.read(database.position)):
                 pass
-        if not found or records.record_id(found[0].data) != archive.record:
+        if not found or records.record_id(found[0].data) != database.record:
             raise ConfigError(
                 "node.log: this is not the log that the node has followed, or it has lost records; "
                 f"restore that log, or delete {FILE} in data_dir to follow this one from its start"
             )
 
     async def _catch_up(self) -> None:
-        last, saved = await self._log.last(), self.archive.position
-        while self.archive.position < last:
+        last, saved = await self._log.last(), self.database.position
+        while self.database.position < last:
             await self._advance()
-            if self.archive.position - saved >= _SAVE_EVERY:
-                await self.archive.save()
-                saved = self.archive.position
+            if self.database.position - saved >= _SAVE_EVERY:
+                await self.database.save()
+                saved = self.database.position
                 log.info("the node has read %d of the log's %d records", saved, last)
 
     async def _advance(self) -> None:
-        for position, time_ms, data in await self._log.read(self.archive.position + 1):
+        for position, time_ms, data in await self._log.read(self.database.position + 1):
             id_ = records.record_id(data)
             flight, error = self._flights.get(id_), None
             try:
@@ -231,37 +246,37 @@ class Follower:
                 error = invalid
                 self._skipped.value += 1
                 log.debug("record %d of the log is skipped: %s", position, invalid)
-            self.archive.position, self.archive.record = position, id_
+            self.database.position, self.database.record = position, id_
             if flight:
                 self._land(id_, time_ms, error)
 
     @property
     def _network(self) -> str:
-        return self.archive.state.chain.network if self.archive.state else records.NO_NETWORK
+        return self.database.state.chain.network if self.database.state else records.NO_NETWORK
 
     async def _require_proof(self, sender: str, signal: Signal) -> None:
         """The one rule that needs the history, which the ledger does not hold."""
         if proof := signal.proof:
-            if proof != await self.archive.read(partial(queries.burn_proof, sender, proof.tx_id)):
+            if proof != await self.database.read(partial(queries.burn_proof, sender, proof.tx_id)):
                 raise Invalid("the burn proof names no confirmed transaction of the sender")
             # Signals are large, so subscribers get a turn between them.
             await asyncio.sleep(0)
 
     def _apply(self, entry: Entry) -> None:
-        archive, record = self.archive, entry.record
-        if archive.state is None:
-            archive.state = rules.founded(entry)
-            self.books = Books(archive.state)
+        database, record = self.database, entry.record
+        if database.state is None:
+            database.state = rules.founded(entry)
+            self.ledger = Ledger(database.state)
             return
-        rules.apply(self.books, entry)
+        rules.apply(self.ledger, entry)
         self._applied.value += 1
-        facts, self.books.facts = self.books.facts, []
+        facts, self.ledger.facts = self.ledger.facts, []
         for fact in facts:
-            archive.add(fact)
+            database.add(fact)
         if isinstance(record.body, Signal):
-            archive.add_signal(entry.position, rendered(record.signer, record.body))
+            database.add_signal(entry.position, rendered(record.signer, record.body))
         if record.attempt and record.signer == self.identity.id:
-            archive.add_attempt(record.attempt, entry.id)
+            database.add_attempt(record.attempt, entry.id)
         for observer in self.observers:
             # The record is applied by now, and must not be read again.
             try:

@@ -1,15 +1,14 @@
-"""Moving money, and the trail of blocks and transactions that it leaves."""
+"""A network's state, with the checks and moves of money that the rules share."""
 
 from collections import Counter
 from collections.abc import Callable
 from hashlib import sha256
-from typing import NamedTuple
 
-from msgspec import Struct
 from msgspec.structs import replace
 
+from ce_gateway_node.ledger.facts import Fact, Leg, StandingChange, Transaction
 from ce_gateway_node.ledger.records import Entry, InsufficientFunds, Invalid, NetworkFull, Workload
-from ce_gateway_node.ledger.state import Job, NetworkState, Standing
+from ce_gateway_node.ledger.state import Job, NetworkState
 
 MAX_OPEN_LOCKS = 10_000
 #: Every node holds every open bid in memory. Keys cost nothing, so the network has a limit too.
@@ -19,50 +18,6 @@ MAX_OWN_BID_BYTES, MAX_BID_BYTES = 32 << 20, 256 << 20
 Effect = Callable[[], None]
 
 
-class Leg(NamedTuple):
-    """A transaction as one node sees it."""
-
-    node: str
-    direction: str
-    counterparty: str | None = None
-
-
-class Transaction(Struct):
-    position: int
-    id: str
-    height: int
-    origin: str
-    kind: str
-    amount: int
-    legs: tuple[Leg, ...]
-
-
-class Block(Struct):
-    position: int
-    index: int
-    hash: str
-    prev_hash: str
-    timestamp: int
-    miner: str
-    tx_count: int
-
-
-class Milestone(Struct):
-    """A node's standing after a transaction."""
-
-    node: str
-    standing: Standing
-
-
-Fact = Transaction | Block | Milestone
-
-
-def between(payer: str, payee: str) -> tuple[Leg, ...]:
-    if payer == payee:
-        return (Leg(payer, "self", payer),)
-    return Leg(payer, "out", payee), Leg(payee, "in", payer)
-
-
 def footprint(workload: Workload, grant: str | None) -> int:
     """About what a bid takes in memory, in a measure that is the same on every node."""
     variables = (text for pair in workload.env or () for text in pair)
@@ -70,7 +25,7 @@ def footprint(workload: Workload, grant: str | None) -> int:
     return 1024 + sum(64 + len(text) * (1 if text.isascii() else 4) for text in texts)
 
 
-class Books:
+class Ledger:
     def __init__(self, state: NetworkState) -> None:
         self.state = state
         #: What has happened since the owner last emptied this list.
@@ -125,17 +80,17 @@ class Books:
         else:
             paying.jobs_paid += 1
             hosting.jobs_hosted += 1
-        self.mark(payer)
-        self.mark(host)
+        self.record_standing(payer)
+        self.record_standing(host)
 
-    def mark(self, node: str) -> None:
+    def record_standing(self, node: str) -> None:
         """Note that a node's standing has changed in this block."""
         standing = self.state.standings.edit(node)
         standing.first_height = standing.first_height or self.height
         standing.last_height = self.height
-        self.facts.append(Milestone(node, replace(standing)))
+        self.facts.append(StandingChange(node, replace(standing)))
 
-    def post(self, entry: Entry, amount: int = 0, *legs: Leg, kind: str = "") -> None:
+    def add_transaction(self, entry: Entry, amount: int = 0, *legs: Leg, kind: str = "") -> None:
         """Put a transaction in the open block. With no legs, it concerns its signer alone."""
         chain, origin = self.state.chain, entry.record.signer
         chain.pending += 1

@@ -6,8 +6,9 @@ import pytest
 
 from ce_gateway_node.hosting.engine import Engine, EngineDown
 from ce_gateway_node.ledger import records, rules
-from ce_gateway_node.log import follower
-from ce_gateway_node.log.ordered import FileLog, LogUnavailable
+from ce_gateway_node.replication import follower
+from ce_gateway_node.replication.file_log import FileLog
+from ce_gateway_node.replication.shared_log import LogUnavailable
 from tests.support.node import CREDIT
 from tests.support.podman import IMAGE
 from tests.support.waiting import eventually
@@ -72,9 +73,9 @@ async def test_a_full_block_delays_the_last_heartbeat_and_does_not_lose_it(
     host = await still.node(**podman.hosting, roots=[payer.id])
     judged, check = [], rules.check
 
-    def noted(books, entry):
+    def noted(ledger, entry):
         judged.append(type(entry.record.body))
-        return check(books, entry)
+        return check(ledger, entry)
 
     monkeypatch.setattr(rules, "check", noted)
     monkeypatch.setattr(rules, "MAX_BLOCK_TRANSACTIONS", 2)

@@ -1,4 +1,4 @@
-"""The log as a one-partition Kafka topic, for nodes on different machines."""
+"""The shared log as a one-partition Kafka topic, for nodes on different machines."""
 
 import asyncio
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from aiokafka.errors import KafkaError, TopicAlreadyExistsError, for_code
 
 from ce_gateway import ConfigError
 from ce_gateway_kafka.broker import Broker
-from ce_gateway_node.log.ordered import BATCH, Appended, LogUnavailable
+from ce_gateway_node.replication.shared_log import BATCH, Appended, LogUnavailable
 
 #: A log that forgets cannot be replayed, and one with the writers' times cannot judge a seal.
 #: One batch in a codec that we cannot read would stop every node at it, for good.

@@ -16,8 +16,9 @@ from ce_gateway.gateway import Gateway, load_config
 from ce_gateway_kafka.broker import Broker
 from ce_gateway_node.identity import Identity, settlement_message
 from ce_gateway_node.ledger import records
-from ce_gateway_node.log.kafka import KafkaLog
-from ce_gateway_node.log.ordered import FileLog, LogUnavailable
+from ce_gateway_node.replication.file_log import FileLog
+from ce_gateway_node.replication.kafka_log import KafkaLog
+from ce_gateway_node.replication.shared_log import LogUnavailable
 from tests.support.kafka import PASSWORD, USERNAME, kafka  # noqa: F401
 from tests.support.node import CREDIT, Network
 from tests.support.podman import IMAGE

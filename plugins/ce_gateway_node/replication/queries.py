@@ -1,4 +1,4 @@
-"""Questions to the archive. Each is an index look-up, whatever the length of the chain."""
+"""Questions to the node's database. Each is an index look-up, whatever the length of the chain."""
 
 from sqlite3 import Connection
 

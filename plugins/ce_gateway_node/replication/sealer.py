@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from ce_gateway_node.ledger.records import Invalid, Seal
 from ce_gateway_node.ledger.state import NetworkState
-from ce_gateway_node.log.follower import Follower
-from ce_gateway_node.log.ordered import LogUnavailable
+from ce_gateway_node.replication.follower import Follower
+from ce_gateway_node.replication.shared_log import LogUnavailable
 
 LIVE_MS = 180_000
 #: The clock may be set back during a wait.
@@ -40,7 +40,7 @@ def turn_ms(state: NetworkState, node: str, slot: int) -> int:
 
 
 async def seal_forever(follower: Follower) -> None:
-    state = follower.books.state
+    state = follower.ledger.state
     while True:
         now, length = follower.now_ms(), state.chain.block_ms
         slot = now // length

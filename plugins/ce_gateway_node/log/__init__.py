@@ -1,1 +1,0 @@
-"""The log that members share, and what this node keeps of it."""
