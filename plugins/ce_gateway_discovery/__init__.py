@@ -24,6 +24,6 @@ def declare_settings() -> dict[str, type[Section]]:
 @hookimpl
 def startup(gateway: "Gateway") -> None:
     if settings := gateway.config.section(DiscoverySettings):
-        from ce_gateway_discovery.service import Service
+        from ce_gateway_discovery.service import DiscoveryService
 
-        Service(gateway, settings)
+        DiscoveryService(gateway, settings)

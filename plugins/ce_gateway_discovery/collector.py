@@ -14,9 +14,9 @@ from ce_gateway.forwarding import Purpose
 from ce_gateway.gateway import Gateway
 from ce_gateway.routing import encode_json, shielded
 from ce_gateway_discovery.fetch import fetch
-from ce_gateway_discovery.listing import read_inventory
+from ce_gateway_discovery.parsing import read_inventory
 from ce_gateway_discovery.records import SECOND, Inventory, Record, decode, merge
-from ce_gateway_discovery.source import Rules, Source
+from ce_gateway_discovery.source import PollingRules, Source
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class Collector:
     def __init__(
         self,
         gateway: Gateway,
-        rules: Rules,
+        rules: PollingRules,
         purpose: Purpose,
         urls: Sequence[str],
         publish: Publish,
@@ -77,7 +77,7 @@ class Collector:
                     self._changed.set,
                 )
                 self._followers[url] = asyncio.create_task(
-                    source.follow(self._hungry), context=Context()
+                    source.follow(self._lists_nothing), context=Context()
                 )
         self._sources = {url: self._sources[url] for url in urls}
         self._changed.set()
@@ -101,7 +101,7 @@ class Collector:
             raise ValueError(str(error)) from None
         return read_inventory(body, time.time(), self._rules.verbatim, accept_undated=True)
 
-    def _hungry(self) -> bool:
+    def _lists_nothing(self) -> bool:
         held = (source.inventory for source in self._sources.values())
         return not any(inventory and inventory.size for inventory in held)
 

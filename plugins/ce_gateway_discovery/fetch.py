@@ -8,7 +8,7 @@ import aiohttp
 from yarl import URL
 
 from ce_gateway.routing import read_answer
-from ce_gateway_discovery.listing import MALFORMED
+from ce_gateway_discovery.parsing import MALFORMED
 
 #: Room for 2,000 runners with the most metadata that each may have, and as much again.
 MAX_BODY = 8 << 20

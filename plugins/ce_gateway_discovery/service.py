@@ -11,18 +11,18 @@ from ce_gateway_discovery.fetch import MAX_BODY
 from ce_gateway_discovery.records import Inventory, Record, encode, entry_json
 from ce_gateway_discovery.sending import send_listing
 from ce_gateway_discovery.settings import DiscoverySettings
-from ce_gateway_discovery.source import Rules
+from ce_gateway_discovery.source import PollingRules
 
 log = logging.getLogger(__name__)
 
 ROUTE = "/discovery"
 
 
-class Service:
+class DiscoveryService:
     def __init__(self, gateway: Gateway, settings: DiscoverySettings) -> None:
         self._settings = settings
         self._body = b"[]"
-        rules = Rules(
+        rules = PollingRules(
             role="discovery",
             metric_prefix="discovery_",
             timeout=3,

@@ -71,7 +71,7 @@ class DiscoverySettings(Listener):
         return self
 
 
-class FinderSettings(Section):
+class SignerListingSettings(Section):
     """Mixed into the section of a role that serves `/discover-orchestrators`."""
 
     orchestrators: Sources = ()

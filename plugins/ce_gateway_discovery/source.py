@@ -17,13 +17,13 @@ S = TypeVar("S", Series, Histogram)
 
 FIRST_RETRY = 0.25
 #: The longest pause while there is nothing at all to offer.
-HUNGRY_RETRY = 5.0
+MAX_RETRY_WHILE_EMPTY = 5.0
 MIN_DEFAULT_AGE = 900.0
 STATES = ("uninitialized", "healthy", "retained", "evicted")
 
 
 @dataclass(frozen=True)
-class Rules:
+class PollingRules:
     """How a role collects."""
 
     role: str
@@ -47,7 +47,7 @@ class Source:
         self,
         url: str,
         index: int,
-        rules: Rules,
+        rules: PollingRules,
         read: Callable[[], Awaitable[Inventory]],
         metrics: Metrics,
         changed: Callable[[], None],
@@ -70,13 +70,13 @@ class Source:
             self._polling = asyncio.create_task(self._refresh(), context=Context())
         return self._polling
 
-    async def follow(self, hungry: Callable[[], bool]) -> None:
+    async def follow(self, lists_nothing: Callable[[], bool]) -> None:
         """Poll until cancelled. Each source keeps its own time, so none waits for another."""
         retry, interval = FIRST_RETRY, self._rules.interval
         while True:
             await asyncio.wait([self.poll()])
-            if hungry():
-                pause = min(retry, HUNGRY_RETRY)
+            if lists_nothing():
+                pause = min(retry, MAX_RETRY_WHILE_EMPTY)
             elif not self._last_success:
                 pause = retry
             else:

@@ -12,7 +12,7 @@ from ce_gateway.settings import http_url
 from ce_gateway_discovery.collector import Collector
 from ce_gateway_discovery.fetch import FETCH_ERRORS, fetch
 from ce_gateway_discovery.settings import MAX_SOURCES
-from ce_gateway_discovery.source import FIRST_RETRY, HUNGRY_RETRY
+from ce_gateway_discovery.source import FIRST_RETRY, MAX_RETRY_WHILE_EMPTY
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class SourceWebhook:
             finally:
                 self.tried.set()
             await asyncio.sleep(self._interval if self._has_sources else min(retry, self._interval))
-            retry = min(retry * 2, HUNGRY_RETRY)
+            retry = min(retry * 2, MAX_RETRY_WHILE_EMPTY)
 
     async def _refresh(self) -> None:
         try:

@@ -32,19 +32,19 @@ def check_settings(config: "Config") -> None:
 async def startup(gateway: "Gateway") -> None:
     if (settings := gateway.config.section(KafkaSettings)) is None:
         return
-    from ce_gateway_kafka.charges import Charges
-    from ce_gateway_kafka.metrics import KafkaMetrics, RelayMetrics
+    from ce_gateway_kafka.charges import PendingCharges
+    from ce_gateway_kafka.metrics import OutboxMetrics, RelayMetrics
     from ce_gateway_kafka.outbox import Outbox
     from ce_gateway_kafka.relay import Relay
 
     relays = []
     if settings.topic and _has_signer(gateway.config):
-        metrics = KafkaMetrics(gateway.metrics)
+        metrics = OutboxMetrics(gateway.metrics)
         gateway.register(outbox := await Outbox.open(gateway, settings, metrics))
         relays.append(Relay(gateway, outbox, settings.connection, settings.topic, metrics))
     if gateway.orchestrator is not None:
         counts = RelayMetrics(gateway.metrics, "charges")
-        gateway.register(charges := Charges(gateway, settings, counts))
+        gateway.register(charges := PendingCharges(gateway, settings, counts))
         topic = settings.topic_of_charges
         relays.append(Relay(gateway, charges, settings.connection, topic, counts))
     for relay in relays:

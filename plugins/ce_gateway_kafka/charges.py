@@ -10,14 +10,14 @@ from ce_gateway.payments import shown_entry
 from ce_gateway.routing import encode_json
 from ce_gateway.store import Transaction
 from ce_gateway_kafka.metrics import RelayMetrics
-from ce_gateway_kafka.outbox import Event
+from ce_gateway_kafka.relay import Event
 from ce_gateway_kafka.settings import KafkaSettings
 
 SPACE = "sorted_kafka_charge"
 BATCH_EVENTS = 500
 
 
-class Charges:
+class PendingCharges:
     def __init__(self, gateway: Gateway, settings: KafkaSettings, metrics: RelayMetrics) -> None:
         assert gateway.orchestrator is not None
         self._store, self._leads = gateway.store, gateway.leads

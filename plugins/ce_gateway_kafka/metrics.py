@@ -19,7 +19,7 @@ class RelayMetrics:
         return self._metrics.counter(f"{self._prefix}_{name}_total", text).labels()
 
 
-class KafkaMetrics(RelayMetrics):
+class OutboxMetrics(RelayMetrics):
     """The signer's."""
 
     def __init__(self, metrics: Metrics) -> None:

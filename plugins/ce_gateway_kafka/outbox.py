@@ -15,7 +15,8 @@ from ce_gateway import ConfigError, Refusal, hookimpl
 from ce_gateway.database import Database, Groups, Outcome
 from ce_gateway.gateway import Gateway
 from ce_gateway.routing import encode_json
-from ce_gateway_kafka.metrics import KafkaMetrics
+from ce_gateway_kafka.metrics import OutboxMetrics
+from ce_gateway_kafka.relay import Event
 from ce_gateway_kafka.settings import KafkaSettings
 
 log = logging.getLogger(__name__)
@@ -44,12 +45,6 @@ _DEPTH = "SELECT events, bytes, (SELECT stored_at FROM events ORDER BY position)
 _Row = tuple[str, float, bytes]
 
 
-class Event(NamedTuple):
-    position: int
-    id: str
-    payload: bytes
-
-
 class Depth(NamedTuple):
     events: int = 0
     size: int = 0
@@ -58,7 +53,7 @@ class Depth(NamedTuple):
 
 class Outbox:
     def __init__(
-        self, database: Database, path: Path, settings: KafkaSettings, metrics: KafkaMetrics
+        self, database: Database, path: Path, settings: KafkaSettings, metrics: OutboxMetrics
     ) -> None:
         self._metrics = metrics
         self._database = database
@@ -71,7 +66,7 @@ class Outbox:
         self._disk_fault: str | None = None
 
     @classmethod
-    async def open(cls, gateway: Gateway, settings: KafkaSettings, metrics: KafkaMetrics) -> Self:
+    async def open(cls, gateway: Gateway, settings: KafkaSettings, metrics: OutboxMetrics) -> Self:
         path = settings.outbox_file or gateway.data_dir / FILE
         held = AsyncExitStack()
         gateway.on_close(held.aclose)

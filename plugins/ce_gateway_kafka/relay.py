@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from aiokafka import AIOKafkaProducer
 
@@ -16,7 +16,6 @@ from ce_gateway.gateway import Gateway
 from ce_gateway.store import StoreUnavailable
 from ce_gateway_kafka.broker import Broker
 from ce_gateway_kafka.metrics import RelayMetrics
-from ce_gateway_kafka.outbox import Event
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +24,15 @@ WRITE_TIMEOUT = 5.0
 MAX_RETRY_DELAY = 30.0
 
 
-class Source(Protocol):
+class Event(NamedTuple):
+    position: int
+    id: str
+    payload: bytes
+
+
+class Backlog(Protocol):
+    """Where events wait until Kafka has acknowledged them."""
+
     async def oldest(self) -> list[Event]: ...
     async def remove(self, batch: Sequence[Event]) -> None: ...
 
@@ -36,10 +43,10 @@ def _partition(key: bytes, partitions: Sequence[int], available: Sequence[int]) 
 
 class Relay:
     def __init__(
-        self, gateway: Gateway, outbox: Source, broker: Broker, topic: str, metrics: RelayMetrics
+        self, gateway: Gateway, backlog: Backlog, broker: Broker, topic: str, metrics: RelayMetrics
     ) -> None:
         self._protect = partial(gateway.protect, *broker.address)
-        self._outbox = outbox
+        self._backlog = backlog
         self._broker = broker
         self._topic = topic
         self._producer: AIOKafkaProducer | None = None
@@ -53,7 +60,7 @@ class Relay:
             await self._protect()
         delay = POLL_INTERVAL
         while True:
-            # Each source reports its own faults, and is tried again at the usual pace.
+            # Each backlog reports its own faults, and is tried again at the usual pace.
             with suppress(sqlite3.Error, StoreUnavailable):
                 await self._drain()
             await asyncio.sleep(delay if self._failing else POLL_INTERVAL)
@@ -69,7 +76,7 @@ class Relay:
         await self._disconnect()
 
     async def _drain(self) -> None:
-        while batch := await self._outbox.oldest():
+        while batch := await self._backlog.oldest():
             try:
                 async with asyncio.timeout(WRITE_TIMEOUT):
                     await self._publish(batch)
@@ -78,7 +85,7 @@ class Relay:
                 self._failing = True
                 self._metrics.publish_errors.value += 1
                 log.warning(
-                    'Kafka at %s took no events for topic "%s" (%s); they stay in the outbox',
+                    'Kafka at %s took no events for topic "%s" (%s); they are kept and sent again',
                     self._broker.address,
                     self._topic,
                     str(error) or "no answer in time; check that the topic exists",
@@ -88,7 +95,7 @@ class Relay:
             if self._failing:
                 log.info("Kafka takes events again")
                 self._failing = False
-            await self._outbox.remove(batch)
+            await self._backlog.remove(batch)
             self._metrics.delivered.value += len(batch)
             self._metrics.last_delivery.value = time.time()
 

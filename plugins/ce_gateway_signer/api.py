@@ -11,17 +11,18 @@ from aiohttp import web
 from ce_gateway import Refusal
 from ce_gateway.gateway import Gateway
 from ce_gateway.routing import json_response, read_body
-from ce_gateway_discovery.finder import Finder
+from ce_gateway_discovery.signer_listing import SignerListing
 from ce_gateway_signer.authorization.locality import require_local
 from ce_gateway_signer.authorization.webhook import Webhook
-from ce_gateway_signer.funds import Backing
+from ce_gateway_signer.funds import OwnFunds
 from ce_gateway_signer.header_file import parse_headers
 from ce_gateway_signer.order import Order, read_order
 from ce_gateway_signer.settings import SignerSettings
 from ce_gateway_signer.signatures import Signatures
-from ce_gateway_signer.signer import Signed, Signer
+from ce_gateway_signer.signer import SignedPayment, Signer
 from ce_gateway_tickets.chain.network import network_of
 from ce_gateway_tickets.protocol.keys import checksummed
+from ce_gateway_tickets.protocol.signer_api import NOTHING_OWED, REFRESH
 from ce_gateway_tickets.protocol.ticket import identity_message
 
 log = logging.getLogger(__name__)
@@ -32,32 +33,32 @@ LISTING = "/discover-orchestrators"
 DEADLINE = 30.0
 #: What went wrong inside is in the log and the metrics, and is not the client's to see.
 _GENERIC = {500: "the payment could not be made", 503: "the signer is unavailable; try again"}
-_OUTCOMES = {200: "success", 480: "refresh", 482: "skipped"}
+_OUTCOMES = {200: "success", REFRESH: "refresh", NOTHING_OWED: "skipped"}
 
 
 async def serve(gateway: Gateway, settings: SignerSettings) -> None:
     network = await network_of(gateway)
     signatures = await Signatures.open(gateway, settings)
     address = checksummed(signatures.address)
-    backing = Backing(gateway, network.chain, signatures.address, settings.deposit_multiplier)
-    await backing.poll()
+    funds = OwnFunds(gateway, network.chain, signatures.address, settings.deposit_multiplier)
+    await funds.poll()
     if settings.auth_webhook:
         gateway.register(Webhook(gateway, settings.auth_webhook, settings.auth_webhook_headers))
     await gateway.hooks.signer_started.each(address=address)
     (identity,) = await signatures.sign([identity_message(signatures.address)])
     api = Api(
         gateway,
-        Signer(gateway, settings, network, signatures, backing),
+        Signer(gateway, settings, network, signatures, funds),
         {"address": address, "signature": f"0x{identity.hex()}"},
         open_to_all=settings.allow_unauthorized,
     )
-    finder = Finder(gateway, settings, parse_headers(settings.orchestrator_webhook_headers))
+    listing = SignerListing(gateway, settings, parse_headers(settings.orchestrator_webhook_headers))
     router = gateway.router("signer", body=_error_body, limit=MAX_CONCURRENT)
     router.add("POST", "/sign-orchestrator-info", api.sign_orchestrator_info)
     router.add("POST", "/generate-live-payment", api.generate_live_payment)
     # Slots of its own, or clients that do not read a long listing would stop the signing.
     listings = gateway.router("signer", body=_error_body, limit=MAX_LISTINGS)
-    listings.add("GET", LISTING, finder.discover_orchestrators)
+    listings.add("GET", LISTING, listing.discover_orchestrators)
 
     async def route(request: web.BaseRequest) -> web.StreamResponse:
         return await (listings if request.rel_url.raw_path == LISTING else router)(request)
@@ -119,7 +120,9 @@ class Api:
         if not self._open_to_all and not self._hooks.authorize_signing.implementations:
             require_local(request)
 
-    def _count(self, order: Order, status: int, began: float, signed: Signed | None = None) -> None:
+    def _count(
+        self, order: Order, status: int, began: float, signed: SignedPayment | None = None
+    ) -> None:
         outcome = _OUTCOMES.get(status, "rejected" if status < 500 else "error")
         self._payments.labels(order.kind, outcome).value += 1
         self._duration.labels(order.kind).observe(perf_counter() - began)
@@ -133,7 +136,7 @@ def _for_client(refusal: Refusal, order: Order) -> Refusal:
     status, headers = refusal.status, dict(refusal.headers or {})
     if status in _GENERIC:
         log.debug("no payment was made: %s", refusal.message)
-    if status == 480:
+    if status == REFRESH:
         headers["Livepeer-Orchestrator-URL"] = quote(order.info.transcoder, string.punctuation)
     message = _GENERIC.get(status, refusal.message)
     return Refusal(status, message, reason=refusal.reason, headers=headers)

@@ -1,6 +1,7 @@
-"""Why a payment is not made. The SDK acts on 480 and 482."""
+"""Why a payment is not made."""
 
 from ce_gateway import Refusal
+from ce_gateway_tickets.protocol.signer_api import NOTHING_OWED, REFRESH
 
 
 def invalid(message: str, reason: str = "invalid_request") -> Refusal:
@@ -8,7 +9,7 @@ def invalid(message: str, reason: str = "invalid_request") -> Refusal:
 
 
 def refresh_required(why: str) -> Refusal:
-    return Refusal(480, f"{why}; refresh the payment parameters", reason="refresh_required")
+    return Refusal(REFRESH, f"{why}; refresh the payment parameters", reason="refresh_required")
 
 
 def too_dear(ceiling: str) -> Refusal:
@@ -16,4 +17,4 @@ def too_dear(ceiling: str) -> Refusal:
 
 
 def nothing_owed() -> Refusal:
-    return Refusal(482, "no tickets are needed now", reason="no_tickets_needed")
+    return Refusal(NOTHING_OWED, "no tickets are needed now", reason="no_tickets_needed")

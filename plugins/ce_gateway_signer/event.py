@@ -7,25 +7,14 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
-from ce_gateway_signer.fees import OPENING_SECONDS
+from ce_gateway_signer.fees import rounded
 from ce_gateway_signer.order import Order
 from ce_gateway_signer.state import PaymentState
 from ce_gateway_tickets.protocol.keys import checksummed
+from ce_gateway_tickets.protocol.signer_api import OPENING_SECONDS
 
 EPOCH = datetime.fromtimestamp(0, UTC)
 MILLISECOND = timedelta(milliseconds=1)
-
-
-def rounded(amount: Fraction, scale: int = 1) -> int:
-    """`amount * scale`, with halves rounded up."""
-    return (amount.numerator * scale * 2 + amount.denominator) // (amount.denominator * 2)
-
-
-def usd_text(wei: Fraction, wei_per_usd: Fraction) -> str:
-    top = wei.numerator * wei_per_usd.denominator * 10**18
-    bottom = wei.denominator * wei_per_usd.numerator
-    whole, part = divmod((top * 2 + bottom) // (bottom * 2), 10**18)
-    return f"{whole}.{part:018d}".rstrip("0").rstrip(".")
 
 
 def payment_event(

@@ -7,7 +7,6 @@ from math import lcm
 from ce_gateway_signer.errors import invalid, nothing_owed
 from ce_gateway_tickets.protocol.ticket import MAX_BATCH
 
-OPENING_SECONDS = 10
 MAX_GAP = timedelta(hours=1)
 MICROS = 1_000_000
 
@@ -29,7 +28,7 @@ def live_seconds(elapsed: timedelta, prepaid_micros: int) -> tuple[int, int]:
     return seconds, seconds * MICROS - owed
 
 
-def settle(fee: Fraction, ev: Fraction, balance: str) -> tuple[int, Fraction]:
+def tickets_for(fee: Fraction, ev: Fraction, balance: str) -> tuple[int, Fraction]:
     """How many tickets to sign, and the balance after them and the fee."""
     # In whole parts of one denominator, as each step on fractions takes a 256-bit gcd.
     top, _, bottom = balance.partition("/")
@@ -49,3 +48,18 @@ def batch_size(fee: int, ev: int, balance: int) -> int:
     if count > MAX_BATCH:
         raise TooManyTickets
     return count
+
+
+def rounded(amount: Fraction, scale: int = 1) -> int:
+    """`amount * scale`, with halves rounded up."""
+    return _half_up(amount.numerator * scale, amount.denominator)
+
+
+def usd_text(wei: Fraction, wei_per_usd: Fraction) -> str:
+    top = wei.numerator * wei_per_usd.denominator * 10**18
+    whole, part = divmod(_half_up(top, wei.denominator * wei_per_usd.numerator), 10**18)
+    return f"{whole}.{part:018d}".rstrip("0").rstrip(".")
+
+
+def _half_up(top: int, bottom: int) -> int:
+    return (top * 2 + bottom) // (bottom * 2)

@@ -10,7 +10,7 @@ from ce_gateway_tickets.settings import require_chain
 MAX_REMEMBERED = 1000
 
 
-class Backing:
+class OwnFunds:
     def __init__(self, gateway: Gateway, chain: Chain, account: bytes, multiplier: int) -> None:
         settings = require_chain(gateway.config, "signer")
         self._chain = chain

@@ -5,18 +5,19 @@ from typing import Self
 from pydantic import Field, SecretStr, model_validator
 
 from ce_gateway.settings import ListenAddress, Listener, written
-from ce_gateway_discovery.settings import FinderSettings, check_webhook
+from ce_gateway_discovery.settings import SignerListingSettings, check_webhook
 from ce_gateway_signer.header_file import parse_headers
+from ce_gateway_tickets.protocol.signer_api import DEFAULT_MAX_BATCH_EV, DEFAULT_MAX_TICKET_EV
 from ce_gateway_tickets.settings import Account, KeySettings, PositiveAmount, Wei
 
 
-class SignerSettings(Listener, KeySettings, FinderSettings):
+class SignerSettings(Listener, KeySettings, SignerListingSettings):
     listen: ListenAddress = written("127.0.0.1:8937")
     account: Account | None = None
     max_hourly_price: PositiveAmount | None = None
     max_fixed_price: PositiveAmount | None = None
-    max_ticket_ev: Wei = written(3_000_000_000_000)
-    max_batch_ev: Wei = written(20_000_000_000_000)
+    max_ticket_ev: Wei = written(DEFAULT_MAX_TICKET_EV)
+    max_batch_ev: Wei = written(DEFAULT_MAX_BATCH_EV)
     deposit_multiplier: int = Field(1, ge=1)
     auth_webhook: SecretStr | None = None
     auth_webhook_headers: SecretStr | None = None

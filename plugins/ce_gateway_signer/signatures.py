@@ -34,7 +34,7 @@ class Turns:
         return results
 
 
-class Keystore:
+class KeystoreSigner:
     def __init__(self, key: Key) -> None:
         self._key = key
         self._turns = Turns()
@@ -58,7 +58,7 @@ class Signatures:
     async def open(cls, gateway: Gateway, settings: SignerSettings) -> Self:
         self = cls(gateway)
         if settings.keystore_file or not self._from_plugin:
-            gateway.register(Keystore(await load_key(gateway, settings, "signer")))
+            gateway.register(KeystoreSigner(await load_key(gateway, settings, "signer")))
         try:
             address = recover(PROBE, (await self._ask([PROBE]))[0])
         except Refusal as refusal:

@@ -14,8 +14,8 @@ from ce_gateway.gateway import Gateway
 from ce_gateway_signer import fees
 from ce_gateway_signer.approval import AUTH_ID, Approval
 from ce_gateway_signer.errors import invalid, refresh_required, too_dear
-from ce_gateway_signer.event import payment_event, rounded, usd_text
-from ce_gateway_signer.funds import Backing
+from ce_gateway_signer.event import payment_event
+from ce_gateway_signer.funds import OwnFunds
 from ce_gateway_signer.order import Order, read_ceiling
 from ce_gateway_signer.settings import SignerSettings
 from ce_gateway_signer.signatures import Signatures
@@ -23,6 +23,7 @@ from ce_gateway_signer.state import PaymentState, open_state
 from ce_gateway_tickets.chain.interface import ChainUnavailable
 from ce_gateway_tickets.chain.network import Network
 from ce_gateway_tickets.protocol import wire
+from ce_gateway_tickets.protocol.signer_api import OPENING_SECONDS
 from ce_gateway_tickets.protocol.ticket import MAX_BATCH, MAX_NONCE, Params, segment_message, worth
 
 REFRESH_NONCE = 500
@@ -33,7 +34,7 @@ AUTH_MARGIN_SECONDS = 180
 MAX_BALANCE_BITS = 4096
 
 
-class Signed(NamedTuple):
+class SignedPayment(NamedTuple):
     """A payment that is on record. `reply` is for the client."""
 
     reply: dict[str, object]
@@ -53,17 +54,17 @@ class Signer:
         settings: SignerSettings,
         network: Network,
         signatures: Signatures,
-        backing: Backing,
+        funds: OwnFunds,
     ) -> None:
         self._hooks = gateway.hooks
         self._settings = settings
         self._chain, self._rate = network
         self._signatures = signatures
-        self._backing = backing
+        self._funds = funds
         hourly = settings.max_hourly_price
         self._usd_ceilings = {"live": hourly and hourly / 3600, "fixed": settings.max_fixed_price}
 
-    async def pay(self, order: Order, headers: CIMultiDictProxy[str]) -> Signed:
+    async def pay(self, order: Order, headers: CIMultiDictProxy[str]) -> SignedPayment:
         now, params, ev = utc_now(), order.params, order.params.ev
         wei_per_usd = self._check_offer(order, now)
         state = self._continued(order) if order.state or order.state_signature else None
@@ -75,7 +76,7 @@ class Signer:
         await self._precheck(params, ev, REFRESH_BLOCKS if in_use else 1)
 
         try:
-            count, balance = fees.settle(fee, ev, state.balance)
+            count, balance = fees.tickets_for(fee, ev, state.balance)
         except fees.TooManyTickets:
             raise self._too_many_tickets(fee) from None
         value = worth(params.face_value, params.win_prob, count)
@@ -88,14 +89,14 @@ class Signer:
         if balance.denominator.bit_length() > MAX_BALANCE_BITS:
             raise invalid("the price's divisor has changed too often; start a new session")
         state.sender_nonce, state.balance = nonces[-1], str(balance)
-        state.fee_wei, state.fee_usd = str(rounded(fee)), usd_text(fee, wei_per_usd)
+        state.fee_wei, state.fee_usd = str(fees.rounded(fee)), fees.usd_text(fee, wei_per_usd)
 
         await self._authorize(order, state, headers)
         reply = await self._sign(order, state, nonces)
         if self._hooks.record_payment.implementations:
             event = payment_event(order, state, self._signatures.address, previous, count, balance)
             await self._hooks.record_payment.each(event=event)
-        return Signed(reply, count, fee, value)
+        return SignedPayment(reply, count, fee, value)
 
     def _too_many_tickets(self, fee: Fraction) -> Refusal:
         least = ceil(fee / MAX_BATCH) + 1
@@ -146,7 +147,7 @@ class Signer:
         try:
             if params.expiration_block - self._chain.head().block <= margin:
                 raise refresh_required("the ticket parameters are about to expire")
-            if fault := await self._backing.shortcoming(params):
+            if fault := await self._funds.shortcoming(params):
                 raise invalid(fault, "insufficient_funds")
         except ChainUnavailable:
             raise invalid("the signer cannot read its chain", "chain_unavailable") from None
@@ -181,7 +182,7 @@ class Signer:
     async def _recheck(self, params: Params) -> None:
         """Authorization can take seconds, in which the funds may have gone."""
         try:
-            fault = await self._backing.shortcoming(params)
+            fault = await self._funds.shortcoming(params)
         except ChainUnavailable as error:
             fault = error.cause
         if fault:
@@ -220,7 +221,7 @@ def _advanced(state: PaymentState | None, order: Order, now: datetime) -> tuple[
             initial_price_per_unit=order.info.price_info.pricePerUnit,
             initial_pixels_per_unit=order.info.price_info.pixelsPerUnit,
         )
-        return state, fees.OPENING_SECONDS if order.kind == "live" else 1
+        return state, OPENING_SECONDS if order.kind == "live" else 1
     # This replica's clock may be behind that of the last one.
     now, units = max(now, state.last_update), 1
     if order.kind == "live":

@@ -90,18 +90,18 @@ async def startup(gateway: Gateway) -> None:
     settings = gateway.config.section(ChainSettings)
     if settings is None:
         return
-    from ce_gateway_tickets.chain.network import Follower, open_network
+    from ce_gateway_tickets.chain.network import Poller, open_network
 
     if settings.is_dev:
         if gateway.store.shared:
             raise ConfigError(_DEV_IS_ALONE)
         log.warning('chain.network is "dev": tickets are play money, worth nothing')
     network = await open_network(settings, gateway.data_dir, gateway.client)
-    follower = Follower(gateway, network)
-    gateway.register(follower)
+    poller = Poller(gateway, network)
+    gateway.register(poller)
     if tickets := gateway.config.section(TicketSettings):
         from ce_gateway_tickets.recipient.service import take_tickets
 
         await take_tickets(gateway, tickets, network)
-    await follower.poll(starting=True)
-    gateway.every(settings.poll_interval, follower.poll, delay=True)
+    await poller.poll(starting=True)
+    gateway.every(settings.poll_interval, poller.poll, delay=True)

@@ -84,7 +84,7 @@ async def test_a_wrong_password_or_an_untrusted_broker_leaves_events_waiting(sig
         await failed_to_publish(service)
         assert await service.metric("signer_kafka_pending_events") == 1
     assert await kafka.records(topic) == []
-    assert "they stay in the outbox" in caplog.text and "not-the-password" not in caplog.text
+    assert "they are kept and sent again" in caplog.text and "not-the-password" not in caplog.text
 
 
 async def test_signing_goes_on_while_kafka_is_down_until_the_outbox_is_full(

@@ -61,7 +61,7 @@ class DevChain(Chain):
         return cls(await Database.open(data_dir / FILE, MIGRATIONS), poll_interval)
 
     def advance(self, blocks: int) -> None:
-        """Skip ahead in this process, for tests."""
+        """Skip ahead in this process alone."""
         self._ahead += blocks
 
     def head(self) -> Head:

@@ -11,34 +11,23 @@ from typing import Any, cast
 import aiohttp
 import msgspec
 
+from ce_gateway_tickets.chain.contracts import BONDING, BROKER, ROUNDS, TRANSFER, encode_call
 from ce_gateway_tickets.chain.interface import (
     Call,
-    CancelUnlock,
     Chain,
     ChainUnavailable,
-    Fund,
     Funds,
     Head,
     Receipt,
-    Redeem,
     Reverted,
     Signed,
-    Unlock,
-    Withdraw,
-    WithdrawFees,
     WrongChain,
 )
 from ce_gateway_tickets.chain.rate import Observation
-from ce_gateway_tickets.chain.rpc import At, Data, Node, NodeRefused, Quantity, calldata, to_hex
+from ce_gateway_tickets.chain.rpc import At, Data, Node, NodeRefused, Quantity, to_hex
 from ce_gateway_tickets.protocol.keys import Sender, checksummed, keccak
-from ce_gateway_tickets.protocol.ticket import Ticket
 from ce_gateway_tickets.settings import ChainSettings
 
-BROKER, ROUNDS, BONDING = "TicketBroker", "RoundsManager", "BondingManager"
-REDEEM = (
-    "redeemWinningTicket((address,address,uint256,uint256,uint256,bytes32,bytes),bytes,uint256)"
-)
-TRANSFER = keccak(b"WinningTicketTransfer(address,address,uint256)")
 #: Arbitrum makes several blocks a second, so a node whose newest is this old has fallen behind.
 MAX_BLOCK_AGE = 600
 #: A transaction that is stuck at this multiple of today's fee is not stuck for want of a fee.
@@ -72,13 +61,6 @@ class _Receipt(msgspec.Struct, rename="camel"):
     logs: list[_Log]
     gas_used: Quantity
     effective_gas_price: Quantity
-
-
-def redeem_calldata(ticket: Ticket) -> bytes:
-    params = ticket.params
-    parties, odds = (params.recipient, ticket.sender), (params.face_value, params.win_prob)
-    fields = (*parties, *odds, ticket.nonce, params.rand_hash, params.aux_data)
-    return calldata(REDEEM, fields, ticket.signature, int.from_bytes(ticket.rand))
 
 
 class EthereumChain(Chain):
@@ -361,20 +343,5 @@ class EthereumChain(Chain):
         return Signed(raw, keccak(raw), nonce, gas, max_fee, tip)
 
     def _encode(self, key: Sender, call: Call) -> tuple[bytes, bytes, int]:
-        """The contract, the calldata and the value."""
-        broker = self._contract(BROKER)
-        match call:
-            case Redeem(ticket):
-                return broker, redeem_calldata(ticket), 0
-            case Fund(deposit, reserve):
-                data = calldata("fundDepositAndReserve(uint256,uint256)", deposit, reserve)
-                return broker, data, deposit + reserve
-            case Unlock():
-                return broker, calldata("unlock()"), 0
-            case CancelUnlock():
-                return broker, calldata("cancelUnlock()"), 0
-            case Withdraw():
-                return broker, calldata("withdraw()"), 0
-            case WithdrawFees(amount):
-                data = calldata("withdrawFees(address,uint256)", key.address, amount)
-                return self._contract(BONDING), data, 0
+        contract, data, value = encode_call(call, key.address)
+        return self._contract(contract), data, value

@@ -46,7 +46,7 @@ async def open_network(
     return Network(chain, FeedRate(chain.observe_rate, settings.eth_usd_max_age))
 
 
-class Follower:
+class Poller:
     """Keeps a gateway's view of the network fresh, so that no request has to ask for it."""
 
     def __init__(self, gateway: Gateway, network: Network) -> None:

@@ -1,4 +1,4 @@
-"""`ce-gateway chain`: its options. `treasury` does the work."""
+"""`ce-gateway chain`: its options. The work is imported only when it is asked for."""
 
 import json
 from collections.abc import Callable
@@ -43,7 +43,7 @@ def _sending(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _transact(call: "Call", **options: Any) -> None:
-    from ce_gateway_tickets.commands.treasury import transact
+    from ce_gateway_tickets.commands.transactions import transact
 
     run_async(transact(read_config(), call, **options))
 
@@ -63,7 +63,7 @@ def chain(context: click.Context, as_json: bool) -> None:
 @_json_option
 def status(as_json: bool) -> None:
     """Show each key's funds, and the winning tickets."""
-    from ce_gateway_tickets.commands.statement import gather, show
+    from ce_gateway_tickets.commands.status import gather, show
 
     statement = run_async(gather(read_config()))
     if as_json:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ce_gateway import Refusal
 from ce_gateway.gateway import Gateway
-from ce_gateway_tickets.chain.ethereum import redeem_calldata
+from ce_gateway_tickets.chain.contracts import redeem_calldata
 from ce_gateway_tickets.chain.interface import ChainUnavailable, Reverted
 from ce_gateway_tickets.protocol.accounts import Account
 from ce_gateway_tickets.protocol.keys import checksummed
@@ -25,7 +25,7 @@ class Handover(Settler):
         head = self._chain.head()
         for winner in self._due(head):
             ticket = winner.ticket
-            self._look_again[ticket.signature] = monotonic() + self._patience
+            self._look_again[ticket.signature] = monotonic() + self._retry_after
             try:
                 if await self._is_over(winner, head) or winner.note == HANDED_OVER:
                     continue

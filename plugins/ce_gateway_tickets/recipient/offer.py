@@ -41,8 +41,8 @@ class Offer:
         self._winners = winners
         self._settler_fault = settler_fault
 
-    def head(self, unpaid: int = 503) -> Head:
-        """Raises `Refusal` if no ticket may be taken, with `unpaid` if the recipient is why."""
+    def require_collectable(self, unpaid: int = 503) -> Head:
+        """The head, or a `Refusal`, whose status is `unpaid` if the recipient is the cause."""
         chain = self._chain
         head = chain.head()
         if chain.stall:
@@ -71,7 +71,7 @@ class Offer:
         try:
             # The chain has a check of its own.
             with suppress(ChainUnavailable):
-                self.head()
+                self.require_collectable()
         except Refusal as refusal:
             return refusal.cause if isinstance(refusal, CannotCollect) else refusal.message
         return None

@@ -5,7 +5,6 @@ import logging
 import time
 from decimal import Decimal
 from fractions import Fraction
-from math import ceil
 
 import msgspec
 from aiohttp import web
@@ -22,7 +21,8 @@ from ce_gateway_tickets.chain.rate import RateUnavailable
 from ce_gateway_tickets.protocol import wire
 from ce_gateway_tickets.protocol import wire_pb2 as pb
 from ce_gateway_tickets.protocol.keys import checksummed, parse_address
-from ce_gateway_tickets.protocol.ticket import MAX_BATCH, M, Params, Ticket, win_prob_for, worth
+from ce_gateway_tickets.protocol.ticket import M, Params, Ticket, worth
+from ce_gateway_tickets.recipient.affordability import advice_for
 from ce_gateway_tickets.recipient.batch import RAIL, Batch, read_batch
 from ce_gateway_tickets.recipient.issuer import Issuer
 from ce_gateway_tickets.recipient.offer import Offer
@@ -33,8 +33,6 @@ log = logging.getLogger(__name__)
 
 #: PriceInfo holds an int64.
 MAX_PRICE = 2**63 - 1
-#: What a signer does unless its operator says otherwise.
-SIGNER_TICKET_EV, SIGNER_BATCH_EV, SIGNER_OPENING_SECONDS = 3 * 10**12, 20 * 10**12, 10
 #: A payer's node may be this many L1 blocks behind ours.
 JUST_EXPIRED_BLOCKS = 25
 
@@ -75,32 +73,8 @@ class Rail:
             wei = self._wei(price, too_dear=400)
         except RateUnavailable:
             return
-        face_value, ceiling = self._settings.face_value, self._settings.ticket_ev
-        ev = worth(face_value, win_prob_for(face_value, ceiling, wei, price.unit))
-        first = wei * (SIGNER_OPENING_SECONDS if price.unit == "seconds" else 1)
-        count = ceil(first / ev)
-        advice, least = [], ceil(first / Fraction(MAX_BATCH)) + 1
-        if count > MAX_BATCH:
-            advice.append(f"raise tickets.ticket_ev to {least}")
-            if least > face_value:
-                advice.append("raise tickets.face_value above that")
-            if least > SIGNER_TICKET_EV:
-                advice.append("have payers raise signer.max_ticket_ev to match")
-        elif ev > SIGNER_TICKET_EV:
-            fits = least <= SIGNER_TICKET_EV
-            advice.append(
-                f"lower tickets.ticket_ev to {SIGNER_TICKET_EV}"
-                if fits
-                else f"have payers raise signer.max_ticket_ev to {ceil(ev)}"
-            )
-        if count * ev > SIGNER_BATCH_EV:
-            advice.append(f"have payers raise signer.max_batch_ev to {ceil(count * ev)}")
-        if advice:
-            log.warning(
-                'runner "%s": a signer with default limits cannot make its first payment, '
-                "%d tickets for %d wei; %s",
-                *(runner_id, count, first, ", and ".join(advice)),
-            )
+        if advice := advice_for(self._settings, wei, price.unit):
+            log.warning('runner "%s": %s', runner_id, advice)
 
     @hookimpl
     def rail_rate(self, rail: str) -> Fraction | None:
@@ -108,7 +82,7 @@ class Rail:
 
     @hookimpl
     def advertise_price(self, price: Price) -> dict[str, object]:
-        self._offer.head()
+        self._offer.require_collectable()
         usd = Decimal(decimal_text(price.usd, 36))
         info = {"price": self._wei(price), "currency": "wei", "unit": price.unit, "price_usd": usd}
         return {"price_info": info}
@@ -116,7 +90,7 @@ class Rail:
     @hookimpl
     async def payment_challenge(self, flow: Flow, quote: Quote) -> dict[str, object]:
         wei = self._wei(quote.price)
-        self._offer.head(unpaid=502)
+        self._offer.require_collectable(unpaid=502)
         try:
             payer = parse_address(flow.request.headers.get(wire.PAYER, ""))
         except ValueError:
@@ -135,7 +109,7 @@ class Rail:
         terms = await self._orchestrator.terms(RAIL, asked.manifest_id, payer)
         if terms is None:
             raise Refusal(404, "this payer has no such manifest", reason="unknown_manifest")
-        self._offer.head(unpaid=502)
+        self._offer.require_collectable(unpaid=502)
         return json_response(await self._challenge(terms, await missing(self._store, terms, payer)))
 
     @hookimpl
@@ -149,7 +123,7 @@ class Rail:
         batch = read_batch(payment, segment, quote, self._issuer, time.time())
         admitted = quote.session is not None
         funds = await self._chain.funds(batch.payment.sender, batch.params.recipient, admitted)
-        head = self._offer.head(unpaid=403)
+        head = self._offer.require_collectable(unpaid=403)
         _check_against_chain(batch.params, head, funds)
         if (late := head.block - batch.params.expiration_block) >= 0:
             raise params_expired(retry=admitted and late < JUST_EXPIRED_BLOCKS)
@@ -205,7 +179,10 @@ class Rail:
 
     async def _challenge(self, terms: Terms, asked: int) -> dict[str, object]:
         face_value = await self._offer.face_value(parse_address(terms.holder))
-        head, terms = self._offer.head(unpaid=502), msgspec.structs.replace(terms, price=asked)
+        head, terms = (
+            self._offer.require_collectable(unpaid=502),
+            msgspec.structs.replace(terms, price=asked),
+        )
         return self._body(terms, *self._issuer.issue(terms, head, int(time.time()), face_value))
 
     def _body(

@@ -20,7 +20,7 @@ from ce_gateway.gateway import Gateway
 from ce_gateway.store import Transaction
 from ce_gateway_tickets.chain.interface import Chain, ChainUnavailable, Head, Redeem, Reverted
 from ce_gateway_tickets.protocol.keys import Sender
-from ce_gateway_tickets.recipient.settler import Settler, name, receipt_of
+from ce_gateway_tickets.recipient.settler import Settler, label, receipt_of
 from ce_gateway_tickets.recipient.winners import Superseded, Winner, Winners, reveal
 from ce_gateway_tickets.settings import TicketSettings
 
@@ -81,7 +81,7 @@ class Redeemer(Settler):
                 await self._is_over(winner, head)
             elif redeemer == self._key.address:
                 await self._push(winner, unmined[place + 1 :])
-            elif time.time() - winner.signed_at >= ABANDONED_AFTER * self._patience:
+            elif time.time() - winner.signed_at >= ABANDONED_AFTER * self._retry_after:
                 # Its key is gone, or whoever holds it would have sent or outbid it by now.
                 await self._requeue(winner)
         return bool(unmined)
@@ -110,7 +110,7 @@ class Redeemer(Settler):
 
     async def _push(self, winner: Winner, behind: list[Winner]) -> None:
         """Send an unmined transaction again, at a higher fee if it has been stuck for long."""
-        is_stuck, attempts = time.time() - winner.signed_at >= self._patience, winner.attempts
+        is_stuck, attempts = time.time() - winner.signed_at >= self._retry_after, winner.attempts
         # There is nothing to outbid while the node holds no transaction with this nonce.
         is_held = is_stuck and (
             await self._chain.nonce(self._key.address, "pending") > attempts[0].nonce
@@ -196,7 +196,7 @@ class Redeemer(Settler):
 
     def _has_waited(self, winner: Winner) -> bool:
         now = monotonic()
-        return now >= self._look_again.setdefault(winner.ticket.signature, now + self._patience)
+        return now >= self._look_again.setdefault(winner.ticket.signature, now + self._retry_after)
 
     async def _send(self, winner: Winner) -> None:
         await self._chain.send(winner.attempts[-1])
@@ -204,7 +204,7 @@ class Redeemer(Settler):
             await self._change(winner, state="submitted")
 
     async def _requeue(self, winner: Winner, reverts: int = 0, gas: int = 0) -> None:
-        log.warning("%s was not redeemed by its transaction, and is queued again", name(winner))
+        log.warning("%s was not redeemed by its transaction, and is queued again", label(winner))
         await self._change(
             winner,
             receipt_of(winner, 0, gas),

@@ -48,8 +48,8 @@ async def _settle(
     if settings.recipient and gateway.config.has_hook("settle_winner"):
         from ce_gateway_tickets.recipient.handover import Handover
 
-        duty, patience = f"hand_over_{chain.name}", settings.fee_bump_after
-        return settings.recipient, Handover(gateway, chain, winners, duty, patience)
+        duty, retry_after = f"hand_over_{chain.name}", settings.fee_bump_after
+        return settings.recipient, Handover(gateway, chain, winners, duty, retry_after)
     if settings.redeemer:
         from ce_gateway_tickets.recipient.handover import KeyElsewhere
 

@@ -25,17 +25,17 @@ FAILING_AFTER = 10
 
 
 class Settler(ABC):
-    """One replica at a time holds `duty`. A winner that must wait does so for `patience`."""
+    """One replica at a time holds `duty`. A winner that must wait does so for `retry_after`."""
 
     def __init__(
-        self, gateway: Gateway, chain: Chain, winners: Winners, duty: str, patience: float
+        self, gateway: Gateway, chain: Chain, winners: Winners, duty: str, retry_after: float
     ) -> None:
         self._gateway = gateway
         self._store = gateway.store
         self._chain = chain
         self._winners = winners
         self._duty = duty
-        self._patience = patience
+        self._retry_after = retry_after
         #: When to look again at a winner that is waiting for something, by its signature.
         self._look_again: dict[bytes, float] = {}
         self._fault: str | None = None
@@ -51,7 +51,7 @@ class Settler(ABC):
 
     @property
     def fault(self) -> str | None:
-        if self._fault and monotonic() - self._failing_since > FAILING_AFTER * self._patience:
+        if self._fault and monotonic() - self._failing_since > FAILING_AFTER * self._retry_after:
             return f"winners cannot be redeemed: {self._fault}"
         return None
 
@@ -93,9 +93,9 @@ class Settler(ABC):
         return due[:MAX_TRIES_PER_PASS]
 
     async def _hold(self, winner: Winner, reason: str) -> None:
-        self._look_again[winner.ticket.signature] = monotonic() + self._patience
+        self._look_again[winner.ticket.signature] = monotonic() + self._retry_after
         if reason != winner.note:
-            log.warning("%s waits: %s", name(winner), reason)
+            log.warning("%s waits: %s", label(winner), reason)
             await self._change(winner, note=reason)
 
     async def _is_over(self, winner: Winner, head: Head) -> bool:
@@ -121,7 +121,7 @@ class Settler(ABC):
         self._paid.value += winner.paid
         self._lost.value += lost
         level = logging.INFO if winner.paid == face_value else logging.WARNING
-        log.log(level, "%s is %s: %d of %d wei", name(winner), outcome, winner.paid, face_value)
+        log.log(level, "%s is %s: %d of %d wei", label(winner), outcome, winner.paid, face_value)
 
     async def _change(
         self, winner: Winner, also: Callable[[Transaction], None] | None = None, **fields: object
@@ -137,7 +137,7 @@ class Settler(ABC):
         return changed
 
 
-def name(winner: Winner) -> str:
+def label(winner: Winner) -> str:
     return f"winner 0x{winner.ticket.hash.hex()[:16]} from {checksummed(winner.ticket.sender)}"
 
 

@@ -14,7 +14,7 @@ from ce_gateway.payments import Unsettled
 from ce_gateway.store import Store, Transaction
 from ce_gateway_tickets.chain.interface import Head, Signed
 from ce_gateway_tickets.protocol.keys import checksummed
-from ce_gateway_tickets.protocol.ticket import Params, Ticket
+from ce_gateway_tickets.protocol.ticket import Params, Ticket, minimal
 from ce_gateway_tickets.recipient.batch import RAIL
 from ce_gateway_tickets.recipient.issuer import TOKEN_LIFETIME
 
@@ -63,7 +63,7 @@ def spend_nonces(tx: Transaction, params: Params, nonces: int, token_expiration:
     if spent & nonces:
         raise Refusal(403, "a ticket has already been used", reason="replay")
     spent |= nonces
-    tx.put(key, spent.to_bytes((spent.bit_length() + 7) // 8), token_expiration + CLOCK_MARGIN)
+    tx.put(key, minimal(spent), token_expiration + CLOCK_MARGIN)
 
 
 def is_revealed(tx: Transaction, params: Params) -> bool:

@@ -26,8 +26,8 @@ async def paid_in_tickets(stage: Stage) -> None:
         stage, url, TICKETS, signer=signer.urls["signer"], budget="0.0001"
     )
 
-    ledger = (await network_of(seller)).chain
-    while (earned := await ledger.earned_fees(recipient)) < 3 * fee:
+    dev_chain = (await network_of(seller)).chain
+    while (earned := await dev_chain.earned_fees(recipient)) < 3 * fee:
         await asyncio.sleep(0.1)
     seen = f"{budget.text(earned)} on the chain; the proxy {budget}"
     stage.show("Winning tickets redeemed", seen, earned == 3 * (fee + 1))

@@ -28,16 +28,14 @@ from ce_gateway_payer.wallet import (
     call,
 )
 from ce_gateway_tickets.protocol import wire
+from ce_gateway_tickets.protocol.signer_api import NOTHING_OWED, OPENING_SECONDS, REFRESH
 from ce_gateway_tickets.protocol.wire_pb2 import OrchestratorInfo, Payment
 
-#: What a signer bills for a live session's first payment.
-OPENING_SECONDS = 10
-#: A later one bills the time since the last. Outside this range that is not what is owed: the
-#: balance has paid for some of it, or the session has fallen behind.
+#: A signer bills the time since the last payment. Outside this range that is not what is owed:
+#: the balance has paid for some of it, or the session has fallen behind.
 SHORTEST_GAP, LONGEST_GAP = 2, 8
 SIGNING_SECONDS = 6
 MAX_REFRESHES = 3
-REFRESH, NOTHING_OWED = 480, 482
 _UNITS: dict[str, Unit] = {
     "seconds": "seconds",
     "hour": "seconds",

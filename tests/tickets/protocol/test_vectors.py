@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from ce_gateway_tickets.chain.ethereum import redeem_calldata
+from ce_gateway_tickets.chain.contracts import redeem_calldata
 from ce_gateway_tickets.protocol import wire
 from ce_gateway_tickets.protocol import wire_pb2 as pb
 from ce_gateway_tickets.protocol.keys import Key, checksummed, recover

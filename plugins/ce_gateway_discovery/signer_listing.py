@@ -12,8 +12,8 @@ from ce_gateway.gateway import Gateway
 from ce_gateway_discovery.collector import Collector
 from ce_gateway_discovery.records import Inventory, Record, entry_json
 from ce_gateway_discovery.sending import send_listing
-from ce_gateway_discovery.settings import FinderSettings
-from ce_gateway_discovery.source import Rules
+from ce_gateway_discovery.settings import SignerListingSettings
+from ce_gateway_discovery.source import PollingRules
 from ce_gateway_discovery.webhook import SourceWebhook
 
 #: Of requests that wait for a first poll. The others are answered at once.
@@ -21,13 +21,13 @@ MAX_WAITING = 32
 FILTERS_KEPT = 16
 
 
-class Finder:
+class SignerListing:
     """Make one in `startup`, and route `GET` to `discover_orchestrators`."""
 
     def __init__(
         self,
         gateway: Gateway,
-        settings: FinderSettings,
+        settings: SignerListingSettings,
         webhook_headers: Sequence[tuple[str, str]] = (),
     ) -> None:
         self._body: bytes | None = None
@@ -36,7 +36,7 @@ class Finder:
         self._filtered = lru_cache(FILTERS_KEPT)(self._filter)
         self._has_answered = False
         self._waiting = asyncio.Semaphore(MAX_WAITING)
-        rules = Rules(
+        rules = PollingRules(
             role="signer",
             metric_prefix="signer_discovery_",
             timeout=5,

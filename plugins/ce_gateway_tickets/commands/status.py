@@ -12,7 +12,7 @@ from ce_gateway.gateway import Config
 from ce_gateway.money import decimal_text
 from ce_gateway_tickets.chain.interface import Chain
 from ce_gateway_tickets.chain.rate import RateUnavailable
-from ce_gateway_tickets.commands.treasury import connected, ether, keys_of
+from ce_gateway_tickets.commands.connection import connected, ether, keys_of
 from ce_gateway_tickets.protocol.keys import checksummed
 from ce_gateway_tickets.recipient.winners import OPEN_STATES, Winner, Winners, decode_winner
 from ce_gateway_tickets.settings import TicketSettings
