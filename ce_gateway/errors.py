@@ -1,5 +1,6 @@
 """The two errors that cross every layer."""
 
+import re
 from collections.abc import Mapping
 
 #: The header that has a `Refusal`'s reason, so that no client has to match its text.
@@ -36,3 +37,8 @@ class Refusal(Exception):
         self.reason = reason or f"http_{status}"
         self.headers = headers
         self.fields = fields
+
+    @property
+    def header_value(self) -> str:
+        """The reason, as `Gateway-Refusal` can carry it."""
+        return re.sub(r"[^!-~]", "_", self.reason)

@@ -26,15 +26,13 @@ from ce_gateway.settings.core import OrchestratorSettings
 from ce_gateway.store.replicas import Replicas
 
 OK = {"ok": True}
+SHARED_LISTING = 64 << 10
 
 
 def go_duration(seconds: float) -> str:
     """One number and one unit, which is all that the SDK can parse."""
     milliseconds = round(seconds * 1000)
     return f"{milliseconds}ms" if milliseconds % 1000 else f"{milliseconds // 1000}s"
-
-
-SHARED_LISTING = 64 << 10
 
 
 class Control:

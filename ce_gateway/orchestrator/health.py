@@ -9,6 +9,7 @@ import aiohttp
 from yarl import URL
 
 from ce_gateway.addresses.destination import Grant, Purpose
+from ce_gateway.proxy.rewriting import REDIRECTS
 from ce_gateway.runners.runner import Runner
 from ce_gateway.runners.static import StaticRunner
 from ce_gateway.settings import http_url
@@ -67,7 +68,7 @@ class Health:
     async def _status(self, client: aiohttp.ClientSession, url: URL, wanted: int) -> int:
         for _ in range(MAX_REDIRECTS + 1):
             async with client.get(url, allow_redirects=False) as response:
-                redirect = response.status in (301, 302, 303, 307, 308)
+                redirect = response.status in REDIRECTS
                 if response.status == wanted or not redirect or "Location" not in response.headers:
                     return response.status
                 url = url.join(URL(response.headers["Location"])).with_user(None)

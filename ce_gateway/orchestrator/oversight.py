@@ -10,7 +10,6 @@ from aiohttp import web
 from ce_gateway.errors import Refusal
 from ce_gateway.orchestrator.report import charged_so_far
 from ce_gateway.routing import Router, json_response, pages
-from ce_gateway.routing.blocks import Blocks
 from ce_gateway.runners.registry import DRAINED, Registry
 from ce_gateway.runners.runner import Runner
 from ce_gateway.runtime.clock import Clock
@@ -139,13 +138,3 @@ class Oversight:
 def _handle(session: Session) -> str:
     """Its own id is a credential."""
     return hashlib.sha256(f"{session.id} {session.record.token}".encode()).hexdigest()[:16]
-
-
-async def end_blocked(blocks: Blocks, index: SessionIndex, endings: Endings) -> None:
-    """Blocking cuts a client's streams at once. Its sessions must stop being charged too."""
-    sessions = list(index.open.values()) if blocks.all else []
-    for count, session in enumerate(sessions, 1):
-        if blocks.has_payer(session.payer) or blocks.has_address(session.client_ip):
-            await endings.release(session, "blocked")
-        elif not count % SESSIONS_PER_TURN:
-            await asyncio.sleep(0)

@@ -1,12 +1,10 @@
 """Watches one paid call, to tell what was served."""
 
 import asyncio
-import re
 from collections.abc import Awaitable
 
 from multidict import MultiMapping
 
-from ce_gateway.addresses.hosts import same_authority
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Response
 from ce_gateway.payments import collection, tariffs
@@ -15,14 +13,14 @@ from ce_gateway.payments.sale import Sale
 from ce_gateway.payments.tariffs import Served
 from ce_gateway.proxy.exchange import Exchange
 from ce_gateway.proxy.relays import Gate, Tap
+from ce_gateway.proxy.rewriting import REDIRECTS
 from ce_gateway.runtime.clock import Clock
 from ce_gateway.sessions.deadlines import Deadlines
 from ce_gateway.sessions.funding import Funding
 from ce_gateway.sessions.session import Session
 from ce_gateway.store import Store
 
-_REDIRECTS = frozenset({301, 302, 303, 307, 308})
-_AUTHORITY = re.compile(r"(?:[a-z][a-z0-9+.-]*:)?//(?:[^/?#]*@)?([^/?#]*)([^?#]*)")
+_DEADLINE_EXCEEDED = "4"
 #: The ends of a call's session that are the client's own doing.
 _BY_CLIENT = ("client_stop", "insufficient_funds")
 
@@ -52,6 +50,8 @@ class PaidCall:
         #: The app's own status, and why its answer is free, if it is.
         self._status, self._failure = 0, ""
         self._carried = self._moved_at = 0
+        #: Whether the client was still sending when the answer began.
+        self._client_steers = False
         self.gate: Gate | None = None
         self.tap: Tap | None = None
 
@@ -61,13 +61,14 @@ class PaidCall:
         self._status = status = response.status_code
         if status >= 400 or _has_grpc_error(response.headers):
             self._failure = "app_error"
-        elif status in _REDIRECTS and self._leads_back(response.headers.get("Location", "")):
+        elif status in REDIRECTS and not self._exchange.leads_away:
             self._failure = "redirect"
         if self._failure and await flow.hooks.charges_status.first(flow=flow, status=status):
             self._failure = ""
         if self._failure:
             return
         self.tap = tariff.reader(response)
+        self._client_steers = not self._exchange.received_whole
         if tariff.is_timed:
             # Its leave to overdraw starts to run out.
             self._session.headers_at = self._clock.now()
@@ -94,8 +95,10 @@ class PaidCall:
             return Verdict(Served.NOTHING, outcome, unserved_proof=unspent)
         if client.ended or client.status == 101:
             if (trailers := exchange.trailers) and _has_grpc_error(trailers):
-                # A client can bring one about after hours of stream, as with a deadline.
-                return self._so_far("app_error")
+                # With a deadline or a bad message, a client could spoil hours of stream at will.
+                if self._client_steers or trailers["grpc-status"].strip() == _DEADLINE_EXCEEDED:
+                    return self._so_far("app_error")
+                return Verdict(Served.NOTHING, "app_error")
             return self._served(Served.ALL, "served")
         hung_up = client.closed and isinstance(error, asyncio.CancelledError | ConnectionError)
         if client.carried and isinstance(error, Refusal) and error.reason == "bad_framing":
@@ -131,15 +134,6 @@ class PaidCall:
 
     def _is_overruled(self, status: int) -> bool:
         return status >= 400 and status != self._status and self._status != 0
-
-    def _leads_back(self, location: str) -> bool:
-        found = _AUTHORITY.match(location.strip().lower())
-        origin, flow = self._exchange.origin, self._exchange.flow
-        if not found or not same_authority(found[1], origin.host):
-            return not found
-        # The client chooses the Host, and may name the one where the app keeps its results.
-        asked = flow.prefix + flow.request.path.partition("?")[0]
-        return origin.is_ours or found[2].rstrip("/") == asked.lower().rstrip("/")
 
     async def _paid_up(self) -> bool:
         session = self._session

@@ -18,7 +18,7 @@ from ce_gateway.orchestrator.calls import Calls
 from ce_gateway.orchestrator.control import Control
 from ce_gateway.orchestrator.health import Health
 from ce_gateway.orchestrator.listener import Dispatch
-from ce_gateway.orchestrator.oversight import Oversight, end_blocked
+from ce_gateway.orchestrator.oversight import Oversight
 from ce_gateway.orchestrator.paid_call import PaidCall
 from ce_gateway.orchestrator.paying import Paying
 from ce_gateway.orchestrator.report import report
@@ -34,6 +34,7 @@ from ce_gateway.runners.prices import describe_prices
 from ce_gateway.runners.registry import Registry
 from ce_gateway.runners.static import static_runners
 from ce_gateway.sessions.endings import Endings
+from ce_gateway.sessions.eviction import Eviction
 from ce_gateway.sessions.funding import Funding
 from ce_gateway.sessions.index import SessionIndex
 from ce_gateway.sessions.lifecycle import Sessions
@@ -142,7 +143,7 @@ class Orchestrator:
         if gateway.admin_api is not None:
             Oversight(gateway.admin_api, store, clock, registry, slots, index, endings)
         gateway.before_serving(self._start)
-        self._evict = partial(end_blocked, gateway.proxy.blocks, index, endings)
+        self._eviction = Eviction(gateway.proxy.blocks, index, endings)
         gateway.reloads(RELOADED, self.upkeep.prepare)
         gateway.reloads(
             ("orchestrator.session_proxy_grants",),
@@ -195,7 +196,7 @@ class Orchestrator:
         gateway.every(self._settings.heartbeat_interval, upkeep.check_health, delay=True)
         gateway.every(SWEEP_SECONDS, upkeep.sweep)
         gateway.every(1, self._sweeper.guard)
-        gateway.every(1, self._evict)
+        gateway.every(1, self._eviction.end_blocked)
         gateway.every(1, self.cashier.note_progress)
         gateway.every(
             ORPHANS_SECONDS, partial(self.cashier.close_orphans, self._sweeper.held_by_sessions)

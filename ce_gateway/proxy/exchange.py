@@ -61,6 +61,7 @@ class Exchange:
         "flow",
         "headers_at",
         "interruption",
+        "leads_away",
         "operation",
         "origin",
         "protocol",
@@ -111,6 +112,8 @@ class Exchange:
         self.traffic: Mapping[str, Traffic] = _UNCOUNTED
         #: Whether the `response` hook has fired.
         self.responded = False
+        #: Whether the answer's Location is outside the app.
+        self.leads_away = False
         self.headers_at = 0.0
         self.interruption: Exception | None = None
         self._closed = self._delivered = False
@@ -315,7 +318,10 @@ class Exchange:
         flow = self.flow
         asked = flow.request.path.partition("?")[0]
         is_bare = asked in ("", "/") and not self.client.target.partition("?")[0].endswith("/")
-        Rewriting(self.origin, flow.prefix, target).outward(headers, asked, is_bare)
+        rewriting = Rewriting(self.origin, flow.prefix, target)
+        if (location := headers.get("Location")) is not None:
+            self.leads_away = rewriting.leads_away(location, asked, self._proxy.host_names)
+        rewriting.outward(headers, asked, is_bare)
 
     def _overruled(self, response: Response, status: int) -> bool:
         """A plugin has changed the app's status. Says whether that refuses a WebSocket."""

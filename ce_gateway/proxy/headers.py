@@ -89,6 +89,15 @@ class Names:
                 self.harmless.add(header)
 
 
+#: What an answer does not take from the app or a plugin, whatever the version of HTTP.
+SET_FOR_CLIENT = Names([*HOP_BY_HOP, "content-length", SESSION_TOKEN, REQUEST_ID])
+
+
+def require_known_expectation(headers: MultiMapping[str]) -> None:
+    if headers.get("Expect", "100-continue").lower() != "100-continue":
+        raise Refusal(417, 'only "Expect: 100-continue" is supported', reason="bad_expectation")
+
+
 def spelled(raw: bytes) -> istr:
     name = istr(raw.decode())
     if len(raw) < _LONGEST_REMEMBERED:

@@ -1,22 +1,25 @@
 """One rule for every route: the client sees the public address, and the app its own."""
 
 import re
+from collections.abc import Collection
 from typing import NamedTuple
 from urllib.parse import urljoin
 
 from multidict import CIMultiDict
 
-from ce_gateway.addresses.hosts import host_name, same_authority
+from ce_gateway.addresses.hosts import host_name, is_ours, same_authority
 from ce_gateway.addresses.paths import strip_prefix
 from ce_gateway.addresses.target import Target
 from ce_gateway.proxy.headers import REQUEST_ID, Origin
 
+REDIRECTS = frozenset({301, 302, 303, 307, 308})
 #: The names that are looked at, in a request and in an answer.
 INWARD = ("origin", "referer", "cookie", "x-request-id")
 OUTWARD = ("location", "content-location", "set-cookie", "x-request-id")
 #: A browser takes a `__Host-` cookie only for the whole host, so under a prefix it is renamed.
 _SCOPED = "__Secure-"
 _URL = re.compile(r"(?:(?i:https?:)?//([^/?#]*))?([^?#]*)(.*)", re.DOTALL)
+_LOCAL = frozenset({"localhost", "127.0.0.1", "0.0.0.0", "::1", "::"})
 _SCHEME = re.compile(r"(?!(?i:https?)://)[A-Za-z][A-Za-z0-9+.-]*:")
 
 
@@ -53,6 +56,19 @@ class Rewriting(NamedTuple):
         if (moved := [self._cookie(cookie, is_bare) for cookie in cookies]) != cookies:
             headers.popall("Set-Cookie")
             headers.extend([("Set-Cookie", cookie) for cookie in moved])
+
+    def leads_away(self, location: str, asked: str, our_hosts: Collection[str]) -> bool:
+        """Whether a Location, as the app wrote it, is outside the app."""
+        authority, path, _ = _split(location)
+        if authority is None:
+            return bool(_SCHEME.match(path))
+        if self._is_the_app(authority):
+            return False
+        if not same_authority(authority, self.origin.host):
+            return True
+        # The client chooses the Host, and may name the one where the app keeps its results.
+        same_path = (start + asked.rstrip("/") for start in (self.prefix, self.target.path))
+        return not is_ours(authority, our_hosts) and path.rstrip("/") not in same_path
 
     def _location(self, location: str, asked: str, is_bare: bool) -> str:
         authority, path, tail = _split(location)
@@ -118,9 +134,6 @@ class Rewriting(NamedTuple):
             return f".{host}".endswith(f".{domain}")
 
         return covers(self.target.host.lower()) and not covers(host_name(self.origin.host))
-
-
-_LOCAL = frozenset({"localhost", "127.0.0.1", "0.0.0.0", "::1", "::"})
 
 
 def _split(url: str) -> tuple[str | None, str, str]:

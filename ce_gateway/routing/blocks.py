@@ -25,6 +25,8 @@ class Blocks:
         #: How many ranges there are of each IP version and prefix length.
         self.lengths = Counter[tuple[int, int]]()
         self._ranges: set[tuple[int, int, int]] = set()
+        #: How many have been added, those lifted since included.
+        self.added = 0
         self.on_block: Callable[[], object] = lambda: None
 
     async def follow(self, store: Store) -> None:
@@ -68,7 +70,10 @@ class Blocks:
             if (count := int(tx.get(COUNT) or 0) + (1 if blocked else -1)) > MAX_BLOCKS:
                 raise ValueError(f"there are {MAX_BLOCKS} blocks already")
             tx.put(COUNT, b"%d" % count)
-            tx.put(key, now.encode()) if blocked else tx.delete(key)
+            if blocked:
+                tx.put(key, now.encode())
+            else:
+                tx.delete(key)
 
         await self._store.transact(write)
         return value
@@ -84,4 +89,5 @@ class Blocks:
             self._ranges ^= {(*shape, int(net[0]) >> net.max_prefixlen - net.prefixlen)}
             self.lengths += Counter({shape: step})
         if step > 0:
+            self.added += 1
             self.on_block()

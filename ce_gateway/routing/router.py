@@ -14,9 +14,7 @@ from ce_gateway.flow import Flow
 from ce_gateway.metrics import Metrics, Series
 from ce_gateway.money import usd_text
 from ce_gateway.routing.incoming import Places, current_places
-from ce_gateway.routing.json_bodies import (
-    json_response,
-)
+from ce_gateway.routing.json_bodies import json_response
 from ce_gateway.routing.recent import MAX_TEXT, Ended, Recent, masked_headers
 from ce_gateway.runtime.logs import current_request
 from ce_gateway.runtime.scope import undo_with_scope
@@ -142,7 +140,7 @@ class Router:
         # A message may quote bytes of the request that are not UTF-8.
         message = refusal.message.encode(errors="replace").decode()
         headers = {
-            REFUSAL: re.sub(r"[^!-~]", "_", refusal.reason),
+            REFUSAL: refusal.header_value,
             **(refusal.headers or {}),
         }
         body = shape(refusal) if shape else refusal.fields or self._body(message)

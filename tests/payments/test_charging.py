@@ -48,13 +48,23 @@ async def test_a_fixed_fee_is_kept_only_for_a_whole_good_answer(paid, app, path,
     assert await only_charge(orch) == expected
 
 
+@pytest.mark.parametrize("trusted", [[], ["127.0.0.1"]])
 @pytest.mark.parametrize(
-    ("location", "expected"), [("/result", ("served", 100)), ("/status/?a=b", ("redirect", 0))]
+    ("location", "expected"),
+    [
+        ("/result", ("served", 100)),
+        ("/apps/r1/app/result", ("served", 100)),
+        ("/apps/r1/app/status/?a=b", ("redirect", 0)),
+        ("/status/", ("redirect", 0)),
+    ],
 )
-async def test_naming_the_results_host_as_ours_does_not_make_it_free(paid, location, expected):
-    orch = await paid(FIXED, "single-shot")
+async def test_naming_the_results_host_as_ours_does_not_make_it_free(
+    orchestrator, rail, trusted, location, expected
+):
+    orch = await orchestrator(rail, sections={"proxy": {"trusted_proxies": trusted}})
+    await orch.register(price_info=FIXED, mode="single-shot")
     host = {"Host": "cdn.example"}
-    path = f"/status?is=302&Location=https://cdn.example/apps/r1/app{location}"
+    path = f"/status?is=302&Location=https://cdn.example{location}"
     await orch.call(path, headers=paying(100) | host, allow_redirects=False)
     assert await only_charge(orch) == expected
 

@@ -52,7 +52,6 @@ class Channels:
         sessions: Sessions,
         sweeper: Sweeper,
     ) -> None:
-        self._urls = urls
         self._store = store
         self._clock = clock
         self._replicas = replicas
@@ -62,8 +61,8 @@ class Channels:
         self._sweeper = sweeper
         self._front = front
         self._operation = router.operation("trickle")
-        self._segments = Segments(self._hub)
-        base = self._urls.bases[-1]
+        self._segments = Segments(hub)
+        base = urls.bases[-1]
         self._replica = lru_cache(64)(
             lambda url: Target(f"{url}{base}/ai/trickle", Purpose("replica"), patient=True)
         )

@@ -10,7 +10,11 @@ from multidict import CIMultiDict
 
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Response
-from ce_gateway.proxy.headers import HOP_BY_HOP, REQUEST_ID, SESSION_TOKEN, Names, serialize
+from ce_gateway.proxy.headers import (
+    SET_FOR_CLIENT,
+    require_known_expectation,
+    serialize,
+)
 from ce_gateway.proxy.http1.connection import Connection
 from ce_gateway.proxy.sides import UNCOUNTED, AppSide, Side, Wish
 from ce_gateway.routing.incoming import read_some
@@ -18,7 +22,6 @@ from ce_gateway.runtime.ids import ID_PREFIX, next_serial
 
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 _STATUS_LINES = {code: f"HTTP/1.1 {code} {_PHRASES.get(code, '')}\r\n" for code in range(101, 1000)}
-_OURS = Names([*HOP_BY_HOP, "content-length", SESSION_TOKEN, REQUEST_ID])
 _ONE_WRITE = 64 << 10
 
 
@@ -82,8 +85,7 @@ class Incoming:
         if codings and (codings != ["chunked"] or message.version < HttpVersion11):
             text = 'Transfer-Encoding must be "chunked" alone, over HTTP/1.1'
             raise Refusal(400, text, reason="bad_framing")
-        if headers.get("Expect", "100-continue").lower() != "100-continue":
-            raise Refusal(417, 'only "Expect: 100-continue" is supported', reason="bad_expectation")
+        require_known_expectation(headers)
         if (
             message.upgrade
             and not self.has_body
@@ -169,7 +171,7 @@ class Incoming:
 
     def end(self, trailers: CIMultiDict[str] | None = None) -> None:
         if self._chunked:
-            lines = serialize(trailers, _OURS) if trailers else ""
+            lines = serialize(trailers, SET_FOR_CLIENT) if trailers else ""
             self._send([f"0\r\n{lines}\r\n".encode("utf-8", "surrogateescape")])
         self.ended = True
 
@@ -222,7 +224,7 @@ class Incoming:
             framing += f"Content-Length: {length}\r\n"
         stated = headers.pop(CONTENT_LENGTH, None)
         head = (
-            f"{_STATUS_LINES[response.status_code]}{serialize(headers, _OURS)}{framing}"
+            f"{_STATUS_LINES[response.status_code]}{serialize(headers, SET_FOR_CLIENT)}{framing}"
             f"X-Request-Id: {ID_PREFIX}{self.serial}\r\n\r\n"
         )
         if stated is not None:

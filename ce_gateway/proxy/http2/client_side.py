@@ -13,7 +13,11 @@ from multidict import CIMultiDict, CIMultiDictProxy
 
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Response
-from ce_gateway.proxy.headers import HOP_BY_HOP, REQUEST_ID, SESSION_TOKEN, Names, serialize
+from ce_gateway.proxy.headers import (
+    SET_FOR_CLIENT,
+    require_known_expectation,
+    serialize,
+)
 from ce_gateway.proxy.http2 import grpc
 from ce_gateway.proxy.http2.fields import decoded, encoded
 from ce_gateway.proxy.http2.handlers import MAX_HEADERS, request_of
@@ -24,7 +28,6 @@ from ce_gateway.proxy.sides import AppSide, Peer, Wish
 from ce_gateway.runtime.buffers import Buffers
 from ce_gateway.runtime.ids import ID_PREFIX, next_serial
 
-_OURS = Names([*HOP_BY_HOP, "content-length", SESSION_TOKEN, REQUEST_ID])
 #: As on HTTP/1.1. An app might take "post" for the POST that a rule has priced.
 _METHOD = re.compile(r"(?!CONNECT$)[A-Z_-]{1,32}")
 
@@ -111,8 +114,7 @@ class Incoming(Stream):
         return self._request
 
     def wish(self) -> Wish:
-        if self.headers.get("Expect", "100-continue").lower() != "100-continue":
-            raise Refusal(417, 'only "Expect: 100-continue" is supported', reason="bad_expectation")
+        require_known_expectation(self.headers)
         return "grpc" if self.is_grpc else "trailers" if "TE" in self.headers else ""
 
     def invite(self) -> None:
@@ -171,7 +173,9 @@ class Incoming(Stream):
 
     def end(self, trailers: CIMultiDict[str] | None = None) -> None:
         if not self.closed:
-            self._link.end(self.id, encoded(serialize(trailers, _OURS)) if trailers else ())
+            self._link.end(
+                self.id, encoded(serialize(trailers, SET_FOR_CLIENT)) if trailers else ()
+            )
         self.ended = True
 
     def break_off(self, cause: Refusal | None = None) -> None:
@@ -181,7 +185,7 @@ class Incoming(Stream):
             self._link.flush()  # A reset would overtake what has been written.
             self._link.reset(self.id, INTERNAL_ERROR)
         elif self.status:
-            self._link.end(self.id, encoded(serialize(grpc.status_of(cause), _OURS)))
+            self._link.end(self.id, encoded(serialize(grpc.status_of(cause), SET_FOR_CLIENT)))
         else:
             headers = grpc.status_of(cause)
             headers[CONTENT_TYPE] = "application/grpc"
@@ -238,7 +242,7 @@ class Incoming(Stream):
         for stamp in self.stamps:
             stamp(headers)
         stated = headers.pop(CONTENT_LENGTH, None)
-        lines = f":status: {status}\r\n{serialize(headers, _OURS)}"
+        lines = f":status: {status}\r\n{serialize(headers, SET_FOR_CLIENT)}"
         if stated is not None:
             headers[CONTENT_LENGTH] = stated  # Hooks that follow may read it.
         if length is not None and not self.is_grpc:

@@ -64,7 +64,7 @@ def status_of(refusal: Refusal) -> CIMultiDict[str]:
     # Its session has ended, but what it asked for was there.
     status = 503 if refusal.status in (404, 410) else refusal.status
     fields = _status(status, refusal.reason, refusal.message)
-    fields[REFUSAL] = re.sub(r"[^!-~]", "_", refusal.reason)
+    fields[REFUSAL] = refusal.header_value
     return fields
 
 

@@ -16,8 +16,8 @@ MAX_STREAMS = 256
 MAX_HEAD = 64 << 10
 #: A burst, and then so many a second.
 MAX_RESETS = 1000, 100
-#: How much a peer may send on a stream before any of it has been taken.
-CLIENTS_WINDOW, APPS_WINDOW = 65_535, 256 << 10
+#: How much an app may send on a stream before any is taken. A client has HTTP/2's own 64 KiB.
+APPS_WINDOW = 256 << 10
 #: A stream's writer waits once this much is queued, until a quarter of it is left.
 MAX_QUEUED = 256 << 10
 #: Only streams' windows hold data back, or stalled streams could use up the connection's.

@@ -28,7 +28,10 @@ def total(requests, context):
 
 
 def shout(requests, context):
-    return (request.upper() for request in requests)
+    for request in requests:
+        if request == b"spoil":
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, "not a word")
+        yield request.upper()
 
 
 def fail(request, context):

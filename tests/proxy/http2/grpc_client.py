@@ -44,15 +44,19 @@ def client_stream():
     return int(call("stream_unary", "Total", (bytes(10_000) for _ in range(300))))
 
 
-def both_ways():
+def both_ways(last=b"b"):
     """Each message waits for the answer to the one before."""
     words, heard = queue.Queue(), []
     answers = call("stream_stream", "Shout", iter(words.get, None))
-    for word in (b"a", b"b"):
+    for word in (b"a", last):
         words.put(word)
         heard.append(next(answers).decode())
     words.put(None)
     return heard + list(answers)
+
+
+def spoil():
+    both_ways(b"spoil")
 
 
 def fail():

@@ -131,13 +131,14 @@ async def test_a_call_that_outlasts_a_shutdown_is_unavailable(service, spawn, di
     assert call.trailers["grpc-status"] == "14"
 
 
-async def test_a_stream_by_the_hour_that_ends_in_an_error_pays_for_its_seconds(
-    service, start, http
+@pytest.mark.parametrize(("job", "is_charged"), [("fail_later", False), ("spoil", True)])
+async def test_an_error_is_free_by_the_hour_too_unless_the_client_could_cause_it(
+    service, start, http, job, is_charged
 ):
     shop = await Shop.open(start, http, (await service()).url, sidecar={"price": "36"})
-    await calls(shop.url, "fail", "fail_later", key=await shop.key())
-    paid = [each for each in await shop.charges() if each["usd"] != "0"]
-    assert [each["outcome"] for each in paid] == ["app_error"]
+    await calls(shop.url, job, key=await shop.key())
+    (charge,) = await eventually(shop.charges)
+    assert (charge["outcome"], charge["usd"] != "0") == ("app_error", is_charged)
 
 
 async def test_a_key_in_the_metadata_pays_and_an_error_status_is_free(service, start, http):
