@@ -18,7 +18,7 @@ from ce_gateway.settings.core import CoreSettings, PluginSettings
 S = TypeVar("S", bound=Section)
 
 
-class Origin(NamedTuple):
+class LoadArguments(NamedTuple):
     """The arguments of `load_config`."""
 
     file: Path | None
@@ -30,16 +30,16 @@ class Origin(NamedTuple):
 class Config:
     core: CoreSettings
     plugins: Plugins
-    origin: Origin
+    loaded_from: LoadArguments
     #: Sections of plugin files that a reload has replaced. Open flows may still run that code.
     former: tuple[Section, ...] = ()
 
     def read_again(self) -> "Config":
         """As its files are now. Raises `ConfigError`."""
-        return _load(self.origin, False, self.plugins)
+        return _load(self.loaded_from, False, self.plugins)
 
     def plugin_paths(self) -> list[Path]:
-        given = (Path(each) for each in self.origin.plugins if isinstance(each, str | Path))
+        given = (Path(each) for each in self.loaded_from.plugins if isinstance(each, str | Path))
         return [*given, *self.core.plugins.paths]
 
     def section(self, model: type[S]) -> S | None:
@@ -82,11 +82,11 @@ def load_config(
     `overrides` has the file's shape and wins over it. `plugins` are paths, modules or objects.
     An `onlooker` runs no gateway and may lack its plugins, so it passes over their sections.
     """
-    return _load(Origin(file, overrides or {}, tuple(plugins)), onlooker, None)
+    return _load(LoadArguments(file, overrides or {}, tuple(plugins)), onlooker, None)
 
 
-def _load(origin: Origin, onlooker: bool, earlier: Plugins | None) -> Config:
-    file, overrides, extra = origin
+def _load(loaded_from: LoadArguments, onlooker: bool, earlier: Plugins | None) -> Config:
+    file, overrides, extra = loaded_from
     base = file.absolute().parent if file else Path.cwd()
     written = sources.read(file) if file else {}
 
@@ -108,7 +108,7 @@ def _load(origin: Origin, onlooker: bool, earlier: Plugins | None) -> Config:
     values = sources.merged(written, sources.environment(model, strict=not onlooker), overrides)
     if "sidecar" in values:
         values.setdefault("orchestrator", {})
-    config = Config(sources.validated(model, values, base), loaded, origin)
+    config = Config(sources.validated(model, values, base), loaded, loaded_from)
     if not onlooker:
         _refuse_shared_ports(config)
         loaded.call("check_settings", config)

@@ -11,7 +11,8 @@ __all__ = ["MAX_DIGITS", "Price", "Unit", "Units", "decimal_text", "exact"]
 
 Unit = Literal["seconds", "fixed"]
 MAX_DIGITS = 100
-PARTS_PER_USD = 10**18
+_USD_PLACES = 18
+PARTS_PER_USD: int = 10**_USD_PLACES
 
 
 def exact(value: object) -> Fraction:
@@ -33,7 +34,11 @@ def exact(value: object) -> Fraction:
 
 def decimal_text(amount: Fraction | int, places: int) -> str:
     """Round a non-negative amount half up, and drop trailing zeros."""
-    whole, part = divmod((amount * 10**places * 2 + 1) // 2, 10**places)
+    return _with_point((amount * 10**places * 2 + 1) // 2, places)
+
+
+def _with_point(digits: int, places: int) -> str:
+    whole, part = divmod(digits, 10**places)
     return f"{whole}.{part:0{places}d}".rstrip("0").rstrip(".")
 
 
@@ -99,5 +104,4 @@ def usd_parts(usd: Units) -> int:
 
 
 def usd_text(parts: int) -> str:
-    whole, part = divmod(parts, PARTS_PER_USD)
-    return f"{whole}.{part:018d}".rstrip("0").rstrip(".")
+    return _with_point(parts, _USD_PLACES)

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterator
 from urllib.parse import unquote_to_bytes
 
 from ce_gateway.errors import Refusal
@@ -15,14 +16,20 @@ MAX_DECODINGS = 5
 
 def climbs(path: str) -> bool:
     """Whether any server behind us might read a `..` segment in `path`."""
+    stages = list(decodings(path))
+    return len(stages) > MAX_DECODINGS or any(map(_PARENT.search, stages))
+
+
+def decodings(path: str) -> Iterator[str]:
+    """The path, then what each round of decoding makes of it, as the laxest server would decode.
+
+    The gateway refuses a request whose path is still changing in the last round.
+    """
+    yield path
     for _ in range(MAX_DECODINGS):
-        if _PARENT.search(path):
-            return True
-        decoded = _decoded(path)
-        if decoded == path:
-            return False
-        path = decoded
-    return True
+        if (decoded := _decoded(path)) == path:
+            return
+        yield (path := decoded)
 
 
 def _decoded(path: str) -> str:

@@ -16,7 +16,10 @@ log = logging.getLogger(__name__)
 
 
 class Access:
-    """It takes no lock on `data_dir`, which roles that keep nothing else may share."""
+    """Checks a request's origin and token. It makes the token's file if there is none.
+
+    It takes no lock on `data_dir`, which roles that keep nothing else may share.
+    """
 
     def __init__(self, core: CoreSettings) -> None:
         # Elsewhere, scrapers use names that we cannot know.
@@ -45,7 +48,7 @@ class Access:
         if origin is not None and not same_authority(origin.partition("://")[2], host):
             raise Refusal(403, "requests from another Origin are refused", reason="foreign_origin")
 
-    def require(self, request: web.BaseRequest) -> None:
+    def require_token(self, request: web.BaseRequest) -> None:
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
         token = token.strip()
         is_right = same_secret(token, self._token) or passes.is_valid(token, self._token)

@@ -20,7 +20,7 @@ MAX_ROWS = 5000
 _SELECTORS = ("since", "until", "rail", "app", "payer")
 
 
-class Accounts:
+class AccountRoutes:
     def __init__(self, gateway: Gateway, api: Router) -> None:
         self._gateway = gateway
         api.add("GET", "/api/earnings", self.earnings)

@@ -23,13 +23,13 @@ log = logging.getLogger(__name__)
 
 MAX_FOLLOWERS = 16
 #: A follower gets at most so many flows in each turn, and is told how many it missed.
-TURN, MOST_PER_TURN, QUIET_TURNS = 0.25, 300, 40
+TURN_SECONDS, MOST_PER_TURN, QUIET_TURNS = 0.25, 300, 40
 _EXACT = ("client", "runner", "payer", "rail", "reason", "method")
 _FILTERS = (*_EXACT, "route", "status", "q")
 
 
-class Flows:
-    def __init__(self, api: Router, recent: Recent) -> None:
+class FlowRoutes:
+    def __init__(self, recent: Recent, api: Router) -> None:
         self._recent = recent
         self._followers = 0
         api.add("GET", "/api/flows", self.list_flows)
@@ -47,10 +47,10 @@ class Flows:
         if not re.fullmatch(r"[0-9]{0,18}", last):
             raise pages.bad_query("next must be as the last page gave it")
         below, limit, found = int(last or 1 << 62), pages.limit_of(request), list[Ended]()
-        admits = _filter(request)
+        admits = _matcher(request)
         if state != "ended" and was_open == "o":
             still = (each for serial, each in reversed(self._recent.open.items()) if serial < below)
-            found += islice(filter(admits, map(_open, still)), limit + 1)
+            found += islice(filter(admits, map(_open_record, still)), limit + 1)
             below = 1 << 62
         if state != "open":
             ended = (each for each in self._ended() if each.number < below and admits(each))
@@ -62,7 +62,7 @@ class Flows:
     async def show_flow(self, request: web.BaseRequest, flow_id: str) -> web.Response:
         record: Ended | None
         if (exchange := self._recent.open.get(serial := _serial(flow_id))) is not None:
-            add_headers(record := _open(exchange), exchange)
+            add_headers(record := _open_record(exchange), exchange)
         elif not (record := next((e for e in self._ended() if e.serial == serial), None)):
             text = "this replica has no such flow; it keeps only the last few thousand"
             raise Refusal(404, text, reason="unknown_flow")
@@ -82,7 +82,7 @@ class Flows:
     async def follow_flows(self, request: web.BaseRequest) -> web.StreamResponse:
         """Each follower reads the same ring at its own pace, so a slow one has no queue."""
         pages.require_known(request, *_FILTERS)
-        admits, recent = _filter(request), self._recent
+        admits, recent = _matcher(request), self._recent
         if self._followers >= MAX_FOLLOWERS:
             raise Refusal(503, f"there are {MAX_FOLLOWERS} followers already", reason="busy")
         headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-store"}
@@ -101,7 +101,7 @@ class Flows:
                 if events or quiet >= QUIET_TURNS:
                     await response.write(b"".join(events) or b":\n\n")
                     quiet = 0
-                await asyncio.sleep(TURN)
+                await asyncio.sleep(TURN_SECONDS)
         finally:
             self._followers -= 1
 
@@ -112,7 +112,7 @@ class Flows:
         yield from reversed(list(older))
 
 
-def _open(exchange: Exchange) -> Ended:
+def _open_record(exchange: Exchange) -> Ended:
     record = record_of(exchange, exchange.client.status, time.perf_counter())
     record.received += exchange.uploading
     return record
@@ -122,7 +122,7 @@ def _serial(flow_id: str) -> int:
     return int(flow_id[len(ID_PREFIX) :]) if re.fullmatch(ID_PREFIX + "[0-9]{1,18}", flow_id) else 0
 
 
-def _filter(request: web.BaseRequest) -> Callable[[Ended], bool]:
+def _matcher(request: web.BaseRequest) -> Callable[[Ended], bool]:
     given = {name: text.strip().lower() for name, text in request.query.items() if text.strip()}
     exact = [(name, given[name]) for name in _EXACT if name in given]
     exact += [("operation", given["route"])] if "route" in given else []

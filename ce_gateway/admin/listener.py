@@ -7,10 +7,11 @@ from importlib.metadata import version
 from aiohttp import web
 
 from ce_gateway.admin.access import Access
-from ce_gateway.admin.accounts import Accounts
-from ce_gateway.admin.changes import Changes
-from ce_gateway.admin.flows import Flows
-from ce_gateway.admin.traffic import Traffic
+from ce_gateway.admin.accounts import AccountRoutes
+from ce_gateway.admin.blocks import BlockRoutes
+from ce_gateway.admin.flows import FlowRoutes
+from ce_gateway.admin.plugins import PluginRoutes
+from ce_gateway.admin.traffic import STEP_SECONDS, TrafficRoutes
 from ce_gateway.gateway import Gateway
 from ce_gateway.routing import json_response
 from ce_gateway.settings.core import AdminSettings
@@ -29,10 +30,13 @@ class Admin:
         self._access = Access(gateway.config.core)
         gateway.reloads((), lambda new, _: partial(setattr, self, "_access", Access(new.core)))
         gateway.admin_api = self._api = gateway.router("admin", limit=64)
-        Accounts(gateway, self._api)
-        Changes(gateway, self._api)
-        Flows(self._api, gateway.proxy.recent)
-        Traffic(gateway, self._api)
+        AccountRoutes(gateway, self._api)
+        BlockRoutes(gateway.proxy.blocks, self._api)
+        PluginRoutes(gateway, self._api)
+        recent = gateway.proxy.recent
+        FlowRoutes(recent, self._api)
+        traffic = TrafficRoutes(recent, self._failing, gateway.store.shared, self._api)
+        gateway.every(STEP_SECONDS, traffic.note_step, delay=True)
         gateway.listen("admin", settings, self._route, router)
         metrics = gateway.metrics
         metrics.gauge("build_info", "Always 1.", ("version",)).labels(self._version).value = 1
@@ -46,7 +50,7 @@ class Admin:
         self._access.require_own_origin(request)
         if not request.rel_url.raw_path.startswith("/api/"):
             return await self._open_routes(request)
-        self._access.require(request)
+        self._access.require_token(request)
         response = await self._api(request)
         if not response.prepared:
             response.headers["Cache-Control"] = "no-store"

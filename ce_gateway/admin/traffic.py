@@ -2,27 +2,30 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from aiohttp import web
 
 from ce_gateway.admin.masking import masked_text
-from ce_gateway.gateway import Gateway
 from ce_gateway.routing import Router, json_response
+from ce_gateway.routing.recent import Recent
 from ce_gateway.runtime.ids import request_id
 
-STEP, STEPS = 5, 720
+STEP_SECONDS, KEPT_STEPS = 5, 720
 FAILING_SECONDS, MOST_CAUSES = 900, 10
 
 
-class Traffic:
-    def __init__(self, gateway: Gateway, api: Router) -> None:
-        self._gateway = gateway
-        self._recent = gateway.proxy.recent
-        self._steps = deque[list[int]](maxlen=STEPS)
+class TrafficRoutes:
+    def __init__(
+        self, recent: Recent, failing: Callable[[], dict[str, str]], has_replicas: bool, api: Router
+    ) -> None:
+        self._recent = recent
+        self._failing = failing
+        self._has_replicas = has_replicas
+        self._steps = deque[list[int]](maxlen=KEPT_STEPS)
         self._totals = (0, 0, 0)
         api.add("GET", "/api/traffic", self.traffic)
-        gateway.every(STEP, self._note, delay=True)
 
     async def traffic(self, request: web.BaseRequest) -> web.Response:
         causes: dict[tuple[str | None, int, str | None], dict[str, Any]] = {}
@@ -43,17 +46,17 @@ class Traffic:
         gravest = sorted(causes.values(), key=lambda each: (each["status"] < 500, -each["count"]))
         return json_response(
             {
-                "step": STEP,
+                "step": STEP_SECONDS,
                 "columns": ["time", "requests", "refused", "errors"],
                 "steps": list(self._steps),
                 "open": len(self._recent.open),
                 "failures": gravest[:MOST_CAUSES],
-                "faults": {name: text for name, text in self._gateway.faults().items() if text},
-                "has_replicas": self._gateway.store.shared,
+                "faults": self._failing(),
+                "has_replicas": self._has_replicas,
             }
         )
 
-    async def _note(self) -> None:
+    async def note_step(self) -> None:
         recent, before = self._recent, self._totals
         self._totals = recent.count, recent.refusals, recent.errors
         self._steps.append([int(time.time()), *map(int.__sub__, self._totals, before)])

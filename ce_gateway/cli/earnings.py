@@ -15,8 +15,8 @@ from ce_gateway.payments.spreadsheets import spreadsheet
 from ce_gateway.store import Store
 from ce_gateway.store.local import FILE
 
-NEWEST = 50
-_IN_TABLE = ("time", "app", "rail", "payer", "outcome", "usd", "amount")
+ENTRIES_IN_TABLE = 50
+_ENTRY_COLUMNS = ("time", "app", "rail", "payer", "outcome", "usd", "amount")
 
 
 async def report(config: Config, by: tuple[str, ...], selection: Selection, form: str) -> None:
@@ -32,16 +32,14 @@ async def report(config: Config, by: tuple[str, ...], selection: Selection, form
         unsettled = await reports.unsettled(gateway.hooks, config, store)
         rails = await reports.summary(store, selection, unsettled)
         if not by and form != "table":
-            return await _all_entries(store, selection, rails)
+            return await _print_all_entries(store, selection, rails)
         if by:
-            title, rows = (
-                f"Earnings by {' and '.join(by)}",
-                await reports.totals(store, by, selection),
-            )
+            title = f"Earnings by {' and '.join(by)}"
+            rows = await reports.totals(store, by, selection)
         else:
-            found, more = await reports.entries(store, selection, limit=NEWEST)
-            title = f"The newest {NEWEST} charges; --csv has all" if more else "Charges"
-            rows = [{name: each[name] for name in _IN_TABLE} for each in found]
+            found, more = await reports.entries(store, selection, limit=ENTRIES_IN_TABLE)
+            title = f"The newest {ENTRIES_IN_TABLE} charges; --csv has all" if more else "Charges"
+            rows = [{name: each[name] for name in _ENTRY_COLUMNS} for each in found]
     if form == "json":
         click.echo(json.dumps({"rows": rows, "rails": rails}, indent=2))
     else:
@@ -49,16 +47,14 @@ async def report(config: Config, by: tuple[str, ...], selection: Selection, form
         print_table("Where it stands, in each rail's smallest unit", rails)
 
 
-async def _all_entries(store: Store, selection: Selection, rails: Any) -> None:
+async def _print_all_entries(store: Store, selection: Selection, rails: Any) -> None:
     """Written as they are read, since there may be millions."""
     after: str | None = ""
-    has_written = False
+    separator = "\n"
+    click.echo('{"charges": [', nl=False)
     while after is not None:
-        is_first = not after
         found, after = await reports.entries(store, selection, limit=reports.PAGE - 1, after=after)
-        lines = ",\n".join(map(json.dumps, found))
-        click.echo(
-            '{"charges": [\n' * is_first + ",\n" * (has_written and bool(found)) + lines, nl=False
-        )
-        has_written |= bool(found)
+        if found:
+            click.echo(separator + ",\n".join(map(json.dumps, found)), nl=False)
+            separator = ",\n"
     click.echo(f'\n], "rails": {json.dumps(rails)}}}')

@@ -1,20 +1,17 @@
 """The `ce-gateway` command."""
 
 import json
-from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
 import click
 
 from ce_gateway.cli import operating
+from ce_gateway.cli.check import check
 from ce_gateway.commands import config_flags, read_config, run_async, serve
 from ce_gateway.errors import ConfigError
-from ce_gateway.gateway import NOTHING_TO_RUN
 from ce_gateway.payments import reports
 from ce_gateway.plugins.loader import Plugins
-from ce_gateway.runners.static import static_runners
-from ce_gateway.runtime.logs import without_secrets
 
 
 class Commands(click.Group):
@@ -45,7 +42,7 @@ def main() -> None:
     """Put an HTTP, SSE, WebSocket or video app on the network, and be paid for it."""
 
 
-for command in operating.COMMANDS:
+for command in (check, *operating.COMMANDS):
     main.add_command(command)
 
 
@@ -55,37 +52,6 @@ for command in operating.COMMANDS:
 def run(watch: bool) -> None:
     """Run a sidecar, or every role that has a section in the configuration."""
     serve(read_config(to_run=True), watching=watch)
-
-
-@main.command()
-@config_flags
-def check() -> None:
-    """Validate the configuration, and print the settings in effect, without secrets."""
-    config = read_config(to_run=True)
-    if not config.core.model_fields_set:
-        raise click.UsageError("give --config FILE, or the flags of run")
-    if not config.plugins.has_others and not config.listeners().keys() - {"admin"}:
-        raise ConfigError(NOTHING_TO_RUN)
-    for line in _toml(config.core.model_dump(mode="json", exclude_none=True)):
-        click.echo(line)
-    for runner in static_runners(config.core):
-        spec = runner.spec
-        click.echo(
-            f'# runner "{runner.id}": {spec.app}, {spec.mode}, capacity {spec.capacity}, '
-            f"{spec.price_info.price} USD ({spec.price_info.unit}), "
-            f"at {without_secrets(spec.runner_url)}"
-        )
-
-
-def _toml(table: dict[str, Any], path: str = "") -> Iterator[str]:
-    for key, value in table.items():
-        if not isinstance(value, dict):
-            text = json.dumps(value, ensure_ascii=False)
-            yield f"{key} = {without_secrets(text) if path == 'sidecar.' else text}"
-    for key, value in table.items():
-        if isinstance(value, dict) and value:
-            yield f"\n[{path}{key}]"
-            yield from _toml(value, f"{path}{key}.")
 
 
 @main.command("plugins")
@@ -129,10 +95,8 @@ def earnings(by: str | None, form: str | None, **selectors: str) -> None:
     from ce_gateway.cli.earnings import report
 
     try:
-        headings, selection = (
-            reports.headings(by) if by else (),
-            reports.Selection.parse(**selectors),
-        )
+        headings = reports.headings(by) if by else ()
+        selection = reports.Selection.parse(**selectors)
     except ValueError as error:
         raise click.UsageError(f"--{error}") from None
     run_async(report(read_config(), headings, selection, form or "table"))

@@ -22,7 +22,7 @@ from ce_gateway.errors import ConfigError
 from ce_gateway.runtime.logs import printable
 from ce_gateway.settings.line_numbers import located
 
-_OF_A_FLOW = (
+_FLOW_COLUMNS = (
     *("id", "time", "client", "method", "path", "status", "reason", "duration_ms"),
     *("payer", "charge_usd"),
 )
@@ -37,7 +37,7 @@ def _target(path: str, query: Mapping[str, str | None]) -> str:
     return f"/api/{path}?{urlencode({name: text for name, text in query.items() if text})}"
 
 
-def _list(name: str, as_json: bool, **query: str | None) -> None:
+def _print_all(name: str, as_json: bool, **query: str | None) -> None:
     rows, after = list[Any](), "0"
     while after is not None:
         page = _ask("GET", name, limit="1000", next=after, **query)
@@ -85,7 +85,7 @@ def flows(request_id: str | None, follow: bool, cut: bool, as_json: bool, **quer
         click.echo(json.dumps(_ask("GET", "flows", **query)["flows"], indent=2))
     else:
         found = _ask("GET", "flows", **query)["flows"]
-        print_table("Flows", [{name: flow[name] for name in _OF_A_FLOW} for flow in found])
+        print_table("Flows", [{name: flow[name] for name in _FLOW_COLUMNS} for flow in found])
 
 
 async def _follow(query: Mapping[str, str], as_json: bool) -> None:
@@ -101,7 +101,7 @@ async def _follow(query: Mapping[str, str], as_json: bool) -> None:
             elif as_json:
                 click.echo(json.dumps(flow))
             else:
-                click.echo(printable("  ".join(str(flow[name] or "-") for name in _OF_A_FLOW)))
+                click.echo(printable("  ".join(str(flow[name] or "-") for name in _FLOW_COLUMNS)))
 
 
 @click.group()
@@ -117,7 +117,7 @@ def session() -> None:
 @_as_json
 def list_sessions(as_json: bool, **query: str) -> None:
     """List them. The ids shown are not the ones that clients hold."""
-    _list("sessions", as_json, **query)
+    _print_all("sessions", as_json, **query)
 
 
 @session.command()
@@ -140,7 +140,7 @@ def runner() -> None:
 @_as_json
 def list_runners(as_json: bool) -> None:
     """List them, with their state, load and price."""
-    _list("runners", as_json)
+    _print_all("runners", as_json)
 
 
 @runner.command()
@@ -173,7 +173,7 @@ def block(lift: bool, as_json: bool, **whom: str | None) -> None:
     """Block a payer or an address range on every replica. With neither, list the blocks."""
     given = {kind: value for kind, value in whom.items() if value is not None}
     if not given and not lift:
-        return _list("blocks", as_json)
+        return _print_all("blocks", as_json)
     done = _ask("DELETE", "blocks", **given) if lift else _ask("POST", "blocks", given)
     return click.echo(printable(f"{'Unblocked' if lift else 'Blocked'} {done['value']}."))
 

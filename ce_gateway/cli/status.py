@@ -1,11 +1,12 @@
 """`ce-gateway status`: fetches the admin listener's report and draws it."""
 
+from contextlib import suppress
 from typing import Any
 
 import aiohttp
 import click
 
-from ce_gateway.commands.admin import admin_url
+from ce_gateway.commands.admin import admin_client, admin_url
 from ce_gateway.commands.tables import print_table
 from ce_gateway.config import Config
 from ce_gateway.errors import ConfigError
@@ -16,17 +17,13 @@ MAX_ROWS = 50
 
 async def fetch(config: Config, url: str | None) -> dict[str, Any]:
     url = (url or admin_url(config)).rstrip("/")
-    try:
-        async with (
-            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(10), raise_for_status=True) as http,
-            http.get(f"{url}/status", ssl=config.core.proxy.client_tls()) as response,
-        ):
-            report: dict[str, Any] = await response.json()
-    except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-        cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
-        raise ConfigError(
-            f"no gateway status at {url} ({cause}); is it running, with an [admin] section?"
-        ) from None
+    report = None
+    async with (
+        admin_client(config, url, timeout=aiohttp.ClientTimeout(10), raise_for_status=True) as http,
+        http.get(f"{url}/status") as response,
+    ):
+        with suppress(ValueError):
+            report = await response.json()
     if not isinstance(report, dict) or "listeners" not in report:
         raise ConfigError(f"{url} is not a gateway's admin listener")
     return report

@@ -1,7 +1,7 @@
 """For a plugin's subcommands."""
 
 from ce_gateway.commands.admin import admin_pass, admin_session, admin_url, ask_admin
-from ce_gateway.commands.flags import Flag, config_flags, config_option, read_config
+from ce_gateway.commands.flags import Flag, config_flags, read_config
 from ce_gateway.commands.serving import run_async, serve
 from ce_gateway.commands.stores import looking_on, read_store
 from ce_gateway.commands.tables import print_table
@@ -15,7 +15,6 @@ __all__ = [
     "admin_url",
     "ask_admin",
     "config_flags",
-    "config_option",
     "looking_on",
     "print_table",
     "read_config",

@@ -1,7 +1,7 @@
 """A running gateway's admin listener, as a command uses it."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any
 
 import aiohttp
@@ -32,18 +32,25 @@ def _token(config: Config) -> str:
         raise ConfigError(f"{error}; run the gateway with [admin], and give its --config") from None
 
 
-@asynccontextmanager
-async def admin_session(config: Config) -> AsyncIterator[aiohttp.ClientSession]:
+def admin_session(config: Config) -> AbstractAsyncContextManager[aiohttp.ClientSession]:
     """Takes paths such as `/api/charges`, and sends the token. A fault is a `ConfigError`."""
     url, headers = admin_url(config), {"Authorization": f"Bearer {_token(config)}"}
+    return admin_client(config, url, base_url=url, headers=headers)
+
+
+@asynccontextmanager
+async def admin_client(
+    config: Config, url: str, **options: Any
+) -> AsyncIterator[aiohttp.ClientSession]:
+    """A client whose failures are a `ConfigError` that names `url`. `options` are aiohttp's."""
     connector = aiohttp.TCPConnector(ssl=config.core.proxy.client_tls())
     try:
-        async with aiohttp.ClientSession(url, connector=connector, headers=headers) as http:
+        async with aiohttp.ClientSession(connector=connector, **options) as http:
             yield http
     except (aiohttp.ClientError, TimeoutError) as error:
         cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
         raise ConfigError(
-            f"no admin API at {url} ({cause}); is the gateway running, with an [admin] section?"
+            f"no gateway answers at {url} ({cause}); is it running, with an [admin] section?"
         ) from None
 
 

@@ -1,7 +1,7 @@
 """The flags that name a configuration."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -55,28 +55,15 @@ def _remember(name: str) -> Callable[[click.Context, click.Parameter, Any], Any]
     return remember
 
 
-_file_option = partial(
-    click.option,
-    "--config",
-    "file",
-    type=click.Path(dir_okay=False, path_type=Path),
-    metavar="FILE",
-    help="The TOML configuration.",
-    callback=_remember("file"),
-)
-#: `--config` alone, as the argument `file`.
-config_option = _file_option()
-
-
 def config_flags(command: C) -> C:
     """Give a command the flags that `run` has. `read_config` applies them."""
 
     def option(name: str, key: str, **more: Any) -> Callable[[C], C]:
         return click.option(name, expose_value=False, callback=_remember(key), **more)
 
-    path = click.Path(path_type=Path)
+    path, file = click.Path(path_type=Path), click.Path(dir_okay=False, path_type=Path)
     options = [
-        _file_option(expose_value=False),
+        option("--config", "file", type=file, metavar="FILE", help="The TOML configuration."),
         option("--plugin", "plugins", type=path, metavar="FILE", multiple=True, help=_PLUGIN_HELP),
         option("--set", "set", metavar="SECTION.KEY=VALUE", multiple=True, help=_SET_HELP),
         *(option(f.name, f.setting, metavar=f.metavar, help=f.help) for f in _flags()),

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from ce_gateway.database.group_commit import Groups, Outcome
 from ce_gateway.errors import ConfigError
+from ce_gateway.settings.files import sync_folder
 
 T = TypeVar("T")
 LOCK_TIMEOUT = 5
@@ -92,11 +93,7 @@ def _create(path: Path, migrations: Sequence[Sequence[str]]) -> None:
         _migrated(draft, migrations).close()
         with suppress(FileExistsError):
             os.link(draft, path)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+    sync_folder(path.parent)
 
 
 def _migrated(path: Path, migrations: Sequence[Sequence[str]]) -> sqlite3.Connection:

@@ -27,8 +27,8 @@ Commit = Callable[[], object]
 #: Gets the new configuration and the hooks that go with it. It may raise `ConfigError`.
 Prepare = Callable[[Config, Hooks], Commit | Awaitable[Commit]]
 
-FORMER_SECTIONS = 32
-_ALWAYS = ("plugins.paths", "plugins.disable", "shutdown_timeout")
+MAX_FORMER_SECTIONS = 32
+_ALWAYS_APPLIED = ("plugins.paths", "plugins.disable", "shutdown_timeout")
 
 
 class Outcome(NamedTuple):
@@ -39,25 +39,25 @@ class Outcome(NamedTuple):
 
 
 class Reloader:
-    def __init__(self, host: Running) -> None:
-        self._host = host
-        self._parts: list[tuple[Collection[str], Prepare]] = []
+    def __init__(self, running: Running) -> None:
+        self._running = running
+        self._preparers: list[tuple[Collection[str], Prepare]] = []
         self._turn = asyncio.Lock()
         self.last: Outcome | None = None
 
     def add(self, settings: Collection[str], prepare: Prepare) -> None:
-        self._parts.append(part := (settings, prepare))
-        undo_with_scope(lambda: self._parts.remove(part))
+        self._preparers.append(part := (settings, prepare))
+        undo_with_scope(lambda: self._preparers.remove(part))
 
     async def reload(self) -> Outcome:
         """A fault is in the result, and then nothing has changed."""
         async with self._turn:
-            old, modules = self._host.config, _file_modules()
+            old, modules = self._running.config, _file_modules()
             try:
                 outcome = await self._apply(old, await asyncio.to_thread(old.read_again))
             except Exception as error:
                 is_clear = isinstance(error, ConfigError | Refusal)
-                fault = located(str(error) if is_clear else describe(error), old.origin.file)
+                fault = located(str(error) if is_clear else describe(error), old.loaded_from.file)
                 outcome = Outcome(time.time(), [], [], fault)
                 log.error("nothing was reloaded, and the old settings stay: %s", fault)
             else:
@@ -65,24 +65,24 @@ class Reloader:
                 if outcome.needs_restart:
                     log.warning("these need a restart: %s", ", ".join(outcome.needs_restart))
             ours = _modules_of(old.plugins) | (_file_modules() - modules)
-            for name in ours - _modules_of(self._host.config.plugins):
+            for name in ours - _modules_of(self._running.config.plugins):
                 sys.modules.pop(name, None)
             self.last = outcome
             return outcome
 
     async def _apply(self, old: Config, new: Config) -> Outcome:
-        host, differing = self._host, list(differences(old.core, new.core))
+        running, differing = self._running, list(differences(old.core, new.core))
         renewed = _renewed(old.plugins, new.plugins, differing)
         for name in renewed:
-            if name in host.scopes and host.scopes[name].listens:
+            if name in running.scopes and running.scopes[name].listens:
                 raise ConfigError(f'plugin "{name}" has a listener, so a change needs a restart')
         sections = {
             section
             for name in renewed
             for each in (old, new)
-            for section in _own(each.plugins, name)
+            for section in _sections_of(each.plugins, name)
         }
-        applied = {*_ALWAYS, *(setting for settings, _ in self._parts for setting in settings)}
+        applied = set(_ALWAYS_APPLIED).union(*(settings for settings, _ in self._preparers))
         kept = [
             name for name in differing if name not in applied and name.split(".")[0] not in sections
         ]
@@ -91,22 +91,22 @@ class Reloader:
             *(each for each in replaced if type(each).__module__ not in _modules_of(new.plugins)),
             *old.former,
         ]
-        former = [each for each in former if _is_of_a_file(each)][:FORMER_SECTIONS]
+        former = [each for each in former if _is_of_a_file(each)][:MAX_FORMER_SECTIONS]
         new = replace(new, core=with_old(new.core, old.core, kept), former=tuple(former))
         if kept:
             new.plugins.call("check_settings", new)
 
-        leaving = [each for each in host.dispatcher.implementations if each.plugin in renewed]
-        with host.dispatcher.held(), ExitStack() as undo:
-            undo.callback(setattr, host.dispatcher, "order", host.dispatcher.order)
-            host.dispatcher.order = list(new.plugins.origins)
-            staying = list(self._parts)
+        leaving = [each for each in running.dispatcher.implementations if each.plugin in renewed]
+        with running.dispatcher.held(), ExitStack() as undo:
+            undo.callback(setattr, running.dispatcher, "order", running.dispatcher.order)
+            running.dispatcher.order = list(new.plugins.origins)
+            staying = list(self._preparers)
             started = [
-                await host.start_anew(name, new, undo)
+                await running.start_anew(name, new, undo)
                 for name in new.plugins.origins
                 if name in renewed
             ]
-            hooks, commits = host.dispatcher.without(leaving), []
+            hooks, commits = running.dispatcher.without(leaving), []
             had_rail = any(each.hook == "accept_payment" for each in leaving)
             if had_rail and not hooks.accept_payment.implementations:
                 text = "removing the last payment rail makes priced runners free"
@@ -115,13 +115,13 @@ class Reloader:
                 prepared = prepare(new, hooks)
                 commits.append(await prepared if isinstance(prepared, Awaitable) else prepared)
             undo.pop_all()
-            host.config = new
+            running.config = new
             for commit in commits:
                 commit()
-            for name in renewed & host.scopes.keys():
-                host.retire(name, [weakref.ref(each) for each in leaving if each.plugin == name])
+            for name in renewed & running.scopes.keys():
+                running.retire(name, [weakref.ref(each) for each in leaving if each.plugin == name])
             for scope in started:
-                host.adopt(scope)
+                running.adopt(scope)
         changed = [name for name in differing if name not in kept]
         files = old.plugins.files.keys() | new.plugins.files.keys()
         changed += [f"plugin {name}" for name in sorted(renewed & files)]
@@ -139,7 +139,7 @@ def _renewed(old: Plugins, new: Plugins, differing: list[str]) -> set[str]:
     for name in old.origins.keys() | new.origins.keys():
         having = [each for each in (old, new) if name in each.origins]
         is_edited = old.files.get(name) != new.files.get(name)
-        if not is_edited and sections.isdisjoint(_own(new, name)):
+        if not is_edited and sections.isdisjoint(_sections_of(new, name)):
             continue
         opinions = having[0].answers(name, "restarts_on_reload")
         has_store = any(f.hook == "open_store" for each in having for f in each.found_in(name))
@@ -150,8 +150,7 @@ def _renewed(old: Plugins, new: Plugins, differing: list[str]) -> set[str]:
     return names
 
 
-def _own(plugins: Plugins, name: str) -> list[str]:
-    """A plugin's sections."""
+def _sections_of(plugins: Plugins, name: str) -> list[str]:
     declared = plugins.answers(name, "declare_settings") if name in plugins.origins else ()
     return [section for sections in declared for section in sections or ()]
 

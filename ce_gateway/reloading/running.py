@@ -69,7 +69,7 @@ class Running:
 
     def start_tasks(self) -> None:
         for scope in self.scopes.values():
-            self._settle(scope)
+            self._schedule_settlement(scope)
         for scope in self._started:
             scope.tasks.start()
 
@@ -89,7 +89,7 @@ class Running:
     def adopt(self, scope: Scope) -> None:
         del self._starting[scope]
         self.scopes[scope.plugin] = self._enlist(scope)
-        self._settle(scope)
+        self._schedule_settlement(scope)
         scope.tasks.start()
 
     def retire(self, name: str, users: list[weakref.ref[Implementation]]) -> None:
@@ -124,7 +124,7 @@ class Running:
             self._started.append(scope)
         return scope
 
-    def _settle(self, scope: Scope) -> None:
+    def _schedule_settlement(self, scope: Scope) -> None:
         for each in self.dispatcher.implementations:
             if (each.plugin, each.hook) == (scope.plugin, "settle"):
                 settle = partial(each.call, limit=None)

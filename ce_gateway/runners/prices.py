@@ -23,7 +23,7 @@ NO_RAIL = (
 )
 
 
-class _Listed(NamedTuple):
+class _Candidate(NamedTuple):
     """A `RunnerView` of one that is not known yet."""
 
     id: str
@@ -41,13 +41,14 @@ async def check_price(hooks: Hooks, runner_id: str, spec: RunnerSpec) -> None:
         log.warning(text, runner_id, "add a section such as [customers] or [tickets]")
     elif spec.price.usd:
         await hooks.check_price.each(runner_id=runner_id, price=spec.price)
-    elif has_rail and not spec.states_price and not await _plugin_prices(hooks, runner_id, spec):
+    elif has_rail and not spec.states_price and not await _is_quoted(hooks, runner_id, spec):
         text = "it has no price, and no rule gives it one; for free work, give the price 0"
         raise Refusal(400, text, reason="no_price")
 
 
-async def _plugin_prices(hooks: Hooks, runner_id: str, spec: RunnerSpec) -> bool:
-    runner = _Listed(runner_id, spec.app, spec.mode, spec.price, spec.metadata)
+async def _is_quoted(hooks: Hooks, runner_id: str, spec: RunnerSpec) -> bool:
+    """Whether a rule or a plugin gives it a price."""
+    runner = _Candidate(runner_id, spec.app, spec.mode, spec.price, spec.metadata)
     kinds: tuple[Kind, ...] = ("discovery", "reservation" if spec.mode == PERSISTENT else "call")
     for kind, hook in product(kinds, (hooks.quote_price, hooks.meter_usage)):
         try:
@@ -68,10 +69,8 @@ def describe_prices(settings: CoreSettings, hooks: Hooks, statics: list[StaticRu
         return
     log.info("payment is taken by %s, and only for what is served", " and ".join(rails))
     for runner in statics[:MAX_DESCRIBED]:
-        price, each = (
-            runner.spec.price_info,
-            "session" if runner.spec.mode == PERSISTENT else "call",
-        )
+        price = runner.spec.price_info
+        each = "session" if runner.spec.mode == PERSISTENT else "call"
         unit = f"a {each}" if runner.spec.price.unit == "fixed" else "an hour, by the second"
         words = f"{price.price:f} USD {unit}" if price.price else "nothing"
         quoted = hooks.quote_price.implementations or hooks.meter_usage.implementations

@@ -1,15 +1,9 @@
-"""Static runners: the runners file in either of its formats, and the sidecar's app."""
+"""Static runners: those of the runners file, and the sidecar's app."""
 
-import difflib
 import hashlib
-import json
 import re
-import tomllib
-from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
 from decimal import Decimal
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,16 +20,16 @@ from ce_gateway.runners.spec import (
     RunnerSpec,
     parse_spec,
 )
+from ce_gateway.runners.static_file import GUARDING_KEYS, read_entries, with_our_keys
 from ce_gateway.runtime.ids import base32
-from ce_gateway.settings import http_url, read_text, suggestion
+from ce_gateway.settings import http_url, read_text
 from ce_gateway.settings.core import CoreSettings, OrchestratorSettings, SidecarSettings
 
 SIDECAR_ID = "app"
 _ID = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9_.-]{0,127}")
-_GUARDS = ("headers_file", "methods", "paths", "price_info", "pool")
 _KEYS = (
     *(name for name in RunnerSpec.__struct_fields__ if name != "states_price"),
-    *_GUARDS,
+    *GUARDING_KEYS,
     *("id", "label", "routing", "health_url", "health_code", "healthy_status_code"),
 )
 
@@ -51,7 +45,7 @@ class StaticRunner:
     paths: tuple[str, ...] | None = None
     #: The Unix socket on which `health_url` is asked, if any.
     health_socket: str = ""
-    #: The operator typed the URL on the command line, so it needs no grant.
+    #: It is the sidecar's app, which needs no grant.
     granted: bool = False
 
 
@@ -65,7 +59,7 @@ def static_runners(settings: CoreSettings) -> list[StaticRunner]:
         return runners
     place = ""
     try:
-        entries, strict = _entries(file)
+        entries, strict = read_entries(file)
         for number, entry in enumerate(entries, 1):
             place = f"{file}, runner {number}: "
             runner = _runner(entry, strict, file.parent, orchestrator)
@@ -91,65 +85,16 @@ def _sidecar(settings: SidecarSettings) -> StaticRunner:
     return StaticRunner(SIDECAR_ID, spec, granted=True)
 
 
-def _entries(file: Path) -> tuple[list[Any], bool]:
-    """The file's runners, and whether it is TOML, which allows no unknown key."""
-    text, is_toml = read_text(file), file.suffix.lower() == ".toml"
-    try:
-        load = tomllib.loads if is_toml else partial(json.loads, object_pairs_hook=_once_each)
-        document = load(text, parse_float=Decimal)
-    except (ValueError, RecursionError) as error:
-        kind = "TOML" if is_toml else "JSON (a TOML file's name must end in .toml)"
-        raise ValueError(f"{file} is not valid {kind}: {error}") from None
-    top = _named(document, ["runners"], is_toml, str(file))
-    entries = top.get("runners", [] if is_toml else None)
-    if not isinstance(entries, list):
-        raise ValueError(f'{file} must have a list named "runners"')
-    return entries, is_toml
-
-
-def _named(table: object, known: Iterable[str], strict: bool, what: str) -> dict[str, Any]:
-    """The table under our names: `RunnerURL`, `runnerUrl` and `runner_url` are one key."""
-    if not isinstance(table, dict):
-        raise InvalidRunner(f"{what} must be an object")
-    names = {name.replace("_", ""): name for name in known}
-    found: dict[str, Any] = {}
-    for key, value in table.items():
-        name = names.get(re.sub(r"[_-]", "", key.strip().lower()))
-        if name in found:
-            raise InvalidRunner(f'"{key}" is there twice')
-        if name is not None:
-            found[name] = value
-        elif strict or _nearly(key, names):
-            raise InvalidRunner(f'unknown key "{key}"{suggestion(key, names.values())}')
-    return found
-
-
-def _nearly(key: str, names: Iterable[str]) -> bool:
-    """JSON may have unknown fields, but a misspelt limit or price must not go unnoticed."""
-    word = re.sub(r"[_-]", "", key.lower())
-    is_start = len(stem := word.removesuffix("s")) > 3 and any(
-        guard.replace("_", "").startswith(stem) for guard in _GUARDS
-    )
-    return is_start or bool(difflib.get_close_matches(word, list(names), cutoff=0.76))
-
-
-def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    for key, count in Counter(key for key, _ in pairs).items():
-        if count > 1:
-            raise ValueError(f'"{key}" is there twice')
-    return dict(pairs)
-
-
 def _runner(
     entry: object, strict: bool, folder: Path, settings: OrchestratorSettings
 ) -> StaticRunner:
-    fields = _named(entry, _KEYS, strict, "the entry")
+    fields = with_our_keys(entry, _KEYS, strict, "the entry")
     if isinstance(fields.get("gpu"), dict):
-        fields["gpu"] = _named(fields["gpu"], Gpu.__struct_fields__, strict, "gpu")
+        fields["gpu"] = with_our_keys(fields["gpu"], Gpu.__struct_fields__, strict, "gpu")
     if fields.get("price_info") is not None:
         if isinstance(fields["price_info"], dict) and "price_per_unit" in fields["price_info"]:
             raise InvalidRunner('price_info needs a "price", in USD: there are no pixel prices')
-        price = _named(fields["price_info"], PriceInfo.__struct_fields__, True, "price_info")
+        price = with_our_keys(fields["price_info"], PriceInfo.__struct_fields__, True, "price_info")
         if price.get("price") is None and fields["price_info"]:
             raise InvalidRunner('price_info needs a "price", in USD; for free work, remove it')
         fields["price_info"] = price
@@ -159,11 +104,8 @@ def _runner(
 
     health_url, health_socket = str(fields.get("health_url") or ""), ""
     if health_url.startswith("/"):
-        base = (
-            "http://localhost"
-            if (health_socket := socket_path(spec.runner_url))
-            else as_http(spec.runner_url)
-        )
+        health_socket = socket_path(spec.runner_url)
+        base = "http://localhost" if health_socket else as_http(spec.runner_url)
         health_url = base.partition("?")[0].rstrip("/") + health_url
     try:
         health_url = health_url and str(http_url(health_url))

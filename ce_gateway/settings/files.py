@@ -33,10 +33,15 @@ def write_secret(path: Path, content: bytes, replace: bool = True) -> None:
                 draft.flush()
                 os.fsync(draft.fileno())
             (os.replace if replace else os.link)(draft.name, path)
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        sync_folder(path.parent)
     except OSError as error:
         raise ConfigError(f"cannot write {path}: {error.strerror}") from None
+
+
+def sync_folder(folder: Path) -> None:
+    """A new file's name is not on disk until its folder is."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

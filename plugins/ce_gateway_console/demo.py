@@ -7,7 +7,7 @@ from ce_gateway.commands import admin_pass
 from ce_gateway.demo import Stage
 from ce_gateway_console.command import link
 
-FREE = {"listen": "127.0.0.1:0"}
+ANY_PORT = {"listen": "127.0.0.1:0"}
 #: Each app's price for a call, in USD.
 APPS = {"chat": "0.002", "images": "0.02", "speech": "0.006"}
 PATHS = {"chat": "/v1/chat", "images": "/v1/images", "speech": "/v1/transcriptions"}
@@ -16,8 +16,9 @@ PATHS = {"chat": "/v1/chat", "images": "/v1/images", "speech": "/v1/transcriptio
 async def watched_live(stage: Stage) -> None:
     """An operator watches calls, and cuts one"""
     http, grant = stage.http, stage.app_url.removeprefix("http://")
-    ours = FREE | {"bootstrap_secret": "demo", "runner_grants": [grant]}
-    gateway = await stage.gateway({"admin": FREE, "orchestrator": ours, "customers": {}})
+    orchestrator = ANY_PORT | {"bootstrap_secret": "demo", "runner_grants": [grant]}
+    settings = {"admin": ANY_PORT, "orchestrator": orchestrator, "customers": {}}
+    gateway = await stage.gateway(settings)
     url, admin = gateway.urls["orchestrator"], gateway.urls["admin"]
     signed, secrets = {"Authorization": f"Bearer {admin_pass(gateway.config)}"}, dict[str, str]()
 

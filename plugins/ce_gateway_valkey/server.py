@@ -196,9 +196,9 @@ class Server:
                 await self._client.connection_pool.disconnect()
             raise
 
-    async def lapse(self) -> str | None:
+    async def loss_risk(self) -> str | None:
         """How the server is known to lose writes, if it is."""
-        return _lapse(await self._in_time(self._settings()))
+        return _loss_risk(await self._in_time(self._settings()))
 
     async def _settings(self) -> dict[str, Any]:
         """Those that it shows: hosted servers hide CONFIG, and `-@dangerous` hides INFO too."""
@@ -214,8 +214,8 @@ class Server:
         if shown.get("cluster_enabled"):
             raise ConfigError("cluster.url: Valkey's cluster mode is not supported; turn it off")
         if _evicts(shown):
-            raise ConfigError(f"cluster.url: Valkey at {self.address}: {_lapse(shown)}")
-        if "appendfsync" not in shown and not _lapse(shown):
+            raise ConfigError(f"cluster.url: Valkey at {self.address}: {_loss_risk(shown)}")
+        if "appendfsync" not in shown and not _loss_risk(shown):
             log.warning(
                 'Valkey at %s hides its settings; make sure that it has "appendonly yes", '
                 '"appendfsync always" and "maxmemory-policy noeviction", or allow this user '
@@ -228,7 +228,7 @@ def _evicts(shown: Mapping[str, Any]) -> bool:
     return bool(shown.get("maxmemory") and shown.get("maxmemory_policy", "").startswith("allkeys"))
 
 
-def _lapse(shown: Mapping[str, Any]) -> str | None:
+def _loss_risk(shown: Mapping[str, Any]) -> str | None:
     if _evicts(shown):
         return 'it may evict balances and replay guards; set its maxmemory-policy to "noeviction"'
     has_no_log = shown.get("aof_enabled") == 0 or shown.get("appendonly") == "no"

@@ -138,8 +138,8 @@ class ValkeyStore(Store):
             pass  # An outage is found by the writer, and the check is made again at its end.
 
     async def _check_durability(self) -> None:
-        if self._must_be_durable and (lapse := await self._server.lapse()):
-            raise _Lossy(lapse)
+        if self._must_be_durable and (risk := await self._server.loss_risk()):
+            raise _Lossy(risk)
 
     async def _write(self) -> None:
         while self._waiting:

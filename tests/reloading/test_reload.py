@@ -21,7 +21,7 @@ from ce_gateway import hookimpl
 @hookimpl
 def startup(gateway):
     async def close():
-        (gateway.config.origin.file.parent / "closed-{tag}").touch()
+        (gateway.config.loaded_from.file.parent / "closed-{tag}").touch()
     gateway.on_close(close)
 
 @hookimpl

@@ -1,4 +1,4 @@
-"""Plugins, reloads and blocks, over the admin API."""
+"""Blocked addresses and payers, over the admin API."""
 
 import logging
 from collections.abc import Mapping
@@ -6,40 +6,18 @@ from collections.abc import Mapping
 from aiohttp import web
 
 from ce_gateway.errors import Refusal
-from ce_gateway.gateway import Gateway
 from ce_gateway.routing import Router, json_response, pages, parse_json, read_body
-from ce_gateway.routing.blocks import KINDS
+from ce_gateway.routing.blocks import KINDS, Blocks
 
 log = logging.getLogger(__name__)
 
 
-class Changes:
-    def __init__(self, gateway: Gateway, api: Router) -> None:
-        self._gateway = gateway
-        self._blocks = gateway.proxy.blocks
-        api.add("GET", "/api/plugins", self.list_plugins)
-        api.add("POST", "/api/reload", self.reload)
+class BlockRoutes:
+    def __init__(self, blocks: Blocks, api: Router) -> None:
+        self._blocks = blocks
         api.add("GET", "/api/blocks", self.list_blocks)
         api.add("POST", "/api/blocks", self.block)
         api.add("DELETE", "/api/blocks", self.unblock)
-
-    async def list_plugins(self, request: web.BaseRequest) -> web.Response:
-        gateway, plugins = self._gateway, self._gateway.config.plugins
-        hooks: dict[str, dict[str, object]] = {name: {} for name in plugins.origins}
-        for each in gateway.implementations():
-            if each.plugin in hooks:
-                hooks[each.plugin][each.hook] = each.totals
-        listed = [
-            {"name": name, "origin": origin, "is_file": name in plugins.files, "hooks": hooks[name]}
-            for name, origin in plugins.origins.items()
-        ]
-        last = gateway.reloader.last
-        return json_response({"plugins": listed, "last_reload": last and last._asdict()})
-
-    async def reload(self, request: web.BaseRequest) -> web.Response:
-        if (outcome := await self._gateway.reload()).error:
-            raise Refusal(400, outcome.error, reason="reload_failed")
-        return json_response({"changed": outcome.changed, "needs_restart": outcome.needs_restart})
 
     async def list_blocks(self, request: web.BaseRequest) -> web.Response:
         pages.require_known(request, "limit", "next")
