@@ -31,9 +31,9 @@ async def startup(gateway: Gateway) -> None:
         return
     if (orchestrator := gateway.orchestrator) is None:
         raise ConfigError("customers: there is nothing to charge for; add [orchestrator] or --app")
-    from ce_gateway_customers.accounts import Accounts
     from ce_gateway_customers.api import CustomersApi
     from ce_gateway_customers.keys import Keys
+    from ce_gateway_customers.management import Management
     from ce_gateway_customers.rail import Rail
     from ce_gateway_customers.top_up import TopUp
 
@@ -41,6 +41,6 @@ async def startup(gateway: Gateway) -> None:
     gateway.register(Rail(keys))
     orchestrator.routes.add("POST", "/top-up", TopUp(gateway, settings, keys).top_up)
     if gateway.admin_api is not None:
-        CustomersApi(gateway.admin_api, Accounts(gateway.store, settings))
+        CustomersApi(gateway.admin_api, Management(gateway.store, settings))
     count = gateway.metrics.gauge("customers", "Customers, revoked ones included.").labels()
     gateway.metrics.on_scrape(lambda: setattr(count, "value", len(keys)))

@@ -5,14 +5,14 @@ from urllib.parse import unquote
 from aiohttp import web
 
 from ce_gateway.routing import Router, json_response, parse_json, read_body
-from ce_gateway_customers.accounts import Accounts
+from ce_gateway_customers.management import Management
 
 _PRIVATE = {"Cache-Control": "no-store"}
 
 
 class CustomersApi:
-    def __init__(self, api: Router, accounts: Accounts) -> None:
-        self._accounts = accounts
+    def __init__(self, api: Router, management: Management) -> None:
+        self._management = management
         api.add("POST", "/api/customers", self.add_customer)
         api.add("GET", "/api/customers", self.list_customers)
         api.add("GET", "/api/customers/{who}", self.show_customer)
@@ -23,26 +23,26 @@ class CustomersApi:
 
     async def add_customer(self, request: web.BaseRequest) -> web.Response:
         body = parse_json(await read_body(request))
-        return json_response(await self._accounts.add(body), headers=_PRIVATE)
+        return json_response(await self._management.add(body), headers=_PRIVATE)
 
     async def list_customers(self, request: web.BaseRequest) -> web.Response:
-        return json_response(await self._accounts.page(request.query.get("next", "")))
+        return json_response(await self._management.page(request.query.get("next", "")))
 
     async def show_customer(self, request: web.BaseRequest, who: str) -> web.Response:
-        return json_response(await self._accounts.show(unquote(who)))
+        return json_response(await self._management.show(unquote(who)))
 
     async def revoke_customer(self, request: web.BaseRequest, who: str) -> web.Response:
-        return json_response(await self._accounts.revoke(unquote(who)))
+        return json_response(await self._management.revoke(unquote(who)))
 
     async def credit_customer(self, request: web.BaseRequest, who: str) -> web.Response:
         body = parse_json(await read_body(request))
         if isinstance(body, dict) and "Idempotency-Key" in request.headers:
             body.setdefault("reference", request.headers["Idempotency-Key"])
-        return json_response(await self._accounts.credit(unquote(who), body))
+        return json_response(await self._management.credit(unquote(who), body))
 
     async def limit_customer(self, request: web.BaseRequest, who: str) -> web.Response:
         body = parse_json(await read_body(request))
-        return json_response(await self._accounts.limit(unquote(who), body))
+        return json_response(await self._management.limit(unquote(who), body))
 
     async def rekey_customer(self, request: web.BaseRequest, who: str) -> web.Response:
-        return json_response(await self._accounts.rekey(unquote(who)), headers=_PRIVATE)
+        return json_response(await self._management.rekey(unquote(who)), headers=_PRIVATE)

@@ -18,10 +18,10 @@ from ce_gateway.commands import (
     read_config,
     run_async,
 )
-from ce_gateway_customers.accounts import Accounts, Json
+from ce_gateway_customers.management import Json, Management
 from ce_gateway_customers.settings import CustomerSettings
 
-Work = Callable[[Accounts], Awaitable[Json]]
+Work = Callable[[Management], Awaitable[Json]]
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 _who = click.argument("who", metavar="CUSTOMER")
@@ -41,7 +41,7 @@ def customer() -> None:
 def add(name: str, usd: str, as_json: bool) -> None:
     """Add a customer, and print its key. The key is shown only now."""
     body = {"name": name, "credit_usd": usd}
-    _print_key(_do(lambda accounts: accounts.add(body), "POST", "", body), as_json)
+    _print_key(_change(lambda management: management.add(body), "POST", "", body), as_json)
 
 
 @customer.command("list")
@@ -50,17 +50,17 @@ def add(name: str, usd: str, as_json: bool) -> None:
 def list_customers(as_json: bool) -> None:
     """Every customer, with its balance and limits."""
 
-    async def everyone(accounts: Accounts) -> Json:
-        page = await accounts.page()
+    async def everyone(management: Management) -> Json:
+        page = await management.page()
         found = page["customers"]
         while page["next"]:
-            page = await accounts.page(page["next"])
+            page = await management.page(page["next"])
             found += page["customers"]
         return {"customers": found}
 
     listed = run_async(_on_store(everyone, to_write=False))
     if as_json:
-        click.echo(json.dumps(listed, indent=2))
+        _print_json(listed)
     else:
         print_table("Customers", [_row(each) for each in listed["customers"]])
 
@@ -77,7 +77,9 @@ def credit(who: str, usd: str, reference: str | None, as_json: bool) -> None:
         reference = secrets.token_hex(6)
         click.echo(f"To repeat this safely, add --reference {reference}", err=True)
     body = {"usd": usd, "reference": reference}
-    found = _do(lambda accounts: accounts.credit(who, body), "POST", _path(who, "/credit"), body)
+    found = _change(
+        lambda management: management.credit(who, body), "POST", _path(who, "/credit"), body
+    )
     _print("Credited" if found["credited"] else "Credited before; no change", found, as_json)
 
 
@@ -98,7 +100,9 @@ def limit(who: str, as_json: bool, **given: int | str | None) -> None:
     }
     if not body:
         raise click.UsageError("give a limit, such as --requests-per-minute 60")
-    found = _do(lambda accounts: accounts.limit(who, body), "POST", _path(who, "/limit"), body)
+    found = _change(
+        lambda management: management.limit(who, body), "POST", _path(who, "/limit"), body
+    )
     _print("Limited", found, as_json)
 
 
@@ -108,7 +112,9 @@ def limit(who: str, as_json: bool, **given: int | str | None) -> None:
 @config_flags
 def revoke(who: str, as_json: bool) -> None:
     """Stop a customer's key. The balance stays."""
-    _print("Revoked", _do(lambda accounts: accounts.revoke(who), "DELETE", _path(who)), as_json)
+    _print(
+        "Revoked", _change(lambda management: management.revoke(who), "DELETE", _path(who)), as_json
+    )
 
 
 @customer.command()
@@ -117,10 +123,12 @@ def revoke(who: str, as_json: bool) -> None:
 @config_flags
 def rekey(who: str, as_json: bool) -> None:
     """Replace a key that was lost or revoked, and print the new one."""
-    _print_key(_do(lambda accounts: accounts.rekey(who), "POST", _path(who, "/rekey")), as_json)
+    _print_key(
+        _change(lambda management: management.rekey(who), "POST", _path(who, "/rekey")), as_json
+    )
 
 
-def _do(work: Work, method: str, path: str, body: object = None) -> Json:
+def _change(work: Work, method: str, path: str, body: object = None) -> Json:
     try:
         return run_async(_on_store(work, to_write=True))
     except DataDirInUse:
@@ -135,7 +143,7 @@ async def _on_store(work: Work, to_write: bool) -> Json:
         raise ConfigError("there is no [customers] section; give the gateway's --config or flags")
     async with looking_on(config, to_write) as gateway:
         try:
-            return await work(Accounts(gateway.store, settings))
+            return await work(Management(gateway.store, settings))
         except Refusal as refusal:
             raise ConfigError(refusal.message) from None
 
@@ -147,7 +155,7 @@ def _path(who: str, action: str = "") -> str:
 def _print_key(found: Json, as_json: bool) -> None:
     """Only the key goes to standard output, so that a script can take it."""
     if as_json:
-        return _print("", found, as_json)
+        return _print_json(found)
     words = f"{found['id']} has {found['balance_usd']} USD. Its key is shown only now:"
     click.echo(words, err=True)
     click.echo(found["key"])
@@ -155,9 +163,13 @@ def _print_key(found: Json, as_json: bool) -> None:
 
 def _print(title: str, found: Json, as_json: bool) -> None:
     if as_json:
-        click.echo(json.dumps(found, indent=2))
+        _print_json(found)
     else:
         print_table(title, [_row(found)])
+
+
+def _print_json(found: Json) -> None:
+    click.echo(json.dumps(found, indent=2))
 
 
 def _row(found: Json) -> dict[str, Any]:

@@ -8,9 +8,8 @@ from ce_gateway import Flow, Price, Refusal, hookimpl
 from ce_gateway.payments import Payment, Quote, Terms
 from ce_gateway.store import Transaction
 from ce_gateway_customers import limits
-from ce_gateway_customers.accounts import usd_text
 from ce_gateway_customers.keys import HEADERS, Keys, confirmed, key_in, wrong_key
-from ce_gateway_customers.records import KEY_PREFIX, PER_USD, RAIL, Customer
+from ce_gateway_customers.records import KEY_PREFIX, PER_USD, RAIL, Customer, usd_text
 
 #: What `POST /top-up` sells.
 TOP_UP = "top-up"

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from ce_gateway import Refusal
-from ce_gateway.money import exact
+from ce_gateway.money import Units, decimal_text, exact
 from ce_gateway.payments import record_credit
 from ce_gateway.store import Transaction
 
@@ -79,6 +79,10 @@ def dollars(value: object, field: str) -> Fraction:
     except ValueError as error:
         raise Refusal(400, f"{field} {error}", reason="bad_amount") from None
     return usd
+
+
+def usd_text(units: Units) -> str:
+    return decimal_text(Fraction(units, PER_USD), 18)
 
 
 def find(tx: Transaction, who: str) -> Customer:

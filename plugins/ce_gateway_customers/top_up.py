@@ -12,10 +12,9 @@ from ce_gateway.payments import balance_of
 from ce_gateway.routing import json_response
 from ce_gateway.store import Transaction
 from ce_gateway_customers import records
-from ce_gateway_customers.accounts import usd_text
 from ce_gateway_customers.keys import Keys, confirmed, key_in
 from ce_gateway_customers.rail import TOP_UP
-from ce_gateway_customers.records import KEY_PREFIX, RAIL, Limits
+from ce_gateway_customers.records import KEY_PREFIX, RAIL, Limits, usd_text
 from ce_gateway_customers.settings import CustomerSettings
 
 

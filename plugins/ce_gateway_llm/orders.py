@@ -46,6 +46,8 @@ _first_items = msgspec.json.Decoder(
 
 
 class Order(NamedTuple):
+    """A request that has been checked. `body` is what the app gets."""
+
     route: Route
     model: Model
     body: bytes

@@ -10,7 +10,10 @@ Count = Annotated[int, msgspec.Meta(ge=0)] | None
 
 
 class Tally:
-    """`input` includes `cached`. A count is None until the app reports it: zero is a report."""
+    """The tokens that one answer has reported so far. `input` includes `cached`.
+
+    A count is None until the app reports it: zero is a report.
+    """
 
     __slots__ = ("cached", "deltas", "failed", "input", "is_final", "output")
 

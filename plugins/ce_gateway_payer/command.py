@@ -68,7 +68,7 @@ class _WithWallets(click.Command):
 @click.pass_context
 def pay(context: click.Context, /, state_dir: Path | None, **flags: object) -> None:
     """Serve a priced app on a local port, and pay for it. Amounts are in the wallet's money."""
-    from ce_gateway_payer.spending.journal import MAX_FOLDERS, state_folders
+    from ce_gateway_payer.spending.saved_state import MAX_FOLDERS, state_folders
 
     proxy = paying_proxy(flags, context.meta[__name__][0])
     settings = proxy.settings
@@ -106,7 +106,9 @@ def _chosen(given: Mapping[str, object], kinds: Sequence["WalletKind"]) -> "Wall
     chosen = [kind for kind in kinds if kind.flags[0].setting in given]
     if len(chosen) != 1:
         ways = (f"{k.flags[0].name} {k.flags[0].metavar}, for {k.name}" for k in kinds)
-        raise ConfigError(f"give either {'; or '.join(ways) or 'no plugin has a wallet'}")
+        raise ConfigError(
+            f"give either {'; or '.join(ways)}" if kinds else "no plugin has a wallet"
+        )
     own = {flag.setting for flag in chosen[0].flags}
     for kind in kinds:
         for flag in kind.flags:

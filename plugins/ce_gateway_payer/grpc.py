@@ -6,7 +6,7 @@ from contextlib import suppress
 from urllib.parse import unquote
 
 from ce_gateway.routing import encode_json
-from ce_gateway_payer.control import REFUSAL, Answer
+from ce_gateway_payer.answers import REFUSAL, Answer
 
 _STATUS, _MESSAGE, _CHALLENGE = "grpc-status", "grpc-message", "gateway-challenge-bin"
 #: For a gateway's own refusals, by their gRPC codes.

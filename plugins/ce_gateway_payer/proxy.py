@@ -14,17 +14,18 @@ from ce_gateway import ConfigError, Refusal, Response, hookimpl
 from ce_gateway.forwarding import Exchange, Target, UpstreamFailed, split_target
 from ce_gateway.gateway import Gateway
 from ce_gateway_payer import grpc
-from ce_gateway_payer.access import require_local
-from ce_gateway_payer.control import MANIFEST, MAX_ANSWER, TOKEN, Answer
-from ce_gateway_payer.privacy import Credentials, PlainHttp
+from ce_gateway_payer.answers import MANIFEST, MAX_ANSWER, TOKEN, Answer
+from ce_gateway_payer.credentials import Credentials
+from ce_gateway_payer.local_only import require_local
+from ce_gateway_payer.plain_http import PlainHttp
 from ce_gateway_payer.runners import Runner, Runners, purpose_of
 from ce_gateway_payer.sessions import Session, Sessions
 from ce_gateway_payer.settings import PaySettings
 from ce_gateway_payer.spending.budget import Budget, Unsuitable
 from ce_gateway_payer.spending.buying import Buyer, Order
 from ce_gateway_payer.spending.ceilings import Ceilings
-from ce_gateway_payer.spending.journal import Journal
-from ce_gateway_payer.upload import BEFORE_CHALLENGE, OTHERWISE, Upload
+from ce_gateway_payer.spending.saved_state import SavedState
+from ce_gateway_payer.upload import KEPT_PAID, KEPT_UNPAID, Upload
 from ce_gateway_payer.wallet import WalletContext, WalletKind
 
 log = logging.getLogger(__name__)
@@ -57,14 +58,14 @@ class PayingProxy:
     async def startup(self, gateway: Gateway) -> None:
         settings, budget, require_safe = self.settings, self.budget, self._plain_http.require_safe
         await require_safe(settings.url or settings.discovery or "")
-        journal = Journal(gateway, budget, settings.target)
-        remembered = await journal.open()
+        saved = SavedState(gateway, budget, settings.target)
+        remembered = await saved.open()
         http = gateway.client(purpose_of(settings))
-        context = WalletContext(gateway, budget, http, require_safe, journal.save_total)
+        context = WalletContext(gateway, budget, http, require_safe, saved.save_total)
         wallet = await self.kind.open(self._wallet_settings, context)
         most = settings.max_price
         ceilings = Ceilings(wallet, http, self.kind.currency.units(most) if most else None)
-        self._buyer = Buyer(wallet, budget, ceilings, journal, http, remembered)
+        self._buyer = Buyer(wallet, budget, ceilings, saved, http, remembered)
         self._runners = Runners(gateway, settings, wallet)
         self._sessions = Sessions(gateway, self._buyer, settings.idle_timeout)
         # OpenAI's clients show an error's text only if it has this shape.
@@ -112,17 +113,19 @@ class PayingProxy:
         except ConfigError as error:
             raise Unsuitable(502, str(error), reason="plain_http") from None
 
-    async def _call(self, exchange: Exchange, upload: Upload, runner: Runner, spare: bool) -> None:
-        """`spare` says whether there is another runner to try."""
+    async def _call(
+        self, exchange: Exchange, upload: Upload, runner: Runner, has_spare: bool
+    ) -> None:
+        """`has_spare` says whether there is another runner to try."""
         response: Response
-        patience = CHALLENGE_SECONDS if spare and runner.priced and upload.brief else None
+        patience = CHALLENGE_SECONDS if has_spare and runner.priced and upload.has_arrived else None
 
         async def ask(headers: Mapping[str, str], pays: bool) -> Answer:
             nonlocal response
             exchange.start_over()
             lines = _lines(headers)
             if pays:
-                response = await exchange.ask(runner.target, lines, upload.body(OTHERWISE))
+                response = await exchange.ask(runner.target, lines, upload.body(KEPT_PAID))
                 return await _peek(exchange, response)
             try:
                 async with asyncio.timeout(patience):
@@ -140,7 +143,7 @@ class PayingProxy:
 
         with closing(Order(self._buyer, runner, ask)) as order:
             answer = await order.place()
-            if spare and not order.sent_proof and _is_down(answer, runner, order.is_priced):
+            if has_spare and not order.sent_proof and _is_down(answer, runner, order.is_priced):
                 raise Unsuitable(answer.status, answer.error, reason="runner_down")
             try:
                 await self._relay(exchange, response, runner)
@@ -167,7 +170,7 @@ class PayingProxy:
         session.requests += 1
         try:
             try:
-                response = await exchange.ask(session.target, "", upload.body(OTHERWISE))
+                response = await exchange.ask(session.target, "", upload.body(KEPT_PAID))
             except UpstreamFailed:
                 # With nowhere else to go, keep the session: it outlives a restart.
                 if new or exchange.delivered or not await self._leave(session):
@@ -228,12 +231,12 @@ def _lines(headers: Mapping[str, str]) -> str:
 
 async def _ask_unpaid(exchange: Exchange, upload: Upload, target: Target, extra: str) -> Response:
     request = exchange.flow.request
-    response = await exchange.ask(target, extra, upload.body(BEFORE_CHALLENGE))
+    response = await exchange.ask(target, extra, upload.body(KEPT_UNPAID))
     if response.status_code == 402 and request.method == "HEAD":
         # The challenge is in the body.
         request.method = "GET"
         try:
-            response = await exchange.ask(target, extra, upload.body(BEFORE_CHALLENGE))
+            response = await exchange.ask(target, extra, upload.body(KEPT_UNPAID))
         finally:
             request.method = "HEAD"
     return response

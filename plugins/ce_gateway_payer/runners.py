@@ -14,7 +14,7 @@ from ce_gateway import Refusal
 from ce_gateway.forwarding import Purpose, Target
 from ce_gateway.gateway import Gateway
 from ce_gateway.settings import Address, Grants, base_url, http_url
-from ce_gateway_payer.control import Answer, call, origin
+from ce_gateway_payer.answers import Answer, call, origin
 from ce_gateway_payer.settings import PaySettings
 from ce_gateway_payer.spending.budget import Unsuitable
 from ce_gateway_payer.wallet import Wallet

@@ -11,7 +11,7 @@ from ce_gateway import Refusal
 from ce_gateway.forwarding import Target
 from ce_gateway.gateway import Gateway
 from ce_gateway.routing import shielded
-from ce_gateway_payer.control import Answer, NoAnswer, call
+from ce_gateway_payer.answers import Answer, NoAnswer, call
 from ce_gateway_payer.runners import Runner
 from ce_gateway_payer.spending.budget import Unsuitable
 from ce_gateway_payer.spending.buying import Buyer, Order
@@ -22,7 +22,7 @@ RESERVE_SECONDS = 15
 
 
 class _NoSession(Refusal):
-    pass
+    """The runner answered a reservation, but not with a session that we can use."""
 
 
 @dataclass
@@ -32,6 +32,7 @@ class Session:
     control_url: str
     target: Target
     order: Order
+    #: Whether its seller is known to send `Gateway-Refusal`.
     gives_reasons: bool = False
     requests: int = 0
     used_at: float = field(default_factory=monotonic)

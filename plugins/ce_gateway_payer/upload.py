@@ -10,9 +10,9 @@ from ce_gateway.forwarding import invite_body, read_some
 
 IN_MEMORY = 256 << 10
 #: How much may have gone out before a challenge comes back. A front proxy may take it all first.
-BEFORE_CHALLENGE = 16 << 30
-#: How much of a request that is expected to be served is kept.
-OTHERWISE = 16 << 20
+KEPT_UNPAID = 16 << 30
+#: A paid request, or one on a session, is seldom sent again.
+KEPT_PAID = 16 << 20
 
 
 class Upload:
@@ -28,7 +28,7 @@ class Upload:
         self.repeatable = True
 
     @property
-    def brief(self) -> bool:
+    def has_arrived(self) -> bool:
         return not self._streams
 
     def body(self, keep: int) -> tuple[AsyncIterator[bytes], int | None] | None:

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from ce_gateway.commands import Flag
 from ce_gateway.gateway import Gateway
 from ce_gateway.money import Unit, Units
-from ce_gateway_payer.control import Answer, NoAnswer, call
+from ce_gateway_payer.answers import Answer, NoAnswer, call
 from ce_gateway_payer.settings import HeaderSecret, Money
 from ce_gateway_payer.spending.budget import Budget, Currency, Unsuitable
 

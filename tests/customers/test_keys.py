@@ -8,7 +8,7 @@ from aiohttp import web
 
 from ce_gateway import Refusal
 from ce_gateway.store import Transaction
-from ce_gateway_customers import accounts, limits, records
+from ce_gateway_customers import limits, management, records
 from tests.customers.shop import Shop, bearer
 from tests.support.books import Rail, charges, paying, settled_books
 from tests.support.waiting import eventually
@@ -217,7 +217,7 @@ async def test_bad_input_names_its_field(shop):
 
 
 async def test_the_list_is_paged(shop, monkeypatch):
-    monkeypatch.setattr(accounts, "PAGE", 2)
+    monkeypatch.setattr(management, "PAGE", 2)
     seller = await shop()
     for name in ("a", "b/é ?", "c"):
         await seller.key(name=name)

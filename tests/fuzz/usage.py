@@ -82,7 +82,7 @@ def metered(order, kind, chunks, is_whole):
     """What the client gets, and what it is charged."""
     tariff = ByUsage(int(Meter(order).ceiling * 10**18), meter := Meter(order))
     feed = tariff.reader(Response.make(200, b"", {"Content-Type": kind}))
-    passed = b"".join(map(feed, filter(None, chunks)))
+    passed = b"".join(map(feed, chunks))
     if is_whole:
         passed += feed(b"")
     else:
@@ -123,7 +123,8 @@ def read(data):
     body, _, answer = data[4:].partition(b"\0")
     route, kind = METERED[PATHS[path % len(PATHS)]], KINDS[kind % len(KINDS)]
     order = ordered(body, route) or ordered(b'{"model": "m", "stream": true}', route)
-    first, *others = (metered(order, kind, each, is_whole % 2) for each in cuttings(answer, seed))
+    ways = {tuple(filter(None, chunks)) for chunks in cuttings(answer, seed)}
+    first, *others = (metered(order, kind, chunks, is_whole % 2) for chunks in ways)
     if is_regular(answer, route, kind):
         assert all(each == first for each in others), (first, others)
     assert first[0] in (answer, None) or order.hides_usage

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from ce_gateway import ConfigError, hookimpl
 from ce_gateway.cli.main import main
-from ce_gateway_payer.privacy import PlainHttp
+from ce_gateway_payer.plain_http import PlainHttp
 
 SECRETS = {
     "Authorization": "Bearer sk-1",
@@ -69,14 +69,14 @@ async def test_a_listed_runner_on_plain_http_is_not_called(tickets, http, app, m
         signer=tickets.flags["signer"].replace("127.0.0.1", "localhost"),
     )
     # From here on our own loopback server stands in for a public one.
-    monkeypatch.setattr("ce_gateway_payer.privacy._is_public", lambda address: True)
+    monkeypatch.setattr("ce_gateway_payer.plain_http._is_public", lambda address: True)
     answer = await http.get(proxy.url)
     assert (answer.status, answer.headers["Gateway-Refusal"]) == (502, "plain_http")
     assert app.requests == []
 
 
 def test_it_does_not_start_with_plain_http_to_a_public_address(monkeypatch):
-    monkeypatch.setattr("ce_gateway_payer.privacy._is_public", lambda address: True)
+    monkeypatch.setattr("ce_gateway_payer.plain_http._is_public", lambda address: True)
     monkeypatch.setattr("ce_gateway.runtime.logs.configure", lambda *settings: None)
     flags = "pay --url http://127.0.0.1:1 --signer http://127.0.0.1:1 --budget 1"
     result = CliRunner().invoke(main, flags.split())

@@ -7,7 +7,7 @@ import time
 from aiohttp import web
 
 from ce_gateway import Refusal
-from ce_gateway_x402.selling.limits import MAX_QUEUED_PER_CLIENT, Verifications
+from ce_gateway_x402.selling.verifications import MAX_QUEUED_PER_CLIENT, Verifications
 from tests.support.waiting import eventually
 from tests.x402.parties import PRICE, decoded, encoded, paying
 

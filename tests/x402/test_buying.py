@@ -16,7 +16,7 @@ from ce_gateway_payer.command import paying_proxy
 from ce_gateway_payer.spending import refilling
 from ce_gateway_tickets.keystore import write_keystore
 from ce_gateway_tickets.protocol.keys import Key
-from ce_gateway_x402.wallet import keys
+from ce_gateway_x402.wallet import api_keys
 from ce_gateway_x402.wallet.kind import X402
 from tests.support.admin import Operator
 from tests.support.books import charges, settled_books
@@ -247,7 +247,7 @@ async def test_a_first_top_up_whose_answer_is_lost_is_not_lost(
     gateway = await seller("0.0005", "fixed", {"customers": {"min_top_up": "0.001"}})
     proxy = await buyer(gateway.url, top_up="0.001")
     with monkeypatch.context() as patch:
-        patch.setattr(keys, "TOP_UP_SECONDS", 0.5)
+        patch.setattr(api_keys, "TOP_UP_SECONDS", 0.5)
         assert await reason(http, proxy.url) == "no_answer"
     mined.set()
     await eventually(lambda: charges(gateway.store, "credit"))

@@ -11,9 +11,9 @@ import aiohttp
 
 from ce_gateway.money import Units, exact
 from ce_gateway.store import StoreUnavailable
-from ce_gateway_payer.control import TOKEN, Answer, NoAnswer, call
+from ce_gateway_payer.answers import TOKEN, Answer, NoAnswer, call
 from ce_gateway_payer.spending.budget import Unsuitable
-from ce_gateway_payer.spending.journal import Journal, Signed
+from ce_gateway_payer.spending.saved_state import SavedState, Signed
 
 log = logging.getLogger(__name__)
 
@@ -25,10 +25,10 @@ FIRST_PAUSE, LONGEST_PAUSE = 5, 600
 
 
 class Account:
-    def __init__(self, name: str, journal: Journal, token: str = "") -> None:
+    def __init__(self, name: str, saved: SavedState, token: str = "") -> None:
         self.name = name
         self.token = token
-        self._journal = journal
+        self._saved = saved
         #: Proofs that were signed and not taken, oldest first.
         self.unspent: list[Signed] = []
         #: Calls that are being paid for or served.
@@ -65,7 +65,7 @@ class Account:
         if signed.proof.reusable:
             self.unspent.append(signed)
             if len(self.unspent) > MAX_UNSPENT:
-                self._journal.forget(self.unspent.pop(0))
+                self._saved.forget(self.unspent.pop(0))
 
     async def note_token(self, answer: Answer) -> None:
         token = answer.headers.get(TOKEN, self.token)
@@ -75,7 +75,7 @@ class Account:
             self.token = token
             # The answer is paid for, so a full disk must not keep it from the client.
             with suppress(StoreUnavailable):
-                await self._journal.keep_token(self.name, token)
+                await self._saved.keep_token(self.name, token)
 
     async def balance(self, http: aiohttp.ClientSession, base: str) -> tuple[int, Fraction]:
         """In the rail's unit and in USD. Zero if the seller will not say."""
@@ -96,6 +96,7 @@ class Account:
             self._strikes = 0
 
     def unanswered(self) -> None:
+        """A call with no answer may have been charged the largest price."""
         self._refunds = max(self._refunds - self._largest, 0)
 
     @property

@@ -16,7 +16,7 @@ import aiohttp
 from ce_gateway import Refusal
 from ce_gateway.money import Units, exact
 from ce_gateway.routing import shielded
-from ce_gateway_payer.control import (
+from ce_gateway_payer.answers import (
     BALANCE,
     HOLD,
     MANIFEST,
@@ -30,8 +30,8 @@ from ce_gateway_payer.spending.accounts import CHANGE_SECONDS, Account
 from ce_gateway_payer.spending.budget import Budget, Unsuitable
 from ce_gateway_payer.spending.ceilings import SECONDS_AT_THE_START, Ceilings
 from ce_gateway_payer.spending.funding import Funding
-from ce_gateway_payer.spending.journal import Journal, Signed
 from ce_gateway_payer.spending.refilling import Refilling
+from ce_gateway_payer.spending.saved_state import SavedState, Signed
 from ce_gateway_payer.wallet import Proof, Purchase, Wallet
 
 #: Sends the request with these headers. The flag says whether they pay for it.
@@ -51,17 +51,17 @@ class Buyer:
         wallet: Wallet,
         budget: Budget,
         ceilings: Ceilings,
-        journal: Journal,
+        saved: SavedState,
         http: aiohttp.ClientSession,
         remembered: tuple[Mapping[str, str], list[Signed]],
     ) -> None:
         self.wallet = wallet
         self.budget = budget
         self.ceilings = ceilings
-        self.journal = journal
+        self.saved = saved
         self.http = http
         tokens, unspent = remembered
-        self._accounts = {name: Account(name, journal, token) for name, token in tokens.items()}
+        self._accounts = {name: Account(name, saved, token) for name, token in tokens.items()}
         for signed in unspent:
             self._named(signed.account).keep(signed)
 
@@ -70,7 +70,7 @@ class Buyer:
 
     def _named(self, name: str) -> Account:
         if name not in self._accounts:
-            self._accounts[name] = Account(name, self.journal)
+            self._accounts[name] = Account(name, self.saved)
         return self._accounts[name]
 
 
@@ -176,7 +176,7 @@ class Order:
         self._rounds += 1
         self._has_drawn = account.may_have_change = False
         if (first := await self._sign_within_allowance(purchase, terms)) is None:
-            raise Refusal(502, "the wallet made no first payment", reason="signer_refused")
+            raise _no_first_payment()
         return await self._send_proof(purchase, first.proof, first, is_new=True)
 
     async def _wait_for_change(self, purchase: Purchase, is_covered: bool, asked_at: float) -> bool:
@@ -207,9 +207,9 @@ class Order:
         self._rounds += 1
         if self.funding:
             self.funding.stop()
-        # A top-up goes on if the client leaves, or the key that it bought would be lost.
+        # A top-up goes on if the client leaves, so that we learn whether it was taken.
         if (key := await shielded(purchase.sign(self._ceiling))) is None:
-            raise Refusal(502, "the wallet made no first payment", reason="signer_refused")
+            raise _no_first_payment()
         self.sent_proof = True
         if purchase.unit == "seconds":
             self.funding = Refilling(lambda: shielded(purchase.sign(self._ceiling)))
@@ -247,7 +247,7 @@ class Order:
         finally:
             # With no word on it, it is sent again: a seller takes a proof only once.
             if is_spent:
-                self._buyer.journal.forget(signed)
+                self._buyer.saved.forget(signed)
             else:
                 account.keep(signed)
 
@@ -260,7 +260,7 @@ class Order:
         self.funding = None
         if unit == "seconds":
             sign = partial(self._sign, purchase, "")
-            self.funding = Funding(buyer.http, buyer.journal, account, purchase, sign, paid)
+            self.funding = Funding(buyer.http, buyer.saved, account, purchase, sign, paid)
         left_before, self._leaves_change = self._leaves_change, True
         try:
             answer = await self._ask(headers, True)
@@ -310,11 +310,11 @@ class Order:
 
     async def _sign(self, purchase: Purchase, terms: str, room: Units = 0) -> Signed | None:
         """It goes on if the client leaves, and the proof is then kept for another call."""
-        account, journal = self._account, self._buyer.journal
+        account, saved = self._account, self._buyer.saved
 
         async def sign() -> Signed | None:
             proof = await purchase.sign(room or self._ceiling)
-            return None if proof is None else await journal.signed(account.name, terms, proof)
+            return None if proof is None else await saved.signed(account.name, terms, proof)
 
         def keep(task: asyncio.Task[Signed | None]) -> None:
             if not task.cancelled() and not task.exception() and (signed := task.result()):
@@ -326,3 +326,7 @@ class Order:
         except asyncio.CancelledError:
             signing.add_done_callback(keep)
             raise
+
+
+def _no_first_payment() -> Refusal:
+    return Refusal(502, "the wallet made no first payment", reason="signer_refused")

@@ -9,7 +9,7 @@ from typing import Any
 import aiohttp
 
 from ce_gateway.money import Unit, Units
-from ce_gateway_payer.control import NoAnswer, base_of, call
+from ce_gateway_payer.answers import NoAnswer, base_of, call
 from ce_gateway_payer.runners import FRESH_SECONDS, MAX_LISTING, Runner, records
 from ce_gateway_payer.spending.budget import Unsuitable
 from ce_gateway_payer.wallet import Listed, Purchase, Wallet

@@ -9,9 +9,9 @@ import aiohttp
 
 from ce_gateway import Refusal
 from ce_gateway.money import Units
-from ce_gateway_payer.control import RETRY_SECONDS, SECONDS_LEFT, TOKEN, Answer, NoAnswer, call
+from ce_gateway_payer.answers import RETRY_SECONDS, SECONDS_LEFT, TOKEN, Answer, NoAnswer, call
 from ce_gateway_payer.spending.accounts import Account
-from ce_gateway_payer.spending.journal import Journal, Signed
+from ce_gateway_payer.spending.saved_state import SavedState, Signed
 from ce_gateway_payer.wallet import Purchase
 
 log = logging.getLogger(__name__)
@@ -26,14 +26,14 @@ class Funding:
     def __init__(
         self,
         http: aiohttp.ClientSession,
-        journal: Journal,
+        saved: SavedState,
         account: Account,
         purchase: Purchase,
         sign: Callable[[], Awaitable[Signed | None]],
         opening: Units,
     ) -> None:
         self._http = http
-        self._journal = journal
+        self._saved = saved
         self._account = account
         self._purchase = purchase
         self._sign = sign
@@ -90,7 +90,7 @@ class Funding:
             taken |= self._purchase.too_late(answer)
         finally:
             if taken:
-                self._journal.forget(signed)
+                self._saved.forget(signed)
             else:
                 self._account.keep(signed)
         if not taken and answer.status != 404:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
-from ce_gateway_x402.protocol.wire import Presented
+from ce_gateway_x402.protocol.wire import PresentedProof
 
 #: Facilitators word their reasons differently. A part of theirs gives ours, which is a label.
 _CAUSES = {
@@ -20,7 +20,7 @@ OTHER_CAUSE = "proof_refused"
 class Request(NamedTuple):
     """A proof, and the body that asks a facilitator about it."""
 
-    proof: Presented
+    proof: PresentedProof
     body: bytes
 
 

@@ -46,7 +46,7 @@ class _Envelope(msgspec.Struct):
     network: str | None = None
 
 
-class Presented(NamedTuple):
+class PresentedProof(NamedTuple):
     """A proof that is well formed. Only `authorization` is signed. Version 1 names no asset."""
 
     version: int
@@ -67,7 +67,7 @@ def decode_header(text: str) -> bytes:
     return binascii.a2b_base64(bare + b"=" * (-len(bare) % 4), strict_mode=True)
 
 
-def read_proof(text: str) -> Presented:
+def read_proof(text: str) -> PresentedProof:
     """Raises a 400 that names the fault."""
     if len(text) > MAX_PROOF:
         raise Refusal(400, f"the x402 proof is over {MAX_PROOF} bytes", reason="proof_too_large")
@@ -104,7 +104,7 @@ def read_number(given: object, name: str) -> int:
     raise ValueError(f"{name} must be a whole decimal number that fits 256 bits")
 
 
-def _presented(envelope: _Envelope) -> Presented:
+def _presented(envelope: _Envelope) -> PresentedProof:
     accepted = envelope.accepted
     if envelope.version == 1 and envelope.scheme and envelope.network:
         accepted = _Accepted(envelope.scheme, envelope.network)
@@ -121,6 +121,6 @@ def _presented(envelope: _Envelope) -> Presented:
     )
     asset = None if accepted.asset is None else read_hex(accepted.asset, "asset", 20)
     signature = read_hex(envelope.payload.signature, "signature")
-    return Presented(
+    return PresentedProof(
         envelope.version, accepted.scheme, accepted.network, asset, authorization, signature
     )

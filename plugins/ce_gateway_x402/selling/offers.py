@@ -10,7 +10,7 @@ from ce_gateway.routing import encode_json
 from ce_gateway_tickets.protocol.keys import checksummed
 from ce_gateway_x402.facilitators.interface import Request
 from ce_gateway_x402.protocol import wire
-from ce_gateway_x402.protocol.wire import Presented
+from ce_gateway_x402.protocol.wire import PresentedProof
 from ce_gateway_x402.settings import X402Settings
 
 #: Facilitators want 6 seconds left when they settle, and the app needs some before that.
@@ -60,7 +60,7 @@ class Offers:
         fields = {"x402Version": 1, "accepts": older}
         return Challenge(fields, {wire.CHALLENGE: wire.encode_header(required)})
 
-    def fault(self, proof: Presented, amount: int, now: int) -> tuple[str, str] | None:
+    def fault(self, proof: PresentedProof, amount: int, now: int) -> tuple[str, str] | None:
         """The reason and the text of a refusal that needs no facilitator."""
         token, signed = self._token, proof.authorization
         if proof.scheme != wire.SCHEME:
@@ -82,7 +82,7 @@ class Offers:
             return "proof_too_early", "the proof is not valid yet: its validAfter is in the future"
         return None
 
-    def request(self, flow: Flow, quote: Quote, proof: Presented) -> Request:
+    def request(self, flow: Flow, quote: Quote, proof: PresentedProof) -> Request:
         """Always version 2, and our own offer: the client's copy of it is not signed."""
         offer = {**self._shared, "amount": str(proof.authorization.value)}
         payload = {
@@ -94,7 +94,9 @@ class Offers:
         body = {"x402Version": 2, "paymentPayload": payload, "paymentRequirements": offer}
         return Request(proof, encode_json(body))
 
-    def receipt(self, proof: Presented, transaction: str, error: str = "") -> Mapping[str, str]:
+    def receipt(
+        self, proof: PresentedProof, transaction: str, error: str = ""
+    ) -> Mapping[str, str]:
         """In the version that the client spoke."""
         receipt = {
             "success": not error,

@@ -22,11 +22,13 @@ from ce_gateway.store import Store, Transaction
 from ce_gateway_x402.facilitators.interface import Declined, Facilitator, NoVerdict, Request
 from ce_gateway_x402.protocol import wire
 from ce_gateway_x402.protocol.authorization import Authorization
-from ce_gateway_x402.protocol.wire import Presented
-from ce_gateway_x402.selling.limits import Defaulters, Verifications
+from ce_gateway_x402.protocol.wire import PresentedProof
+from ce_gateway_x402.selling.defaulters import Defaulters
 from ce_gateway_x402.selling.metrics import RailMetrics
 from ce_gateway_x402.selling.offers import Offers
-from ce_gateway_x402.selling.unknowns import Note, Unknowns
+from ce_gateway_x402.selling.unknowns import Note, UnknownOutcomes
+from ce_gateway_x402.selling.verifications import Verifications
+from ce_gateway_x402.selling.warnings import SpacedWarnings
 from ce_gateway_x402.settings import RAIL, X402Settings
 
 log = logging.getLogger(__name__)
@@ -34,8 +36,6 @@ log = logging.getLogger(__name__)
 WARNING_SECONDS = 10
 #: A replay guard outlasts its proof, in case the wall clock steps back.
 CLOCK_MARGIN = 600
-_DOWN = "the x402 facilitator is unavailable, and nothing was charged; try again"
-_SOON = {"Retry-After": "1"}
 
 
 class Rail:
@@ -46,7 +46,7 @@ class Rail:
         settings: X402Settings,
         store: Store,
         facilitator: Facilitator,
-        unknowns: Unknowns,
+        unknowns: UnknownOutcomes,
         metrics: RailMetrics,
         sells_keys: bool,
     ) -> None:
@@ -60,7 +60,7 @@ class Rail:
         self._exact_only = (
             f"x402 pays only a fixed price of {decimal_text(settings.min_price, 18)} USD or more"
         )
-        self._quiet_until = 0.0
+        self._warnings = SpacedWarnings(log, WARNING_SECONDS)
 
     @hookimpl
     def rail_rate(self, rail: str) -> int | None:
@@ -117,7 +117,7 @@ class Rail:
             raise self._pay_again(Refusal, flow, quote, *fault)
         return self._accept(flow, quote, proof, now)
 
-    async def _accept(self, flow: Flow, quote: Quote, proof: Presented, now: int) -> Payment:
+    async def _accept(self, flow: Flow, quote: Quote, proof: PresentedProof, now: int) -> Payment:
         signed, token = proof.authorization, self._token
         payer, nonce = f"0x{signed.payer.hex()}", signed.nonce.hex()
         claim, request = f"{self._claims}:{payer}:{nonce}", self._offers.request(flow, quote, proof)
@@ -166,8 +166,7 @@ class Rail:
             raise
         except NoVerdict as error:
             counts.labels("unavailable").value += 1
-            self._warn(error)
-            raise Refusal(503, _DOWN, reason="facilitator_down", headers=_SOON) from None
+            raise self._facilitator_down(Refusal, error) from None
         finally:
             self._verifications.leave(client)
             self._metrics.verify_seconds.observe(time.perf_counter() - began)
@@ -199,8 +198,7 @@ class Rail:
                 self._unknowns.add(note)
                 raise
             outcome = "unavailable"
-            self._warn(error)
-            raise NotCollected(503, _DOWN, reason="facilitator_down", headers=_SOON) from None
+            raise self._facilitator_down(NotCollected, error) from None
         finally:
             self._metrics.settlements.labels(outcome).value += 1
             self._metrics.settle_seconds.observe(time.perf_counter() - began)
@@ -232,10 +230,10 @@ class Rail:
         headers = {**headers, "Cache-Control": "no-store"}
         return kind(402, text, reason=reason, headers=headers, fields={"error": text, **fields})
 
-    def _warn(self, error: NoVerdict) -> None:
-        if time.monotonic() > self._quiet_until:
-            self._quiet_until = time.monotonic() + WARNING_SECONDS
-            log.warning("x402: the facilitator is unavailable: %s", error)
+    def _facilitator_down(self, kind: type[Refusal], error: NoVerdict) -> Refusal:
+        self._warnings.warn(f"x402: the facilitator is unavailable: {error}")
+        text = "the x402 facilitator is unavailable, and nothing was charged; try again"
+        return kind(503, text, reason="facilitator_down", headers={"Retry-After": "1"})
 
 
 def _replay() -> Refusal:

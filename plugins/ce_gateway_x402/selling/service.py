@@ -15,7 +15,7 @@ from ce_gateway_x402.protocol import wire
 from ce_gateway_x402.selling.chain import Chain
 from ce_gateway_x402.selling.metrics import RailMetrics
 from ce_gateway_x402.selling.rail import Rail
-from ce_gateway_x402.selling.unknowns import Unknowns
+from ce_gateway_x402.selling.unknowns import UnknownOutcomes
 from ce_gateway_x402.settings import X402Settings
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ async def take_x402(gateway: Gateway, settings: X402Settings) -> None:
     url = settings.rpc_url
     chain = Chain(gateway.client(), url.get_secret_value(), token.chain_id) if url else None
     metrics = RailMetrics(gateway.metrics)
-    unknowns = Unknowns(gateway, chain, settings.is_dev, metrics.unknown)
+    unknowns = UnknownOutcomes(gateway, chain, settings.is_dev, metrics.unknown)
     facilitator = _facilitator(gateway, settings)
     sells_keys = dict(gateway.config.core).get("customers") is not None
     gateway.register(Rail(settings, gateway.store, facilitator, unknowns, metrics, sells_keys))

@@ -16,6 +16,7 @@ from ce_gateway.routing import json_response, read_json
 from ce_gateway_x402.facilitators.remote import SETTLE_SECONDS, TRANSACTION
 from ce_gateway_x402.protocol.authorization import Authorization
 from ce_gateway_x402.selling.chain import Chain, ChainError
+from ce_gateway_x402.selling.warnings import SpacedWarnings
 from ce_gateway_x402.settings import RAIL
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ class _Resolution(msgspec.Struct, forbid_unknown_fields=True):
     transaction: str | None
 
 
-class Unknowns:
+class UnknownOutcomes:
     def __init__(self, gateway: Gateway, chain: Chain | None, is_dev: bool, gauge: Series) -> None:
         self._store, self._leads = gateway.store, gateway.leads
         self._chain, self._is_dev, self._gauge = chain, is_dev, gauge
@@ -59,7 +60,7 @@ class Unknowns:
         #: The notes of those that this process has given up on.
         self._given_up: set[str] = set()
         self._looked_at: dict[str, float] = {}
-        self._quiet_until = 0.0
+        self._warnings = SpacedWarnings(log, WARNING_SECONDS)
         if gateway.admin_api is not None:
             gateway.admin_api.add("GET", "/api/x402/unknown", self.list_unknown)
             gateway.admin_api.add("POST", "/api/x402/unknown/{name}", self.resolve_unknown)
@@ -84,7 +85,7 @@ class Unknowns:
             for attempt in unknown:
                 await self._resolve(attempt, None)
         elif self._chain is None:
-            self._warn(f"{len(unknown)} unknown; see GET /api/x402/unknown, or set rpc_url_file")
+            self._warn(len(unknown), "see GET /api/x402/unknown, or set rpc_url_file")
         elif await self._leads("x402"):
             self._looked_at = {each.id: self._looked_at.get(each.id, 0) for each in unknown}
             unknown.sort(key=lambda each: self._looked_at[each.id])
@@ -92,7 +93,7 @@ class Unknowns:
                 for attempt in unknown[:LOOKUPS_A_ROUND]:
                     await self._look_up(self._chain, attempt)
             except ChainError as error:
-                self._warn(f"{len(unknown)} unknown; x402.rpc_url: {error}")
+                self._warn(len(unknown), f"x402.rpc_url: {error}")
 
     async def list_unknown(self, request: web.BaseRequest) -> web.Response:
         return json_response({"unknown": [_shown(each) for each in await self._unknown()]})
@@ -134,10 +135,8 @@ class Unknowns:
         found = f"came in {transaction}, and is in its balance" if transaction else "never came"
         log.info("x402: the payment of %s for %s %s", attempt.payer, attempt.request_id, found)
 
-    def _warn(self, text: str) -> None:
-        if time.monotonic() > self._quiet_until:
-            self._quiet_until = time.monotonic() + WARNING_SECONDS
-            log.warning("x402 settlements: %s", text)
+    def _warn(self, count: int, why: str) -> None:
+        self._warnings.warn(f"x402 settlements: {count} unknown; {why}")
 
 
 def _shown(attempt: Attempt) -> dict[str, object]:

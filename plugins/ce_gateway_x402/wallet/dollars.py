@@ -17,7 +17,7 @@ from ce_gateway_payer.wallet import (
 )
 from ce_gateway_x402.protocol.wire import read_number
 from ce_gateway_x402.settings import RAIL
-from ce_gateway_x402.wallet.keys import OnAccount, SellersKey
+from ce_gateway_x402.wallet.api_keys import KeyedCall, SellersKey
 from ce_gateway_x402.wallet.transfers import Purse, Transfer
 
 MAX_KEYS = 1024
@@ -52,7 +52,7 @@ class Dollars(Wallet):
         unit: Unit = "seconds" if fields.get("unit") == "seconds" else "fixed"
         with suppress(ValueError):
             if usd := exact(fields.get("price_usd")):
-                return OnAccount(key, usd, unit, payment_url)
+                return KeyedCall(key, usd, unit, payment_url)
         raise Unsuitable(502, "the seller's challenge has no price_usd", reason="bad_challenge")
 
     def listed(self, record: Mapping[str, Any]) -> Listed | None:

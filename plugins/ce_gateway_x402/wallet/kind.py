@@ -14,8 +14,8 @@ from ce_gateway_tickets.settings import Account
 from ce_gateway_x402.networks import Token, chain_id, usdc
 from ce_gateway_x402.protocol import wire
 from ce_gateway_x402.settings import RAIL, Network
+from ce_gateway_x402.wallet.api_keys import LEAST_TOP_UP
 from ce_gateway_x402.wallet.dollars import Dollars
-from ce_gateway_x402.wallet.keys import LEAST_TOP_UP
 from ce_gateway_x402.wallet.transfers import DECIMALS, Purse
 
 PASSWORD_VARIABLE = "CE_WALLET_PASSWORD"

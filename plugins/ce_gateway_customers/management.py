@@ -1,17 +1,15 @@
 """What an operator does to customers. Bodies and results are those of the admin API."""
 
 from collections.abc import Callable
-from fractions import Fraction
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from ce_gateway import Refusal
-from ce_gateway.money import Units, decimal_text
 from ce_gateway.payments import balance_of, bar
 from ce_gateway.store import Store, Transaction
 from ce_gateway_customers import records
-from ce_gateway_customers.records import PER_USD, RAIL, Customer, Limits
+from ce_gateway_customers.records import RAIL, Customer, Limits, usd_text
 from ce_gateway_customers.settings import CustomerSettings
 
 T = TypeVar("T")
@@ -32,7 +30,7 @@ class _Credit(msgspec.Struct, forbid_unknown_fields=True):
     reference: Label
 
 
-class Accounts:
+class Management:
     def __init__(self, store: Store, settings: CustomerSettings) -> None:
         self._store = store
         self._most = settings.max_customers
@@ -118,10 +116,6 @@ def shown(tx: Transaction, customer: Customer) -> Json:
         "revoked": customer.revoked,
         "created": customer.created,
     }
-
-
-def usd_text(units: Units) -> str:
-    return decimal_text(Fraction(units, PER_USD), 18)
 
 
 def _checked(body: object, shape: type[T]) -> T:

@@ -1,4 +1,4 @@
-"""Small JSON requests to orchestrators, signers and discovery. No redirect is followed."""
+"""The answers of sellers, signers and discovery, and small requests that follow no redirect."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple

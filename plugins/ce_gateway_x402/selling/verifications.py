@@ -1,17 +1,13 @@
-"""Bounds on what strangers can cause before any money has moved."""
+"""The queue for the facilitator, which strangers can fill before any money has moved."""
 
 import asyncio
-import time
 from collections import deque
 
 from ce_gateway import Refusal
-from ce_gateway.store import Transaction
-from ce_gateway_x402.settings import X402Settings
 
 #: Proofs that are being verified or wait for that: in all, and from one address.
 MAX_QUEUED, MAX_QUEUED_PER_CLIENT = 1024, 512
 MAX_WAIT = 10
-_SOON = {"Retry-After": "1"}
 
 
 class Verifications:
@@ -79,37 +75,4 @@ def _give_up(turn: asyncio.Future[None]) -> None:
 
 def _busy() -> Refusal:
     text = "too many x402 proofs are waiting to be verified; send this one again"
-    return Refusal(503, text, reason="facilitator_busy", headers=_SOON)
-
-
-class Defaulters:
-    """A payer can empty its wallet while the app works. Its record is `failures until`."""
-
-    def __init__(self, settings: X402Settings) -> None:
-        self._settings = settings
-
-    def admit(self, tx: Transaction, payer: str, open_calls: int) -> None:
-        failures, seconds = _standing(tx, payer)
-        if failures >= self._settings.failures_to_bar:
-            text = f"this payer's settlements have failed, so it is barred for {seconds} s"
-            raise Refusal(403, text, reason="payer_barred", headers={"Retry-After": str(seconds)})
-        most = 1 if failures else self._settings.max_calls_per_payer
-        if open_calls >= most:
-            text = f"this payer may have {most} paid at once{', since one failed' * bool(failures)}"
-            raise Refusal(429, text, reason="payer_limited", headers=_SOON)
-
-    def note_failure(self, tx: Transaction, payer: str) -> bool:
-        """Whether this is the one that bars it."""
-        failures = _standing(tx, payer)[0] + 1
-        until = int(time.time() + self._settings.bar_time) + 1
-        tx.put(f"x402_defaulter/{payer}", b"%d %d" % (failures, until), until)
-        return failures == self._settings.failures_to_bar
-
-
-def _standing(tx: Transaction, payer: str) -> tuple[int, int]:
-    """Its failures, and the seconds until they are forgotten."""
-    if (stored := tx.get(f"x402_defaulter/{payer}")) is None:
-        return 0, 0
-    failures, until = map(int, stored.split())
-    seconds = until - int(time.time())
-    return (failures, seconds) if seconds > 0 else (0, 0)
+    return Refusal(503, text, reason="facilitator_busy", headers={"Retry-After": "1"})

@@ -44,7 +44,7 @@ def state_folders(root: Path | None, rail: str, target: str) -> Iterator[Path]:
     yield from sorted(folders, key=lambda folder: -_last_used(folder / _marker(target)))
 
 
-class Journal:
+class SavedState:
     def __init__(self, gateway: Gateway, budget: Budget, target: str) -> None:
         self._gateway = gateway
         self._store = gateway.store

@@ -125,7 +125,7 @@ class SellersKey:
         raise Refusal(status, text, reason="top_up_refused")
 
 
-class OnAccount(Purchase):
+class KeyedCall(Purchase):
     """A call that a key pays for."""
 
     by_key = True
