@@ -69,22 +69,37 @@ def under_a_prefix(start, orchestrator):
     return under_a_prefix
 
 
+@pytest.fixture
+def on_a_session(orchestrator, http):
+    async def on_a_session(app):
+        """With a host name of its own, since the app cannot be told a session's prefix."""
+        port = free_port()
+        template = f"http://{{proxy}}.localhost:{port}"
+        orch = await orchestrator(
+            listen=f"127.0.0.1:{port}", heartbeat_ttl="1h", proxy_url_template=template
+        )
+        await orch.register(runner_url=app, proxy=True)
+        return [(await (await http.post(f"{orch.url}/apps/r1/session")).json())["app_url"]]
+
+    return on_a_session
+
+
 async def test_fastapi(launch, at_the_root, under_a_prefix):
     app = await launch(SAMPLES / "fastapi_app.py", "{port}")
     urls = await at_the_root(app) + await under_a_prefix(app)
     assert await in_browser(SAMPLES / "use.py", "fastapi", *urls) == [["/items/", "ada", "HI"]] * 4
 
 
-async def test_gradio(launch, at_the_root, under_a_prefix):
+async def test_gradio(launch, at_the_root, under_a_prefix, on_a_session):
     plain, prefixed = await asyncio.gather(
         launch(SAMPLES / "gradio_app.py", "{port}"),
         launch(SAMPLES / "gradio_app.py", "{port}", PREFIX),
     )
-    urls = await at_the_root(plain) + await under_a_prefix(prefixed)
-    assert await in_browser(SAMPLES / "use.py", "gradio", *urls) == ["Hello, Ada"] * 4
+    urls = await at_the_root(plain) + await under_a_prefix(prefixed) + await on_a_session(plain)
+    assert await in_browser(SAMPLES / "use.py", "gradio", *urls) == ["Hello, Ada"] * 5
 
 
-async def test_jupyterlab(launch, at_the_root, under_a_prefix, http):
+async def test_jupyterlab(launch, at_the_root, under_a_prefix, on_a_session, http):
     lab = [
         *("-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1", "--port={port}"),
         *("--IdentityProvider.token=secret", "--log-level=ERROR"),
@@ -95,7 +110,8 @@ async def test_jupyterlab(launch, at_the_root, under_a_prefix, http):
         launch(*lab), launch(*lab, f"--ServerApp.base_url={PREFIX}")
     )
     urls = await at_the_root(plain) + await under_a_prefix(prefixed + PREFIX)
-    assert await in_browser(SAMPLES / "use.py", "jupyterlab", *urls) == ["42"] * 4
+    urls += await on_a_session(plain)
+    assert await in_browser(SAMPLES / "use.py", "jupyterlab", *urls) == ["42"] * 5
 
     login = await http.get(f"{urls[0]}/lab?token=secret")
     cookie = "; ".join(f"{name}={each.coded_value}" for name, each in login.cookies.items())

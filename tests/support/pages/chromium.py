@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from playwright.sync_api import sync_playwright
 
 FLAGS = [
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost",
+    "--host-resolver-rules=MAP *.localhost 127.0.0.1, MAP * ~NOTFOUND,"
+    " EXCLUDE 127.0.0.1, EXCLUDE localhost",
     "--disable-background-networking",
     "--no-proxy-server",
 ]
