@@ -1,7 +1,7 @@
 """The data path, for a plugin that proxies requests itself or dials URLs that peers supply."""
 
 from ce_gateway.addresses.destination import Purpose
-from ce_gateway.addresses.paths import split_target
+from ce_gateway.addresses.paths import decodings, split_target
 from ce_gateway.addresses.target import Target
 from ce_gateway.proxy.exchange import Exchange
 from ce_gateway.proxy.front import Front
@@ -14,6 +14,7 @@ __all__ = [
     "Purpose",
     "Target",
     "UpstreamFailed",
+    "decodings",
     "invite_body",
     "read_some",
     "split_target",

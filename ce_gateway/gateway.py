@@ -30,7 +30,7 @@ from ce_gateway.proxy.http2.server import Server as Http2Server
 from ce_gateway.proxy.shared import RELOADED, SPARE_DESCRIPTORS, Proxy
 from ce_gateway.proxy.sides import ClientSide, Route
 from ce_gateway.reloading.reloader import Commit, Outcome, Prepare, Reloader
-from ce_gateway.reloading.running import Running
+from ce_gateway.reloading.running import RunningPlugins
 from ce_gateway.routing import Router
 from ce_gateway.routing.json_bodies import limit_recursion
 from ce_gateway.runtime.buffers import Buffers
@@ -97,7 +97,7 @@ class Gateway:
         self.admin_pages: Router | None = None
         self._dispatcher = Dispatcher(config.plugins.specs, self.metrics)
         self.hooks = self._dispatcher.live
-        self._plugins = Running(self, config, self._dispatcher)
+        self._plugins = RunningPlugins(self, config, self._dispatcher)
         self.reloader = Reloader(self._plugins)
         self._guard = Guard(self.hooks)
         self._tls = cache(config.core.proxy.client_tls)

@@ -16,7 +16,7 @@ from ce_gateway.money import usd_text
 from ce_gateway.proxy.exchange import Exchange
 from ce_gateway.proxy.records import add_headers, record_of
 from ce_gateway.routing import Router, encode_json, json_response, pages
-from ce_gateway.routing.recent import Ended, Headers, Recent
+from ce_gateway.routing.recent import FlowRecord, Headers, Recent
 from ce_gateway.runtime.ids import ID_PREFIX, request_id
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class FlowRoutes:
         was_open, _, last = request.query.get("next", "o:").partition(":")
         if not re.fullmatch(r"[0-9]{0,18}", last):
             raise pages.bad_query("next must be as the last page gave it")
-        below, limit, found = int(last or 1 << 62), pages.limit_of(request), list[Ended]()
+        below, limit, found = int(last or 1 << 62), pages.limit_of(request), list[FlowRecord]()
         admits = _matcher(request)
         if state != "ended" and was_open == "o":
             still = (each for serial, each in reversed(self._recent.open.items()) if serial < below)
@@ -60,7 +60,7 @@ class FlowRoutes:
         return json_response({"flows": [_shown(each) for each in found[:limit]], "next": more})
 
     async def show_flow(self, request: web.BaseRequest, flow_id: str) -> web.Response:
-        record: Ended | None
+        record: FlowRecord | None
         if (exchange := self._recent.open.get(serial := _serial(flow_id))) is not None:
             add_headers(record := _open_record(exchange), exchange)
         elif not (record := next((e for e in self._ended() if e.serial == serial), None)):
@@ -105,14 +105,14 @@ class FlowRoutes:
         finally:
             self._followers -= 1
 
-    def _ended(self) -> Iterator[Ended]:
+    def _ended(self) -> Iterator[FlowRecord]:
         recent = self._recent
         yield from reversed(recent.ended)
         older = takewhile(lambda each: each.number < recent.ended[0].number, recent.failures)
         yield from reversed(list(older))
 
 
-def _open_record(exchange: Exchange) -> Ended:
+def _open_record(exchange: Exchange) -> FlowRecord:
     record = record_of(exchange, exchange.client.status, time.perf_counter())
     record.received += exchange.uploading
     return record
@@ -122,7 +122,7 @@ def _serial(flow_id: str) -> int:
     return int(flow_id[len(ID_PREFIX) :]) if re.fullmatch(ID_PREFIX + "[0-9]{1,18}", flow_id) else 0
 
 
-def _matcher(request: web.BaseRequest) -> Callable[[Ended], bool]:
+def _matcher(request: web.BaseRequest) -> Callable[[FlowRecord], bool]:
     given = {name: text.strip().lower() for name, text in request.query.items() if text.strip()}
     exact = [(name, given[name]) for name in _EXACT if name in given]
     exact += [("operation", given["route"])] if "route" in given else []
@@ -131,7 +131,7 @@ def _matcher(request: web.BaseRequest) -> Callable[[Ended], bool]:
         raise pages.bad_query('status must be like 404 or 5xx, or be "failed"')
     digits = "" if status == "failed" else status.rstrip("x")
 
-    def admits(flow: Ended) -> bool:
+    def admits(flow: FlowRecord) -> bool:
         if status and not (str(flow.status).startswith(digits) if digits else flow.failed):
             return False
         if exact and any((getattr(flow, name) or "").lower() != value for name, value in exact):
@@ -146,7 +146,7 @@ def _joined(words: tuple[str | None, ...]) -> str:
     return "\n".join(filter(None, words)).lower()
 
 
-def _shown(flow: Ended) -> dict[str, object]:
+def _shown(flow: FlowRecord) -> dict[str, object]:
     began = datetime.fromtimestamp(time.time() - time.perf_counter() + flow.began, UTC)
     return {
         "id": request_id(flow.serial),

@@ -16,6 +16,7 @@ from ce_gateway.orchestrator.admission import Admission
 from ce_gateway.orchestrator.callbacks import Callbacks
 from ce_gateway.orchestrator.calls import Calls
 from ce_gateway.orchestrator.control import Control
+from ce_gateway.orchestrator.eviction import Eviction
 from ce_gateway.orchestrator.health import Health
 from ce_gateway.orchestrator.listener import Dispatch
 from ce_gateway.orchestrator.oversight import Oversight
@@ -32,9 +33,7 @@ from ce_gateway.payments.cashier import Cashier
 from ce_gateway.runners.o2r import KEEP_ALIVE_SECONDS, O2R, LocalO2R, SharedO2R
 from ce_gateway.runners.prices import describe_prices
 from ce_gateway.runners.registry import Registry
-from ce_gateway.runners.static import static_runners
 from ce_gateway.sessions.endings import Endings
-from ce_gateway.sessions.eviction import Eviction
 from ce_gateway.sessions.funding import Funding
 from ce_gateway.sessions.index import SessionIndex
 from ce_gateway.sessions.lifecycle import Sessions
@@ -183,9 +182,10 @@ class Orchestrator:
         gateway, upkeep = self._gateway, self.upkeep
         if gateway.hooks.accept_payment.implementations:
             await self._billing.start()
-        describe_prices(gateway.config.core, gateway.hooks, static_runners(gateway.config.core))
         await self._o2r.start()
         (await upkeep.prepare(gateway.config, gateway.hooks))()
+        runners = self.registry.runners.values()
+        describe_prices(gateway.hooks, [each.static for each in runners if each.static])
         await self.registry.start()
         await self._o2r.follow()
         await self.index.start()

@@ -2,12 +2,12 @@
 
 from ce_gateway.errors import REFUSAL
 from ce_gateway.proxy.exchange import Exchange
-from ce_gateway.routing.recent import MAX_TEXT, Ended, masked_headers
+from ce_gateway.routing.recent import MAX_TEXT, FlowRecord, masked_headers
 
 
-def record_of(exchange: Exchange, status: int, ended: float, number: int = 0) -> Ended:
+def record_of(exchange: Exchange, status: int, ended: float, number: int = 0) -> FlowRecord:
     flow, client = exchange.flow, exchange.client
-    record = Ended(
+    record = FlowRecord(
         number,
         flow.serial,
         exchange.operation,
@@ -29,7 +29,7 @@ def record_of(exchange: Exchange, status: int, ended: float, number: int = 0) ->
     return record
 
 
-def add_cause(record: Ended, exchange: Exchange) -> None:
+def add_cause(record: FlowRecord, exchange: Exchange) -> None:
     flow = exchange.flow
     if flow.error is not None:
         record.refused(flow.error)
@@ -37,7 +37,7 @@ def add_cause(record: Ended, exchange: Exchange) -> None:
         record.reason = flow.response.headers.get(REFUSAL, "")[:MAX_TEXT] or None
 
 
-def add_headers(record: Ended, exchange: Exchange) -> None:
+def add_headers(record: FlowRecord, exchange: Exchange) -> None:
     record.request_headers = masked_headers(exchange.client.headers)
     if (response := exchange.flow.response) is not None:
         record.response_headers = masked_headers(response.headers)

@@ -15,7 +15,7 @@ from ce_gateway.errors import ConfigError, Refusal
 from ce_gateway.plugins.dispatch import Hooks
 from ce_gateway.plugins.loader import FILE_MODULES, Plugins, describe
 from ce_gateway.reloading.differences import differences, with_old
-from ce_gateway.reloading.running import Running
+from ce_gateway.reloading.running import RunningPlugins
 from ce_gateway.runtime.scope import undo_with_scope
 from ce_gateway.settings import Section
 from ce_gateway.settings.line_numbers import located
@@ -39,7 +39,7 @@ class Outcome(NamedTuple):
 
 
 class Reloader:
-    def __init__(self, running: Running) -> None:
+    def __init__(self, running: RunningPlugins) -> None:
         self._running = running
         self._preparers: list[tuple[Collection[str], Prepare]] = []
         self._turn = asyncio.Lock()

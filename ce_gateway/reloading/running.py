@@ -15,7 +15,7 @@ from ce_gateway.runtime.scope import Moment, Scope, current_scope
 from ce_gateway.store import StoreUnavailable
 
 
-class Running:
+class RunningPlugins:
     """`gateway` is what the plugins' `startup` is given."""
 
     def __init__(self, gateway: object, config: Config, dispatcher: Dispatcher) -> None:

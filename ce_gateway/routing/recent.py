@@ -25,8 +25,11 @@ _SHOWN = re.compile(
 Headers = tuple[tuple[str, str], ...]
 
 
-class Ended(msgspec.Struct, gc=False):
-    """Times are by `perf_counter`. `path` is as it was sent, so mask it before it is shown."""
+class FlowRecord(msgspec.Struct, gc=False):
+    """A flow, open or ended. Times are by `perf_counter`.
+
+    `path` is as it was sent, so mask it before it is shown.
+    """
 
     #: Its place among all that have ended, from 1.
     number: int
@@ -68,8 +71,8 @@ class Recent:
     def __init__(self) -> None:
         #: The data path's exchanges, by serial number.
         self.open: dict[int, Any] = {}
-        self.ended = deque[Ended](maxlen=KEPT)
-        self.failures = deque[Ended](maxlen=FAILURES_KEPT)
+        self.ended = deque[FlowRecord](maxlen=KEPT)
+        self.failures = deque[FlowRecord](maxlen=FAILURES_KEPT)
         self.count = self.refusals = self.errors = 0
         #: How many more may keep their headers, this second.
         self.details = self.failure_details = 0
@@ -77,7 +80,7 @@ class Recent:
     async def renew_allowance(self) -> None:
         self.details = self.failure_details = DETAILED_A_SECOND
 
-    def add(self, record: Ended) -> bool:
+    def add(self, record: FlowRecord) -> bool:
         """Says whether its headers should be kept."""
         self.count += 1
         self.ended.append(record)

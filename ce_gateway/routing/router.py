@@ -15,7 +15,7 @@ from ce_gateway.metrics import Metrics, Series
 from ce_gateway.money import usd_text
 from ce_gateway.routing.incoming import Places, current_places
 from ce_gateway.routing.json_bodies import json_response
-from ce_gateway.routing.recent import MAX_TEXT, Ended, Recent, masked_headers
+from ce_gateway.routing.recent import MAX_TEXT, FlowRecord, Recent, masked_headers
 from ce_gateway.runtime.logs import current_request
 from ce_gateway.runtime.scope import undo_with_scope
 
@@ -173,7 +173,7 @@ class Router:
         else:
             method, path, client = request.method, request.raw_path[:MAX_TEXT], request.remote or ""
         ids, times = (self._recent.count + 1, current_request.get()), (began, perf_counter())
-        record = Ended(*ids, operation.name, method, path, client, refusal.status, *times)
+        record = FlowRecord(*ids, operation.name, method, path, client, refusal.status, *times)
         record.refused(refusal)
         if self._recent.add(record) and not isinstance(request, str):
             record.request_headers = masked_headers(request.headers)

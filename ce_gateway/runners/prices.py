@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 from multidict import CIMultiDict
 
-from ce_gateway.errors import ConfigError, Refusal
+from ce_gateway.errors import Refusal
 from ce_gateway.flow import Flow, Kind, Request
 from ce_gateway.money import Price
 from ce_gateway.plugins.dispatch import Hooks
 from ce_gateway.runners.spec import PERSISTENT, RunnerSpec
 from ce_gateway.runners.static import StaticRunner
-from ce_gateway.settings.core import CoreSettings
 
 log = logging.getLogger(__name__)
 
@@ -60,11 +59,9 @@ async def _is_quoted(hooks: Hooks, runner_id: str, spec: RunnerSpec) -> bool:
     return False
 
 
-def describe_prices(settings: CoreSettings, hooks: Hooks, statics: list[StaticRunner]) -> None:
+def describe_prices(hooks: Hooks, statics: list[StaticRunner]) -> None:
     rails = dict.fromkeys(each.plugin for each in hooks.accept_payment.implementations)
     if not rails:
-        if settings.sidecar and settings.sidecar.price:
-            raise ConfigError(NO_RAIL)
         log.info("no payment rail is on, so nothing is charged")
         return
     log.info("payment is taken by %s, and only for what is served", " and ".join(rails))

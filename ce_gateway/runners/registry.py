@@ -288,7 +288,7 @@ class Registry:
             runner = None
         if runner is None:
             runner = self._new(member_id)
-            runner.host, old = host, None
+            runner.heartbeat_id, old = host, None
             log.info('runner "%s" registered for app "%s"', member_id, spec.app)
         runner.registration, runner.expires_at = new, new.seen_at + self._ttl
         if old is None or (runner.spec, old.unconfirmed) != (spec, new.unconfirmed):

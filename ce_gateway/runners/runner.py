@@ -45,7 +45,7 @@ class Runner:
         "expires_at",
         "failed_checks",
         "healthy",
-        "host",
+        "heartbeat_id",
         "id",
         "limits",
         "metadata",
@@ -72,7 +72,7 @@ class Runner:
         self._metrics = metrics
         self.registration: Registration | None = None
         #: The id that its heartbeats come under, which several apps may share.
-        self.host = runner_id
+        self.heartbeat_id = runner_id
         #: Its open sessions' tokens by id, if it sends heartbeats.
         self.sessions: dict[str, str] = {}
         #: The service time after which its registration has lapsed.

@@ -146,7 +146,11 @@ class Endings:
                 entry = self._cashier.close(
                     tx, key, verdict or self._by_the_clock(record, key, reason, until)
                 )
-            return self._store_end(tx, session.runner.host, record, reason, entry), entry, is_left
+            return (
+                self._store_end(tx, session.runner.heartbeat_id, record, reason, entry),
+                entry,
+                is_left,
+            )
 
         record, entry, is_left = await self._store.transact(end)
         if entry is not None:
@@ -169,7 +173,12 @@ class Endings:
         )
 
     def _store_end(
-        self, tx: Transaction, host: str, record: SessionRecord, reason: str, entry: Entry | None
+        self,
+        tx: Transaction,
+        heartbeat_id: str,
+        record: SessionRecord,
+        reason: str,
+        entry: Entry | None,
     ) -> SessionRecord:
         for channel in record.channels.values():
             tx.delete(f"head/{channel.channel_name}")
@@ -183,7 +192,7 @@ class Endings:
         )
         tx.put(f"session/{record.id}", encode_record(record), keep_until)
         self._slots.unclaim(tx, record.slots)
-        self._o2r.stage(tx, host, released(record))
+        self._o2r.stage(tx, heartbeat_id, released(record))
         return record
 
     def _end_in_memory(self, session: Session, reason: str) -> None:

@@ -127,7 +127,7 @@ class SessionIndex:
         """Tell the runner, the log and plugins. Only the process that opened it does."""
         record, runner = session.record, session.runner
         if runner.registration is not None:
-            self._o2r.publish(runner.host, reserved(record))
+            self._o2r.publish(runner.heartbeat_id, reserved(record))
         if record.mode == PERSISTENT:
             log.info('session %s started on runner "%s"', abridged(record.id), runner.id)
         if self._hooks.session_started.implementations:
@@ -158,7 +158,7 @@ class SessionIndex:
         """Tell the runner and the log. Only the process that ended it does."""
         runner, reason = session.runner, record.reason
         if runner.registration is not None and self._is_current(runner):
-            self._o2r.publish(runner.host, released(record))
+            self._o2r.publish(runner.heartbeat_id, released(record))
         runner.stats["session_ends_total", reason].value += 1
         runner.stats.session_duration.observe(perf_counter() - session.began)
         self._releases.labels(reason).value += 1

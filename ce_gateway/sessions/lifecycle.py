@@ -159,7 +159,7 @@ class Sessions:
             if session.stored:
                 record.started_at = record.active_at = self._clock.now()
                 tx.put(f"session/{record.id}", encode_record(record))
-                self._o2r.stage(tx, runner.host, reserved(record))
+                self._o2r.stage(tx, runner.heartbeat_id, reserved(record))
             return opening
 
         self._index.opening[record.token] = session

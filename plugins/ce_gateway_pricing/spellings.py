@@ -3,21 +3,17 @@
 import re
 import unicodedata
 from collections.abc import Iterator
-from urllib.parse import unquote, unquote_to_bytes
+from urllib.parse import unquote
 
 from ce_gateway import Request
+from ce_gateway.forwarding import decodings
 
 Segments = tuple[str, ...]
 
-#: The gateway refuses a path that is encoded more often than this.
-MAX_DECODINGS = 5
 MAX_OTHER_PATHS = 2
 _PLAIN = re.compile(r"(?:/[a-z0-9_~-]+)+").fullmatch
 _PARAMETERS = re.compile(r";[^/]*")
 _END = re.compile(r"[\x00?#]")
-_IIS_ESCAPE = re.compile(r"%u([0-9a-f]{4})", re.IGNORECASE)
-_OVERLONG = ((b"\xc0\xae", b"."), (b"\xc0\xaf", b"/"), (b"\xc1\x9c", b"\\"))
-_IGNORED_BY_URL_PARSERS = dict.fromkeys(b"\t\r\n")
 _DOTLESS = str.maketrans({"\u0131": "i", "\u0307": None})
 _METHOD_HEADERS = ("X-HTTP-Method-Override", "X-HTTP-Method", "X-Method-Override")
 _PATH_HEADERS = ("X-Original-URL", "X-Rewrite-URL")
@@ -58,22 +54,9 @@ def folded(path: str) -> Segments:
 
 def _readings(path: str) -> Iterator[Segments]:
     """`;parameters` may be removed before or after any round of decoding."""
-    for stage in {_PARAMETERS.sub("", each) for each in _stages(path)} | {path}:
-        *_, decoded = _stages(stage)
+    for stage in {_PARAMETERS.sub("", each) for each in decodings(path)} | {path}:
+        *_, decoded = decodings(stage)
         text = _END.split(_PARAMETERS.sub("", decoded.replace("\\", "/")), 1)[0]
         yield (segments := folded(text))
         if text.startswith("//"):
             yield segments[1:]  # A URL parser takes the first for a host.
-
-
-def _stages(path: str) -> Iterator[str]:
-    yield path
-    for _ in range(MAX_DECODINGS):
-        unescaped = _IIS_ESCAPE.sub(lambda escape: chr(int(escape[1], 16)), path)
-        raw = unquote_to_bytes(unescaped.encode(errors="replace"))
-        for overlong, plain in _OVERLONG:
-            raw = raw.replace(overlong, plain)
-        text = unicodedata.normalize("NFKC", raw.decode(errors="replace"))
-        if (text := text.translate(_IGNORED_BY_URL_PARSERS)) == path:
-            return
-        yield (path := text)
