@@ -6,6 +6,7 @@ from ce_gateway.commands.serving import run_async, serve
 from ce_gateway.commands.stores import looking_on, read_store
 from ce_gateway.commands.tables import print_table
 from ce_gateway.errors import DataDirInUse
+from ce_gateway.settings.sources import forget_environment
 
 __all__ = [
     "DataDirInUse",
@@ -15,6 +16,7 @@ __all__ = [
     "admin_url",
     "ask_admin",
     "config_flags",
+    "forget_environment",
     "looking_on",
     "print_table",
     "read_config",

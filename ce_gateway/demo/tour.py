@@ -1,7 +1,6 @@
 """Runs the demo's scenes side by side, and prints them in order."""
 
 import asyncio
-import os
 import signal
 import tempfile
 from contextlib import AsyncExitStack
@@ -16,16 +15,14 @@ from ce_gateway.demo.scenes import free_app, video_session
 from ce_gateway.plugins.loader import Plugins, describe
 from ce_gateway.runtime import logs
 from ce_gateway.runtime.tasks import Tasks
-from ce_gateway.settings.sources import ENV_PREFIX
+from ce_gateway.settings.sources import forget_environment
 
 TIME_LIMIT = 25
 
 
 async def take_tour(stay: bool) -> bool:
     """Whether every step went as it should."""
-    # They describe the operator's real gateway, whose ports and store the demo must not use.
-    for variable in [name for name in os.environ if name.upper().startswith(ENV_PREFIX)]:
-        del os.environ[variable]
+    forget_environment()
     added = [scene for scenes in Plugins().call("declare_demo") for scene in scenes]
     scenes: list[Scene] = [free_app, video_session, *added]
     logs.configure("error", as_json=False)

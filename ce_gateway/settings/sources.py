@@ -51,6 +51,14 @@ def environment(model: type[Section], strict: bool) -> dict[str, Any]:
     return values
 
 
+def forget_environment(*kept_sections: str) -> None:
+    """For a command that is not the operator's gateway, and must not take its ports or store."""
+    kept = tuple(f"{ENV_PREFIX}{name}__".upper() for name in kept_sections)
+    for variable in list(os.environ):
+        if variable.upper().startswith(ENV_PREFIX) and not variable.upper().startswith(kept):
+            del os.environ[variable]
+
+
 def _sections(model: type[Section]) -> dict[str, type[Section]]:
     return {
         name: kind

@@ -10,7 +10,7 @@ import click
 from pydantic import BaseModel, ValidationError
 
 from ce_gateway import ConfigError
-from ce_gateway.commands import DataDirInUse, serve
+from ce_gateway.commands import DataDirInUse, forget_environment, serve
 from ce_gateway.gateway import Gateway, load_config
 from ce_gateway_payer.settings import PaySettings
 
@@ -31,6 +31,7 @@ class _WithWallets(click.Command):
 
     def get_params(self, ctx: click.Context) -> list[click.Parameter]:
         if __name__ not in ctx.meta:
+            forget_environment("log", "plugins", "proxy")
             kinds = wallet_kinds()
             flags = {flag.name: flag for kind in kinds for flag in kind.flags}.values()
             options = [

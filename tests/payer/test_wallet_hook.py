@@ -24,6 +24,8 @@ async def test_a_plugin_adds_a_wallet_with_its_own_flag_money_and_headers(
     seller = await stack.enter_async_context(serving(application))
     (plugin := tmp_path / "vouchers.py").write_text(blocks("docs/pay.md", "python")[-1])
     monkeypatch.setenv("CE_GATEWAY_PLUGINS__PATHS", json.dumps([str(plugin)]))
+    # A seller's shell may have such a variable, which alone would be half a section.
+    monkeypatch.setenv("CE_GATEWAY_CREDITS__IDLE_TIMEOUT", "1m")
     wallet = SimpleNamespace(flags={"voucher-book": "alice"})
     process, url = await pay(wallet, "--url", seller, "--budget", "0.12")
     calls = [(5, 500), (5, 200), (6, 200), (5, 200), (5, 200)]
