@@ -104,7 +104,7 @@ class OpenAI(Tally):
         if (usage and (usage.prompt_tokens or not event.choices)) or (event.timings and not usage):
             self._count(event)
             self.is_final = is_last and self.input is not None
-        return usage is not None and not event.choices and not event.error
+        return not (usage is None or usage.prompt_tokens is None or event.choices or event.error)
 
     def skim(self, events: bytes) -> bool:
         if self.input is not None or b'"timings"' in events or b'"error"' in events:

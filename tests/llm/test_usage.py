@@ -290,3 +290,10 @@ def test_events_that_are_read_in_a_group_count_as_they_do_alone(kind, events):
         return tally.deltas, tally.input, tally.output, tally.failed
 
     assert counted(alone=False) == counted(alone=True)
+
+
+@pytest.mark.parametrize("cut", [0, 9])
+def test_usage_with_no_counts_is_passed_on_wherever_it_is_cut(cut):
+    event = wire(SSE, {"choices": [], "usage": {}})
+    reader = readers.Events(tallies.OpenAI(), drops_usage=True)
+    assert b"".join(map(reader.feed, filter(None, [event[:cut], event[cut:]]))) == event
