@@ -8,9 +8,11 @@ import openai
 import pytest
 from aiohttp import web
 
+from ce_gateway.payments import record_credit
 from tests.support.admin import Operator
 from tests.support.books import charges, settled_books, token_of
 from tests.support.orchestrator import metric
+from tests.support.programs import free_port
 from tests.support.valkey import ValkeyServer
 from tests.support.waiting import eventually
 from tests.x402.parties import PAY_TO, PRICE, USDC, Payer, answering, decoded, paying, paying_v1
@@ -210,6 +212,17 @@ async def test_a_payer_who_makes_the_transaction_fail_is_barred(seller, facilita
     for expected in (402, "settlement_refused"), (403, "payer_barred"):
         facilitator.verify = approves
         assert refusal(await http.get(gateway.url, headers=payer.headers())) == expected
+
+
+async def test_a_proof_that_only_names_its_payer_is_good_until_it_reaches_the_app(
+    seller, payer, http
+):
+    nowhere = {"app": f"http://127.0.0.1:{free_port()}", "price": "0.01", "unit": "fixed"}
+    gateway, headers = await seller(sections={"sidecar": nowhere}), payer.headers()
+    who = "x402", payer.address.lower()
+    await gateway.store.transact(lambda tx: record_credit(tx, *who, PRICE, 1))
+    for _ in range(2):
+        assert (await http.get(gateway.url, headers=headers)).status == 502
 
 
 async def test_a_proof_that_only_names_its_payer_cannot_be_copied_but_its_nonce_stays_good(

@@ -21,7 +21,6 @@ from ce_gateway.payments import (
 from ce_gateway.store import Store, Transaction
 from ce_gateway_x402.facilitators.interface import Declined, Facilitator, NoVerdict, Request
 from ce_gateway_x402.protocol import wire
-from ce_gateway_x402.protocol.authorization import Authorization
 from ce_gateway_x402.protocol.wire import PresentedProof
 from ce_gateway_x402.selling.defaulters import Defaulters
 from ce_gateway_x402.selling.metrics import RailMetrics
@@ -34,8 +33,6 @@ from ce_gateway_x402.settings import RAIL, X402Settings
 log = logging.getLogger(__name__)
 
 WARNING_SECONDS = 10
-#: A replay guard outlasts its proof, in case the wall clock steps back.
-CLOCK_MARGIN = 600
 
 
 class Rail:
@@ -127,34 +124,31 @@ class Rail:
         except Declined as declined:
             # A 402 would have its sender pay again for what may be paid already.
             if declined.cause != "insufficient_funds" and await self._store.get(claim) is not None:
-                raise _replay() from None
+                raise Refusal(409, "this payment has already been used", reason="replay") from None
             text = f"the facilitator refused the proof: {declined.said}"
             raise self._pay_again(Refusal, flow, quote, declined.cause, text) from None
         # No client ever names these terms, so they are spared a manifest's three MACs.
         name, until = f"session_{secrets.token_hex(16)}", signed.valid_before
         note = Note(token.chain_id, token.address.hex(), signed.to.hex(), nonce, until).text()
+        signing_claim = f"{claim}:{signed.valid_after}:{until}"
+
+        def admit(tx: Transaction) -> None:
+            balance = balance_of(tx, RAIL, payer)
+            self._defaulters.admit(tx, payer, balance.holds)
+            # If the balance pays, the proof is never settled. Its nonce is then left free to be
+            # signed again, so that a wallet need not put new money at stake for its next call.
+            tx.delete(claim if balance.available >= signed.value else signing_claim)
+
         return Payment(
             Terms(RAIL, name, quote.runner.id, "", signed.value, "fixed", until),
             payer,
             signed.value,
             nonce,
-            {claim: until},
-            update=partial(self._admit, payer=payer, claim=claim, signed=signed),
+            {claim: until, signing_claim: until},
+            update=admit,
             collect=partial(self._collect, flow, quote, request, note, now),
             note=note,
         )
-
-    def _admit(self, tx: Transaction, payer: str, claim: str, signed: Authorization) -> None:
-        this_signing = f"{claim}:{signed.valid_after}:{signed.valid_before}"
-        if tx.get(this_signing) is not None:
-            raise _replay()
-        balance = balance_of(tx, RAIL, payer)
-        self._defaulters.admit(tx, payer, balance.holds)
-        if balance.available >= signed.value:
-            # It only names the payer, and is never settled. Its nonce is left free to be signed
-            # again, so that a wallet need not put new money at stake for its next call.
-            tx.delete(claim)
-            tx.put(this_signing, b"", signed.valid_before + CLOCK_MARGIN)
 
     async def _verify(self, client: str, request: Request) -> None:
         await self._verifications.enter(client)
@@ -234,7 +228,3 @@ class Rail:
         self._warnings.warn(f"x402: the facilitator is unavailable: {error}")
         text = "the x402 facilitator is unavailable, and nothing was charged; try again"
         return kind(503, text, reason="facilitator_down", headers={"Retry-After": "1"})
-
-
-def _replay() -> Refusal:
-    return Refusal(409, "this payment has already been used", reason="replay")
