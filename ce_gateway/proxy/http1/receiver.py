@@ -37,6 +37,7 @@ class Receiver(web.RequestHandler):
 
     __slots__ = (
         "_ahead",
+        "_has_paused",
         "_head_bytes",
         "_head_timeout",
         "_head_timer",
@@ -62,6 +63,7 @@ class Receiver(web.RequestHandler):
         self._head_timer: asyncio.TimerHandle | None = None
         self._ahead = self._head_bytes = self.body_left = 0
         self._opening = b""
+        self._has_paused = False
         self._trailer_reader: TrailerReader | None = None
         #: The last body that announced trailers, and those.
         self.trailers: tuple[StreamReader, CIMultiDict[str]] | None = None
@@ -98,9 +100,14 @@ class Receiver(web.RequestHandler):
             self._head_timer.cancel()
         super().connection_lost(exc)
 
+    def pause_reading(self) -> None:
+        self._has_paused = True
+        super().pause_reading()
+
     def resume_reading(self, resume_parser: bool = True) -> None:
-        # aiohttp asks twice for every body, and would run its parser on nothing.
-        if self._reading_paused:
+        # aiohttp asks twice for every body, and would run its parser on nothing. But the parser
+        # may act on a pause long after it was lifted, and only this wakes it then.
+        if self._has_paused:
             super().resume_reading(resume_parser)
 
     def data_received(self, data: bytes) -> None:

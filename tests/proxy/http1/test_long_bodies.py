@@ -11,7 +11,9 @@ import trustme
 from aiohttp import web
 from yarl import URL
 
+from ce_gateway import hookimpl
 from ce_gateway.proxy.http1 import splice
+from ce_gateway.proxy.http1.receiver import READ_BUFFER
 from tests.proxy.test_streaming import MIB, mirror
 from tests.support.waiting import eventually
 from tests.support.wire import connect, read_head, read_message, status
@@ -219,3 +221,28 @@ async def test_what_a_transport_still_holds_goes_before_spliced_bytes():
     assert sum(counts) == len(rest) - 1
     for each in (source, sink, writer, idle):
         each.close()
+
+
+async def test_an_upload_ends_after_more_small_chunks_than_are_buffered(start, app):
+    class Slow:
+        @hookimpl
+        async def requestheaders(self, flow):
+            await asyncio.sleep(0.2)
+
+    async def count(request):
+        size = 0
+        async for chunk in request.content.iter_any():
+            if (size := size + len(chunk)) == chunks:
+                has_all.set()
+        return web.Response(text=str(size))
+
+    # The last of these asks the parser to pause, which it does only at the next chunk.
+    chunks, has_all, app.handlers["/count"] = READ_BUFFER // 16 + 1, asyncio.Event(), count
+    settings = {"sidecar": {"app": app.url}, "orchestrator": {"listen": "127.0.0.1:0"}}
+    gateway = await start(settings, [Slow()])
+    async with asyncio.timeout(5), connect(URL(gateway.urls["orchestrator"])) as (reader, writer):
+        writer.write(b"POST /count HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n")
+        writer.write(b"1\r\na\r\n" * chunks)
+        await has_all.wait()
+        writer.write(b"1\r\nb\r\n1\r\nc\r\n0\r\n\r\n")
+        assert int((await read_message(reader))[1]) == chunks + 2
