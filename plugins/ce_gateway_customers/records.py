@@ -21,6 +21,8 @@ MAX_USD = 10**9
 KEY_PREFIX, ID_PREFIX = "sk-ce-", "cus_"
 SPACE, NAMES, CREDITS = "sorted_customer", "customer_name", "customer_credit"
 COUNT = "customer_count/all"
+#: The digest of every key that a customer has ever had.
+USED_KEYS = "customer_key"
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=10**9)]
 Names = Annotated[
@@ -67,7 +69,7 @@ def is_well_formed(key: str) -> bool:
 
 def new_customer(name: str, key: str, limits: Limits) -> Customer:
     created = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-    # From its first key, so that a key which was revoked or replaced cannot make another customer.
+    # From its first key, so that top-ups which race with one new key make one customer.
     return Customer(ID_PREFIX + digest(key)[:16], name, digest(key), created, limits)
 
 
@@ -97,7 +99,12 @@ def exists(tx: Transaction, customer: Customer) -> bool:
     return tx.get(f"{SPACE}/{customer.id}") is not None
 
 
+def has_used_key(tx: Transaction, customer: Customer) -> bool:
+    return tx.get(f"{USED_KEYS}/{customer.digest}") is not None
+
+
 def save(tx: Transaction, customer: Customer) -> None:
+    tx.put(f"{USED_KEYS}/{customer.digest}", b"")
     tx.put(f"{SPACE}/{customer.id}", msgspec.json.encode(customer))
 
 

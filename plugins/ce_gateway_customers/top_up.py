@@ -12,7 +12,7 @@ from ce_gateway.payments import balance_of
 from ce_gateway.routing import json_response
 from ce_gateway.store import Transaction
 from ce_gateway_customers import records
-from ce_gateway_customers.keys import Keys, confirmed, key_in
+from ce_gateway_customers.keys import Keys, confirmed, key_in, wrong_key
 from ce_gateway_customers.rail import TOP_UP
 from ce_gateway_customers.records import KEY_PREFIX, RAIL, Limits, usd_text
 from ce_gateway_customers.settings import CustomerSettings
@@ -35,6 +35,7 @@ class TopUp:
         key = sent or records.new_key()
         if request.query.get("new") == "true":
             _require_own_key(sent)
+            await self._store.sync()  # Another replica may have given out the key a moment ago.
             customer = self._keys.known(key) or records.new_customer("", key, Limits())
         elif sent:
             customer = await self._keys.owner(key)
@@ -45,6 +46,8 @@ class TopUp:
         def check(tx: Transaction) -> None:
             if records.exists(tx, customer):
                 confirmed(tx, customer)
+            elif records.has_used_key(tx, customer):
+                raise wrong_key()
             else:
                 records.require_room(tx, most)
 

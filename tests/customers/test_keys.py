@@ -180,6 +180,16 @@ async def test_a_buyer_who_chooses_its_key_needs_no_answer_to_its_top_up(shop, h
     assert (await settled_books(seller))["test", "alice"].paid_in == 200
 
 
+async def test_no_key_that_was_revoked_or_replaced_can_make_a_new_customer(shop, http):
+    seller = await shop(Rail())
+    url = f"{seller.url}/_ce/top-up?usd=1"
+    path = "/" + (await (await http.post(url, headers=paying(100))).json())["id"]
+    keys = [(await seller.admin("POST", f"{path}/rekey"))[1]["key"] for _ in range(2)]
+    await seller.admin("DELETE", path)
+    for key in keys:
+        assert (await http.post(f"{url}&new=true", headers=bearer(key) | paying(100))).status == 401
+
+
 @on_sqlite
 async def test_a_top_up_that_cannot_be_delivered_takes_nothing(shop, http):
     seller = await shop(Rail(), customers={"max_customers": 1})
