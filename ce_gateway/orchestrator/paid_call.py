@@ -96,7 +96,8 @@ class PaidCall:
         if client.ended or client.status == 101:
             if (trailers := exchange.trailers) and _has_grpc_error(trailers):
                 # With a deadline or a bad message, a client could spoil hours of stream at will.
-                if self._client_steers or trailers["grpc-status"].strip() == _DEADLINE_EXCEEDED:
+                steers = self._client_steers or client.sent_messages
+                if steers or trailers["grpc-status"].strip() == _DEADLINE_EXCEEDED:
                     return self._so_far("app_error")
                 return Verdict(Served.NOTHING, "app_error")
             return self._served(Served.ALL, "served")

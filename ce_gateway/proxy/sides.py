@@ -176,6 +176,10 @@ class ClientSide(Side, Protocol):
     def trailers(self) -> CIMultiDict[str] | None:
         """The request's, once its body has been read."""
 
+    @property
+    def sent_messages(self) -> bool:
+        """Whether the body may be more than one gRPC message. Only HTTP/2 counts them."""
+
     def request(self) -> web.BaseRequest:
         """The request as aiohttp's handlers know it."""
 

@@ -75,6 +75,10 @@ class Incoming:
         body, fields = self.peer.trailers or (None, None)
         return fields if body is self.peer.body else None
 
+    @property
+    def sent_messages(self) -> bool:
+        return self.has_body
+
     def request(self) -> web.BaseRequest:
         return self.peer.request()
 

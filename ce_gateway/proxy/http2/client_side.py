@@ -107,6 +107,10 @@ class Incoming(Stream):
         stated = None if "Trailer" in self.headers else self.headers.get(CONTENT_LENGTH)
         return None if stated is None else int(stated)
 
+    @property
+    def sent_messages(self) -> bool:
+        return self._inbox is not None and self._inbox.exceeds_one_message
+
     def request(self) -> web.BaseRequest:
         if self._request is None:
             body = EMPTY_PAYLOAD if self._inbox is None else self._inbox.reader

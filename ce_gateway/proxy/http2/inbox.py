@@ -12,24 +12,44 @@ UPLOAD_WINDOW = 1 << 20
 _LOW_WATER = 32 << 10
 #: Further frames are joined, since tiny ones would take many times their size in memory.
 _MAX_PIECES = 64
+_PREFIX = 5
 
 
 class Inbox:
     """To `reader` it is the connection: the stream's window reopens as the reader empties."""
 
-    __slots__ = ("_backlog", "_is_wide", "_pieces", "_wanted", "_window", "complete", "reader")
+    __slots__ = (
+        "_backlog",
+        "_is_wide",
+        "_pieces",
+        "_size",
+        "_start",
+        "_wanted",
+        "_window",
+        "complete",
+        "reader",
+    )
     connected = True
 
     def __init__(self, window: Window) -> None:
         self._window = window
         self._backlog = bytearray()
-        self._pieces = 0
+        self._pieces = self._size = 0
+        self._start = b""
         self._is_wide = False
         self._wanted = True
         self.complete = False
         self.reader = StreamReader(cast(Any, self), _LOW_WATER, loop=asyncio.get_running_loop())
 
+    @property
+    def exceeds_one_message(self) -> bool:
+        """As gRPC frames them: a flag, a length, and that many bytes."""
+        return self._size > _PREFIX + int.from_bytes(self._start[1:])
+
     def add(self, data: bytes) -> None:
+        if self._size < _PREFIX:
+            self._start += data[: _PREFIX - self._size]
+        self._size += len(data)
         self._window.owed += len(data)
         if not self._wanted:
             self._window.close()

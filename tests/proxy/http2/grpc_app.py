@@ -31,6 +31,8 @@ def shout(requests, context):
     for request in requests:
         if request == b"spoil":
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, "not a word")
+        if request == b"slow":
+            threading.Event().wait(0.3)
         yield request.upper()
 
 

@@ -59,6 +59,11 @@ def spoil():
     both_ways(b"spoil")
 
 
+def spoil_ahead():
+    """All of the request is sent before the answer begins."""
+    list(call("stream_stream", "Shout", iter([b"slow", b"spoil"])))
+
+
 def fail():
     call("unary_unary", "Fail", b"")
 

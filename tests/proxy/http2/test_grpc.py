@@ -131,7 +131,9 @@ async def test_a_call_that_outlasts_a_shutdown_is_unavailable(service, spawn, di
     assert call.trailers["grpc-status"] == "14"
 
 
-@pytest.mark.parametrize(("job", "is_charged"), [("fail_later", False), ("spoil", True)])
+@pytest.mark.parametrize(
+    ("job", "is_charged"), [("fail_later", False), ("spoil", True), ("spoil_ahead", True)]
+)
 async def test_an_error_is_free_by_the_hour_too_unless_the_client_could_cause_it(
     service, start, http, job, is_charged
 ):
