@@ -48,12 +48,18 @@ async def _collect(store: Store, sale: Sale) -> bool:
     rail, amount = payment.terms.rail, int(payment.amount)
     name, now = sale.key.partition("/")[2], earnings.now_ms()
     attempt = Attempt(name, rail, payment.payer, amount, now, sale.request_id, payment.note)
-    await store.transact(lambda tx: tx.put(f"{SPACE}/{name}", msgspec.json.encode(attempt)))
+
+    def note_it(tx: Transaction) -> None:
+        tx.put(f"{SPACE}/{name}", msgspec.json.encode(attempt))
+        # If the outcome stays unknown, a later payment under these keys could be taken for it.
+        proofs.keep_guards(tx, payment, for_good=True)
 
     def drop_it(tx: Transaction) -> None:
         resolve_attempt(tx, attempt, None)
+        proofs.keep_guards(tx, payment)
         proofs.leave_unserved(tx, payment.terms, proof)
 
+    await store.transact(note_it)
     try:
         collected = await payment.collect()
     except NotCollected:
@@ -66,6 +72,7 @@ async def _collect(store: Store, sale: Sale) -> bool:
 
     def hold_it(tx: Transaction) -> bool:
         resolve_attempt(tx, attempt, collected.reference)
+        proofs.keep_guards(tx, payment)
         balance, hold = balance_of(tx, rail, payment.payer), holds.load(tx, sale.key)
         # The rail's `settle` may have credited it first, and another call spent it.
         if hold is None or balance.available < (lacking := sale.tariff.price - hold.held):

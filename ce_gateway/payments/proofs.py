@@ -28,11 +28,11 @@ def digest(payment: Payment) -> str:
 
 def spend(tx: Transaction, payment: Payment) -> Credit:
     """Guard against a repeat, keep the rail's records, and return what it is worth."""
-    for key, keep_until in payment.replay_keys.items():
+    for key in payment.replay_keys:
         if tx.get(key) is not None:
             # The first copy of one that is collected late may still be under way.
             raise _replay(403 if payment.collect is None else 409)
-        tx.put(key, b"", None if keep_until is None else keep_until + CLOCK_MARGIN)
+    keep_guards(tx, payment)
     updated = payment.update(tx) if payment.update else None
     worth = payment.amount if updated is None else updated
     credit = worth if isinstance(worth, Credit) else Credit(worth, worth)
@@ -41,6 +41,11 @@ def spend(tx: Transaction, payment: Payment) -> Credit:
     for key, value in payment.records.items():
         tx.put(key, value)
     return credit
+
+
+def keep_guards(tx: Transaction, payment: Payment, for_good: bool = False) -> None:
+    for key, until in payment.replay_keys.items():
+        tx.put(key, b"", None if for_good or until is None else until + CLOCK_MARGIN)
 
 
 def admit(tx: Transaction, payment: Payment, proof: str, app: str) -> Credit | None:

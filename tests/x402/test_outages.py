@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import ssl
+import time
 from contextlib import suppress
 
 import aiohttp
@@ -164,3 +165,16 @@ async def test_kill_9_during_a_settlement_loses_neither_the_record_nor_the_claim
     assert (unknown["nonce"], len(app.requests)) == (signed["nonce"], 1)
     (rail,) = (await operator.get("earnings", by="rail"))["rails"]
     assert rail["awaiting_settlement"] == "10000"
+
+
+async def test_a_nonce_with_an_unknown_outcome_is_never_taken_again(
+    seller, facilitator, payer, http
+):
+    """Or the operator would find its later transfer on the chain, and credit that twice."""
+    facilitator.settle, gateway, nonce = garbage, await seller(), "0x" + "11" * 32
+    assert (await http.get(gateway.url, headers=payer.headers(nonce=nonce))).status == 503
+    facilitator.settle, later = facilitator.settled, time.time() + 3600
+    assert (await http.get(gateway.url, headers=payer.headers())).status == 200
+    await gateway.store.forget(later)
+    assert all(nonce[2:] in name for name in await gateway.store.scan("x402_claim"))
+    assert (await http.get(gateway.url, headers=payer.headers(nonce=nonce))).status == 409

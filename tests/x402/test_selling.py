@@ -241,6 +241,22 @@ async def test_a_proof_that_only_names_its_payer_cannot_be_copied_but_its_nonce_
     assert (await http.get(gateway.url, headers=third)).status == 409
 
 
+async def test_an_apps_error_lets_in_no_earlier_signing_of_the_same_nonce(
+    seller, facilitator, payer, http
+):
+    facilitator.settle, gateway = answering(502), await seller()
+    operator, nonce = Operator.of(gateway, http), "0x" + "11" * 32
+    await http.get(gateway.url, headers=payer.headers())
+    (unknown,) = (await operator.get("x402/unknown"))["unknown"]
+    await operator.ask("POST", f"x402/unknown/{unknown['id']}", 200, json={"transaction": nonce})
+    facilitator.settle = facilitator.settled
+    first, second = (payer.headers(nonce=nonce, validAfter=n) for n in range(2))
+    calls = (first, "", 200), (second, "/fail", 500), (first, "", 409), (second, "", 200)
+    for headers, path, status in calls:
+        assert (await http.get(gateway.url + path, headers=headers)).status == status
+        await settled_books(gateway)
+
+
 async def test_money_for_a_client_that_left_is_its_balance(seller, facilitator, app, payer, http):
     mined, who = asyncio.Event(), ("x402", payer.address.lower())
 

@@ -33,6 +33,8 @@ from ce_gateway_x402.settings import RAIL, X402Settings
 log = logging.getLogger(__name__)
 
 WARNING_SECONDS = 10
+#: A replay guard outlasts its proof, in case the wall clock steps back.
+CLOCK_MARGIN = 600
 
 
 class Rail:
@@ -124,7 +126,7 @@ class Rail:
         except Declined as declined:
             # A 402 would have its sender pay again for what may be paid already.
             if declined.cause != "insufficient_funds" and await self._store.get(claim) is not None:
-                raise Refusal(409, "this payment has already been used", reason="replay") from None
+                raise _replay() from None
             text = f"the facilitator refused the proof: {declined.said}"
             raise self._pay_again(Refusal, flow, quote, declined.cause, text) from None
         # No client ever names these terms, so they are spared a manifest's three MACs.
@@ -135,9 +137,18 @@ class Rail:
         def admit(tx: Transaction) -> None:
             balance = balance_of(tx, RAIL, payer)
             self._defaulters.admit(tx, payer, balance.holds)
+            # The core lets a nonce in again after a failed call. That is for its newest signing.
+            drew, newest, this = f"{signing_claim}:drew", f"{claim}:newest", signing_claim.encode()
+            if tx.get(drew) is not None and tx.get(newest) != this:
+                raise _replay()
+            if balance.available < signed.value:
+                tx.delete(newest)
+                return
             # If the balance pays, the proof is never settled. Its nonce is then left free to be
             # signed again, so that a wallet need not put new money at stake for its next call.
-            tx.delete(claim if balance.available >= signed.value else signing_claim)
+            tx.delete(claim)
+            tx.put(drew, b"", until + CLOCK_MARGIN)
+            tx.put(newest, this, until + CLOCK_MARGIN)
 
         return Payment(
             Terms(RAIL, name, quote.runner.id, "", signed.value, "fixed", until),
@@ -228,3 +239,7 @@ class Rail:
         self._warnings.warn(f"x402: the facilitator is unavailable: {error}")
         text = "the x402 facilitator is unavailable, and nothing was charged; try again"
         return kind(503, text, reason="facilitator_down", headers={"Retry-After": "1"})
+
+
+def _replay() -> Refusal:
+    return Refusal(409, "this payment has already been used", reason="replay")
