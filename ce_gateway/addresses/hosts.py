@@ -19,15 +19,19 @@ def same_authority(first: str, second: str) -> bool:
     return _bare(first) == _bare(second)
 
 
+def is_named(authority: str, names: Collection[str]) -> bool:
+    """Whether it is this machine's loopback, or a host that the configuration has."""
+    name = host_name(authority)
+    is_loopback = name in ("localhost", "127.0.0.1", "::1") or name.endswith(".localhost")
+    return is_loopback or any(fnmatchcase(name, pattern) for pattern in names)
+
+
 def is_ours(authority: str, names: Collection[str]) -> bool:
     """Any other name may be a page's own, made to resolve to this machine."""
-    name = host_name(authority)
-    if name == "localhost" or name.endswith(".localhost"):
-        return True
     try:
-        return parse_ip(name) is not None
+        return parse_ip(host_name(authority)) is not None
     except ValueError:
-        return any(fnmatchcase(name, pattern) for pattern in names)
+        return is_named(authority, names)
 
 
 def _bare(authority: str) -> str:

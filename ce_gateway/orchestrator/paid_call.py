@@ -96,7 +96,7 @@ class PaidCall:
         if client.ended or client.status == 101:
             if (trailers := exchange.trailers) and _has_grpc_error(trailers):
                 # With a deadline or a bad message, a client could spoil hours of stream at will.
-                steers = self._client_steers or client.sent_messages
+                steers = self._client_steers or client.sent_several_messages
                 if steers or trailers["grpc-status"].strip() == _DEADLINE_EXCEEDED:
                     return self._so_far("app_error")
                 return Verdict(Served.NOTHING, "app_error")

@@ -7,7 +7,7 @@ from urllib.parse import urljoin
 
 from multidict import CIMultiDict
 
-from ce_gateway.addresses.hosts import host_name, is_ours, same_authority
+from ce_gateway.addresses.hosts import host_name, is_named, same_authority
 from ce_gateway.addresses.paths import strip_prefix
 from ce_gateway.addresses.target import Target
 from ce_gateway.proxy.headers import REQUEST_ID, Origin
@@ -68,7 +68,7 @@ class Rewriting(NamedTuple):
             return True
         # The client chooses the Host, and may name the one where the app keeps its results.
         same_path = (start + asked.rstrip("/") for start in (self.prefix, self.target.path))
-        return not is_ours(authority, our_hosts) and path.rstrip("/") not in same_path
+        return not is_named(authority, our_hosts) and path.rstrip("/") not in same_path
 
     def _location(self, location: str, asked: str, is_bare: bool) -> str:
         authority, path, tail = _split(location)

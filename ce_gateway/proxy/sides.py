@@ -177,7 +177,7 @@ class ClientSide(Side, Protocol):
         """The request's, once its body has been read."""
 
     @property
-    def sent_messages(self) -> bool:
+    def sent_several_messages(self) -> bool:
         """Whether the body may be more than one gRPC message. Only HTTP/2 counts them."""
 
     def request(self) -> web.BaseRequest:

@@ -48,7 +48,9 @@ async def test_a_fixed_fee_is_kept_only_for_a_whole_good_answer(paid, app, path,
     assert await only_charge(orch) == expected
 
 
-@pytest.mark.parametrize("trusted", [[], ["127.0.0.1"]])
+@pytest.mark.parametrize(
+    ("cdn", "trusted"), [("cdn.example", []), ("cdn.example", ["127.0.0.1"]), ("192.0.2.1", [])]
+)
 @pytest.mark.parametrize(
     ("location", "expected"),
     [
@@ -59,12 +61,12 @@ async def test_a_fixed_fee_is_kept_only_for_a_whole_good_answer(paid, app, path,
     ],
 )
 async def test_naming_the_results_host_as_ours_does_not_make_it_free(
-    orchestrator, rail, trusted, location, expected
+    orchestrator, rail, cdn, trusted, location, expected
 ):
     orch = await orchestrator(rail, sections={"proxy": {"trusted_proxies": trusted}})
     await orch.register(price_info=FIXED, mode="single-shot")
-    host = {"Host": "cdn.example"}
-    path = f"/status?is=302&Location=https://cdn.example{location}"
+    host = {"Host": cdn}
+    path = f"/status?is=302&Location=https://{cdn}{location}"
     await orch.call(path, headers=paying(100) | host, allow_redirects=False)
     assert await only_charge(orch) == expected
 

@@ -76,7 +76,7 @@ class Incoming:
         return fields if body is self.peer.body else None
 
     @property
-    def sent_messages(self) -> bool:
+    def sent_several_messages(self) -> bool:
         return self.has_body
 
     def request(self) -> web.BaseRequest:

@@ -108,7 +108,7 @@ class Incoming(Stream):
         return None if stated is None else int(stated)
 
     @property
-    def sent_messages(self) -> bool:
+    def sent_several_messages(self) -> bool:
         return self._inbox is not None and self._inbox.exceeds_one_message
 
     def request(self) -> web.BaseRequest:
