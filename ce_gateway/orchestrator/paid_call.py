@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable
+from functools import partial
 
 from multidict import MultiMapping
 
@@ -109,7 +110,8 @@ class PaidCall:
             outcome = reason or "client_left"
             if self._status or exchange.received_whole:
                 sale.tariff.client_left()
-                return self._served(Served.ALL, outcome)
+                collect = partial(collection.collect, self._store, sale)
+                return self._served(Served.ALL, outcome)._replace(collect=collect)
         else:
             cause = exchange.interruption or error
             outcome = reason or (cause.reason if isinstance(cause, Refusal) else "shutdown")

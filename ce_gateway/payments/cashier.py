@@ -1,7 +1,7 @@
 """Closes holds, and sees to those whose call is long or whose process has died."""
 
 import logging
-from collections.abc import Callable, Container
+from collections.abc import Awaitable, Callable, Container
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -30,6 +30,8 @@ class Verdict(NamedTuple):
     tariff: Tariff | None = None
     #: A proof that may be sent once more, since its request never reached the app.
     unserved_proof: str = ""
+    #: Awaited before the hold is closed, to bring in a price that was only promised.
+    collect: Callable[[], Awaitable[None]] | None = None
 
     def usd(self, held: Units) -> int:
         """What a call's charge will be, for its log line."""

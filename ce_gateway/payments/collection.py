@@ -1,9 +1,10 @@
-"""Payments that a rail collects late, once the app has answered well.
+"""Payments that a rail collects late, once the app has answered well or the client has left.
 
 The attempt is stored first. So a crash, or an answer that never comes, leaves a record for the
 rail's `settle` to follow up, and money that did move reaches the payer's balance.
 """
 
+import asyncio
 import logging
 
 import msgspec
@@ -34,8 +35,14 @@ class Attempt(msgspec.Struct, frozen=True):
 
 
 async def collect(store: Store, sale: Sale) -> None:
-    """Raises `NotCollected`, or a 503 if the outcome is unknown. It outlasts the client."""
-    if sale.opening.uncollected and not await shielded(_collect(store, sale)):
+    """Raises `NotCollected`, or a 503 if the outcome is unknown.
+
+    It outlasts the client. A second call waits for the first.
+    """
+    if not sale.opening.uncollected:
+        return
+    sale.collecting = sale.collecting or asyncio.create_task(_collect(store, sale))
+    if not await shielded(sale.collecting):
         text = "the payment went to your balance, but could not be held for this call; try again"
         raise Refusal(503, text, reason="collection_not_held")
 

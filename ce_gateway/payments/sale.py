@@ -1,5 +1,6 @@
 """One paid call or session, from its proof to its hold."""
 
+import asyncio
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ class Sale:
 
     __slots__ = (
         "collected",
+        "collecting",
         "draws",
         "key",
         "opening",
@@ -52,6 +54,7 @@ class Sale:
         self.tariff = tariff
         #: The headers of a rail that has collected late.
         self.collected: Mapping[str, str] = {}
+        self.collecting: asyncio.Task[bool] | None = None
         self.request_id = request_id
         #: A manifest that a token's holder names can be used once too.
         self.proof = proofs.digest(payment) or (payment.terms.manifest_id if is_named else "")

@@ -92,8 +92,9 @@ class Payment(msgspec.Struct, frozen=True):
     `Refusal`, and may return the amount to credit in place of `amount`. `reply` is the body of the
     answer to a top-up. `on_credit` is called once, after the commit, for metrics.
 
-    With `collect`, the amount is only promised. It is awaited once the app has answered well, and
-    `note` is stored meanwhile, for `settle` to find if the outcome stays unknown.
+    With `collect`, the amount is only promised. It is awaited once the app has answered well, or
+    the client has left the app at work. `note` is stored meanwhile, for `settle` to find if the
+    outcome stays unknown.
     """
 
     terms: Terms

@@ -7,6 +7,7 @@ the call, which alone knows what reached the client.
 import asyncio
 import time
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -113,6 +114,9 @@ class Endings:
             await task
 
     async def _finish(self, session: Session, reason: str, verdict: Verdict | None) -> None:
+        if verdict is not None and verdict.collect is not None:
+            with suppress(Refusal):  # The hold then lacks the price, so nothing is charged.
+                await verdict.collect()
         # Once a fixed reservation is confirmed it has been charged, so it stays the payer's.
         record = session.record
         is_fixed = record.mode == PERSISTENT and record.account and record.runs_out_at is None

@@ -181,15 +181,15 @@ async def test_a_reservation_lost_while_collecting_does_not_free_its_proof(paid,
     assert (await orch.try_reserve(headers={"Promise": "1"})).status == 409
 
 
-async def test_money_collected_for_a_client_that_has_left_is_not_lost(paid, late):
+async def test_a_client_that_leaves_during_its_collection_is_charged_once(paid, late):
     orch = await paid(FIXED, "single-shot", late)
     call = asyncio.ensure_future(orch.call(headers={"Promise": "1"}))
     await eventually(lambda: late.asked)
     call.cancel()
-    await eventually(lambda: charges(orch.gateway.store))
+    await asyncio.sleep(0.2)
     late.outcome.set_result(ARRIVED)
-    await eventually(lambda: charges(orch.gateway.store, "receipt"))
-    assert (await settled_books(orch))["late", "carol"].available == 100
+    balance = (await settled_books(orch))["late", "carol"]
+    assert (balance.charged, balance.available, late.asked) == (100, 0, 1)
 
 
 class Shop:

@@ -10,7 +10,7 @@ from aiohttp import web
 
 from ce_gateway.payments import record_credit
 from tests.support.admin import Operator
-from tests.support.books import charges, settled_books, token_of
+from tests.support.books import charges, settled_books
 from tests.support.orchestrator import metric
 from tests.support.programs import free_port
 from tests.support.valkey import ValkeyServer
@@ -257,24 +257,28 @@ async def test_an_apps_error_lets_in_no_earlier_signing_of_the_same_nonce(
         await settled_books(gateway)
 
 
-async def test_money_for_a_client_that_left_is_its_balance(seller, facilitator, app, payer, http):
-    mined, who = asyncio.Event(), ("x402", payer.address.lower())
+async def leave_before_the_headers(gateway, app, payer, http):
+    async def silent(request):
+        await asyncio.Event().wait()
 
-    async def slow(request):
-        await mined.wait()
-        return await facilitator.settled(request)
-
-    facilitator.settle, gateway = slow, await seller()
-    asking = asyncio.ensure_future(http.get(gateway.url, headers=payer.headers()))
-    await eventually(lambda: facilitator.asked["settle"])
+    app.handlers["/silent"] = silent
+    asking = asyncio.ensure_future(http.get(f"{gateway.url}/silent", headers=payer.headers()))
+    await eventually(lambda: app.open_requests)
     asking.cancel()
-    await settled_books(gateway)
-    mined.set()
-    await eventually(lambda: charges(gateway.store, "receipt"))
-    assert (await settled_books(gateway))[who].available == PRICE
-    response = await http.get(gateway.url, headers=payer.headers())
-    assert (response.status, len(facilitator.transactions)) == (200, 1)
-    assert refusal(await http.get(gateway.url, headers=token_of(response))) == (402, "underpaid")
+    (entry,) = await eventually(lambda: charges(gateway.store))
+    return entry
+
+
+async def test_a_client_that_leaves_while_the_app_works_pays(seller, facilitator, app, payer, http):
+    entry = await leave_before_the_headers(await seller(), app, payer, http)
+    assert (entry["outcome"], entry["usd"]) == ("client_left", "0.01")
+    assert [entry["reference"]] == facilitator.transactions
+
+
+async def test_a_client_that_leaves_and_cannot_pay_is_barred(seller, facilitator, app, payer, http):
+    facilitator.settle, gateway = REFUSED, await seller(failures_to_bar=1)
+    assert (await leave_before_the_headers(gateway, app, payer, http))["usd"] == "0"
+    assert refusal(await http.get(gateway.url, headers=payer.headers())) == (403, "payer_barred")
 
 
 async def test_a_reservation_is_settled_before_it_is_given(orchestrator, facilitator, payer):
