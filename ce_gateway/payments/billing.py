@@ -130,6 +130,8 @@ class Billing:
             offered |= {"error": text, "reason": reason}
             headers |= self.headers(short)
         fields = {"error": text, **offered, "unit": unit, "price_usd": usd}
+        if quote.full_prices:
+            fields["full_prices"] = quote.full_prices
         headers["Cache-Control"] = "no-store"
         return Refusal(402, text, reason=reason, headers=headers, fields=fields)
 

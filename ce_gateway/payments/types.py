@@ -27,6 +27,8 @@ class Quote(msgspec.Struct, frozen=True):
     _store: Store
     session: SessionView | None = None
     by_usage: bool = False
+    #: The whole price on each rail whose challenge asks for less, since its payer has a balance.
+    full_prices: dict[str, str] = {}
 
     def issue(self, rail: str, price: int, holder: str = "") -> Terms:
         """Make a manifest. Nothing is stored: its id carries the terms, under a MAC."""
@@ -45,7 +47,9 @@ class Quote(msgspec.Struct, frozen=True):
 
     async def missing(self, terms: Terms, payer: str) -> int:
         """What to ask of this payer: a fixed price less its balance, and at least one unit."""
-        return await balances.missing(self._store, terms, payer)
+        if (asked := await balances.missing(self._store, terms, payer)) < terms.price:
+            self.full_prices[terms.rail] = str(terms.price)
+        return asked
 
     def payment_url(self, terms: Terms) -> str:
         return payment_url(self.service_url, terms)

@@ -1,12 +1,14 @@
 """The answers of sellers, signers and discovery, and small requests that follow no redirect."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import aiohttp
 from yarl import URL
 
 from ce_gateway import Refusal
+from ce_gateway.money import exact
 from ce_gateway.routing import parse_json, read_answer
 
 MAX_ANSWER = 1 << 20
@@ -58,6 +60,12 @@ class Answer(NamedTuple):
         error = self.fields.get("error")
         error = error.get("message") if isinstance(error, dict) else error
         return error[:1000] if isinstance(error, str) else f"status {self.status}"
+
+    def full_price(self, rail: str) -> int:
+        """The whole price, if this challenge has taken our balance off it. Otherwise zero."""
+        with suppress(ValueError, LookupError, TypeError):
+            return int(exact(self.fields["full_prices"][rail]))
+        return 0
 
     @property
     def runner_down(self) -> bool:

@@ -65,7 +65,7 @@ class PayingProxy:
         wallet = await self.kind.open(self._wallet_settings, context)
         most = settings.max_price
         ceilings = Ceilings(wallet, http, self.kind.currency.units(most) if most else None)
-        self._buyer = Buyer(wallet, budget, ceilings, saved, http, remembered)
+        self._buyer = Buyer(self.kind.name, wallet, budget, ceilings, saved, http, remembered)
         self._runners = Runners(gateway, settings, wallet)
         self._sessions = Sessions(gateway, self._buyer, settings.idle_timeout)
         # OpenAI's clients show an error's text only if it has this shape.

@@ -151,6 +151,7 @@ class WalletContext(NamedTuple):
 class WalletKind(NamedTuple):
     """A way to pay. Giving the first of its `flags` chooses it."""
 
+    #: The rail's, as gateways know it.
     name: str
     currency: Currency
     #: Each flag's `setting` is a field of `settings`.

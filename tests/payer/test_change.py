@@ -1,6 +1,7 @@
 """What was signed and not charged buys later calls."""
 
 import asyncio
+from types import SimpleNamespace
 
 import openai
 import pytest
@@ -138,6 +139,15 @@ async def test_change_does_not_hide_a_price_above_the_ceiling(rail, http):
     seller = await rail.seller(Prices())
     proxy = await rail.proxy(seller.runner_url, max_price=rail.fees(2))
     assert await status(http, f"{proxy.url}/status?is=500") == 500
+    assert await status(http, f"{proxy.url}?price=dear") == 402
+    assert (int(proxy.budget.spent), await earned(seller)) == (rail.fee, 0)
+
+
+async def test_nor_does_it_once_the_balance_token_has_expired(rail, http, monkeypatch):
+    seller = await rail.seller(Prices())
+    proxy = await rail.proxy(seller.runner_url, max_price=rail.fees(2))
+    assert await status(http, f"{proxy.url}/status?is=500") == 500
+    monkeypatch.setattr("ce_gateway.payments.tokens.time", SimpleNamespace(time=lambda: 10**11))
     assert await status(http, f"{proxy.url}?price=dear") == 402
     assert (int(proxy.budget.spent), await earned(seller)) == (rail.fee, 0)
 

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from fractions import Fraction
 from math import ceil
 from time import monotonic
 
@@ -38,8 +37,6 @@ class Account:
         self._ceilings: Units = 0
         #: Payments that are being signed. Each has set aside the most that it can come to.
         self.signing = 0
-        #: The highest price in USD that is known to be under the ceiling, by runner.
-        self.cleared: dict[str, Fraction] = {}
         self.change_due_at = 0.0
         #: False from when we sign until there is a sign of change, so that no draw is wasted.
         self.may_have_change = bool(token)
@@ -77,13 +74,13 @@ class Account:
             with suppress(StoreUnavailable):
                 await self._saved.keep_token(self.name, token)
 
-    async def balance(self, http: aiohttp.ClientSession, base: str) -> tuple[int, Fraction]:
-        """In the rail's unit and in USD. Zero if the seller will not say."""
+    async def balance(self, http: aiohttp.ClientSession, base: str) -> int:
+        """In the rail's unit. Zero if the seller will not say."""
         if self.token:
             with suppress(NoAnswer, ValueError):
                 told = await call(http, "GET", f"{base}/balance", headers={TOKEN: self.token})
-                return int(exact(told.fields.get("balance"))), exact(told.fields.get("balance_usd"))
-        return 0, Fraction(0)
+                return int(exact(told.fields.get("balance")))
+        return 0
 
     def expect_change(self) -> None:
         self.change_due_at, self.may_have_change = monotonic() + CHANGE_SECONDS, True

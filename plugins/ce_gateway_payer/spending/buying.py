@@ -6,15 +6,14 @@ anything is spent. A balance token alone would let the seller draw any price.
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import ExitStack, suppress
-from fractions import Fraction
+from contextlib import ExitStack
 from functools import partial
 from time import monotonic
 
 import aiohttp
 
 from ce_gateway import Refusal
-from ce_gateway.money import Units, exact
+from ce_gateway.money import Units
 from ce_gateway.routing import shielded
 from ce_gateway_payer.answers import (
     BALANCE,
@@ -39,8 +38,6 @@ Ask = Callable[[Mapping[str, str], bool], Awaitable[Answer]]
 
 #: How often other calls may get to the balance first, before this one gives up.
 MAX_ROUNDS = 32
-#: A rate that is worked out from a balance in USD is this exact, if the balance is above dust.
-_PRECISION, _DUST = Fraction(1, 10**6), Fraction(1, 10**9)
 
 
 class Buyer:
@@ -48,6 +45,7 @@ class Buyer:
 
     def __init__(
         self,
+        rail: str,
         wallet: Wallet,
         budget: Budget,
         ceilings: Ceilings,
@@ -55,6 +53,7 @@ class Buyer:
         http: aiohttp.ClientSession,
         remembered: tuple[Mapping[str, str], list[Signed]],
     ) -> None:
+        self.rail = rail
         self.wallet = wallet
         self.budget = budget
         self.ceilings = ceilings
@@ -78,6 +77,7 @@ class Order:
     """One call or reservation. `close` it when its answer has ended."""
 
     _account: Account
+    _price: Units
     _ceiling: Units
 
     def __init__(self, buyer: Buyer, runner: Runner, ask: Ask) -> None:
@@ -128,20 +128,11 @@ class Order:
         buyer, runner = self._buyer, self._runner
         ceiling = await buyer.ceilings.of(runner, purchase)
         self._account = account = await buyer.account(runner)
-        price, usd = purchase.price, Fraction(0)
-        with suppress(ValueError):
-            usd = exact(challenge.fields.get("price_usd"))
-        if purchase.net and purchase.unit == "fixed" and usd > account.cleared.get(runner.url, 0):
-            # The challenge asks only for what is missing, and the ceiling is for the whole.
-            units, in_usd = await account.balance(buyer.http, base_of(purchase.payment_url))
-            if in_usd > _DUST:
-                margin = 1 + _PRECISION if ceiling is None else 1 - _PRECISION
-                price = max(price, int(usd * units / in_usd * margin))
+        # The challenge may ask only for what the balance lacks, and the ceiling is for the whole.
+        self._price = price = max(purchase.price, challenge.full_price(buyer.rail))
         self._varies = challenge.fields.get("unit") in ("seconds", "usage")
         self._ceiling = price if ceiling is None else ceiling
         buyer.budget.check_price(price, self._ceiling)
-        if ceiling is not None and account.token and purchase.unit == "fixed":
-            account.cleared[runner.url] = max(usd, account.cleared.get(runner.url, usd))
         if not self.is_priced:
             self.is_priced = True
             self._open.enter_context(account.open_call(self._ceiling))
@@ -189,7 +180,7 @@ class Order:
         elif account.surely_left < 1:
             return False
         if (owed := account.surely_left) >= 1 and not is_covered:
-            balance, _ = await account.balance(http, base)
+            balance = await account.balance(http, base)
             if balance + 1 < min(owed, account.surely_left):
                 account.strike()
         return True
@@ -276,11 +267,8 @@ class Order:
                 self.funding.stop()
         if held or not failed:
             account.answered(held or 0, new, failed)
-        if unit == "fixed" and (held or 0) > self._ceiling:
-            account.cleared.pop(self._runner.url, None)
         if held or paid:
-            whole = max(purchase.price, held or 0) if unit == "fixed" else purchase.price
-            buyer.ceilings.note_paid(self._runner, unit, whole)
+            buyer.ceilings.note_paid(self._runner, unit, self._price)
         await account.note_token(answer)
         return answer
 
