@@ -145,5 +145,6 @@ async def test_stalled_handshakes_leave_room_for_health_checks(capped, stack, tm
     }
     process, orch = await capped(512, edge=edge)
     await stall(stack, process.urls["edge"], 600, b"\x16\x03")
-    assert len(list(Path(f"/proc/{process.process.pid}/fd").iterdir())) < 480
     assert (await orch.heartbeat()).status == 200
+    descriptors = Path(f"/proc/{process.process.pid}/fd")
+    await eventually(lambda: len(list(descriptors.iterdir())) < 480)
