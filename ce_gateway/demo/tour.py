@@ -17,7 +17,8 @@ from ce_gateway.runtime import logs
 from ce_gateway.runtime.tasks import Tasks
 from ce_gateway.settings.sources import forget_environment
 
-TIME_LIMIT = 25
+#: Only for a scene that is stuck. Some wait out seconds that were paid for, on a busy machine too.
+TIME_LIMIT = 75
 
 
 async def take_tour(stay: bool) -> bool:
