@@ -75,11 +75,11 @@ def run(folder: Path) -> Iterator[Result]:
         if program := shutil.which("litellm", path=path):
             pair = {
                 "free": ours["free"],
-                "LiteLLM": stack.enter_context(_litellm(program, app, folder)),
+                "LiteLLM": stack.enter_context(_litellm(program, app, folder, key)),
             }
             cost = interleaved(pair, partial(_calls, key), rounds=2)
             yield Result(
-                "chat call: LiteLLM, with no keys or database", cost.of("LiteLLM") * 1e6, "µs"
+                "chat call: LiteLLM, with one key and no database", cost.of("LiteLLM") * 1e6, "µs"
             )
             yield Result("LiteLLM / our free call", cost.ratio("LiteLLM", "free"), "x")
 
@@ -128,28 +128,32 @@ def _require_charged(admin: str, headers: dict[str, str], output: int) -> None:
 
 
 @contextmanager
-def _litellm(program: str, app: str, folder: Path) -> Iterator[Peer]:
+def _litellm(program: str, app: str, folder: Path, key: str) -> Iterator[Peer]:
     upstream = {"model": "openai/bench", "api_base": f"{app}/v1", "api_key": "none"}
     settings: dict[str, Any] = {
         "model_list": [{"model_name": "bench", "litellm_params": upstream}],
+        "general_settings": {"master_key": key},
         "litellm_settings": {"telemetry": False},
     }
     (file := folder / "litellm.yaml").write_text(json.dumps(settings))
     offline = ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "BLOG_POSTS", "POLICY_TEMPLATES")
     port, env = free_port(), [f"LITELLM_LOCAL_{name}=True" for name in offline]
     options = ["--config", file, "--host", "127.0.0.1", "--port", port, "--telemetry", "False"]
-    with _server(["env", *env, program, *options], port, folder, TESTED_CORE) as peer:
+    with _server(["env", *env, program, *options], port, folder, TESTED_CORE, key) as peer:
         yield peer
 
 
 @contextmanager
-def _server(command: Sequence[object], port: int, folder: Path, core: int) -> Iterator[Peer]:
+def _server(
+    command: Sequence[object], port: int, folder: Path, core: int, key: str = ""
+) -> Iterator[Peer]:
     url, log = f"http://127.0.0.1:{port}", folder / f"{port}.log"
+    headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key}"}
     with running(command, log, core) as process:
         deadline = time.monotonic() + 120
         while process.poll() is None and time.monotonic() < deadline:
             with suppress(OSError):
-                peers.post(url + CHAT, ASK, {"Content-Type": "application/json"})
+                peers.post(url + CHAT, ASK, headers)
                 break
             time.sleep(0.1)
         else:
