@@ -2,13 +2,13 @@
 
 import asyncio
 
+from ce_gateway.orchestrator.oversight import SESSIONS_PER_TURN
 from ce_gateway.routing.blocks import Blocks
 from ce_gateway.sessions.endings import Endings
 from ce_gateway.sessions.index import SessionIndex
 
 #: More than one, for sessions that were still being opened.
 ROUNDS = 10
-SESSIONS_PER_TURN = 2000
 
 
 class Eviction:

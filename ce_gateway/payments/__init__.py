@@ -4,6 +4,7 @@ from ce_gateway.money import Terms
 from ce_gateway.payments.balances import balance_of, bar, missing
 from ce_gateway.payments.collection import Attempt, open_attempts, resolve_attempt
 from ce_gateway.payments.earnings import record_credit, record_receipt
+from ce_gateway.payments.proofs import CLOCK_MARGIN
 from ce_gateway.payments.reports import shown_entry
 from ce_gateway.payments.types import (
     Challenge,
@@ -19,6 +20,7 @@ from ce_gateway.payments.types import (
 )
 
 __all__ = [
+    "CLOCK_MARGIN",
     "Attempt",
     "Challenge",
     "Collected",

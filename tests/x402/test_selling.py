@@ -225,15 +225,21 @@ async def test_a_proof_that_only_names_its_payer_is_good_until_it_reaches_the_ap
         assert (await http.get(gateway.url, headers=headers)).status == 502
 
 
-async def test_a_proof_that_only_names_its_payer_cannot_be_copied_but_its_nonce_stays_good(
-    seller, facilitator, payer, http
-):
+async def seller_who_owes_a_call(seller, facilitator, payer, http):
+    """Also returns a nonce that has not been signed."""
     facilitator.settle, gateway = answering(502), await seller()
     operator, nonce = Operator.of(gateway, http), "0x" + "11" * 32
     await http.get(gateway.url, headers=payer.headers())
     (unknown,) = (await operator.get("x402/unknown"))["unknown"]
     await operator.ask("POST", f"x402/unknown/{unknown['id']}", 200, json={"transaction": nonce})
     facilitator.settle = facilitator.settled
+    return gateway, nonce
+
+
+async def test_a_proof_that_only_names_its_payer_cannot_be_copied_but_its_nonce_stays_good(
+    seller, facilitator, payer, http
+):
+    gateway, nonce = await seller_who_owes_a_call(seller, facilitator, payer, http)
     first, second, third = (payer.headers(nonce=nonce, validAfter=n) for n in range(3))
     for headers, status, settled in (first, 200, 0), (first, 409, 0), (second, 200, 1):
         assert (await http.get(gateway.url, headers=headers)).status == status
@@ -244,12 +250,7 @@ async def test_a_proof_that_only_names_its_payer_cannot_be_copied_but_its_nonce_
 async def test_an_apps_error_lets_in_no_earlier_signing_of_the_same_nonce(
     seller, facilitator, payer, http
 ):
-    facilitator.settle, gateway = answering(502), await seller()
-    operator, nonce = Operator.of(gateway, http), "0x" + "11" * 32
-    await http.get(gateway.url, headers=payer.headers())
-    (unknown,) = (await operator.get("x402/unknown"))["unknown"]
-    await operator.ask("POST", f"x402/unknown/{unknown['id']}", 200, json={"transaction": nonce})
-    facilitator.settle = facilitator.settled
+    gateway, nonce = await seller_who_owes_a_call(seller, facilitator, payer, http)
     first, second = (payer.headers(nonce=nonce, validAfter=n) for n in range(2))
     calls = (first, "", 200), (second, "/fail", 500), (first, "", 409), (second, "", 200)
     for headers, path, status in calls:

@@ -10,7 +10,7 @@ from typing import Literal
 import msgspec
 
 from ce_gateway import ConfigError, Refusal
-from ce_gateway.payments import Unsettled
+from ce_gateway.payments import CLOCK_MARGIN, Unsettled
 from ce_gateway.store import Store, Transaction
 from ce_gateway_tickets.chain.interface import Head, Signed
 from ce_gateway_tickets.protocol.keys import checksummed
@@ -20,8 +20,6 @@ from ce_gateway_tickets.recipient.issuer import TOKEN_LIFETIME
 
 FORMAT = 1
 KEEP_SETTLED = 30 * 86400
-#: A guard outlasts its auth token by this much, in case the wall clock steps back.
-CLOCK_MARGIN = 600
 #: Nonces start at 1, which leaves bit 0 of a guard to say that its rand is no longer secret.
 _REVEALED = 1
 

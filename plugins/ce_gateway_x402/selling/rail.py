@@ -10,6 +10,7 @@ from functools import partial
 from ce_gateway import Flow, Price, Refusal, hookimpl
 from ce_gateway.money import decimal_text
 from ce_gateway.payments import (
+    CLOCK_MARGIN,
     Challenge,
     Collected,
     NotCollected,
@@ -33,8 +34,6 @@ from ce_gateway_x402.settings import RAIL, X402Settings
 log = logging.getLogger(__name__)
 
 WARNING_SECONDS = 10
-#: A replay guard outlasts its proof, in case the wall clock steps back.
-CLOCK_MARGIN = 600
 
 
 class Rail:
