@@ -14,7 +14,7 @@ from benchmarks.loads import small_requests
 from benchmarks.measure import Result, gateway
 from benchmarks.peers import Peer
 from benchmarks.turns import interleaved
-from ce_gateway.payments import earnings, reports
+from ce_gateway.payments import journal, reports
 from ce_gateway.store import Transaction
 from ce_gateway.store.local import LocalStore
 
@@ -56,8 +56,8 @@ async def _totals(folder: Path) -> list[Result]:
     def fill(day: int, tx: Transaction) -> None:
         for _ in range(each_day):
             payer, app = f"payer{chance.randrange(PAYERS)}", f"app{chance.randrange(APPS)}"
-            when = earnings.now_ms() - day * 86_400_000
-            earnings.write(tx, earnings.Entry("charge", when, "customers", payer, 1, 1, app=app))
+            when = journal.now_ms() - day * 86_400_000
+            journal.write(tx, journal.Entry("charge", when, "customers", payer, 1, 1, app=app))
 
     for day in reversed(range(DAYS)):
         await store.transact(partial(fill, day))

@@ -22,7 +22,7 @@ import uvloop
 from benchmarks.__main__ import line
 from benchmarks.measure import GatewayUnderTest, Result, resident_bytes
 from benchmarks.replicas import BOOTSTRAP, PREPAID, orchestrator, series, valkey
-from ce_gateway.sessions.index import REMEMBERED_CALLS
+from ce_gateway.livepeer.sessions import REMEMBERED_CALLS
 from ce_gateway.testing import sample_app, serving
 
 ROUNDS = 6

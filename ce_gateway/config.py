@@ -106,7 +106,7 @@ def _load(loaded_from: LoadArguments, onlooker: bool, earlier: Plugins | None) -
     sources.refuse_stray_keys(model, written)
     sources.refuse_inline_secrets(model, written)
     values = sources.merged(written, sources.environment(model, strict=not onlooker), overrides)
-    if "sidecar" in values:
+    if "sidecar" in values or values.get("apps"):
         values.setdefault("orchestrator", {})
     config = Config(sources.validated(model, values, base), loaded, loaded_from)
     if not onlooker:

@@ -30,8 +30,8 @@ class RunnerView(Protocol):
 class SessionView(Protocol):
     """What a plugin may read of a session."""
 
-    id: str
-
+    @property
+    def id(self) -> str: ...
     @property
     def runner(self) -> RunnerView: ...
     @property
@@ -42,6 +42,23 @@ class SessionView(Protocol):
     def payer(self) -> str | None: ...
     @property
     def terms(self) -> Terms | None: ...
+
+
+class EntryView(Protocol):
+    """What a plugin may read of a call's entry in the accounts. `usd` is in 10^-18 USD."""
+
+    @property
+    def amount(self) -> int: ...
+    @property
+    def usd(self) -> int: ...
+    @property
+    def model(self) -> str: ...
+    @property
+    def estimated(self) -> bool: ...
+    @property
+    def outcome(self) -> str: ...
+    @property
+    def usage(self) -> Mapping[str, int] | None: ...
 
 
 class _Record(msgspec.Struct, eq=False):
@@ -61,6 +78,10 @@ class Request(_Record):
     stream: Stream = True
     #: The most that may be buffered of it, in place of `proxy.max_buffered_body`.
     limit: int | None = None
+    #: The most that is buffered while its payer is unknown. The rest waits until it has paid.
+    unpaid_limit: int | None = None
+    #: Whether `content` stays for later hooks to read, once the app has it.
+    retained: bool = True
 
     @property
     def path_components(self) -> tuple[str, ...]:
@@ -107,11 +128,29 @@ class Flow(_Record):
     error_body: Callable[[Refusal], object] | None = None
     runner: RunnerView | None = None
     session: SessionView | None = None
-    metadata: dict[str, Any] = msgspec.field(default_factory=dict)
-    #: What a paid call is charged, in 10^-18 USD, once it has ended.
-    charge_usd: int | None = None
+    #: Who pays, once that is known, and the model that the call is for.
+    rail: str | None = None
+    payer: str | None = None
+    model: str | None = None
+    #: A paid call's entry, once it has ended.
+    entry: EntryView | None = None
+    #: The operator's alone. Packaged plugins use `notes`, with an object of their own as the key.
+    metadata: dict[str, Any] = {}
+    notes: dict[object, Any] = {}
     #: The time in each plugin's hooks so far, by the plugin's name.
-    plugin_seconds: dict[str, float] = msgspec.field(default_factory=dict)
+    plugin_seconds: dict[str, float] = {}
+    #: How many flows the time in its hooks stands for. With 0 they are not timed.
+    timing: int = 1
+
+    def __repr__(self) -> str:
+        return f"<Flow {self.id}>"
+
+    @property
+    def charge_usd(self) -> int | None:
+        return None if self.entry is None else self.entry.usd
+
+    def keep(self, size: int) -> None:
+        """Count bytes that are kept for this flow against `proxy.max_buffered_total`."""
 
     @property
     def id(self) -> str:

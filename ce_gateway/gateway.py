@@ -13,20 +13,21 @@ from typing import Any, Protocol, Self, TypeVar
 import aiohttp
 from aiohttp import web
 
+from ce_gateway import migrations
 from ce_gateway.addresses.destination import Purpose
 from ce_gateway.config import Config, load_config
 from ce_gateway.errors import ConfigError, DataDirInUse
 from ce_gateway.metrics import Metrics
 from ce_gateway.money import Terms
 from ce_gateway.plugins.dispatch import Dispatcher, Hooks, Implementation
+from ce_gateway.proxy.aiohttp_internals import ResolvingConnector
 from ce_gateway.proxy.destinations import Dialer, Guard
 from ce_gateway.proxy.front import Front
-from ce_gateway.proxy.http1.connector import ResolvingConnector
 from ce_gateway.proxy.http1.pool import Pool
 from ce_gateway.proxy.http1.server import Server
-from ce_gateway.proxy.http1.splice import Splicer
 from ce_gateway.proxy.http2.pool import Pool as Http2Pool
 from ce_gateway.proxy.http2.server import Server as Http2Server
+from ce_gateway.proxy.records import Recorder
 from ce_gateway.proxy.shared import RELOADED, SPARE_DESCRIPTORS, Proxy
 from ce_gateway.proxy.sides import ClientSide, Route
 from ce_gateway.reloading.reloader import Commit, Outcome, Prepare, Reloader
@@ -42,6 +43,8 @@ from ce_gateway.runtime.tasks import Work, shielded
 from ce_gateway.runtime.writes import Writes
 from ce_gateway.settings import Listener
 from ce_gateway.store import Store, StoreUnavailable, Transaction
+from ce_gateway.store.backlog import Backlog
+from ce_gateway.store.horizon import Horizon
 from ce_gateway.store.local import FILE, LocalStore
 from ce_gateway.store.replicas import Cluster, Replicas
 
@@ -85,6 +88,7 @@ class Gateway:
     """Runs every role of a configuration: `async with Gateway(load_config(file))`."""
 
     store: Store
+    backlog: Backlog
     replicas: Replicas
 
     def __init__(self, config: Config) -> None:
@@ -102,12 +106,15 @@ class Gateway:
         self._guard = Guard(self.hooks)
         self._tls = cache(config.core.proxy.client_tls)
         dialer, writes = Dialer(self._guard), Writes()
-        self._pool = Pool(dialer, self._tls, writes, Splicer())
-        self._http2_pool = Http2Pool(dialer, config.core.proxy.client_tls, writes)
+        self._buffers = buffers = Buffers(config.core.proxy.max_buffered_total)
+        self._pool = Pool(dialer, self._tls, writes, buffers)
+        self._http2_pool = Http2Pool(dialer, config.core.proxy.client_tls, writes, buffers)
         self._http2_servers: list[Http2Server] = []
         self.proxy = Proxy(config.core, self._dispatcher, self._pool, self._http2_pool)
         self._listeners = Listeners(config.core.proxy.write_timeout)
-        self._buffers = Buffers(config.core.proxy.max_buffered_total)
+        self._recorder = Recorder(self.proxy.recent, self.metrics)
+        #: How many changes, such as charges, a failing store has lost at shutdown.
+        self.given_up = 0
         #: Each listener's own URL, by role.
         self.urls = self._listeners.urls
         self.addresses = self._listeners.addresses
@@ -148,7 +155,7 @@ class Gateway:
 
     def front(self, router: Router, ignored: Iterable[str] = ()) -> Front:
         """A way onto the data path, for a listener that proxies."""
-        return Front(self.proxy, router, ignored)
+        return Front(self.proxy, self._recorder, router, ignored)
 
     def listen(
         self,
@@ -284,6 +291,8 @@ class Gateway:
     async def __aexit__(self, *exception: object) -> None:
         await self._listeners.close_all()
         await self._plugins.stop_tasks()
+        if hasattr(self, "backlog"):
+            self.given_up = await self.backlog.close()
         await self._dispatcher.flush(2)
         self._pool.close()
         self._http2_pool.close()
@@ -316,6 +325,7 @@ class Gateway:
 
     async def _start(self) -> None:
         await self._open_store()
+        await self._start_store()
         self.replicas = (Cluster if self.store.shared else Replicas)(self.store, self.clock)
         await self.replicas.start()
         await self.proxy.blocks.follow(self.store)
@@ -332,7 +342,6 @@ class Gateway:
         await self._plugins.before_serving.run()
         self.every(1, self.replicas.keep_time)
         self.every(0.25, self._sweep_connections)
-        self.every(1, self._sweep_streams)
         self.every(1, self._fold_metrics)
         self.every(1, self.proxy.recent.renew_allowance)
         self.every(1, self._listeners.refresh_certificates)
@@ -359,17 +368,20 @@ class Gateway:
         self.on_close(local.close)
         self.every(30, local.forget)
         core = self.config.core
-        if (core.orchestrator and not core.sidecar) or (core.data_dir / FILE).exists():
+        if (core.orchestrator and not core.root_apps()) or (core.data_dir / FILE).exists():
             await local.open()
+
+    async def _start_store(self) -> None:
+        self.backlog, horizon = Backlog(self.store), Horizon(self.store)
+        await horizon.start(await migrations.last_written(self.store))
+        await migrations.run(self.store)
+        self.every(30, horizon.save)
 
     async def _sweep_connections(self) -> None:
         self._pool.sweep()
         self._http2_pool.sweep()
+        self._listeners.sweep()
         self._make_room()
-
-    async def _sweep_streams(self) -> None:
-        for server in self._http2_servers:
-            server.sweep()
 
     def _make_room(self) -> None:
         # Idle and stalled clients must not take the descriptors that heartbeats need.
@@ -377,4 +389,5 @@ class Gateway:
         self._listeners.make_room(room - self._pool.size - self._http2_pool.size)
 
     async def _fold_metrics(self) -> None:
+        self._recorder.fold()
         self.metrics.fold()

@@ -16,9 +16,9 @@ if TYPE_CHECKING:
     from ce_gateway.commands import Flag
     from ce_gateway.config import Config
     from ce_gateway.demo import Scene
-    from ce_gateway.flow import Flow, RunnerView, SessionView, SseEvent, WebSocketMessage
+    from ce_gateway.flow import EntryView, Flow, RunnerView, SessionView, SseEvent, WebSocketMessage
     from ce_gateway.gateway import Gateway
-    from ce_gateway.money import Price, Units
+    from ce_gateway.money import Exact, Price
     from ce_gateway.payments import Challenge, Payment, Quote, Unsettled, Usage
     from ce_gateway.settings import Section
     from ce_gateway.store import Store
@@ -105,12 +105,27 @@ def meter_usage(flow: Flow, runner: RunnerView) -> Usage | None:
 
 
 @hookspec
+def meter_session_call(flow: Flow, session: SessionView) -> Usage | None:
+    """Return a meter, to charge a call on a reserved session for what it uses."""
+
+
+@hookspec
+def charges_abandoned(flow: Flow) -> bool | None:
+    """The client has left before any answer, and the app had its request. True charges it."""
+
+
+@hookspec
+def charged(entry: EntryView) -> None:
+    """The entry of a paid call or session is stored, whether or not it has cost anything."""
+
+
+@hookspec
 def charges_status(flow: Flow, status: int) -> bool | None:
     """The app has answered with an error or a redirect to itself. True charges it all the same."""
 
 
 @hookspec
-def rail_rate(rail: str) -> Units | None:
+def rail_rate(rail: str) -> Exact | None:
     """If this is your rail, return how many of its units make a dollar. Balance tokens need it."""
 
 

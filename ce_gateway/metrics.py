@@ -10,8 +10,8 @@ import logging
 import re
 from array import array
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar, cast
 
 from ce_gateway.runtime.exposition import Snapshot, exposition
 from ce_gateway.runtime.logs import Warnings
@@ -46,6 +46,24 @@ class Series:
         self.value: float = 0
 
 
+class Buckets(NamedTuple):
+    """Values as a histogram has them. One such may be added to several."""
+
+    counts: list[int]
+    observed: int
+    total: float
+
+    @classmethod
+    def of(cls, values: Iterable[float]) -> "Buckets":
+        noted, counts, counted = sorted(values), [], 0
+        for bound in BUCKETS:
+            within = bisect_right(noted, bound)
+            counts.append(within - counted)
+            if (counted := within) == len(noted):
+                break
+        return cls(counts, len(noted), sum(noted))
+
+
 class Histogram(_Floats):
     """Call `observe(seconds)`. It only notes the value: sorting many at once costs far less.
 
@@ -64,15 +82,14 @@ class Histogram(_Floats):
 
     observe = _Floats.append
 
+    def add(self, buckets: Buckets) -> None:
+        for bucket, count in enumerate(buckets.counts):
+            self.by_bucket[bucket] += count
+        self.observed += buckets.observed
+        self.total += buckets.total
+
     def fold(self) -> None:
-        noted, counted = sorted(self), 0
-        for bucket, bound in enumerate(BUCKETS):
-            within = bisect_right(noted, bound)
-            self.by_bucket[bucket] += within - counted
-            if (counted := within) == len(noted):
-                break
-        self.observed += len(noted)
-        self.total += sum(noted)
+        self.add(Buckets.of(self))
         del self[:]
 
 
@@ -189,7 +206,8 @@ async def _snapshot(name: str, family: Family[Any]) -> Snapshot:
     snapshot = Snapshot(name, family.kind, family.text, family.names, BUCKETS, [], [])
     for count, (labels, series) in enumerate(list(family.series.items()), 1):
         if isinstance(series, Histogram):
-            series.fold()
+            if series:
+                series.fold()
             value = series.observed and (*series.by_bucket, series.observed, series.total)
         else:
             value = series.value

@@ -13,6 +13,15 @@ Unit = Literal["seconds", "fixed"]
 MAX_DIGITS = 100
 _USD_PLACES = 18
 PARTS_PER_USD: int = 10**_USD_PLACES
+#: An exact amount. Whole ones stay `int`, whose arithmetic is far cheaper.
+Units = Fraction | int
+#: What a plugin may give as an amount.
+Exact = Units | Decimal
+
+
+def fraction(amount: Exact) -> Units:
+    """A plugin's number, as it would be printed. Raises ValueError for one that is not finite."""
+    return amount if type(amount) is int or type(amount) is Fraction else Fraction(str(amount))
 
 
 def exact(value: object) -> Fraction:
@@ -33,24 +42,27 @@ def exact(value: object) -> Fraction:
 
 
 def decimal_text(amount: Fraction | int, places: int) -> str:
-    """Round a non-negative amount half up, and drop trailing zeros."""
-    return _with_point((amount * 10**places * 2 + 1) // 2, places)
+    """Round half away from zero, and drop trailing zeros."""
+    digits = (abs(amount) * 10**places * 2 + 1) // 2
+    return _with_point(-digits if amount < 0 else digits, places)
 
 
 def _with_point(digits: int, places: int) -> str:
-    whole, part = divmod(digits, 10**places)
-    return f"{whole}.{part:0{places}d}".rstrip("0").rstrip(".")
+    whole, part = divmod(abs(digits), 10**places)
+    return f"{'-' * (digits < 0)}{whole}.{part:0{places}d}".rstrip("0").rstrip(".")
 
 
 @dataclass(frozen=True, slots=True)
 class Price:
     """USD for each second of a session, or for one session or call. Zero is free."""
 
-    usd: Fraction
+    usd: Units
     unit: Unit
 
     def __post_init__(self) -> None:
-        if not isinstance(self.usd, Fraction | int) or self.usd < 0:
+        if type(self.usd) is not Fraction and isinstance(self.usd, Decimal | int):
+            object.__setattr__(self, "usd", Fraction(self.usd))
+        if type(self.usd) is not Fraction or self.usd.numerator < 0:
             raise ValueError("a price is an exact, non-negative amount; use Price.of")
 
     @classmethod
@@ -63,9 +75,9 @@ class Price:
                 return cls(exact(usd), "fixed")
         raise ValueError('unit must be "hour" or "fixed"')
 
-    def convert(self, units_per_usd: Fraction | int) -> int:
+    def convert(self, units_per_usd: Exact) -> int:
         """This price in a rail's smallest unit, rounded up."""
-        usd, rate = self.usd, units_per_usd
+        usd, rate = self.usd, fraction(units_per_usd)
         return -(-usd.numerator * rate.numerator // (usd.denominator * rate.denominator))
 
 
@@ -85,22 +97,9 @@ class Terms(msgspec.Struct, frozen=True):
     expires_at: int
 
 
-#: In a rail's smallest unit. Whole amounts stay `int`, whose arithmetic is far cheaper.
-Units = Fraction | int
-
-
-def dump_units(amount: Units) -> str:
-    return str(amount.numerator) if amount.denominator == 1 else str(amount)
-
-
-def load_units(text: str) -> Units:
-    top, _, bottom = text.partition("/")
-    return int(top) if bottom in ("", "1") else Fraction(int(top), int(bottom))
-
-
-def usd_parts(usd: Units) -> int:
+def usd_parts(usd: Units, times: int = 1, over: int = 1) -> int:
     """Accounts keep dollars as whole parts, so that entries add up to their totals exactly."""
-    return (usd.numerator * PARTS_PER_USD * 2 // usd.denominator + 1) // 2
+    return (usd.numerator * times * PARTS_PER_USD * 2 // (usd.denominator * over) + 1) // 2
 
 
 def usd_text(parts: int) -> str:

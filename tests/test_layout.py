@@ -4,9 +4,9 @@ import ast
 import graphlib
 import tomllib
 from collections import Counter
+from pathlib import Path
 
-import aiohttp.connector
-import aiohttp.web_protocol
+import aiohttp
 import grimp
 from aiohttp import StreamReader, web
 
@@ -14,10 +14,7 @@ from tests.support.programs import ROOT
 
 PACKAGES = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
 SOURCES = [*(ROOT / "ce_gateway").rglob("*.py"), *(ROOT / "plugins").rglob("*.py")]
-INTERNALS = {
-    ROOT / "ce_gateway" / "proxy" / "http1" / name
-    for name in ("connection.py", "connector.py", "receiver.py")
-}
+INTERNALS = ROOT / "ce_gateway" / "proxy" / "aiohttp_internals.py"
 
 
 def test_no_module_imports_itself_by_any_way_round():
@@ -35,42 +32,32 @@ def test_a_folder_can_be_taken_in_at_a_glance():
     assert {folder.name: count for folder, count in counts.items() if count > 15} == {}
 
 
-def private_names(files):
-    """Names that start with one underscore, and that the files use but do not define."""
-    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
-    used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-    used |= {name.name for n in nodes if isinstance(n, ast.ImportFrom) for name in n.names}
-    defined = {
+def is_private(name):
+    return name[0] == "_" and name[1] != "_"
+
+
+def test_the_private_names_of_aiohttp_that_we_provide_are_still_asked_for():
+    nodes = list(ast.walk(ast.parse(INTERNALS.read_text())))
+    names = {
         node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
     }
-    defined |= {n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)}
-    return {name for name in used - defined if name[0] == "_" and name[1] != "_"}
+    names |= {node.id for node in nodes if isinstance(node, ast.Name)}
+    theirs = "".join(file.read_text() for file in Path(aiohttp.__file__).parent.rglob("*.py"))
+    assert len(private := set(filter(is_private, names))) == 5
+    assert {name for name in private if f".{name}" not in theirs} == set()
 
 
-def aiohttps_private_names():
-    classes = (web.RequestHandler, web.Server, web.Response, StreamReader, aiohttp.TCPConnector)
-    names = set(vars(aiohttp.web_protocol))
-    for kind in (base for each in classes for base in each.__mro__):
-        code = getattr(vars(kind).get("__init__"), "__code__", None)
-        names |= {*vars(kind), *(code.co_names if code else ())}
-    return names
-
-
-def test_the_private_names_of_aiohttp_that_we_use_still_exist():
-    used = private_names(INTERNALS) - {"_replace"} | {"_resolve_host"}
-    assert len(used) > 15
-    assert used - aiohttps_private_names() == set()
-
-
-def test_three_files_alone_build_on_the_inside_of_aiohttp():
+def test_one_file_alone_builds_on_the_inside_of_aiohttp():
     def leans_on_it(node):
         if isinstance(node, ast.ClassDef):
-            return any(
-                "web.RequestHandler" in (name := ast.unparse(b)) or "Connector" in name
-                for b in node.bases
-            )
+            bases = " ".join(map(ast.unparse, node.bases))
+            return any(name in bases for name in ("RequestHandler", "Connector", "BaseProtocol"))
+        if isinstance(node, ast.Attribute):
+            return is_private(node.attr) and node.attr in theirs and ast.unparse(node.value) in kept
         from_aiohttp = isinstance(node, ast.ImportFrom) and node.module.startswith("aiohttp")
         return from_aiohttp and any(name.name.startswith("_") for name in node.names)
 
+    theirs = {*StreamReader.__slots__, *web.RequestHandler.__slots__}
+    kept = ("self.body", "body", "payload", "self._parser", "parser", "request", "response")
     trees = {file: ast.parse(file.read_text()) for file in SOURCES}
-    assert {f for f, tree in trees.items() if any(map(leans_on_it, ast.walk(tree)))} == INTERNALS
+    assert {f for f, tree in trees.items() if any(map(leans_on_it, ast.walk(tree)))} == {INTERNALS}

@@ -17,12 +17,12 @@ class Target:
 
     __slots__ = (
         "authority",
+        "extra_timeout",
         "headers",
         "host",
         "http2",
         "key",
         "path",
-        "patience",
         "port",
         "preserve_host",
         "purpose",
@@ -46,7 +46,7 @@ class Target:
         self.http2 = as_http(url) != url
         self.preserve_host = preserve_host
         #: Its answers may be long-polls, so `response_header_timeout` does not apply.
-        self.patience = math.inf if patient else 0.0
+        self.extra_timeout = math.inf if patient else 0.0
         self.purpose = purpose
         self.tls = parsed.scheme == "https"
         self.host = parsed.raw_host or ""

@@ -7,17 +7,16 @@ from typing import get_args
 
 from aiohttp import web
 
-from ce_gateway.errors import Refusal
 from ce_gateway.gateway import Gateway
 from ce_gateway.money import decimal_text
 from ce_gateway.payments import reports
-from ce_gateway.payments.earnings import Kind
+from ce_gateway.payments.challenges import known_rate
+from ce_gateway.payments.journal import Kind
 from ce_gateway.payments.reports import Selection
 from ce_gateway.payments.spreadsheets import spreadsheet
 from ce_gateway.routing import Router, json_response, pages
 
-MAX_ROWS = 5000
-_SELECTORS = ("since", "until", "rail", "app", "payer")
+_SELECTORS = ("since", "until", *reports.FILTERS)
 
 
 class AccountRoutes:
@@ -31,15 +30,14 @@ class AccountRoutes:
         gateway, store, query = self._gateway, self._gateway.store, request.query
         with _bad_query():
             selection = _selection(request, "by", "next")
-            by, start = reports.headings(query.get("by", "day")), pages.number(request, "next", 0)
-        rows = await reports.totals(store, by, selection)
+            by = reports.headings(query.get("by", "day"))
+            rows, more = await reports.total_page(store, by, selection, query.get("next", ""))
         unsettled = await reports.unsettled(gateway.hooks, gateway.config, store)
         rails = await reports.summary(store, selection, unsettled)
-        more = start + MAX_ROWS < len(rows)
         return json_response(
             {
-                "rows": rows[start : start + MAX_ROWS],
-                "next": str(start + MAX_ROWS) if more else None,
+                "rows": rows,
+                "next": more,
                 "rails": rails,
                 "rails_usd": [await self._in_usd(each) for each in rails],
             }
@@ -59,20 +57,15 @@ class AccountRoutes:
 
     async def _in_usd(self, rail: dict[str, str]) -> dict[str, str | None]:
         """Earnings are at their quoted prices; the rest is at today's rate, if that is known."""
-        try:
-            rate = await self._gateway.hooks.rail_rate.first(rail=rail["rail"])
-        except Refusal:
-            rate = None
+        rate = await known_rate(self._gateway.hooks, rail["rail"])
         usd: dict[str, str | None] = {"rail": rail["rail"], "earned": rail["earned_usd"]}
         for name in ("owed", "awaiting_settlement", "received", "costs"):
-            amount = int(rail[name])
-            text = decimal_text(abs(amount) / Fraction(rate), 18) if rate else None
-            usd[name] = text and "-" * (amount < 0) + text
+            usd[name] = decimal_text(int(rail[name]) / Fraction(rate), 18) if rate else None
         return usd
 
     async def charges(self, request: web.BaseRequest) -> web.Response:
         with _bad_query():
-            selection = _selection(request, "kind", "limit", "next")
+            selection = _selection(request, "request_id", "kind", "limit", "next")
             limit = pages.limit_of(request)
             if (kind := request.query.get("kind", "charge")) not in (*get_args(Kind), "all"):
                 raise ValueError(f"kind must be {', '.join(get_args(Kind))} or all")
@@ -83,7 +76,9 @@ class AccountRoutes:
 
 def _selection(request: web.BaseRequest, *others: str) -> Selection:
     pages.require_known(request, *_SELECTORS, *others)
-    return Selection.parse(**{name: request.query.get(name, "") for name in _SELECTORS})
+    return Selection.parse(
+        **{name: request.query.get(name, "") for name in (*_SELECTORS, "request_id")}
+    )
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from ce_gateway.proxy.records import add_headers, record_of
 from ce_gateway.routing import Router, encode_json, json_response, pages
 from ce_gateway.routing.recent import FlowRecord, Headers, Recent
 from ce_gateway.runtime.ids import ID_PREFIX, request_id
+from ce_gateway.runtime.tasks import until
 
 log = logging.getLogger(__name__)
 
@@ -77,6 +78,7 @@ class FlowRoutes:
             raise Refusal(404, "this replica has no such open flow", reason="unknown_flow")
         exchange.interrupt(Refusal(503, "the operator cut this request", reason="operator_cut"))
         log.info("the operator cut flow %s", flow_id)
+        await until(lambda: exchange.serial not in self._recent.open, 1)
         return json_response({"id": flow_id, "cut": True})
 
     async def follow_flows(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -113,9 +115,7 @@ class FlowRoutes:
 
 
 def _open_record(exchange: Exchange) -> FlowRecord:
-    record = record_of(exchange, exchange.client.status, time.perf_counter())
-    record.received += exchange.uploading
-    return record
+    return record_of(exchange, exchange.client.status)
 
 
 def _serial(flow_id: str) -> int:

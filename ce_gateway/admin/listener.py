@@ -64,6 +64,7 @@ class Admin:
         return json_response({"ready": not failing, "failing": failing}, 503 if failing else 200)
 
     async def metrics(self, request: web.BaseRequest) -> web.Response:
+        await self._gateway.backlog.catch_up()  # A charge is counted once it is stored.
         headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
         return web.Response(body=await self._gateway.metrics.render(), headers=headers)
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import click
 
+from ce_gateway.apps.static import static_runners
 from ce_gateway.commands import config_flags, read_config
 from ce_gateway.errors import ConfigError
 from ce_gateway.gateway import NOTHING_TO_RUN
-from ce_gateway.runners.static import static_runners
 from ce_gateway.runtime.logs import without_secrets
 
 
@@ -34,10 +34,11 @@ def check() -> None:
 
 
 def _toml(table: dict[str, Any], path: str = "") -> Iterator[str]:
+    is_app = path.startswith(("sidecar.", "apps."))
     for key, value in table.items():
         if not isinstance(value, dict):
             text = json.dumps(value, ensure_ascii=False)
-            yield f"{key} = {without_secrets(text) if path == 'sidecar.' else text}"
+            yield f"{key} = {without_secrets(text) if is_app else text}"
     for key, value in table.items():
         if isinstance(value, dict) and value:
             yield f"\n[{path}{key}]"

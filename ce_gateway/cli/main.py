@@ -83,11 +83,13 @@ def status(url: str | None, as_json: bool) -> None:
 
 @main.command()
 @config_flags
-@click.option("--by", metavar="day|app|rail|payer", help="Totals, by one or several of these.")
+@click.option("--by", metavar="|".join(reports.HEADINGS), help="Totals, by one or several.")
 @click.option("--since", metavar="DATE", default="", help="The first day or month, in UTC.")
 @click.option("--until", metavar="DATE", default="", help="The last one.")
 @click.option("--payer", metavar="ID", default="", help="Only this payer, by its id or address.")
 @click.option("--rail", metavar="NAME", default="", help="Only this rail.")
+@click.option("--model", metavar="NAME", default="", help="Only this model.")
+@click.option("--runner", metavar="ID", default="", help="Only this runner.")
 @click.option("--csv", "form", flag_value="csv", help="Print CSV.")
 @click.option("--json", "form", flag_value="json", help="Print JSON.")
 def earnings(by: str | None, form: str | None, **selectors: str) -> None:

@@ -33,10 +33,11 @@ def serve(
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    run_async(_serve(config, ready, watching))
+    if lost := run_async(_serve(config, ready, watching)):
+        raise SystemExit(f"the store has failed: {lost} changes are lost, and the log names each")
 
 
-async def _serve(config: Config, ready: Callable[[Gateway], None] | None, watching: bool) -> None:
+async def _serve(config: Config, ready: Callable[[Gateway], None] | None, watching: bool) -> int:
     loop, stops, hung_up = asyncio.get_running_loop(), asyncio.Semaphore(0), asyncio.Event()
     loop.add_signal_handler(signal.SIGHUP, hung_up.set)
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -68,6 +69,7 @@ async def _serve(config: Config, ready: Callable[[Gateway], None] | None, watchi
         await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
         for wait in waits:
             wait.cancel()
+    return gateway.given_up
 
 
 def _log_as(config: Config) -> None:

@@ -1,8 +1,11 @@
 """The state, from outside the gateway."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
+from ce_gateway import migrations
 from ce_gateway.config import Config
 from ce_gateway.errors import ConfigError
 from ce_gateway.gateway import Gateway
@@ -18,18 +21,28 @@ async def looking_on(config: Config, to_write: bool = False) -> AsyncIterator[Ga
     """
     gateway = Gateway(config)
     store: Store | None = None
+    scratch = ExitStack()
     try:
         store = await gateway.hooks.open_store.first(gateway=gateway)
         if store is None and to_write:
             folder = gateway.data_dir
             await (store := LocalStore(lambda: folder)).open()
-        gateway.store = store = store or LocalStore.read_only(config.core.data_dir)
+        if store is None:
+            store = onlooker = LocalStore.read_only(config.core.data_dir)
+            if not await migrations.is_done(store):
+                # An older release may still be running on it, so a copy is migrated.
+                onlooker.copy_to(copy := Path(scratch.enter_context(TemporaryDirectory())))
+                await onlooker.close()
+                await (store := LocalStore(lambda: copy)).open()
+        await migrations.run(store)
+        gateway.store = store
         yield gateway
     except StoreUnavailable:
         raise ConfigError((store and store.fault) or "the store is unavailable") from None
     finally:
         if store is not None:
             await store.close()
+        scratch.close()
         await gateway.__aexit__()
 
 

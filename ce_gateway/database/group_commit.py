@@ -65,7 +65,7 @@ class Groups(Generic[Job]):
         try:
             while self._waiting:
                 if self._last_size >= BUSY_GROUP:
-                    await self._gather()
+                    await gather(lambda: len(self._waiting))
                 group, self._waiting = self._waiting[:MAX_GROUP], self._waiting[MAX_GROUP:]
                 self._last_size = len(group)
                 try:
@@ -77,11 +77,12 @@ class Groups(Generic[Job]):
         finally:
             self._writer = None
 
-    async def _gather(self) -> None:
-        """Wait while jobs keep coming: a synced commit costs as much CPU as several requests."""
-        size = 0
-        for _ in range(GATHER_STEPS):
-            if not size < len(self._waiting) < MAX_GROUP:
-                return
-            size = len(self._waiting)
-            await asyncio.sleep(GATHER_PAUSE)
+
+async def gather(waiting: Callable[[], int]) -> None:
+    """Wait while jobs keep coming: a synced commit costs as much CPU as several requests."""
+    size = 0
+    for _ in range(GATHER_STEPS):
+        if not size < waiting() < MAX_GROUP:
+            return
+        size = waiting()
+        await asyncio.sleep(GATHER_PAUSE)

@@ -43,7 +43,7 @@ class _Route:
         )
 
     async def forward(self, exchange: Exchange) -> None:
-        long_poll = _TRICKLE in exchange.flow.request.path.partition("?")[0]
+        long_poll = _TRICKLE in exchange.request.path.partition("?")[0]
         response = await exchange.ask(self.trickle_target if long_poll else self.target)
         await exchange.relay(response)
 
@@ -87,12 +87,12 @@ class Edge:
         if not path and not route.target.path:
             path = "/"
         exchange = self._front.begin(client, route.kind, route.prefix, path + query)
-        if exchange.unusual and SESSION_TOKEN in headers and _CALLBACK.fullmatch(path):
+        if exchange.has_special_headers and SESSION_TOKEN in headers and _CALLBACK.fullmatch(path):
             # Here it is a runner's credential, which the orchestrator behind us checks.
-            exchange.flow.request.headers[SESSION_TOKEN] = headers[SESSION_TOKEN]
+            exchange.request.headers[SESSION_TOKEN] = headers[SESSION_TOKEN]
         # Payments and callbacks pass through here to sessions that a drain is waiting for.
-        awaited = not route.own and _TRICKLE not in path
-        return self._front.serve(exchange, self._operation, route.forward, awaited=awaited)
+        exchange.awaited = not route.own and _TRICKLE not in path
+        return self._front.serve(exchange, self._operation, route.forward)
 
     def _match(self, host: str, path: str) -> tuple[_Route, str]:
         for route in self._routes:

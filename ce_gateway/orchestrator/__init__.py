@@ -1,18 +1,17 @@
-"""The orchestrator's listener: Livepeer's routes over runners, sessions and trickle."""
+"""The orchestrator's listener: the apps at its root, and Livepeer's routes."""
 
-from ce_gateway.errors import ConfigError
+from ce_gateway.apps.prices import require_no_price
+from ce_gateway.apps.static import static_runners
 from ce_gateway.gateway import Config, Gateway
 from ce_gateway.hookspecs import hookimpl
 from ce_gateway.orchestrator.service import Orchestrator
-from ce_gateway.runners.prices import NO_RAIL
-from ce_gateway.runners.static import static_runners
 
 
 @hookimpl
 def check_settings(config: Config) -> None:
     static_runners(config.core)
-    if (sidecar := config.core.sidecar) and sidecar.price and not config.may_take_payments():
-        raise ConfigError(NO_RAIL)
+    if not config.may_take_payments():
+        require_no_price(config.core)
 
 
 @hookimpl

@@ -7,15 +7,17 @@ from aiohttp import web
 
 from ce_gateway.addresses.hosts import same_authority
 from ce_gateway.addresses.paths import split_target, strip_prefix
+from ce_gateway.apps.fleet import Fleet
+from ce_gateway.calls.call import Call
+from ce_gateway.calls.calls import Calls
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Response
-from ce_gateway.orchestrator.calls import Calls
-from ce_gateway.orchestrator.trickle.channels import Channels
-from ce_gateway.orchestrator.urls import Urls
+from ce_gateway.livepeer.routes import CallRoutes
+from ce_gateway.livepeer.trickle.routes import TrickleRoutes
+from ce_gateway.livepeer.urls import Urls
 from ce_gateway.proxy.cors import Cors, is_preflight
 from ce_gateway.proxy.sides import SENT, ClientSide
 from ce_gateway.routing import Router
-from ce_gateway.runners.static import SIDECAR_ID
 
 _ROUTE_WORDS = frozenset(
     {
@@ -36,31 +38,38 @@ class Dispatch:
     def __init__(
         self,
         urls: Urls,
-        is_sidecar: bool,
         cors: Cors,
         routes: Router,
         calls: Calls,
-        channels: Channels,
+        fleet: Fleet,
+        call_routes: CallRoutes,
+        trickle: TrickleRoutes,
     ) -> None:
         self._urls = urls
-        self._sidecar = is_sidecar
         self._cors = cors
         self._routes = routes
         self._calls = calls
-        self._channels = channels
+        self._fleet = fleet
+        self._call_routes = call_routes
+        self._trickle = trickle
+        self._root_call = routes.operation("single_shot_call")
         # The base is matched atomically, so that the longer one is removed even if it then fails.
         bases = "|".join(f"{re.escape(base)}(?=/)" for base in urls.bases)
         self._call_route = re.compile(
             rf"((?>{bases})/(?:apps/([^/]+)/(?:session/([^/]+)/|)app|(?:run|proxy)/([^/]+)))(/.*|)"
         ).fullmatch
-        # The SDK drops the base path from the first, and a sidecar's clients do not know it.
-        self._at_root = ("/refresh-payment", "/discovery" if is_sidecar else "/healthz")
+        # The SDK drops the base path from the first, and an app's own clients do not know it.
+        self._at_root = ("/refresh-payment", "/discovery" if urls.has_root_apps else "/healthz")
+        #: A path that starts with none of these is surely an app's.
+        self._maybe_ours = ("/",) if urls.template else (*urls.bases, *self._at_root)
 
     def route(self, client: ClientSide) -> Awaitable[web.StreamResponse]:
-        calls = self._calls
-        if client.target == "*" and self._sidecar and client.method == "OPTIONS":
-            return calls.single_shot(client, SIDECAR_ID, "", "*")
+        if client.target == "*" and client.method == "OPTIONS" and self._urls.has_root_apps:
+            return self._to_app(client, "*", "")
         whole, query = split_target(client.target)
+        if not whole.startswith(self._maybe_ours):
+            return self._to_app(client, whole, query)
+        calls = self._call_routes
         if (template := self._urls.template) is not None:
             found = template.match(client.headers.get("Host", ""), whole)
             if found and (template.in_host or not self._is_route(whole)):
@@ -84,9 +93,14 @@ class Dispatch:
                 return self._other_route(client, inner)
         if whole in self._at_root:
             return self._other_route(client, whole)
-        if self._sidecar:
-            return calls.single_shot(client, SIDECAR_ID, "", whole + query)
-        raise Refusal(404, "no such route", reason="no_route")
+        return self._to_app(client, whole, query)
+
+    def _to_app(self, client: ClientSide, path: str, query: str) -> Awaitable[web.StreamResponse]:
+        apps, front = self._fleet.apps, self._calls.front
+        app = apps.only or apps.match(client.headers.get("Host", ""), path)
+        flow = front.begin(client, "call", "", path + query)
+        flow.runner = app.runner
+        return front.serve(flow, self._root_call, Call(self._calls, app.runner).run)
 
     def _other_route(self, client: ClientSide, path: str) -> Awaitable[web.StreamResponse]:
         if self._urls.api_host and path != "/healthz" and not path.startswith("/ai/trickle/"):
@@ -99,9 +113,9 @@ class Dispatch:
             case ["apps", runner, "session"]:
                 if client.method != "POST":
                     raise Refusal(405, "use POST", reason="wrong_method", headers={"Allow": "POST"})
-                return self._calls.reserve(client, runner)
+                return self._call_routes.reserve(client, runner)
             case ["ai", "trickle", _, *_]:
-                return self._channels.serve(client, path.removeprefix("/ai/trickle"))
+                return self._trickle.serve(client, path.removeprefix("/ai/trickle"))
         return self._routes(client.request(), path)
 
     def _require_api_host(self, client: ClientSide) -> None:

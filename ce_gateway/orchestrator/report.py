@@ -1,61 +1,85 @@
-"""The orchestrator's part of `/status`."""
+"""Open work as the operator sees it, and the orchestrator's part of `/status`."""
 
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from ce_gateway.apps.fleet import Fleet
+from ce_gateway.calls.call import Call
+from ce_gateway.calls.calls import Calls
+from ce_gateway.livepeer.calls import SingleShot
+from ce_gateway.livepeer.session import Session
+from ce_gateway.livepeer.sessions import Sessions
 from ce_gateway.payments import reports
-from ce_gateway.payments.tariffs import Served, tariff_of
-from ce_gateway.runners.registry import Registry
 from ce_gateway.runtime.ids import abridged
-from ce_gateway.sessions.index import SessionIndex
-from ce_gateway.sessions.session import SessionRecord
-from ce_gateway.sessions.slots import Slots
-from ce_gateway.store import Store, StoreUnavailable
+from ce_gateway.store import StoreUnavailable
 
 MAX_SESSIONS_LISTED = 1000
 
 
-async def report(
-    store: Store, now: int, registry: Registry, slots: Slots, index: SessionIndex
-) -> dict[str, object]:
-    """Amounts are strings of the rail's smallest unit, rounded down."""
-    sessions = list(index.open.values())
-    return {
+class Progress(NamedTuple):
+    """Amounts are in the rail's smallest unit. Only work that is timed or stored has `seconds`."""
+
+    seconds: int | None
+    streams: int
+    held: int
+    charged: int
+
+
+def open_work(calls: Calls, sessions: Sessions) -> Iterator[Session | Call]:
+    """Every replica's sessions, and this one's calls at the root."""
+    yield from sessions.open.values()
+    yield from (call for call in calls.open if not isinstance(call, SingleShot))
+
+
+def progress(work: Session | Call, calls: Calls) -> Progress:
+    now = calls.clock.now()
+    streams = len(work.streams) if isinstance(work, Session) else 1
+    if (timed := calls.sales.timed.get(work.id)) is not None:
+        sale = timed.stored(timed.held, timed.started_at)
+        return Progress(sale.elapsed(now) // 1000, streams, sale.held, sale.owes(now).amount)
+    if isinstance(work, Call):
+        return Progress(None, streams, work.sale.held if work.sale else 0, 0)
+    record = work.record
+    seconds = (now - record.started_at) // 1000 if work.stored else None
+    charged = record.sale.owes(now).amount if record.sale and record.sale.is_timed else None
+    return Progress(
+        seconds, streams, record.sale.held if record.sale else 0, charged or record.charged
+    )
+
+
+async def report(calls: Calls, fleet: Fleet, sessions: Sessions) -> dict[str, object]:
+    listed = islice(open_work(calls, sessions), MAX_SESSIONS_LISTED)
+    fields: dict[str, object] = {
         "runners": [
             {
                 "id": runner.id,
                 "app": runner.app,
                 "mode": runner.mode,
-                "static": runner.registration is None,
-                "ready": registry.on_offer(runner),
-                "sessions": slots.used(runner),
+                "static": not runner.heartbeat_id,
+                "ready": not runner.hindrance,
+                "sessions": calls.slots.used(runner),
                 "capacity": runner.spec.capacity,
             }
-            for runner in registry.runners.values()
+            for runner in fleet.runners.values()
         ],
-        "session_count": len(sessions),
-        "sessions": [
-            {
-                "id": abridged(session.id),
-                "runner_id": session.runner.id,
-                "streams": len(session.streams),
-                "rail": session.rail,
-                "payer": session.payer,
-                "credited": str(int(session.record.credited)),
-                "charged": str(charged_so_far(session.record, now)),
-            }
-            for session in sessions[:MAX_SESSIONS_LISTED]
-        ],
-        "earnings": await _earnings(store),
+        "session_count": calls.slots.taken,
+        "sessions": [_described(work, progress(work, calls)) for work in listed],
+        "earnings": None,
     }
-
-
-async def _earnings(store: Store) -> list[dict[str, str]] | None:
     try:
-        return await reports.lifetime(store)
+        return fields | {"earnings": await reports.lifetime(calls.backlog.store)}
     except StoreUnavailable:
-        return None
+        return fields
 
 
-def charged_so_far(record: SessionRecord, now: int) -> int:
-    if record.account is None or record.runs_out_at is None:
-        return record.charged
-    tariff = tariff_of(record.account.terms)
-    return tariff.charge(Served.ALL, now - record.started_at, record.credited).amount
+def _described(work: Session | Call, so_far: Progress) -> dict[str, object]:
+    return {
+        "id": abridged(work.id),
+        "runner_id": work.runner.id,
+        "streams": so_far.streams,
+        "rail": work.rail,
+        "payer": work.payer,
+        "credited": str(so_far.held),
+        "charged": str(so_far.charged),
+    }

@@ -1,54 +1,70 @@
-"""Puts the orchestrator together in a gateway."""
+"""Puts the orchestrator together in a gateway, and keeps it current while that runs."""
 
+import asyncio
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from fractions import Fraction
 from functools import partial
 from typing import TypeVar
 
 from aiohttp import web
 
-from ce_gateway.errors import REFUSAL
+from ce_gateway.apps.fleet import Fleet
+from ce_gateway.apps.health import Health
+from ce_gateway.apps.prices import check_price, describe_prices, require_no_price
+from ce_gateway.apps.rules import check_fit
+from ce_gateway.apps.slots import Slots
+from ce_gateway.apps.spec import InvalidRunner
+from ce_gateway.apps.static import static_runners
+from ce_gateway.calls.calls import Calls
+from ce_gateway.config import Config
+from ce_gateway.errors import REFUSAL, ConfigError, Refusal
 from ce_gateway.gateway import Gateway
 from ce_gateway.hookspecs import hookimpl
+from ce_gateway.livepeer.callbacks import Callbacks
+from ce_gateway.livepeer.control import ControlRoutes
+from ce_gateway.livepeer.heartbeats import Heartbeats
+from ce_gateway.livepeer.o2r import KEEP_ALIVE_SECONDS, LocalO2R, SharedO2R
+from ce_gateway.livepeer.outages import Outages
+from ce_gateway.livepeer.payments import PRIVATE, PaymentRoutes
+from ce_gateway.livepeer.routes import CallRoutes
+from ce_gateway.livepeer.sessions import Sessions
+from ce_gateway.livepeer.sweep import Sweeper
+from ce_gateway.livepeer.trickle.homes import Homes
+from ce_gateway.livepeer.trickle.hub import Hub
+from ce_gateway.livepeer.trickle.routes import TrickleRoutes
+from ce_gateway.livepeer.urls import Urls
 from ce_gateway.money import Terms
-from ce_gateway.orchestrator.admission import Admission
-from ce_gateway.orchestrator.callbacks import Callbacks
-from ce_gateway.orchestrator.calls import Calls
-from ce_gateway.orchestrator.control import Control
-from ce_gateway.orchestrator.eviction import Eviction
-from ce_gateway.orchestrator.health import Health
+from ce_gateway.orchestrator.admin import AdminRoutes
 from ce_gateway.orchestrator.listener import Dispatch
-from ce_gateway.orchestrator.oversight import Oversight
-from ce_gateway.orchestrator.paid_call import PaidCall
-from ce_gateway.orchestrator.paying import Paying
 from ce_gateway.orchestrator.report import report
 from ce_gateway.orchestrator.statuses import STATUSES
-from ce_gateway.orchestrator.trickle.channels import Channels
-from ce_gateway.orchestrator.upkeep import RELOADED, Upkeep
-from ce_gateway.orchestrator.urls import Urls
-from ce_gateway.payments import tokens
-from ce_gateway.payments.billing import BALANCE, HOLD, MANIFEST, Billing
-from ce_gateway.payments.cashier import Cashier
-from ce_gateway.runners.o2r import KEEP_ALIVE_SECONDS, O2R, LocalO2R, SharedO2R
-from ce_gateway.runners.prices import describe_prices
-from ce_gateway.runners.registry import Registry
-from ce_gateway.sessions.endings import Endings
-from ce_gateway.sessions.funding import Funding
-from ce_gateway.sessions.index import SessionIndex
-from ce_gateway.sessions.lifecycle import Sessions
-from ce_gateway.sessions.slots import SharedSlots, Slots
-from ce_gateway.sessions.sweep import SharedSweeper, Sweeper
-from ce_gateway.settings.core import OrchestratorSettings
-from ce_gateway.store import Transaction
-from ce_gateway.trickle.hub import Hub
+from ce_gateway.payments import journal, tokens
+from ce_gateway.payments.challenges import BALANCE, HOLD, MANIFEST
+from ce_gateway.payments.sales import Sales
+from ce_gateway.plugins.dispatch import Hooks
+from ce_gateway.reloading.reloader import Commit
+from ce_gateway.settings.core import OrchestratorSettings, SidecarSettings, TrickleSettings
+from ce_gateway.store import StoreUnavailable, Transaction
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 SWEEP_SECONDS = 0.25
-ORPHANS_SECONDS = 5
+EXPIRY_SECONDS = 5
+_OF_ITS_OWN = (
+    *("runners_file", "pools", "bootstrap_secret", "max_runners", "max_sessions", "drain_timeout"),
+    *("runner_grants", "health_grants", "session_proxy_grants"),
+)
+#: What `_prepare` applies.
+RELOADED = (
+    "apps",
+    *(f"orchestrator.{key}" for key in _OF_ITS_OWN),
+    *(f"sidecar.{key}" for key in SidecarSettings.model_fields),
+    *(f"trickle.{key}" for key in TrickleSettings.model_fields),
+)
 
 
 class Orchestrator:
@@ -56,7 +72,6 @@ class Orchestrator:
 
     def __init__(self, gateway: Gateway, settings: OrchestratorSettings) -> None:
         self._gateway = gateway
-        self._settings = settings
         core, store, clock = gateway.config.core, gateway.store, gateway.clock
         replicas, hooks, metrics = gateway.replicas, gateway.hooks, gateway.metrics
         self.routes = routes = gateway.router("orchestrator", errors=STATUSES)
@@ -67,101 +82,57 @@ class Orchestrator:
         self.withhold = front.withhold
         url = gateway.bind("orchestrator", settings)
         replicas.url = store.replica_url or url
-        urls = Urls(settings, url, core.sidecar is not None)
+        urls = Urls(settings, url, bool(core.root_apps()))
         self.service_url = urls.public
         if settings.service_url is None and settings.listen.host in ("0.0.0.0", "::"):
             log.warning("orchestrator.service_url is unset, so clients are sent to %s", url)
 
-        self.hub = hub = Hub(core.trickle, metrics)
-        o2r: O2R
-        sweeping: type[Sweeper]
-        if store.shared:
-            o2r, sweeping = SharedO2R(store, hub), SharedSweeper
-            slots: Slots = SharedSlots(settings.max_sessions, store)
-        else:
-            o2r, sweeping, slots = LocalO2R(store, hub), Sweeper, Slots(settings.max_sessions)
-        self._o2r, self.slots = o2r, slots
-        self.registry = registry = Registry(settings, store, clock, hooks, metrics, o2r)
-        self.index = index = SessionIndex(
-            store, clock, replicas, registry, slots, o2r, hub, hooks, metrics
-        )
-        self.cashier = cashier = Cashier(store, replicas, metrics)
-        self.copy_charges = cashier.copy_charges
-        self._billing = billing = Billing(urls.public, store, gateway.proxy.blocks.require_payer)
-        endings = Endings(store, clock, index, slots, o2r, cashier)
-        sessions = Sessions(store, clock, replicas, index, slots, endings, o2r, cashier)
-        funding = Funding(clock, sessions)
-        self._sweeper = sweeper = sweeping(
-            settings, store, clock, replicas, registry, index, sessions, funding, endings
-        )
-        health = Health(gateway.client)
-        self.upkeep = Upkeep(health, hub, registry, slots, index, sweeper, metrics)
+        blocks = gateway.proxy.blocks
+        slots = Slots(settings.max_sessions, store, replicas)
+        self.fleet = fleet = Fleet(settings, store, clock, slots, metrics)
+        sales = Sales(urls.public, gateway.backlog, replicas, hooks, metrics, blocks.require_payer)
+        self.copy_charges = sales.copy_charges
+        self.calls = calls = Calls(front, gateway.backlog, clock, replicas, slots, sales)
+        on_lost = partial(calls.cut, "runner_unhealthy")
+        self._health = Health(gateway.client, gateway.proxy, clock, on_lost)
 
-        admission = Admission(slots, sessions, billing)
-        paid_call = partial(PaidCall, store, clock, index.deadlines, funding, cashier)
-        calls = Calls(
-            routes,
-            front,
-            settings,
-            urls,
-            store,
-            clock,
-            registry,
-            index,
-            endings,
-            sweeper,
-            admission,
-            paid_call,
-        )
+        self.hub = Hub(core.trickle, metrics)
+        homes = Homes(self.hub, replicas)
+        self._o2r = o2r = (SharedO2R if store.shared else LocalO2R)(store, self.hub)
+        self._heartbeats = heartbeats = Heartbeats(fleet, store, clock, hooks, o2r)
+        self.sessions = sessions = Sessions(calls, fleet, o2r, homes, hooks)
+        self._sweeper = Sweeper(calls, fleet, sessions, blocks)
+        self._outages = Outages(sessions, self._health, clock, settings.heartbeat_interval)
+
+        self._call_routes = CallRoutes(routes, urls, calls, fleet, sessions)
         # A front of its own, since it relays other replicas' refusals.
-        relays = gateway.front(routes)
-        channels = Channels(
-            routes, relays, urls, store, clock, replicas, hub, index, sessions, sweeper
-        )
-        Control(
-            routes,
-            front,
-            settings,
-            urls,
-            registry,
-            slots,
-            index,
-            endings,
-            sweeper,
-            billing,
-            replicas,
-        )
-        self._paying = Paying(routes, front, store, index, funding, billing, cashier)
-        Callbacks(routes, urls, index, sessions, endings, replicas, hub)
-        dispatch = Dispatch(
-            urls, core.sidecar is not None, gateway.proxy.cors, routes, calls, channels
-        )
+        trickle = TrickleRoutes(routes, gateway.front(routes), urls, calls, homes, sessions)
+        ControlRoutes(routes, urls, calls, fleet, heartbeats, sessions, self._sweeper)
+        self._payments = PaymentRoutes(routes, calls, fleet, sessions)
+        Callbacks(routes, urls, sessions, replicas, homes)
+        cors = gateway.proxy.cors
+        dispatch = Dispatch(urls, cors, routes, calls, fleet, self._call_routes, trickle)
         gateway.serve("orchestrator", dispatch.route, routes)
-
-        replicas.timing = lambda: bool(index.stored) or registry.has_dynamic
         if gateway.admin_api is not None:
-            Oversight(gateway.admin_api, store, clock, registry, slots, index, endings)
+            AdminRoutes(gateway.admin_api, calls, fleet, sessions)
+
+        replicas.timing = lambda: bool(sessions.stored or sales.timed or heartbeats.registrations)
         gateway.before_serving(self._start)
-        self._eviction = Eviction(gateway.proxy.blocks, index, endings)
-        gateway.reloads(RELOADED, self.upkeep.prepare)
-        gateway.reloads(
-            ("orchestrator.session_proxy_grants",),
-            lambda new, _: partial(calls.configure, new.core.orchestrator),
-        )
-        gateway.on_reload(self.upkeep.check_health)
-        gateway.on_drained(sweeper.end_calls)
-        self._closing = endings.close, health.close
+        gateway.reloads(RELOADED, self._prepare)
+        gateway.on_reload(self.check_health)
+        gateway.on_drained(self._end_calls)
 
     async def terms(self, rail: str, manifest_id: str, holder: str = "") -> Terms | None:
-        if manifest_id not in self.index.open:
+        sales = self.calls.sales
+        if manifest_id not in self.sessions.open:
             await self._gateway.store.sync()
-        if (session := self.index.open.get(manifest_id)) is None:
-            return await self._billing.unspent_terms(
-                rail, manifest_id, holder, self.registry.runners
-            )
-        terms = session.terms
-        is_theirs = terms and terms.rail == rail and holder in (terms.holder, session.payer)
-        return terms if is_theirs else None
+        if (session := self.sessions.open.get(manifest_id)) is not None:
+            sale = session.record.sale
+        elif (sale := await sales.timed_sale(manifest_id)) is None:
+            return await sales.unspent_terms(rail, manifest_id, holder, self.fleet.runners)
+        if sale is None or sale.terms.rail != rail or holder not in (sale.terms.holder, sale.payer):
+            return None
+        return sale.terms
 
     async def sell(
         self,
@@ -170,39 +141,112 @@ class Orchestrator:
         usd: Fraction,
         deliver: Callable[[Transaction], T],
     ) -> tuple[T, dict[str, str]]:
-        return await self._paying.sell(request, name, usd, deliver)
+        flow = self._payments.flow_of(request)
+        delivered, headers = await self.calls.sales.sell(flow, name, usd, deliver)
+        return delivered, headers | PRIVATE
 
     @hookimpl
     async def status_fields(self) -> dict[str, object]:
-        store, now = self._gateway.store, self._gateway.clock.now()
-        return await report(store, now, self.registry, self.slots, self.index)
+        return await report(self.calls, self.fleet, self.sessions)
+
+    async def sweep(self) -> None:
+        self.hub.sweep()
+        self._outages.review()
+        with suppress(StoreUnavailable):
+            await self._heartbeats.sweep()
+        self.fleet.sweep()
+        await self._sweeper.sweep()
+
+    async def check_health(self, wait: float = 0) -> None:
+        await self._health.check(list(self.fleet.runners.values()), wait)
 
     async def _start(self) -> None:
         """After the other plugins, whose hooks check the stored runners' prices."""
-        gateway, upkeep = self._gateway, self.upkeep
-        if gateway.hooks.accept_payment.implementations:
-            await self._billing.start()
+        gateway, calls, fleet = self._gateway, self.calls, self.fleet
+        await calls.sales.start()
+        await calls.slots.start()
         await self._o2r.start()
-        (await upkeep.prepare(gateway.config, gateway.hooks))()
-        runners = self.registry.runners.values()
-        describe_prices(gateway.hooks, [each.static for each in runners if each.static])
-        await self.registry.start()
-        await self._o2r.follow()
-        await self.index.start()
-        # Wait briefly, so that a runner that is up is usable from the first request.
-        await upkeep.check_health(wait=1)
-        for close in self._closing:
-            gateway.on_close(close)
-        gateway.every(self._settings.heartbeat_interval, upkeep.check_health, delay=True)
-        gateway.every(SWEEP_SECONDS, upkeep.sweep)
-        gateway.every(1, self._sweeper.guard)
-        gateway.every(1, self._eviction.end_blocked)
-        gateway.every(1, self.cashier.note_progress)
-        gateway.every(
-            ORPHANS_SECONDS, partial(self.cashier.close_orphans, self._sweeper.held_by_sessions)
+        (await self._prepare(gateway.config, gateway.hooks))()
+        describe_prices(
+            gateway.hooks, [each.static for each in fleet.runners.values() if each.static]
         )
+        await fleet.start()
+        await self._heartbeats.start()
+        await self._o2r.follow()
+        await self.sessions.start()
+        gateway.on_close(self._health.close)
+        # Wait briefly, so that a runner that is up is usable from the first request.
+        await self.check_health(wait=1)
+        gateway.every(fleet.settings.heartbeat_interval, self.check_health, delay=True)
+        gateway.every(SWEEP_SECONDS, self.sweep)
+        gateway.every(SWEEP_SECONDS, calls.review)
+        gateway.every(1, calls.note_progress)
+        gateway.every(1, self._cut_unmetered)
+        gateway.every(1, self._sweeper.end_blocked)
+        gateway.every(EXPIRY_SECONDS, self._expire_entries, delay=True)
         gateway.every(KEEP_ALIVE_SECONDS, self._keep_o2r_alive, delay=True)
+        gateway.spawn(self._close_orphans)
+
+    async def _prepare(self, config: Config, hooks: Hooks) -> Commit:
+        """Check every runner against these settings and hooks. Raises `ConfigError`."""
+        core, known = config.core, self.fleet.runners
+        statics, settings = await asyncio.to_thread(static_runners, core), core.orchestrator
+        assert settings is not None
+        if bool(core.root_apps()) != bool(self._gateway.config.core.root_apps()):
+            raise ConfigError(
+                "apps: the first app and the last move the API, so they need a restart"
+            )
+        if not hooks.accept_payment.implementations:
+            require_no_price(core)
+        registered = {each.id: each.spec for each in known.values() if each.heartbeat_id}
+        for runner_id, spec in (*((each.id, each.spec) for each in statics), *registered.items()):
+            try:
+                check_fit(runner_id, spec, settings)
+                await check_price(hooks, runner_id, spec)
+            except (Refusal, InvalidRunner) as error:
+                raise ConfigError(f'runner "{runner_id}": {error}') from None
+        for static in statics:
+            if static.id in known and known[static.id].heartbeat_id:
+                raise ConfigError(f'runner "{static.id}": a registered runner has this id')
+
+        def commit() -> None:
+            self.fleet.configure(settings, statics)
+            self.hub.settings = core.trickle
+            self._health.use(settings.health_grants)
+            self._call_routes.configure(settings)
+
+        return commit
+
+    async def _cut_unmetered(self) -> None:
+        """Apart from `sweep`, which waits for the very store whose absence this looks for."""
+        if self.sessions.store_is_lost:
+            self.calls.cut_unmetered()
+            self._sweeper.cut_unmetered()
+
+    async def _close_orphans(self) -> None:
+        """Only a shared store can gain any after start-up."""
+
+        def held_by_sessions() -> set[str]:
+            records = (session.record for session in self.sessions.stored.values())
+            return {record.sale.hold for record in records if record.sale}
+
+        while True:
+            await self.calls.sales.close_orphans(held_by_sessions)
+            await self.calls.slots.end_orphans()
+            if not self._gateway.store.shared:
+                return
+            await asyncio.sleep(1)
+
+    async def _expire_entries(self) -> None:
+        if await self._gateway.leads("journal"):
+            await journal.expire(self._gateway.store)
 
     async def _keep_o2r_alive(self) -> None:
         if await self._gateway.leads("o2r"):
             await self._o2r.keep_alive()
+
+    async def _end_calls(self) -> None:
+        """At shutdown. Reserved sessions stay in the store for the next start."""
+        await self.calls.cut("shutdown")
+        await self.calls.finish()
+        await asyncio.sleep(0.01)  # For their clients and runners to be told.

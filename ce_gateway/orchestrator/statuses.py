@@ -1,15 +1,11 @@
 """The status of each named error on the orchestrator's listener."""
 
-from ce_gateway.runners.registry import (
-    BadCredential,
-    StaticRunnerId,
-    TooManyRunners,
-    UnknownRunner,
-)
-from ce_gateway.runners.runner import PathNotAllowed
-from ce_gateway.runners.spec import InvalidRunner
-from ce_gateway.sessions.session import UnknownSession
-from ce_gateway.sessions.slots import CapacityExhausted
+from ce_gateway.apps.fleet import UnknownRunner
+from ce_gateway.apps.runner import PathNotAllowed
+from ce_gateway.apps.slots import CapacityExhausted
+from ce_gateway.apps.spec import InvalidRunner
+from ce_gateway.livepeer.heartbeats import BadCredential, StaticRunnerId, TooManyRunners
+from ce_gateway.livepeer.session import UnknownSession
 
 STATUSES: dict[type[Exception], int] = {
     InvalidRunner: 400,

@@ -1,21 +1,21 @@
 """What payment plugins are given, what they return, and their way into the accounts."""
 
 from ce_gateway.money import Terms
-from ce_gateway.payments.balances import balance_of, bar, missing
 from ce_gateway.payments.collection import Attempt, open_attempts, resolve_attempt
-from ce_gateway.payments.earnings import record_credit, record_receipt
+from ce_gateway.payments.journal import Entry
+from ce_gateway.payments.ledger import balance_of, bar, record_credit, record_debit, record_receipt
+from ce_gateway.payments.meters import Cost, Meter, Rates, Usage
 from ce_gateway.payments.proofs import CLOCK_MARGIN
 from ce_gateway.payments.reports import shown_entry
 from ce_gateway.payments.types import (
     Challenge,
     Collected,
-    Cost,
     Credit,
     NotCollected,
     Payment,
     Quote,
     Unsettled,
-    Usage,
+    missing,
     payment_url,
 )
 
@@ -26,9 +26,12 @@ __all__ = [
     "Collected",
     "Cost",
     "Credit",
+    "Entry",
+    "Meter",
     "NotCollected",
     "Payment",
     "Quote",
+    "Rates",
     "Terms",
     "Unsettled",
     "Usage",
@@ -38,6 +41,7 @@ __all__ = [
     "open_attempts",
     "payment_url",
     "record_credit",
+    "record_debit",
     "record_receipt",
     "resolve_attempt",
     "shown_entry",

@@ -1,13 +1,9 @@
 """Spends a proof, once. Each function runs inside the transaction that credits it."""
 
 import hashlib
-from fractions import Fraction
-
-import msgspec
 
 from ce_gateway.errors import Refusal
-from ce_gateway.money import Terms
-from ce_gateway.payments import earnings
+from ce_gateway.money import Terms, fraction
 from ce_gateway.payments.types import Credit, Payment
 from ce_gateway.store import Transaction
 
@@ -16,6 +12,7 @@ CLOCK_MARGIN = 600
 MAX_SHORT = 8
 #: Follows each proof that fell short, in the list of those that a manifest has taken.
 _SHORT = b"~"
+_NOTHING = Credit(0, 0)
 
 
 def digest(payment: Payment) -> str:
@@ -32,15 +29,17 @@ def spend(tx: Transaction, payment: Payment) -> Credit:
         if tx.get(key) is not None:
             # The first copy of one that is collected late may still be under way.
             raise _replay(403 if payment.collect is None else 409)
-    keep_guards(tx, payment)
+    if payment.replay_keys:
+        keep_guards(tx, payment)
     updated = payment.update(tx) if payment.update else None
-    worth = payment.amount if updated is None else updated
-    credit = worth if isinstance(worth, Credit) else Credit(worth, worth)
-    if not all(isinstance(each, int | Fraction) and each >= 0 for each in credit):
-        raise TypeError("a payment's amount must be an int or a Fraction, and not negative")
     for key, value in payment.records.items():
         tx.put(key, value)
-    return credit
+    if not (worth := payment.amount if updated is None else updated):
+        return _NOTHING
+    amount, earmarked = map(fraction, worth if isinstance(worth, Credit) else (worth, worth))
+    if amount < 0 or earmarked < 0:
+        raise TypeError("a payment's amount must not be negative")
+    return Credit(amount, earmarked)
 
 
 def keep_guards(tx: Transaction, payment: Payment, for_good: bool = False) -> None:
@@ -48,31 +47,31 @@ def keep_guards(tx: Transaction, payment: Payment, for_good: bool = False) -> No
         tx.put(key, b"", None if for_good or until is None else until + CLOCK_MARGIN)
 
 
-def admit(tx: Transaction, payment: Payment, proof: str, app: str) -> Credit | None:
-    """Take the first payment for new work. None means that it was spent before, and not served."""
+def admit(tx: Transaction, payment: Payment, proof: str) -> tuple[Credit, bool]:
+    """Take the first payment for new work. Also says whether it is new, and not an unserved one."""
     terms = payment.terms
     if not proof:
-        return spend(tx, payment)
+        return spend(tx, payment), True
+    # Its value is what the proof is still worth, beside what it has put in the balance.
     unserved = tx.get(f"unserved/{proof}")
     if unserved is None:
         # This refusal comes before the rail's own rules. The time that those take may depend on
         # what the payer must not learn, such as whether a ticket won.
         _spend_manifest(tx, terms, proof)
-        return spend(tx, payment)
+        return spend(tx, payment), True
     tx.delete(f"unserved/{proof}")
     if not (tx.get(_manifest_key(terms)) or b"").endswith(proof.encode()):
         _spend_manifest(tx, terms, proof)
-    if payment.collect is not None:
-        # Nothing was credited, so the rail's rules apply afresh.
-        for key in payment.replay_keys:
-            tx.delete(key)
-        return spend(tx, payment)
-    if not unserved:
-        return None
-    # Format 1 kept the fee here, where it is now in the balance.
-    fee = msgspec.json.decode(unserved, type=Terms).price
-    earnings.uncarry(tx, terms.rail, app, fee)
-    return Credit(fee, fee)
+    if payment.collect is None:
+        return Credit(worth := int(unserved or 0), worth), False
+    # Nothing was credited, so the rail's rules apply afresh.
+    for key in payment.replay_keys:
+        tx.delete(key)
+    return spend(tx, payment), True
+
+
+def manifest_spent() -> Refusal:
+    return Refusal(402, "this manifest has already been used", reason="manifest_spent")
 
 
 def leave_unserved(tx: Transaction, terms: Terms, proof: str) -> None:
@@ -97,7 +96,7 @@ def _spend_manifest(tx: Transaction, terms: Terms, proof: str) -> None:
     if proof.encode() in spent_by:
         raise _replay()
     if spent_by and not spent_by.endswith(_SHORT):
-        raise Refusal(402, "this manifest has already been used", reason="manifest_spent")
+        raise manifest_spent()
     tx.put(key, spent_by + proof.encode(), terms.expires_at + CLOCK_MARGIN)
 
 

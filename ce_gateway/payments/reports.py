@@ -1,28 +1,37 @@
 """Reads the accounts, a page at a time, so that a long report holds nothing up."""
 
+import asyncio
 import calendar
+import heapq
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
+from functools import partial
+from operator import add, itemgetter
 from typing import Any
 
 import msgspec
 
-from ce_gateway.money import load_units, usd_text
-from ce_gateway.payments import earnings
-from ce_gateway.payments.balances import all_balances
-from ce_gateway.payments.earnings import COLUMNS, Entry
+from ce_gateway.money import usd_text
+from ce_gateway.payments import journal, ledger
+from ce_gateway.payments.journal import BY_DAY, BY_MONTH, BY_PAYER, BY_RUNNER, Entry, Table
 from ce_gateway.payments.types import Unsettled
 from ce_gateway.plugins.dispatch import Hooks
-from ce_gateway.store import Store
+from ce_gateway.store import Store, Transaction
 
-HEADINGS = ("day", "rail", "app", "payer")
+HEADINGS = ("day", "rail", "app", "payer", "model", "runner", "key")
+FILTERS = HEADINGS[1:]
 ENTRY_COLUMNS = ("id", *Entry.__struct_fields__)
-PAGE = 2000
+PAGE = 1000
+#: A page of totals ends once it has this many rows.
+MAX_ROWS = 5000
 #: A page of a filtered list looks at no more entries than this, and then gives `next`.
 MAX_EXAMINED = 100_000
-_decode = msgspec.json.Decoder(Entry).decode
+
+Row = dict[str, Any]
+#: The totals of one heading, in the order of `journal.COLUMNS`.
+_Sums = dict[tuple[str, ...], list[int]]
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,10 @@ class Selection:
     rail: str = ""
     app: str = ""
     payer: str = ""
+    model: str = ""
+    runner: str = ""
+    key: str = ""
+    request_id: str = ""
 
     @classmethod
     def parse(cls, since: str = "", until: str = "", **others: str) -> "Selection":
@@ -44,10 +57,14 @@ class Selection:
             raise ValueError("since must not be after until")
         return cls(first, last, **{name: text.strip() for name, text in others.items()})
 
-    def admits(self, rail: str, app: str, payer: str) -> bool:
-        # An address is the same in any letter case.
+    @property
+    def exact(self) -> dict[str, str]:
+        """The filters that must match to the letter. An address is the same in any case."""
+        return {name: text for name in FILTERS if name != "payer" and (text := getattr(self, name))}
+
+    def admits(self, rail: str, payer: str) -> bool:
         is_payer = not self.payer or self.payer.lower() == payer.lower()
-        return is_payer and self.rail in ("", rail) and self.app in ("", app)
+        return is_payer and self.rail in ("", rail)
 
 
 def headings(text: str) -> tuple[str, ...]:
@@ -62,22 +79,23 @@ def total_columns(by: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(dict.fromkeys((*by, "rail", "calls", "uncharged", "amount", "usd")))
 
 
-async def totals(store: Store, by: tuple[str, ...], selection: Selection) -> list[dict[str, Any]]:
-    """A row has an `amount` only if all of it is in one rail's unit."""
-    sums = await _sums(store, (*by, "rail"), selection)
-    rows: dict[tuple[str, ...], dict[str, Any]] = {}
-    for (*key, rail), (calls, uncharged, amount, usd, _, _) in sorted(sums.items()):
-        if not calls + uncharged:
-            continue
-        if (row := rows.get(tuple(key))) is None:
-            row = rows[tuple(key)] = dict(zip(by, key, strict=True))
-            row |= {"rail": rail, "calls": 0, "uncharged": 0, "amount": str(amount), "usd": 0}
-        else:
-            row["rail"] = row["amount"] = None
-        row["calls"] += calls
-        row["uncharged"] += uncharged
-        row["usd"] += usd
-    return [row | {"usd": usd_text(row["usd"])} for row in rows.values()]
+async def totals(store: Store, by: tuple[str, ...], selection: Selection) -> list[Row]:
+    """All at once, for a command. A row has an `amount` only if that is in one rail's unit."""
+    return await _rows(by, (await _sums(store, (*by, "rail"), selection))[0])
+
+
+async def total_page(
+    store: Store, by: tuple[str, ...], selection: Selection, after: str = ""
+) -> tuple[list[Row], str | None]:
+    """Some rows, and what to give as `after` for the next. Raises ValueError."""
+    if "payer" in by:
+        # Pages go by payer, so that each reads only its own part of the totals.
+        sums, more = await _sums(store, (*by, "rail"), selection, after, MAX_ROWS)
+        return await _rows(by, sums), more
+    if not (after or "0").isdecimal() or len(after) > 11:
+        raise ValueError("next must be as the last page gave it")
+    rows, end = await totals(store, by, selection), int(after or 0) + MAX_ROWS
+    return rows[end - MAX_ROWS : end], str(end) if end < len(rows) else None
 
 
 async def unsettled(hooks: Hooks, config: object, store: Store) -> list[Unsettled]:
@@ -91,19 +109,14 @@ async def summary(
     """For each rail, in its unit: the period's earnings and receipts, and what is open now."""
     names = ("earned", "earned_usd", "owed", "awaiting_settlement", "received", "costs")
     rails: defaultdict[str, dict[str, int]] = defaultdict(lambda: dict.fromkeys(names, 0))
-    for (rail,), (_, _, amount, usd, received, costs) in (
-        await _sums(store, ("rail",), selection)
-    ).items():
+    sums, _ = await _sums(store, ("rail",), selection)
+    for (rail,), (_, _, amount, usd, received, costs) in sums.items():
         rails[rail].update(earned=amount, earned_usd=usd, received=received - costs, costs=costs)
-    if not selection.payer and selection.since == Selection.since:
-        for (rail, app), amount in (await _carried(store)).items():
-            if selection.admits(rail, app, ""):
-                rails[rail]["earned"] += amount
-    for (rail, payer), balance in (await all_balances(store)).items():
-        if selection.admits(rail, selection.app, payer):
-            rails[rail]["owed"] += int(balance.paid_in - balance.charged)
+    for rail, amount in await _owed(store, selection.payer):
+        if selection.rail in ("", rail):
+            rails[rail]["owed"] += amount
     for rail, payer, amount in unsettled:
-        if selection.admits(rail, selection.app, payer):
+        if selection.admits(rail, payer):
             rails[rail]["awaiting_settlement"] += amount
     return [
         {"rail": rail, **{name: str(value) for name, value in row.items()}}
@@ -113,33 +126,33 @@ async def summary(
 
 
 async def lifetime(store: Store) -> list[dict[str, str]]:
-    """All that each rail has earned for each app, format 1's totals included."""
-    amounts = await _carried(store)
-    for (rail, app), row in (await _sums(store, ("rail", "app"), Selection())).items():
-        if app:
-            amounts[rail, app] = amounts.get((rail, app), 0) + row[COLUMNS.index("amount")]
+    """All that each rail has earned for each app."""
+    sums, _ = await _sums(store, ("rail", "app"), Selection())
     return [
-        {"rail": rail, "app": app, "amount": str(amount)}
-        for (rail, app), amount in sorted(amounts.items())
+        {"rail": rail, "app": app, "amount": str(row[journal.COLUMNS.index("amount")])}
+        for (rail, app), row in sorted(sums.items())
+        if app
     ]
 
 
 async def entries(
     store: Store, selection: Selection, kind: str = "charge", limit: int = 100, after: str = ""
-) -> tuple[list[dict[str, Any]], str | None]:
+) -> tuple[list[Row], str | None]:
     """Newest first, and what to give as `after` for the next page. `kind` may be `all`."""
-    first = earnings.entry_name(_milliseconds(selection.since))
-    past = earnings.entry_name(_milliseconds(selection.until + timedelta(days=1)))
-    past, found = min(past, after or past), list[dict[str, Any]]()
+    first = journal.name_at(_milliseconds(selection.since))
+    past = journal.name_at(_milliseconds(selection.until + timedelta(days=1)))
+    past, found, exact = min(past, after or past), list[Row](), selection.exact.items()
     size = min(limit + 1, PAGE)
     for _ in range(MAX_EXAMINED // PAGE):
-        page = await store.page(earnings.ENTRIES, first, past, size, backwards=True)
+        page = await _entry_page(store, selection, first, past, size)
         for name, stored in page:
-            entry = _decode(stored)
-            if kind in ("all", entry.kind) and selection.admits(entry.rail, entry.app, entry.payer):
-                if len(found) == limit:
-                    return found, past
-                found.append(_shown(name, entry))
+            entry = journal.decode(stored) if stored else None
+            is_wanted = entry and kind in ("all", entry.kind)
+            if entry and is_wanted and selection.admits(entry.rail, entry.payer):  # noqa: SIM102
+                if all(getattr(entry, field) == text for field, text in exact):
+                    if len(found) == limit:
+                        return found, past
+                    found.append(_shown(name, entry))
             past = name
         if len(page) < size:
             return found, None
@@ -147,12 +160,12 @@ async def entries(
     return found, past
 
 
-def shown_entry(name: str, stored: bytes) -> dict[str, Any]:
+def shown_entry(name: str, stored: bytes) -> Row:
     """An entry as the admin API gives it."""
-    return _shown(name, _decode(stored))
+    return _shown(name, journal.decode(stored))
 
 
-def _shown(name: str, entry: Entry) -> dict[str, Any]:
+def _shown(name: str, entry: Entry) -> Row:
     when = datetime.fromtimestamp(entry.time / 1000, UTC).isoformat(timespec="milliseconds")
     return {"id": name, **msgspec.structs.asdict(entry)} | {
         "time": when.replace("+00:00", "Z"),
@@ -163,53 +176,128 @@ def _shown(name: str, entry: Entry) -> dict[str, Any]:
     }
 
 
-async def _carried(store: Store) -> dict[tuple[str, str], int]:
-    stored = await store.scan(earnings.CARRIED)
-    parts = ((name.partition("/"), value) for name, value in stored.items())
-    return {(rail, app): int(load_units(value.decode())) for (rail, _, app), value in parts}
+async def _entry_page(
+    store: Store, selection: Selection, first: str, past: str, size: int
+) -> list[tuple[str, bytes]]:
+    """Through an index where there is one. An entry that has just expired is empty."""
+    if selection.request_id:
+        index, prefix = journal.OF_REQUEST, f"{selection.request_id}\t"
+    elif selection.payer:
+        index, prefix = journal.OF_PAYER, f"{journal.folded(selection.payer)}\t"
+    else:
+        return await store.page(journal.ENTRIES, first, past, size, backwards=True)
+
+    def read(names: list[str], tx: Transaction) -> list[tuple[str, bytes]]:
+        return [(name, tx.get(f"{journal.ENTRIES}/{name}") or b"") for name in names]
+
+    page = await store.page(index, prefix + first, prefix + past, size, backwards=True)
+    return await store.transact(partial(read, [name.removeprefix(prefix) for name, _ in page]))
+
+
+async def _owed(store: Store, payer: str) -> list[tuple[str, int]]:
+    if not payer:
+        shares = (await store.scan(journal.OWED)).items()
+        return [(name.rpartition("\t")[0], int(amount)) for name, amount in shares]
+    by_rail = (await ledger.balances(store, payer)).items()
+    return [(rail, each.available + each.held) for rail, some in by_rail for each in some]
+
+
+async def _rows(by: tuple[str, ...], sums: _Sums) -> list[Row]:
+    rows: dict[tuple[str, ...], Row] = {}
+    for count, key in enumerate(sorted(sums), 1):
+        (calls, uncharged, amount, usd, _, _), rail = sums[key], key[-1]
+        if not count % PAGE:
+            await asyncio.sleep(0)
+        if not calls + uncharged:
+            continue
+        if (row := rows.get(key[:-1])) is None:
+            row = rows[key[:-1]] = dict(zip(by, key, strict=False))
+            row |= {"rail": rail, "calls": 0, "uncharged": 0, "amount": str(amount), "usd": 0}
+        else:
+            row["rail"] = row["amount"] = None
+        row["calls"] += calls
+        row["uncharged"] += uncharged
+        row["usd"] += usd
+    for row in rows.values():
+        row["usd"] = usd_text(row["usd"])
+    return list(rows.values())
 
 
 async def _sums(
-    store: Store, by: tuple[str, ...], selection: Selection
-) -> dict[tuple[str, ...], list[int]]:
-    places = [HEADINGS.index(name) for name in by]
-    is_filtered = selection.rail or selection.app or selection.payer
-    sums: dict[tuple[str, ...], list[int]] = {}
-    for space, first, last in _ranges(by, selection):
-        async for page in _pages(store, space, first, f"{last}\n"):
-            for name, stored in page:
-                parts = name.split("\t", 3)
-                if is_filtered and not selection.admits(*parts[1:]):
-                    continue
-                key, row = tuple(map(parts.__getitem__, places)), map(int, stored.split())
-                known = sums.get(key)
-                sums[key] = list(row if known is None else map(int.__add__, known, row))
-    return sums
+    store: Store, by: tuple[str, ...], selection: Selection, after: str = "", most: int = 0
+) -> tuple[_Sums, str | None]:
+    """With `most`, it stops between two payers once it has that many, and returns the next."""
+    exact, sums, payer = selection.exact, _Sums(), after
+    needed = {*by, *exact, *(["payer"] if selection.payer else [])}
+    if needed <= {*BY_RUNNER.fields}:
+        table = BY_RUNNER if "runner" in needed else BY_DAY
+        sources = [_read(store, table, f"{selection.since}", f"{selection.until}\n", PAGE)]
+    else:
+        sources = await _by_payer(store, needed, selection, after)
+    pickers = {
+        table: (
+            itemgetter(*map(table.fields.index, (*by, by[0]))),
+            [(table.fields.index(name), text) for name, text in exact.items()],
+        )
+        for table in (BY_DAY, BY_RUNNER, BY_MONTH, BY_PAYER)
+        if needed <= {*table.fields}
+    }
+    async for table, parts, stored in sources[0] if len(sources) == 1 else _merged(sources):
+        if most and parts[1] != payer:
+            if len(sums) >= most:
+                return sums, parts[1]
+            payer = parts[1]
+        heading_of, filters = pickers[table]
+        if all(parts[place] == text for place, text in filters):
+            key, row = heading_of(parts)[:-1], map(int, stored.split())
+            known = sums.get(key)
+            sums[key] = list(row if known is None else map(add, known, row))
+    return sums, None
 
 
-def _ranges(by: tuple[str, ...], selection: Selection) -> list[tuple[str, str, str]]:
-    """The fewest rows that cover the period: whole months where they will do."""
-    since, until = selection.since, selection.until
-    if "payer" not in by and not selection.payer:
-        return [(earnings.DAYS, str(since), str(until))]
-    day = timedelta(days=1)
-    first = since if since.day == 1 else _month_end(since) + day
-    last = until if until == _month_end(until) else until.replace(day=1) - day
-    if "day" in by or first > last:
-        return [(earnings.PAYERS_DAYS, str(since), str(until))]
-    return [
-        (earnings.PAYERS_DAYS, str(since), str(first - day)),
-        (earnings.PAYERS_MONTHS, str(first)[:7], str(last)[:7]),
-        (earnings.PAYERS_DAYS, str(last + day), str(until)),
-    ]
+_Source = AsyncIterator[tuple[Table, list[str], bytes]]
 
 
-async def _pages(
-    store: Store, space: str, first: str, past: str
-) -> AsyncIterator[list[tuple[str, bytes]]]:
-    while first < past and (page := await store.page(space, first, past, PAGE)):
-        yield page
-        first = f"{page[-1][0]}\x01" if len(page) == PAGE else past
+async def _by_payer(
+    store: Store, needed: set[str], selection: Selection, after: str
+) -> list[_Source]:
+    """One source for each day that has totals, or for each whole month where that will do."""
+    since, until, periods = f"{selection.since}", f"{selection.until}", dict[str, Table]()
+    async for _, (day, *_), _ in _read(store, BY_DAY, since, f"{until}\n", PAGE):
+        last = f"{_month_end(date.fromisoformat(day))}"
+        if needed <= {*BY_MONTH.fields} and since <= f"{day[:7]}-01" and last <= until:
+            periods[day[:7]] = BY_MONTH
+        else:
+            periods[day] = BY_PAYER
+    who = journal.folded(selection.payer)
+    first, past = (f"\t{who}\t", f"\t{who}\n") if who else (f"\t{after}", "\n")
+    size = min(max(20 * PAGE // (len(periods) or 1), 100), PAGE)
+    return [_read(store, table, at + first, at + past, size) for at, table in periods.items()]
+
+
+async def _read(store: Store, table: Table, first: str, past: str, size: int) -> _Source:
+    while first < past and (page := await store.page(table.space, first, past, size)):
+        for name, stored in page:
+            yield table, name.split("\t", len(table.fields) - 1), stored
+        first = f"{page[-1][0]}\x01" if len(page) == size else past
+
+
+async def _merged(sources: list[_Source]) -> _Source:
+    """In the order of their payers."""
+    heap, count = [], 0
+    for place, source in enumerate(sources):
+        if row := await anext(source, None):
+            heap.append((row[1][1] + "\t", place, row))
+    heapq.heapify(heap)
+    while heap:
+        _, place, row = heap[0]
+        yield row
+        if following := await anext(sources[place], None):
+            heapq.heapreplace(heap, (following[1][1] + "\t", place, following))
+        else:
+            heapq.heappop(heap)
+        if not (count := count + 1) % PAGE:
+            await asyncio.sleep(0)
 
 
 def _day(name: str, text: str, last: bool) -> date:

@@ -1,96 +1,288 @@
-"""One paid call or session, from its proof to its hold."""
+"""One paid call or reservation, from its verified proof to its entry."""
 
 import asyncio
-from collections.abc import Mapping
-from typing import NamedTuple
+import logging
+from collections.abc import Sequence
+from enum import Enum
+from math import ceil
+
+import msgspec
+from msgspec.structs import replace
 
 from ce_gateway.errors import Refusal
-from ce_gateway.money import Units, dump_units
-from ce_gateway.payments import holds, proofs
-from ce_gateway.payments.balances import Balance, balance_of
-from ce_gateway.payments.holds import Hold
-from ce_gateway.payments.tariffs import Tariff
-from ce_gateway.payments.types import Payment, Quote
-from ce_gateway.store import Transaction
+from ce_gateway.payments import collection, ledger, proofs, stored_sale, tariffs
+from ce_gateway.payments.challenges import balance_headers
+from ce_gateway.payments.collection import Attempt
+from ce_gateway.payments.journal import Entry, Kind, now_ms
+from ce_gateway.payments.ledger import NO_CHARGE, Charge, Hold
+from ce_gateway.payments.meters import Usage
+from ce_gateway.payments.stored_sale import StoredSale
+from ce_gateway.payments.tariffs import BySecond, ByUsage, Served, Tariff
+from ce_gateway.payments.types import Collected, NotCollected, Payment, Quote
+from ce_gateway.runtime.tasks import shielded
+from ce_gateway.store import StoreUnavailable, Transaction, encode
+from ce_gateway.store.backlog import Backlog
+
+log = logging.getLogger(__name__)
 
 
-class Opening(NamedTuple):
-    """`held` is None if the balance is too low. The proof is credited all the same."""
+class State(Enum):
+    #: Its proof is good, and nothing is stored yet.
+    VERIFIED = "verified"
+    #: Its proof is credited, but the balance still does not cover the hold.
+    SHORT = "short"
+    #: It has a hold, but the rail is yet to collect the price into it.
+    PROMISED = "promised"
+    HELD = "held"
+    CLOSED = "closed"
 
-    held: Units | None
-    balance: Units
-    #: Whether the proof was new.
-    credited: bool = False
-    #: Whether the rail is yet to collect the price.
-    uncollected: bool = False
+
+class Opening(msgspec.Struct, frozen=True, gc=False):
+    """What the transaction that opens a sale has found."""
+
+    state: State
+    held: int
+    balance: int
+    is_new_proof: bool
 
 
 class Sale:
-    """`key` is where its hold is stored, and `opening` how that went."""
+    """It alone touches its hold. A method that takes `tx` changes only the store."""
 
     __slots__ = (
-        "collected",
-        "collecting",
+        "_collecting",
+        "_funded",
+        "answered_at",
+        "balance",
         "draws",
+        "headers",
+        "held",
+        "hold",
         "key",
-        "opening",
         "payment",
         "proof",
         "quote",
-        "request_id",
+        "started_at",
+        "state",
         "tariff",
         "token",
     )
 
-    key: str
-    token: str
-    opening: Opening
-
     def __init__(
-        self, quote: Quote, payment: Payment, tariff: Tariff, request_id: str, is_named: bool
+        self, quote: Quote, payment: Payment, tariff: Tariff, key: str, hold: Hold, proof: str
     ) -> None:
+        """`hold` says whom and what it is for. Its amount is settled by `open`."""
         self.quote = quote
         self.payment = payment
         self.tariff = tariff
-        #: The headers of a rail that has collected late.
-        self.collected: Mapping[str, str] = {}
-        self.collecting: asyncio.Task[bool] | None = None
-        self.request_id = request_id
-        #: A manifest that a token's holder names can be used once too.
-        self.proof = proofs.digest(payment) or (payment.terms.manifest_id if is_named else "")
-        #: With no manifest to post top-ups for, the session draws on the balance by itself.
-        self.draws = not self.proof and tariff.is_timed
+        self.key = key
+        self.hold = hold
+        self.proof = proof
+        self.state = State.VERIFIED
+        self.held = self.balance = self.started_at = 0
+        self.answered_at: int | None = None
+        self.token = ""
+        #: What its answer tells the payer.
+        self.headers: dict[str, str] = {}
+        #: Whether its hold grows from the balance by itself. One with a manifest gets top-ups.
+        self.draws = not proof and (
+            tariff.is_timed or (isinstance(tariff, ByUsage) and tariff.step < tariff.price)
+        )
+        self._collecting: asyncio.Task[None] | None = None
+        self._funded: asyncio.Event | None = None
+
+    @property
+    def meter(self) -> Usage | None:
+        return self.tariff.meter if isinstance(self.tariff, ByUsage) else None
+
+    @property
+    def is_from_balance(self) -> bool:
+        """Then a crash loses nothing of the payer's, so its opening need not wait for the disk."""
+        payment = self.payment
+        return not (self.proof or payment.replay_keys or payment.records or payment.collect)
+
+    def meter_anew(self, meter: Usage, model: str) -> None:
+        """The price was quoted before the body had been read."""
+        assert isinstance(self.tariff, ByUsage)
+        self.tariff.meter, self.hold = meter, replace(self.hold, model=model)
 
     def open(self, tx: Transaction) -> Opening:
-        payment, app = self.payment, self.quote.runner.app
-        terms, is_late = payment.terms, payment.collect is not None
-        credit = proofs.admit(tx, payment, self.proof, app)
-        balance = require_welcome(balance_of(tx, terms.rail, payment.payer))
-        if credit is not None and not is_late:
-            balance.paid_in += credit.amount
-        available = balance.available
-        held = self.tariff.opening_hold(available, credit.meant if credit else 0)
-        rest = max(terms.price - int(payment.amount), 0)
-        uncollected = held is None and is_late and available >= rest
-        if uncollected:
-            held = rest  # Or other calls could count on the same part of the balance.
-        if held is None:
-            if credit is not None and credit.amount:
-                balance.save(tx)
-            proofs.leave_open(tx, terms, self.proof)
-            return Opening(None, available, credit is not None)
-        balance.holds += 1
-        hold = Hold(terms, payment.payer, app, self.request_id, dump_units(self.tariff.usd))
-        hold.reference = payment.source
-        holds.grow(tx, self.key, hold, balance, held)
-        return Opening(held, available - held, credit is not None, uncollected)
+        payment, tariff, rail, payer = self.payment, self.tariff, self.hold.rail, self.hold.payer
+        credit, is_new = proofs.admit(tx, payment, self.proof)
+        if credit.amount and payment.collect is None:
+            ledger.credit(tx, rail, payer, credit.amount, tariff.in_usd(credit.amount))
+        available, state = ledger.spendable(tx, rail, payer), State.HELD
+        amount = tariff.opening_hold(available, ceil(credit.earmarked))
+        if amount is None and payment.collect is not None:
+            # The rest is held now, or other calls could count on the same part of the balance.
+            rest = max(tariff.price - int(payment.amount), 0)
+            amount, state = rest if available >= rest else None, State.PROMISED
+        if amount is None:
+            proofs.leave_open(tx, payment.terms, self.proof)
+            return Opening(State.SHORT, 0, available, is_new)
+        ledger.hold(tx, self.key, replace(self.hold, amount=amount))
+        return Opening(state, amount, available - amount, is_new)
 
+    def opened(self, opening: Opening) -> None:
+        """After the commit of `open`, which may come after its client has left."""
+        if self.state is State.VERIFIED:
+            self.state, self.held, self.balance = opening.state, opening.held, opening.balance
+            self.headers = balance_headers(opening.balance, opening.held, self.token)
+        if opening.is_new_proof and self.payment.on_credit is not None:
+            self.payment.on_credit()
 
-def require_welcome(balance: Balance) -> Balance:
-    if balance.barred:
-        raise Refusal(403, "this payer is blocked", reason="payer_blocked")
-    return balance
+    def stored(self, held: int, now: int) -> StoredSale:
+        # After a crash, a proof that is collected late may have moved money, so it stays spent.
+        payment, usd = self.payment, str(self.tariff.usd)
+        proof = self.proof if payment.collect is None else ""
+        return StoredSale(payment.terms, payment.payer, self.key, held, usd, now, proof, self.draws)
 
+    def publish(self, tx: Transaction, held: int, now: int) -> None:
+        """Let any process take top-ups for a call by the second."""
+        if tx.get(self._published_at) is not None:
+            raise proofs.manifest_spent()
+        tx.put(self._published_at, encode(self.stored(held, now)))
 
-class LowBalance(Exception):
-    """The proof is credited, but the balance still does not cover the hold."""
+    async def collect(self, backlog: Backlog) -> None:
+        """Bring in a price that was only promised. It outlasts the client, and happens once.
+
+        Raises `NotCollected`, or a 503 if the outcome is unknown.
+        """
+        if self.state is State.PROMISED:
+            self._collecting = self._collecting or asyncio.create_task(self._collect(backlog))
+            await shielded(self._collecting)
+
+    @property
+    def runs_out_at(self) -> int:
+        assert isinstance(self.tariff, BySecond)
+        return self.started_at + self.tariff.lasts(self.held)
+
+    def lacks(self, now: int) -> int:
+        """What it should draw from the balance now."""
+        if isinstance(tariff := self.tariff, ByUsage):
+            return tariff.lacks(self.held) if self.draws else 0
+        if isinstance(tariff, BySecond) and self.draws:
+            is_near = now >= self.runs_out_at - tariffs.DRAW_AHEAD_MS
+            return tariff.lacks(now - self.started_at, self.held) * is_near
+        return 0
+
+    def shortfall(self, until: int) -> int:
+        """What it has used beyond its hold, if it may draw that."""
+        if not self.draws:
+            return 0
+        most = self.tariff.price * (until - self.started_at + 1 if self.tariff.is_timed else 1)
+        return self.tariff.charge(Served.ALL, until - self.started_at, most).amount - self.held
+
+    def is_used_up(self, now: int) -> bool:
+        if self.tariff.is_timed:
+            return now >= tariffs.cut_off_at(self.runs_out_at, self.answered_at)
+        is_limited = self.held < self.tariff.price and self.draws
+        return is_limited and self.charge(Served.PART, now).amount >= self.held
+
+    def draw(self, tx: Transaction, wanted: int) -> int:
+        """Returns what is held then. Pass it to `funded`."""
+        hold = ledger.extend(tx, self.key, wanted)
+        if hold is not None and self.tariff.is_timed and (stored := tx.get(self._published_at)):
+            published = replace(stored_sale.decode(stored), held=hold.amount)
+            tx.put(self._published_at, encode(published))
+        return 0 if hold is None else hold.amount
+
+    def funded(self, held: int) -> None:
+        self.held = max(self.held, held)
+        if self._funded is not None:
+            self._funded.set()
+
+    async def next_funding(self) -> None:
+        self._funded = asyncio.Event()
+        await self._funded.wait()
+
+    def charge(self, served: Served, until: int) -> Charge:
+        """Raises whatever its meter does."""
+        if self.state is not State.HELD:
+            return NO_CHARGE
+        return self.tariff.charge(served, until - self.started_at, self.held)
+
+    def close(self, charge: Charge, outcome: str, kind: Kind = "charge") -> Entry:
+        """Its one entry. Pass it to `store`."""
+        self.state = State.CLOSED
+        return self.hold.entry(charge, outcome, kind)
+
+    def store(
+        self, tx: Transaction, entry: Entry, copies: Sequence[str], is_unserved: bool
+    ) -> bool:
+        """False if it has no hold. The proof of an unserved sale may be sent once more."""
+        if self.tariff.is_timed and (stored := tx.get(self._published_at)):  # noqa: SIM102
+            if stored_sale.decode(stored).hold == self.key:
+                tx.delete(self._published_at)
+        if not ledger.charge(tx, self.key, entry, copies):
+            return False
+        if is_unserved:
+            proofs.leave_unserved(tx, self.payment.terms, self.proof)
+        return True
+
+    @property
+    def _published_at(self) -> str:
+        return f"{stored_sale.OF_CALLS}/{self.payment.terms.manifest_id}"
+
+    async def _collect(self, backlog: Backlog) -> None:
+        # Once it may have moved money, the proof must not be let in again.
+        payment, proof, self.proof = self.payment, self.proof, ""
+        assert payment.collect is not None
+        store, rail, amount = backlog.store, payment.terms.rail, int(payment.amount)
+        names = self.key.partition("/")[2], rail, payment.payer
+        usd = self.tariff.in_usd(amount)
+        attempt = Attempt(*names, amount, now_ms(), self.hold.request_id, payment.note, usd)
+
+        def note_it(tx: Transaction) -> None:
+            collection.begin_attempt(tx, attempt)
+            # If the outcome stays unknown, a later payment under these keys could be taken for it.
+            proofs.keep_guards(tx, payment, for_good=True)
+
+        def drop_it(tx: Transaction) -> None:
+            collection.resolve_attempt(tx, attempt, None)
+            proofs.keep_guards(tx, payment)
+            proofs.leave_unserved(tx, payment.terms, proof)
+
+        await store.transact(note_it)
+        try:
+            collected = await payment.collect()
+        except NotCollected:
+            await store.transact(drop_it)
+            raise
+        except Exception as error:
+            log.warning("%s: it is unknown whether a payment was collected: %s", rail, error)
+            raise collection.unknown_outcome() from None
+        await self._hold_collected(backlog, attempt, collected)
+
+    async def _hold_collected(self, backlog: Backlog, attempt: Attempt, money: Collected) -> None:
+        price, reference = self.tariff.price, money.reference
+
+        def credit_it(tx: Transaction) -> None:
+            collection.resolve_attempt(tx, attempt, reference)
+            proofs.keep_guards(tx, self.payment)
+
+        def hold_it(tx: Transaction) -> bool:
+            credit_it(tx)
+            balance = ledger.balance_of(tx, attempt.rail, attempt.payer)
+            # The rail's `settle` may have credited it first, and another call spent it.
+            if balance.barred or balance.available < price - self.held:
+                return False
+            ledger.annotate(tx, self.key, reference=reference)
+            return ledger.extend(tx, self.key, price - self.held) is not None
+
+        try:
+            is_held = await backlog.store.transact(hold_it)
+        except StoreUnavailable:
+            what = f'{attempt.amount} from "{attempt.payer}" on {attempt.rail}, by {reference}'
+            log.error("a payment of %s has arrived, and is stored once the store is back", what)
+            backlog.add(credit_it, subject=f"a payment of {what}")
+            raise collection.unknown_outcome() from None
+        self.headers.update(money.headers)
+        if not is_held:
+            text = (
+                "the payment went to your balance, but could not be held for this call; try again"
+            )
+            raise Refusal(503, text, reason="collection_not_held")
+        self.hold = replace(self.hold, reference=reference)
+        if self.state is State.PROMISED:
+            self.state, self.held = State.HELD, price

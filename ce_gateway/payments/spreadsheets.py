@@ -15,14 +15,17 @@ async def spreadsheet(
     store: Store, by: tuple[str, ...], selection: Selection
 ) -> AsyncIterator[str]:
     """Totals, or with no headings the entries, in pieces: there may be millions."""
-    if by:
-        yield csv_lines(reports.total_columns(by), await reports.totals(store, by, selection), True)
-        return
+    columns = reports.total_columns(by) if by else reports.ENTRY_COLUMNS
     after: str | None = ""
     while after is not None:
         is_first = not after
-        found, after = await reports.entries(store, selection, limit=reports.PAGE - 1, after=after)
-        yield csv_lines(reports.ENTRY_COLUMNS, found, is_first)
+        if by:
+            rows, after = await reports.total_page(store, by, selection, after)
+        else:
+            rows, after = await reports.entries(
+                store, selection, limit=reports.PAGE - 1, after=after
+            )
+        yield csv_lines(columns, rows, is_first)
 
 
 def csv_lines(columns: Sequence[str], rows: Iterable[Mapping[str, object]], head: bool) -> str:

@@ -4,22 +4,16 @@ Nothing is debited each second. What is owed follows from the start time, so a s
 debited twice, by two replicas or after a restart, and nothing is debited after the end.
 """
 
-import logging
-from collections.abc import Callable, Mapping
 from enum import Enum
-from fractions import Fraction
 from math import ceil
 
-import msgspec
+from ce_gateway.money import Terms, Units, fraction, usd_parts
+from ce_gateway.payments.ledger import NO_CHARGE, Charge
+from ce_gateway.payments.meters import Usage
 
-from ce_gateway.flow import Response
-from ce_gateway.money import Terms, Units, usd_parts
-from ce_gateway.payments.types import Usage
-
-log = logging.getLogger(__name__)
-
-#: How far ahead a balance funds a session.
+#: How far ahead a balance funds a session, and how near its end that is renewed.
 SECONDS_AHEAD = 10
+DRAW_AHEAD_MS = 5_000
 MAX_OVERDRAFT_MS = 60_000
 FUNDING_DELAY_MS = 5_000
 
@@ -32,21 +26,10 @@ class Served(Enum):
     NOTHING = "nothing"
 
 
-class Charge(msgspec.Struct, frozen=True, omit_defaults=True):
-    """`amount` is in the rail's unit, and `usd` in parts of a dollar."""
+class Tariff:
+    """A fixed price. `price` is in the rail's unit, and `usd` is the same as it was quoted."""
 
-    amount: int = 0
-    usd: int = 0
-    usage: Mapping[str, int] | None = None
-    estimated: bool = False
-
-
-NO_CHARGE = Charge()
-
-
-class Fixed:
-    """`price` is in the rail's unit, and `usd` is the same as it was quoted."""
-
+    __slots__ = ("price", "usd")
     #: Whether time uses up its hold, so that it needs funding as it goes.
     is_timed = False
     #: Whether a part of an answer costs anything.
@@ -56,93 +39,94 @@ class Fixed:
         self.price = price
         self.usd = usd
 
-    def opening_hold(self, available: Units, meant: Units) -> Units | None:
-        """None if the balance is too low. `meant` is what the payer has just paid for this."""
+    def opening_hold(self, available: int, earmarked: int) -> int | None:
+        """None if the balance is too low. `earmarked` is what the payer has just paid for this."""
         return self.price if available >= self.price else None
 
-    def charge(self, served: Served, elapsed: int, held: Units) -> Charge:
-        if served is not Served.ALL or held < self.price:
-            return NO_CHARGE
-        return Charge(self.price, usd_parts(self.usd))
+    def charge(self, served: Served, elapsed: int, held: int) -> Charge:
+        return Charge(self.price, usd_parts(self.usd)) if served is Served.ALL else NO_CHARGE
 
-    def runs_out_at(self, started_at: int, held: Units) -> int | None:
-        return None
-
-    def reader(self, response: Response) -> Callable[[bytes], bytes] | None:
-        """What must see the answer as it passes."""
-        return None
-
-    def client_left(self) -> None:
-        """Told before the last `charge`, if the client ended the call while the app was at work."""
+    def in_usd(self, amount: Units) -> int:
+        """In parts of a dollar, at the rate of its quote."""
+        return usd_parts(self.usd, amount.numerator, amount.denominator * self.price)
 
 
-class ByUsage(Fixed):
-    """The price is the ceiling."""
+class ByUsage(Tariff):
+    """The price is the ceiling. The hold starts at `step`, and grows if that is less."""
 
+    __slots__ = ("meter", "step")
     accrues = True
 
-    def __init__(self, price: int, usage: Usage) -> None:
-        super().__init__(price, usage.ceiling)
-        self.usage = usage
+    def __init__(self, price: int, usd: Units, meter: Usage, may_grow: bool) -> None:
+        self.price, self.usd, self.meter, self.step = price, usd, meter, price
+        if may_grow and (first := getattr(meter, "first_hold", None)) is not None:
+            self.step = max(self._in_units(fraction(first)), 1)
 
-    def reader(self, response: Response) -> Callable[[bytes], bytes] | None:
-        return self.usage.read(response)
+    def opening_hold(self, available: int, earmarked: int) -> int | None:
+        return self.step if available >= self.step else None
 
-    def client_left(self) -> None:
-        if (tell := getattr(self.usage, "client_left", None)) is not None:
-            try:
-                tell()
-            except Exception:
-                log.exception("a usage plugin failed")  # The hold must still be closed.
-
-    def charge(self, served: Served, elapsed: int, held: Units) -> Charge:
-        if served is Served.NOTHING or held < self.price:
+    def charge(self, served: Served, elapsed: int, held: int) -> Charge:
+        """Raises whatever the meter does."""
+        if served is Served.NOTHING:
             return NO_CHARGE
-        usd, used, estimated = self.usage.cost()
-        usd = max(min(usd, self.usage.ceiling), Fraction(0))
-        return Charge(ceil(usd * self.price / self.usage.ceiling), usd_parts(usd), used, estimated)
+        cost, used, estimated = self.meter.cost()
+        usd = fraction(cost)
+        amount = self._in_units(usd)
+        parts = usd_parts(usd) if 0 < amount < held else self._capped(usd, min(amount, held))
+        counts = {str(name): ceil(count) for name, count in used.items()}
+        return Charge(min(amount, held), parts, counts, bool(estimated))
+
+    def lacks(self, held: int) -> int:
+        """What must be added to the hold, for it to stay ahead of what has been used."""
+        used = self._in_units(fraction(self.meter.cost()[0]))
+        return min(used + self.step, self.price) - held if 2 * (held - used) < self.step else 0
+
+    def _in_units(self, usd: Units) -> int:
+        """Rounded up, and within the ceiling."""
+        top = usd.numerator * self.usd.denominator * self.price
+        return max(min(-(-top // (usd.denominator * self.usd.numerator)), self.price), 0)
+
+    def _capped(self, usd: Units, amount: int) -> int:
+        return max(min(usd_parts(usd), self.in_usd(amount)), 0)
 
 
-class BySecond(Fixed):
+class BySecond(Tariff):
+    __slots__ = ()
     is_timed = accrues = True
 
-    def opening_hold(self, available: Units, meant: Units) -> Units | None:
+    def opening_hold(self, available: int, earmarked: int) -> int | None:
         if available < self.price:
             return None
-        return min(available, max(meant, self.price) if meant else self.price * SECONDS_AHEAD)
+        wanted = max(earmarked, self.price) if earmarked else self.price * SECONDS_AHEAD
+        return min(available, wanted)
 
-    def charge(self, served: Served, elapsed: int, held: Units) -> Charge:
+    def charge(self, served: Served, elapsed: int, held: int) -> Charge:
         """Each second that has begun, as far as the hold covers them."""
         if served is Served.NOTHING:
             return NO_CHARGE
         seconds = min(max(-(-elapsed // 1000), 1), held // self.price)
-        return Charge(seconds * self.price, usd_parts(seconds * self.usd), {"seconds": seconds})
+        return Charge(seconds * self.price, usd_parts(self.usd, seconds), {"seconds": seconds})
 
-    def runs_out_at(self, started_at: int, held: Units) -> int | None:
-        """One second after the last that is paid for, since a payment may be on its way."""
-        return started_at + (held // self.price + 1) * 1000
+    def lasts(self, held: int) -> int:
+        """Until one second after the last that is paid for, since a payment may be on its way."""
+        return (held // self.price + 1) * 1000
 
-    def lacks(self, elapsed: int, held: Units) -> Units:
+    def lacks(self, elapsed: int, held: int) -> int:
         """What must be added to the hold, for it to reach `SECONDS_AHEAD` from now."""
         return max((elapsed // 1000 + SECONDS_AHEAD) * self.price - held, 0)
 
 
-Tariff = Fixed
+def tariff_of(terms: Terms, usd: Units) -> Tariff:
+    return (Tariff if terms.unit == "fixed" else BySecond)(terms.price, usd)
 
 
-def tariff_of(terms: Terms, usd: Units = 0, usage: Usage | None = None) -> Tariff:
-    if usage is not None:
-        return ByUsage(terms.price, usage)
-    return (Fixed if terms.unit == "fixed" else BySecond)(terms.price, usd)
-
-
-def cut_off_at(runs_out: int, headers_at: int | None) -> int:
-    """When a single-shot call ends unless it is paid.
+def cut_off_at(runs_out: int, answered_at: int | None) -> int:
+    """When a call by the second ends unless it is paid.
 
     A streaming client starts to pay only once it has response headers, so until just after them
     the call may overdraw.
     """
     limit = runs_out + MAX_OVERDRAFT_MS
-    if headers_at is None:
+    if answered_at is None:
         return limit
-    return max(runs_out, min(headers_at + FUNDING_DELAY_MS, limit))
+    return max(runs_out, min(answered_at + FUNDING_DELAY_MS, limit))

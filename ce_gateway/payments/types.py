@@ -2,16 +2,26 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from fractions import Fraction
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import msgspec
 
 from ce_gateway.errors import Refusal
-from ce_gateway.flow import Response, RunnerView, SessionView
-from ce_gateway.money import Price, Terms, Units
-from ce_gateway.payments import balances
+from ce_gateway.flow import RunnerView, SessionView
+from ce_gateway.money import Exact, Price, Terms, Units
+from ce_gateway.payments import ledger
 from ce_gateway.payments.manifests import Manifests
 from ce_gateway.store import Store, Transaction
+
+
+class Offer(msgspec.Struct):
+    """What is for sale, where that is no known runner. Rails read it as a `RunnerView`."""
+
+    id: str
+    app: str
+    mode: str = "single-shot"
+    price: Price = Price(Fraction(0), "fixed")
+    metadata: str = ""
 
 
 class Quote(msgspec.Struct, frozen=True):
@@ -47,12 +57,20 @@ class Quote(msgspec.Struct, frozen=True):
 
     async def missing(self, terms: Terms, payer: str) -> int:
         """What to ask of this payer: a fixed price less its balance, and at least one unit."""
-        if (asked := await balances.missing(self._store, terms, payer)) < terms.price:
+        if (asked := await missing(self._store, terms, payer)) < terms.price:
             self.full_prices[terms.rail] = str(terms.price)
         return asked
 
     def payment_url(self, terms: Terms) -> str:
         return payment_url(self.service_url, terms)
+
+
+async def missing(store: Store, terms: Terms, payer: str) -> int:
+    """At least one unit, since spending a balance takes a proof."""
+    if terms.unit != "fixed":
+        return terms.price
+    balance = await store.transact(lambda tx: ledger.balance_of(tx, terms.rail, payer))
+    return max(terms.price - balance.available, 1)
 
 
 def payment_url(service_url: str, terms: Terms) -> str:
@@ -70,7 +88,7 @@ class Credit(NamedTuple):
     """What a proof adds to the balance, and how much of that its own session is to take."""
 
     amount: Units
-    meant: Units
+    earmarked: Units
 
 
 class Collected(NamedTuple):
@@ -96,18 +114,17 @@ class Payment(msgspec.Struct, frozen=True):
     `Refusal`, and may return the amount to credit in place of `amount`. `reply` is the body of the
     answer to a top-up. `on_credit` is called once, after the commit, for metrics.
 
-    With `collect`, the amount is only promised. It is awaited once the app has answered well, or
-    the client has left the app at work. `note` is stored meanwhile, for `settle` to find if the
-    outcome stays unknown.
+    With `collect`, the amount is only promised. It is awaited once the app has answered well.
+    `note` is stored meanwhile, for `settle` to find if the outcome stays unknown.
     """
 
     terms: Terms
     payer: str
-    amount: Units
+    amount: Exact
     proof: str
     replay_keys: Mapping[str, int | None] = {}
     records: Mapping[str, bytes] = {}
-    update: Callable[[Transaction], Units | Credit | None] | None = None
+    update: Callable[[Transaction], Exact | Credit | None] | None = None
     reply: Mapping[str, object] = {}
     on_credit: Callable[[], None] | None = None
     collect: Callable[[], Awaitable[Collected]] | None = None
@@ -116,30 +133,8 @@ class Payment(msgspec.Struct, frozen=True):
     source: str = ""
     #: Whether the answer may carry a balance token. One would outlast a key that is revoked.
     gives_token: bool = True
-
-
-class Cost(NamedTuple):
-    """What a call has used, as `{"input_tokens": 12}`, and what that comes to."""
-
-    usd: Fraction
-    usage: Mapping[str, int]
-    estimated: bool = False
-
-
-class Usage(Protocol):
-    """Meters one call. `ceiling` is the most that it can cost, in USD.
-
-    If it has a `client_left()`, that is called before the last `cost` of a call that its client
-    ended.
-    """
-
-    ceiling: Fraction
-
-    def read(self, response: Response) -> Callable[[bytes], bytes] | None:
-        """The app has answered well. The function maps each chunk, and gets b"" at the end."""
-
-    def cost(self) -> Cost:
-        """So far. It is asked each second while the answer streams, and at the end."""
+    #: Names the API key that paid, in the entry.
+    key: str = ""
 
 
 class Unsettled(NamedTuple):

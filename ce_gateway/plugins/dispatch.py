@@ -6,7 +6,7 @@ for an answer.
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Container, Coroutine, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -50,7 +50,8 @@ class Implementation:
     def start(self, values: tuple[Any, ...]) -> Any:
         """Call the function. If the result is awaitable, pass it to `finish`."""
         self.calls.value += 1
-        began = perf_counter()
+        weight = 1 if self._flow_at is None else getattr(values[self._flow_at], "timing", 1)
+        began = weight and perf_counter()
         try:
             return self.function(*values)
         except (Refusal, ConfigError):
@@ -58,7 +59,8 @@ class Implementation:
         except (Exception, SystemExit) as error:
             raise self.failure(error) from error
         finally:
-            self._took(perf_counter() - began, values)
+            if weight:
+                self._took(perf_counter() - began, values, weight)
 
     async def finish(
         self, pending: Awaitable[Any], values: tuple[Any, ...], limit: float | None = TIMEOUT
@@ -79,8 +81,8 @@ class Implementation:
         counters = {"calls": self.calls, "seconds": self.seconds, "errors": self._errors}
         return {name: counter.value for name, counter in counters.items()}
 
-    def _took(self, seconds: float, values: tuple[Any, ...]) -> None:
-        self.seconds.value += seconds
+    def _took(self, seconds: float, values: tuple[Any, ...], weight: int = 1) -> None:
+        self.seconds.value += seconds * weight
         if self._flow_at is not None and (flow := values[self._flow_at]) is not None:
             spent = flow.plugin_seconds
             spent[self.plugin] = spent.get(self.plugin, 0.0) + seconds
@@ -107,11 +109,16 @@ class Hook:
         self._argnames = argnames
         self._observers = observers
 
-    async def first(self, **arguments: object) -> Any:
+    def first(self, **arguments: object) -> Coroutine[Any, Any, Any]:
         """The first result that is not None."""
-        values = self._in_order(arguments)
-        for implementation in self.implementations:
-            if (result := await implementation.call(*values)) is not None:
+        return self.ask(*self._in_order(arguments))
+
+    async def ask(self, *values: object) -> Any:
+        """Like `first`, given all of the hook's arguments in their order."""
+        for each in self.implementations:
+            if (result := each.start(values)) is not None and hasattr(result, "__await__"):
+                result = await each.finish(result, values)
+            if result is not None:
                 return result
         return None
 
@@ -130,19 +137,7 @@ class Hook:
         for each in later or self.implementations:
             if (self._until_answered and flow.response) or (message and message.dropped):
                 break
-            # `start`, written out: calling it would add 2% to a request, and more to an event.
-            each.calls.value += 1
-            began = perf_counter()
-            try:
-                result = each.function(flow) if message is None else each.function(flow, message)
-            except (Refusal, ConfigError):
-                raise
-            except (Exception, SystemExit) as error:
-                raise each.failure(error) from error
-            finally:
-                each.seconds.value += (seconds := perf_counter() - began)
-                spent = flow.plugin_seconds
-                spent[each.plugin] = spent.get(each.plugin, 0.0) + seconds
+            result = each.start((flow,) if message is None else (flow, message))
             if result is not None and hasattr(result, "__await__"):
                 return self._edit_later(each, result, flow, message)
         return None

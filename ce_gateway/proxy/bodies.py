@@ -2,11 +2,15 @@
 
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, TypeVar
 
 from ce_gateway.errors import Refusal
+from ce_gateway.flow import Flow
 from ce_gateway.proxy.sides import UpstreamFailed
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 async def chunks(read: Callable[[], Awaitable[bytes]]) -> AsyncIterator[bytes]:
@@ -25,8 +29,21 @@ async def mapped(
 
 
 def apply(function: Callable[[bytes], bytes], chunk: bytes) -> bytes:
+    if type(result := tell(function, chunk)) is bytes:
+        return result
+    return tell(b"".join, [result])
+
+
+def show(observer: Callable[[bytes], object], body: bytes) -> None:
+    """A whole body, for a function that expects chunks and then no bytes."""
+    for chunk in (body, b"") if body else (b"",):
+        tell(observer, chunk)
+
+
+def tell(function: Callable[[Any], T], value: object) -> T:
+    """Call a plugin's function. Its failure cuts the flow."""
     try:
-        return b"" + function(chunk)
+        return function(value)
     except Refusal:
         raise
     except Exception as error:
@@ -34,10 +51,11 @@ def apply(function: Callable[[bytes], bytes], chunk: bytes) -> bytes:
         raise Refusal(500, "a gateway plugin failed", reason="plugin_error") from error
 
 
-async def collected(body: AsyncIterator[bytes], limit: int) -> bytes:
+async def collected(body: AsyncIterator[bytes], limit: int, flow: Flow) -> bytes:
     whole = bytearray()
     async for chunk in body:
         whole += chunk
+        flow.keep(len(chunk))
         if len(whole) > limit:
             raise UpstreamFailed("too_large", "the app's answer exceeds proxy.max_buffered_body")
     return bytes(whole)

@@ -40,7 +40,7 @@ class Cors:
                 headers.add("Vary", "Origin")
             expose(headers, *headers)
 
-        client.stamps += (allow,)
+        client.header_edits += (allow,)
         if not is_preflight(client):
             return None
         permission = {

@@ -1,132 +1,84 @@
 """One request on its way to an upstream, and the answer on its way back."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Hashable
 from time import perf_counter
-from typing import Protocol
+from typing import Any
 
-from aiohttp import web
-from aiohttp.hdrs import CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, HOST
+from aiohttp.hdrs import CONTENT_LENGTH, CONTENT_TYPE, HOST
 from multidict import CIMultiDict
 
-from ce_gateway.addresses.paths import strip_prefix
 from ce_gateway.addresses.target import Target
 from ce_gateway.errors import Refusal
-from ce_gateway.flow import Flow, Kind, Request, Response
-from ce_gateway.metrics import Series
-from ce_gateway.proxy import bodies, relays, sse, tunnel
+from ce_gateway.flow import Flow, Response, WebSocketMessage
+from ce_gateway.proxy import bodies, relays, sse
 from ce_gateway.proxy.headers import Names, Origin, keep_end_to_end, serialize
-from ce_gateway.proxy.relays import Gate, Tap, Toll
+from ce_gateway.proxy.relays import Tap, WaitForFunds, Watcher
 from ce_gateway.proxy.rewriting import Rewriting
 from ce_gateway.proxy.shared import HeaderRules, Proxy
-from ce_gateway.proxy.sides import NO_BODY, UNCOUNTED, AppSide, ClientSide, UpstreamFailed, Wish
-from ce_gateway.proxy.upload import Upload, in_one_piece
+from ce_gateway.proxy.sides import (
+    NO_BODY,
+    STALL_SECONDS,
+    AppSide,
+    ClientSide,
+    Upgrade,
+    UpstreamFailed,
+)
+from ce_gateway.proxy.upload import ONE_WRITE, Upload, in_pieces
+from ce_gateway.proxy.websocket import tunnel
+from ce_gateway.routing.incoming import gather_body, too_large
+from ce_gateway.runtime.buffers import NEGLIGIBLE, buffers_full
 from ce_gateway.runtime.ids import ID_PREFIX
 
-PROBE_SECONDS = 1
+#: The most that can lie in the kernel's buffers between an app and us.
+IN_TRANSIT = 40 << 20
 _SAFE_TO_REPEAT = frozenset({"GET", "HEAD", "OPTIONS"})
 _OF_A_HINT = frozenset({"link", "content-security-policy"})
 _OF_A_HANDSHAKE = Names(["sec-websocket-"])
 
 
-class Traffic(Protocol):
-    """The series that count one protocol's bytes."""
+class Exchange(Flow, kw_only=True):
+    """A flow on the data path: what hooks see, and the two sides that carry it."""
 
-    inward: Series
-    outward: Series
-
-
-class _Uncounted:
-    inward = outward = UNCOUNTED
-
-
-_UNCOUNTED = dict.fromkeys(("http", "sse", "websocket"), _Uncounted())
-
-
-class Exchange:
-    """A flow for `path`, which is what remains of the request's target after `prefix`."""
-
-    __slots__ = (
-        "_app",
-        "_arrived",
-        "_closed",
-        "_delivered",
-        "_proxy",
-        "_rules",
-        "_upload",
-        "asked_at",
-        "awaited",
-        "began",
-        "client",
-        "flow",
-        "headers_at",
-        "interruption",
-        "leads_away",
-        "operation",
-        "origin",
-        "protocol",
-        "responded",
-        "traffic",
-        "unusual",
-        "uploaded",
-        "wish",
-    )
-    #: The route's name, and the start by `perf_counter`. They are set as serving begins.
-    operation: str
-    began: float
-    #: Whether a drain waits for it.
-    awaited: bool
-
-    def __init__(
-        self,
-        proxy: Proxy,
-        rules: HeaderRules,
-        client: ClientSide,
-        kind: Kind,
-        prefix: str,
-        path: str,
-    ) -> None:
-        headers = client.headers.copy()
-        if headers.get(CONNECTION) == "keep-alive":
-            headers.popone(CONNECTION)  # Most clients send it, and it asks for nothing.
-        #: Whether the request may have a header that the proxy acts on, such as Expect.
-        self.unusual = not rules.ignored.harmless.issuperset(headers)
-        if self.unusual:
-            keep_end_to_end(headers, rules.ignored)
-        origin = client.peer.origin
-        if origin is None or origin.host != headers.get(HOST):
-            origin = proxy.origin_of(client)
-            # A proxy in front of us that passes a base path on reports the one that we stripped.
-            if origin.prefix and strip_prefix(prefix, origin.prefix) is None:
-                prefix = origin.prefix + prefix
-        self._proxy = proxy
-        self._rules = rules
-        self.client = client
-        self.origin: Origin = origin
-        request = Request(client.method, path, headers)
-        self.flow = Flow(
-            kind, request, origin.client_ip, prefix, proxy.dispatcher.pinned, client.serial
-        )
-        self.wish: Wish = ""
-        self.protocol = "http"
-        self.traffic: Mapping[str, Traffic] = _UNCOUNTED
-        #: Whether the `response` hook has fired.
-        self.responded = False
-        #: Whether the answer's Location is outside the app.
-        self.leads_away = False
-        self.headers_at = 0.0
-        self.interruption: Exception | None = None
-        self._closed = self._delivered = False
-        self._app: AppSide | None = None
-        self._upload: Upload | None = None
-        self._arrived: bytes | None = None
-        #: Bytes of body that went to upstreams which have been released.
-        self.uploaded = 0
-
-    @property
-    def request(self) -> web.BaseRequest:
-        """The request as the client sent it."""
-        return self.client.request()
+    client: ClientSide
+    origin: Origin
+    proxy: Proxy
+    rules: HeaderRules
+    #: Whether the request may have a header that the proxy acts on, such as Expect.
+    has_special_headers: bool
+    upgrade: Upgrade = ""
+    protocol: str = "http"
+    #: The route's `Operation`, and whether a drain waits for this flow.
+    operation: Any = None
+    awaited: bool = True
+    #: By `perf_counter`: its start, the last request to an upstream, and that one's head.
+    began: float = 0.0
+    asked_at: float = 0.0
+    headers_at: float = 0.0
+    #: The `Tally` that counts it beside its route, and how it is to be counted there.
+    tally: Any = None
+    result: Hashable = None
+    #: Whether the body is to be buffered, and the rest of it is still to be read.
+    is_partly_read: bool = False
+    #: Whether the `response` hook has fired.
+    responded: bool = False
+    #: Whether the answer's Location is outside the app.
+    leads_away: bool = False
+    interruption: Exception | None = None
+    #: A meter's view of the body that goes to the app, and of WebSocket messages.
+    on_upload: Callable[[bytes], object] | None = None
+    on_message: Callable[[WebSocketMessage], object] | None = None
+    _app: AppSide | None = None
+    _upload: Upload | None = None
+    #: What has been read of the client's body, unless a plugin has it as `request.content`.
+    _body: bytes | None = None
+    #: Bytes of body that went to upstreams which have been released.
+    _uploaded: int = 0
+    #: Bytes in memory: all of them, and those that go once the request is sent.
+    _kept: int = 0
+    _kept_until_sent: int = 0
+    _delivered: bool = False
+    _closed: bool = False
 
     @property
     def delivered(self) -> bool:
@@ -134,27 +86,30 @@ class Exchange:
         return self._delivered or (self._app is not None and not self._app.unsent)
 
     @property
-    def received_whole(self) -> bool:
-        """Whether the upstream has been given all of the request."""
-        return self.delivered and (self._upload is None or self._upload.done)
+    def is_uploading(self) -> bool:
+        return self._upload is not None and not self._upload.done
 
     @property
-    def uploading(self) -> int:
-        """Bytes of body that are not in `uploaded` yet."""
-        return 0 if self._app is None else self._app.carried
+    def uploaded(self) -> int:
+        return self._uploaded + (0 if self._app is None else self._app.carried)
 
     @property
     def trailers(self) -> CIMultiDict[str] | None:
         return self._app.trailers if self._app is not None and self._app.status else None
 
-    async def can_reach(self, target: Target) -> bool:
-        """Connect, and send nothing."""
-        try:
-            async with asyncio.timeout(PROBE_SECONDS):
-                (await self._proxy.apps.connect(target)).release(sent_all=False)
-        except (UpstreamFailed, TimeoutError):
-            return False
-        return True
+    @property
+    def client_has_stalled(self) -> bool:
+        """Whether the app has been left waiting, for more of the request or for room to answer."""
+        app = self._app
+        is_awaited = app is not None and self.is_uploading and not app.stalled_within(0)
+        if app is not None and is_awaited and perf_counter() - app.heard_at >= STALL_SECONDS:
+            return True
+        return self.client.stalled_within(IN_TRANSIT)
+
+    def keep(self, size: int) -> None:
+        was_counted, self._kept = self._kept > NEGLIGIBLE, self._kept + size
+        if (was_counted or self._kept > NEGLIGIBLE) and not self._closed:
+            self.client.buffers.count(self._evict, self._kept)
 
     def interrupt(self, cause: Exception) -> None:
         """Stop from outside. The client gets `cause` if nothing has been sent yet."""
@@ -164,9 +119,36 @@ class Exchange:
 
     def answer(self, response: Response) -> None:
         """Answer without an upstream."""
-        self.flow.response = response
+        self.response = response
         body = response.content or b""
         self.client.whole(response, body, len(body))
+
+    async def buffer(self, at_most: int | None = None) -> None:
+        """Read the body into `request.content`. Past `at_most`, the rest waits for another call."""
+        request, client, settings = self.request, self.client, self.proxy.settings
+        limit = request.limit or settings.max_buffered_body
+        at_most = min(limit, at_most or limit)
+        start, self._body = self._body or b"", None
+        if (body := client.arrived()) is not None:
+            body = start + body
+        elif (length := client.length or 0) > limit:
+            raise too_large(413, limit)
+        elif length > at_most:
+            self.is_partly_read = True
+            return
+        else:
+            seconds = settings.buffered_body_timeout
+            body = await gather_body(client, client.read, at_most, seconds, start)
+        if len(body) > limit:
+            raise too_large(413, limit)
+        self._keep_until_sent(len(body))
+        self.is_partly_read = len(body) > at_most
+        if self.is_partly_read:
+            self._body = body
+            return
+        request.content = body
+        if self.hooks.request.implementations and (pending := self.hooks.request.edit(self)):
+            await pending
 
     async def ask(
         self,
@@ -180,112 +162,97 @@ class Exchange:
         """
         if self._app is not None:
             self._release()
-        proxy, flow, wish = self._proxy, self.flow, self.wish
-        request = flow.request
-        if wish == "websocket":
-            self.protocol = wish
-            if flow.hooks.websocket_message.implementations:
-                request.headers.popall("Sec-WebSocket-Extensions", None)
-        self.asked_at = began = perf_counter()
+        if self.is_partly_read:
+            await self.buffer()
+        proxy, request, upgrade = self.proxy, self.request, self.upgrade
+        self.asked_at = now = perf_counter()
         whole = self._whole_body() if body is None else None
-        if whole and self.client.trailers:
-            body = in_one_piece(whole), None
-            whole = None
-        # A copy, so that hooks still see what the client sent, and never an upstream's secrets.
-        headers = request.headers.copy()
-        headers.popall(HOST, None)
-        stated = headers.popall(CONTENT_LENGTH, None)
-        if whole is None:
-            upload = Upload(flow, self.client, self._rules, body)
+        upload, length = None, None
+        if whole is None or len(whole) > ONE_WRITE or (whole and self.client.trailers):
+            upload, whole = self._new_upload(whole, body), None
             length = upload.length
             extra += upload.announcement()
+        elif whole or self.client.has_body or CONTENT_LENGTH in request.headers:
+            length = len(whole)
         else:
-            length = len(whole) if whole or stated or self.client.has_body else NO_BODY
-        if self.unusual:
-            Rewriting(self.origin, flow.prefix, target).inward(
-                headers, self._rules.excluded_cookies
-            )
-        if target.headers:
-            # The operator's own: a name that is withheld from clients still carries them.
-            for name, _ in target.headers:
-                headers.popall(name, None)
-            extra += serialize(CIMultiDict(target.headers), self._rules.framing)
-        if flow.prefix:
-            extra = f"X-Forwarded-Prefix: {flow.prefix}\r\n{extra}"
-        fields = (
-            f"{serialize(headers, self._rules.withheld)}{self.origin.lines}{extra}"
-            f"X-Request-Id: {ID_PREFIX}{flow.serial}\r\n"
-        )
-        path = target.path + (target.with_query(request.path) if target.query else request.path)
-        if request.path == "*":
-            path = "*"
+            length = NO_BODY
+        fields = self._fields(target, extra)
+        path = request.path
+        if (target.path or target.query) and path != "*":
+            path = target.path + (target.with_query(path) if target.query else path)
         host = self.origin.host if target.preserve_host else target.authority
-        apps = proxy.apps
-        if wish == "grpc" or (target.http2 and wish != "websocket"):
-            apps = proxy.http2_apps
-        pooled = apps.reuse(target, began)
+        is_http2 = upgrade == "grpc" or (target.http2 and upgrade != "websocket")
+        apps = proxy.http2_apps if is_http2 else proxy.apps
+        pooled = apps.reuse(target, now)
         while True:
             self._app = app = pooled or await apps.connect(target)
-            app.counted = self.traffic[self.protocol].inward
-            app.begin(request.method, path, host, fields, wish, length, whole)
-            if whole is None:
-                self._upload = upload
-                upload.start(app, proxy.patience + target.patience)
+            app.begin(request.method, path, host, fields, upgrade, length, whole)
+            if upload is None:
+                app.deadline = now + proxy.header_timeout + target.extra_timeout
             else:
-                app.deadline = began + proxy.patience + target.patience
+                self._upload = upload
+                upload.start(app, proxy.header_timeout + target.extra_timeout)
             while not app.status and app.failure is None:
                 await app.changed()
                 if app.hints:
                     self._pass_hints(app)
-            if app.status or app.failure is None:
-                break
-            if pooled is None or whole is None or not self._may_repeat(app):
-                raise app.failure
+            if app.status or pooled is None or upload is not None or not self._may_repeat(app):
+                return self._response(app, target)
             self._release()
             pooled = None
-        self.headers_at = perf_counter()
-        if app.status == 101 and wish != "websocket":
-            raise UpstreamFailed("malformed", "the app switched protocols unasked")
-        if not self._rules.forged.harmless.issuperset(app.headers):
-            keep_end_to_end(app.headers, self._rules.forged)
-            self._make_public(app.headers, target)
-        return Response(app.status, app.headers)
+
+    async def answer_within(self, seconds: float, target: Target) -> Response | None:
+        """After `ask` was cancelled: the head of its answer, if that comes in time."""
+        app = self._app
+        if app is None or app.unsent:
+            return None
+        late = UpstreamFailed("timeout", "the app did not answer")
+        timer = asyncio.get_running_loop().call_later(seconds, app.fail, late)
+        try:
+            while not app.status and app.failure is None:
+                await app.changed()
+        finally:
+            timer.cancel()
+        return self._response(app, target) if app.status else None
 
     async def read(self, limit: int) -> bytes:
         """The body of the answer from `ask`, for a caller that will not relay it."""
         assert self._app is not None
-        return await bodies.collected(bodies.chunks(self._app.read), limit)
+        return await bodies.collected(bodies.chunks(self._app.read), limit, self)
 
-    async def relay(self, response: Response, toll: Toll | None = None) -> None:
+    async def relay(self, response: Response, watcher: Watcher | None = None) -> None:
         """Pass the answer on."""
-        flow, client, app = self.flow, self.client, self._app
+        client, app, hooks = self.client, self._app, self.hooks
         assert app is not None
-        hooks, status = flow.hooks, app.status
+        status = app.status
+        if self._kept_until_sent > NEGLIGIBLE:
+            self._let_go_of_body()
         if status != 101:
             is_sse = response.headers.get(CONTENT_TYPE, "")[:17].lower() == "text/event-stream"
             self.protocol = "sse" if is_sse else "http"
-        flow.response = response
-        if pending := hooks.responseheaders.edit(flow):
+        self.response = response
+        if pending := hooks.responseheaders.edit(self):
             await pending
-        gate = tap = None
-        if toll is not None:
-            gate, tap = toll.gate, toll.tap
-            if pending := toll.before_answer(flow.response):
+        wait = tap = None
+        if watcher is not None:
+            if pending := watcher.before_answer(self.response):
                 await pending
-        if flow.response is not response or response.content is not None:
-            return self.answer(flow.response)
+            wait, tap = watcher.wait_for_funds, watcher.tap
+        if self.response is not response or response.content is not None:
+            return self.answer(self.response)
         if response.status_code != status and self._overruled(response, status):
             return self.answer(response)
-        client.counted = self.traffic[self.protocol].outward
         if status == 101:
-            await self._tunnel(response, app, gate)
+            await self._tunnel(response, app, wait)
         elif client.method == "HEAD" or response.status_code in (204, 304):
             client.whole(response, b"", app.length)
-        elif response.stream is not True or (
-            self.protocol == "sse" and hooks.sse_event.implementations
+        elif (
+            response.stream is not True
+            or (self.protocol == "sse" and hooks.sse_event.implementations)
+            or (wait is not None and tap is not None)
         ):
-            await self._through_plugins(response, app, gate, tap)
-        elif app.complete and (gate is None or not app.parts) and not app.trailers:
+            await self._through_plugins(response, app, wait, tap)
+        elif app.complete and (wait is None or not app.parts) and not app.trailers:
             body = b"".join(app.take())
             if tap is not None:
                 body = (body and bodies.apply(tap, body)) + bodies.apply(tap, b"")
@@ -293,7 +260,7 @@ class Exchange:
         elif tap is not None:
             await relays.watched(client, response, app, tap, None)
         else:
-            await relays.stream(client, response, app, gate)
+            await relays.stream(client, response, app, wait)
 
     def start_over(self) -> None:
         """Drop the attempt so far, so that `delivered` tells of the next one alone."""
@@ -302,9 +269,88 @@ class Exchange:
         self._delivered = False
 
     def close(self) -> None:
+        """After this, a request that has not gone never will, and nothing can `interrupt`."""
+        if self._kept > NEGLIGIBLE:
+            self.keep(-self._kept)
         self._closed = True
+        self._body = self.on_upload = self.on_message = None
         if self._app is not None:
             self._release()
+
+    def _whole_body(self) -> bytes | None:
+        """The request body if all of it is here, so that it can go in one write."""
+        request, client = self.request, self.client
+        if (body := request.content) is None and (body := self._body) is None:
+            if not client.has_body:
+                body = bodies.apply(request.stream, b"") if callable(request.stream) else b""
+            elif request.stream is not True or (body := client.arrived()) is None:
+                return None
+            self._body = body
+            if self.hooks.request.implementations:
+                self.hooks.request.notify(self)
+        if len(body) > NEGLIGIBLE:
+            self._keep_until_sent(len(body))
+        if self.on_upload is not None:
+            bodies.show(self.on_upload, body)
+        return body
+
+    def _new_upload(
+        self, whole: bytes | None, given: tuple[AsyncIterator[bytes], int | None] | None
+    ) -> Upload:
+        if whole is not None:
+            given = in_pieces(whole, self._sent), None if self.client.trailers else len(whole)
+        observer = None if given else self.on_upload
+        return Upload(self, self.client, self.rules, given, observer, self.interrupt)
+
+    def _keep_until_sent(self, size: int) -> None:
+        size, self._kept_until_sent = size - self._kept_until_sent, size
+        self.keep(size)
+
+    def _sent(self) -> None:
+        """The app has all of a large body. An unbuffered one stays, for a caller that asks anew."""
+        if self.request.content is not None:
+            self._let_go_of_body()
+
+    def _let_go_of_body(self) -> None:
+        """It stays only if a plugin may still want to read it."""
+        if self.request.content is None or not self.request.retained:
+            self.request.content = self._body = None
+            self._keep_until_sent(0)
+
+    def _fields(self, target: Target, extra: str) -> str:
+        # A copy, so that hooks still see what the client sent, and never an upstream's secrets.
+        headers, rules = self.request.headers.copy(), self.rules
+        headers.popall(HOST, None)
+        headers.popall(CONTENT_LENGTH, None)
+        if self.has_special_headers:
+            Rewriting(self.origin, self.prefix, target).inward(headers, rules.excluded_cookies)
+            if self.upgrade == "websocket":
+                self.protocol = "websocket"
+                if self.on_message is not None or self.hooks.websocket_message.implementations:
+                    headers.popall("Sec-WebSocket-Extensions", None)
+        if target.headers:
+            # The operator's own: a name that is withheld from clients still carries them.
+            for name, _ in target.headers:
+                headers.popall(name, None)
+            extra += serialize(CIMultiDict(target.headers), rules.framing)
+        if self.prefix:
+            extra = f"X-Forwarded-Prefix: {self.prefix}\r\n{extra}"
+        return (
+            f"{serialize(headers, rules.withheld)}{self.origin.lines}{extra}"
+            f"X-Request-Id: {ID_PREFIX}{self.serial}\r\n"
+        )
+
+    def _response(self, app: AppSide, target: Target) -> Response:
+        if not app.status:
+            assert app.failure is not None
+            raise app.failure
+        self.headers_at = perf_counter()
+        if app.status == 101 and self.upgrade != "websocket":
+            raise UpstreamFailed("malformed", "the app switched protocols unasked")
+        if not self.rules.forged.harmless.issuperset(app.headers):
+            keep_end_to_end(app.headers, self.rules.forged)
+            self._make_public(app.headers, target)
+        return Response(app.status, app.headers)
 
     def _pass_hints(self, app: AppSide) -> None:
         """No hook sees a 103, so it carries only what a browser acts on."""
@@ -312,15 +358,14 @@ class Exchange:
         for hint in hints:
             kept = CIMultiDict((n, v) for n, v in hint.items() if n.lower() in _OF_A_HINT)
             if kept:
-                self.client.hint(serialize(kept, self._rules.forged))
+                self.client.hint(serialize(kept, self.rules.forged))
 
     def _make_public(self, headers: CIMultiDict[str], target: Target) -> None:
-        flow = self.flow
-        asked = flow.request.path.partition("?")[0]
+        asked = self.request.path.partition("?")[0]
         is_bare = asked in ("", "/") and not self.client.target.partition("?")[0].endswith("/")
-        rewriting = Rewriting(self.origin, flow.prefix, target)
+        rewriting = Rewriting(self.origin, self.prefix, target)
         if (location := headers.get("Location")) is not None:
-            self.leads_away = rewriting.leads_away(location, asked, self._proxy.host_names)
+            self.leads_away = rewriting.leads_away(location, asked, self.proxy.host_names)
         rewriting.outward(headers, asked, is_bare)
 
     def _overruled(self, response: Response, status: int) -> bool:
@@ -332,33 +377,27 @@ class Exchange:
         return status == 101
 
     async def _through_plugins(
-        self, response: Response, app: AppSide, gate: Gate | None, tap: Tap | None
+        self, response: Response, app: AppSide, wait: WaitForFunds | None, tap: Tap | None
     ) -> None:
-        flow, limit = self.flow, self._proxy.settings.max_buffered_body
-        if gate is None and relays.takes_events_directly(flow, response):
-            return await relays.watched(self.client, response, app, tap, sse.Events(flow, limit))
-        body = relays.edited(flow, response, app, self.protocol == "sse", limit, tap)
+        limit = self.proxy.settings.max_buffered_body
+        if wait is None and relays.takes_events_directly(self, response):
+            return await relays.watched(self.client, response, app, tap, sse.Events(self, limit))
+        body = relays.edited(self, response, app, self.protocol == "sse", limit, tap)
         if response.stream is not False:
-            return await relays.chunks(self.client, response, body, app, gate)
-        response.content = await bodies.collected(body, limit)
+            return await relays.chunks(self.client, response, body, app, wait)
+        response.content = await bodies.collected(body, limit, self)
         self.responded = True
-        await flow.hooks.response.each(flow=flow)
-        assert flow.response is not None
-        await relays.buffered(self.client, flow.response, app, gate)
+        await self.hooks.response.each(flow=self)
+        assert self.response is not None
+        await relays.buffered(self.client, self.response, app, wait)
 
-    async def _tunnel(self, response: Response, app: AppSide, gate: Gate | None) -> None:
-        client = self.client
+    async def _tunnel(self, response: Response, app: AppSide, wait: WaitForFunds | None) -> None:
+        client, limit = self.client, self.proxy.settings.max_buffered_body
         client.switch(response)
-        if gate is not None:
-            await gate()
+        if wait is not None:
+            await wait()
         try:
-            await tunnel.carry(
-                self.flow,
-                client,
-                app,
-                self._proxy.settings.max_buffered_body,
-                lambda: self.interruption,
-            )
+            await tunnel.carry(self, client, app, limit, self.on_message, lambda: self.interruption)
         except asyncio.CancelledError:
             # Either side may hang up a WebSocket, so the client doing so is no failure.
             client.ended = self.interruption is None
@@ -368,28 +407,16 @@ class Exchange:
     def _may_repeat(self, app: AppSide) -> bool:
         """The app may close a pooled connection just as it is reused."""
         closed = app.failure is not None and app.failure.reason == "upstream_closed"
-        harmless = bool(app.unsent) or self.flow.request.method in _SAFE_TO_REPEAT
+        harmless = bool(app.unsent) or self.request.method in _SAFE_TO_REPEAT
         return closed and harmless and not app.head_bytes
 
-    def _whole_body(self) -> bytes | None:
-        """The request body if all of it is here, so that it can go in one write."""
-        flow, client = self.flow, self.client
-        if flow.request.content is not None:
-            return flow.request.content
-        if self._arrived is None:
-            if not client.has_body:
-                stream = flow.request.stream
-                self._arrived = bodies.apply(stream, b"") if callable(stream) else b""
-            elif flow.request.stream is True:
-                self._arrived = client.arrived()
-            if self._arrived is not None and flow.hooks.request.implementations:
-                flow.hooks.request.notify(flow)
-        return self._arrived
+    def _evict(self) -> None:
+        self.interrupt(buffers_full())
 
     def _release(self) -> None:
         app, self._app = self._app, None
         assert app is not None
-        self.uploaded += app.carried
+        self._uploaded += app.carried
         if not app.unsent:
             self._delivered = True
         sent_all = True

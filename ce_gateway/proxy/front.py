@@ -3,43 +3,42 @@
 import asyncio
 import re
 from collections.abc import Awaitable, Callable, Iterable
-from functools import partial
 from time import perf_counter
-from typing import Protocol, cast
 
 from aiohttp import web
+from aiohttp.hdrs import CONNECTION, HOST
 
-from ce_gateway.addresses.paths import climbs
+from ce_gateway.addresses.paths import climbs, strip_prefix
 from ce_gateway.addresses.target import TOKEN, Target
 from ce_gateway.errors import REFUSAL, Refusal
-from ce_gateway.flow import Flow, Kind, Request
+from ce_gateway.flow import Kind, Request
 from ce_gateway.proxy import cors
 from ce_gateway.proxy.exchange import Exchange
-from ce_gateway.proxy.records import add_cause, add_headers, record_of
+from ce_gateway.proxy.headers import keep_end_to_end
+from ce_gateway.proxy.records import Recorder
 from ce_gateway.proxy.shared import HeaderRules, Proxy
 from ce_gateway.proxy.sides import SENT, ClientSide, UpstreamFailed
 from ce_gateway.routing import Router
-from ce_gateway.routing.incoming import read_whole
+from ce_gateway.routing.incoming import client_of
 from ce_gateway.routing.router import CLIENT_LEFT, Operation
 from ce_gateway.runtime.scope import undo_with_scope
 
 _PATH = re.compile(r"/[^\x00-\x20\x7f]*")
 #: They take no slot, so they have bounds of their own.
 MAX_PREFLIGHTS, PREFLIGHT_SECONDS = 256, 10
-
-
-class _Serving(Protocol):
-    side: ClientSide
+#: Past the flows that are all timed each second, the hooks of one in so many are.
+TIMED_ONE_IN = 64
 
 
 class Front:
-    def __init__(self, proxy: Proxy, router: Router, ignored: Iterable[str] = ()) -> None:
+    def __init__(
+        self, proxy: Proxy, recorder: Recorder, router: Router, ignored: Iterable[str] = ()
+    ) -> None:
         self._proxy = proxy
+        self._recorder = recorder
         self._rules = HeaderRules(ignored)
         self._router = router
         self._preflights = 0
-        #: Like `open`, given the `ClientSide`.
-        self.begin = partial(Exchange, proxy, self._rules)
 
     def withhold(self, *headers: str) -> None:
         """Keep these request headers from upstreams. Hooks still see them."""
@@ -49,106 +48,119 @@ class Front:
     def exclude_cookies(self, *names: str) -> None:
         self._rules.excluded_cookies |= set(names)
 
-    async def preflight(self, exchange: Exchange, target: Target) -> None:
+    async def preflight(self, flow: Exchange, target: Target) -> None:
         """Let the app decide a preflight, with no body either way."""
         if self._preflights >= MAX_PREFLIGHTS:
             raise Refusal(503, "too many preflights at once; try again", reason="busy")
-        request = exchange.flow.request
+        request = flow.request
         ours, request.content = cors.set_aside(request.headers, self._rules.withheld), b""
         self._preflights += 1
         try:
             async with asyncio.timeout(PREFLIGHT_SECONDS):
-                answer = await exchange.ask(target)
+                answer = await flow.ask(target)
         except TimeoutError:
             raise UpstreamFailed("timeout", "the app did not answer a preflight") from None
         finally:
             self._preflights -= 1
-        exchange.answer(cors.verdict_only(answer, ours))
+        flow.answer(cors.verdict_only(answer, ours))
 
     def distrust(self, *headers: str) -> None:
         """Drop these from upstreams' answers, since clients take them for the gateway's word."""
         self._rules.forged.extend(headers)
 
     def open(self, request: web.BaseRequest, kind: Kind, prefix: str, path: str) -> Exchange:
-        """Begin a flow for `path`, which is what remains of the target after `prefix`."""
-        return self.begin(cast(_Serving, request.protocol).side, kind, prefix, path)
+        """Like `begin`, in one of aiohttp's handlers."""
+        return self.begin(client_of(request), kind, prefix, path)
+
+    def begin(self, client: ClientSide, kind: Kind, prefix: str, path: str) -> Exchange:
+        """Make the flow for `path`, which is what remains of the target after `prefix`."""
+        proxy, rules, headers = self._proxy, self._rules, client.headers.copy()
+        if headers.get(CONNECTION) == "keep-alive":
+            headers.popone(CONNECTION)  # Most clients send it, and it asks for nothing.
+        if has_special_headers := not rules.ignored.harmless.issuperset(headers):
+            keep_end_to_end(headers, rules.ignored)
+        origin = client.peer.origin
+        if origin is None or origin.host != headers.get(HOST):
+            origin = proxy.origin_of(client)
+            # A proxy in front of us that passes a base path on reports the one that we stripped.
+            if origin.prefix and strip_prefix(prefix, origin.prefix) is None:
+                prefix = origin.prefix + prefix
+        return Exchange(
+            kind,
+            Request(client.method, path, headers),
+            origin.client_ip,
+            prefix,
+            proxy.dispatcher.pinned,
+            client.serial,
+            client=client,
+            origin=origin,
+            proxy=proxy,
+            rules=rules,
+            has_special_headers=has_special_headers,
+        )
 
     async def serve(
         self,
-        exchange: Exchange,
+        flow: Exchange,
         operation: Operation,
         action: Callable[[Exchange], Awaitable[None]],
-        *,
         screened: bool = True,
-        awaited: bool = True,
     ) -> web.StreamResponse:
         """Run the request hooks, then `action` unless one answered; then `response` or `error`.
 
-        A drain waits for `awaited` flows, and refuses new ones. A flow that is not `screened` has
-        met the request hooks on another replica.
+        A flow that is not `screened` has met the request hooks on another replica.
         """
-        proxy, flow, client = self._proxy, exchange.flow, exchange.client
-        request, hooks = flow.request, flow.hooks
+        proxy, request, hooks, recent = self._proxy, flow.request, flow.hooks, self._proxy.recent
         method, path = request.method, request.path
-        exchange.operation, exchange.began = operation.name, perf_counter()
-        recent = proxy.recent
-        exchange.awaited, recent.open[flow.serial] = awaited, exchange
-        operation.in_flight.value += 1
+        flow.operation, flow.began = operation, perf_counter()
+        if recent.count >= recent.timed_until:
+            flow.timing = 0 if flow.serial % TIMED_ONE_IN else TIMED_ONE_IN
+        recent.open[flow.serial] = flow
         try:
-            if exchange.unusual:
-                exchange.wish = client.wish()
-                # A preflight has no credentials to show to the hooks, and this one reaches no app.
-                if "Origin" in client.headers and (allowed := proxy.cors.screen(client)):
-                    exchange.answer(allowed)
-                    return SENT
+            if flow.has_special_headers and self._answered_preflight(flow):
+                return SENT
             if len(recent.open) > proxy.surely_fits or proxy.draining:
-                self._admit(flow, awaited)
+                self._admit(flow)
             if screened and (pending := hooks.requestheaders.edit(flow)):
                 await pending
-            if request.stream is not True:
-                if flow.kind == "trickle":
-                    request.stream = True  # Segments go to readers as they are.
-                elif request.stream is False and flow.response is None:
-                    await self._buffer(exchange)
+            if request.stream is not True and flow.kind == "trickle":
+                request.stream = True  # Segments go to readers as they are.
+            elif request.stream is False and flow.response is None:
+                # A `request` hook may change what is asked for, so it runs before the price is set.
+                is_wanted_now = flow.payer or hooks.request.implementations
+                await flow.buffer(None if is_wanted_now else request.unpaid_limit)
             if flow.response is not None:
-                if flow.response.status_code >= 400:
-                    self._router.count_refusal("plugin")
-                    flow.response.headers.setdefault(REFUSAL, "plugin")
-                exchange.answer(flow.response)
-                return SENT
+                return self._answer_for_plugin(flow)
             if request.method is not method or request.path is not path:
                 _check_target(request)
-            await action(exchange)
+            await action(flow)
             return SENT
         except asyncio.CancelledError:
             task = asyncio.current_task()
-            if exchange.interruption is None or task is None or task.uncancel():
-                if not client.ended:
-                    self._failed(exchange, ConnectionResetError())
+            if flow.interruption is None or task is None or task.uncancel():
+                if not flow.client.ended:
+                    self._failed(flow, ConnectionResetError())
                 raise
-            return self._failed(exchange, exchange.interruption)
+            return self._failed(flow, flow.interruption)
         except Exception as error:
-            return self._failed(exchange, error)
+            return self._failed(flow, error)
         finally:
-            exchange.close()
-            operation.in_flight.value -= 1
-            status = client.status or (flow.error.status if flow.error else 500)
-            ended = perf_counter()
-            operation.record(method, status, ended - exchange.began, flow)
+            flow.close()
             del recent.open[flow.serial]
-            record = record_of(exchange, status, ended, number := recent.count + 1)
-            if status < 400 and recent.details <= 0 and flow.error is None:
-                recent.count = number
-                recent.ended.append(record)
-            else:
-                add_cause(record, exchange)
-                if recent.add(record):
-                    add_headers(record, exchange)
+            self._recorder.add(flow, method)
             hook = hooks.response if flow.error is None else hooks.error
-            if hook.implementations and not exchange.responded:
+            if hook.implementations and not flow.responded:
                 hook.notify(flow)
 
-    def _admit(self, flow: Flow, awaited: bool) -> None:
+    def _answered_preflight(self, flow: Exchange) -> bool:
+        """One that `[cors]` allows has no credentials to show to the hooks, and reaches no app."""
+        flow.upgrade = flow.client.upgrade()
+        allowed = self._proxy.cors.screen(flow.client) if "Origin" in flow.client.headers else None
+        if allowed is not None:
+            flow.answer(allowed)
+        return allowed is not None
+
+    def _admit(self, flow: Exchange) -> None:
         proxy = self._proxy
         if (
             proxy.streams > proxy.settings.max_streams
@@ -156,30 +168,33 @@ class Front:
         ):
             self._router.rejections.labels("streams").value += 1
             raise Refusal(503, "too many open streams; try again", reason="too_many_streams")
-        if proxy.draining and awaited and flow.kind != "trickle":
-            raise Refusal(503, "the gateway is shutting down", reason="draining")
+        if proxy.draining and flow.awaited and flow.kind != "trickle":
+            if flow.session is None:
+                raise Refusal(503, "the gateway is shutting down", reason="draining")
+            # A session's clock runs for as long as the gateway does, so it is served that long.
+            flow.awaited = False
 
-    async def _buffer(self, exchange: Exchange) -> None:
-        flow, settings = exchange.flow, self._proxy.settings
-        limit, seconds = (
-            flow.request.limit or settings.max_buffered_body,
-            settings.buffered_body_timeout,
-        )
-        flow.request.content = await read_whole(exchange.request, limit, seconds, 413)
-        if pending := flow.hooks.request.edit(flow):
-            await pending
+    def _answer_for_plugin(self, flow: Exchange) -> web.StreamResponse:
+        assert flow.response is not None
+        if flow.response.status_code >= 400:
+            self._router.count_refusal("plugin")
+            flow.response.headers.setdefault(REFUSAL, "plugin")
+        flow.answer(flow.response)
+        return SENT
 
-    def _failed(self, exchange: Exchange, error: Exception) -> web.StreamResponse:
+    def _failed(self, flow: Exchange, error: Exception) -> web.StreamResponse:
         if isinstance(error, ConnectionError):
             refusal = Refusal(CLIENT_LEFT, "the client left", reason="client_left")
         else:
             refusal = self._router.translate(error)
-        exchange.flow.error = refusal
-        if exchange.client.status or refusal.status == CLIENT_LEFT:
-            exchange.client.break_off(refusal)
+        flow.error = refusal
+        # Tracebacks lead back to the flow, whose bodies would then wait for the garbage collector.
+        error.__traceback__ = error.__context__ = error.__cause__ = None
+        if flow.client.status or refusal.status == CLIENT_LEFT:
+            flow.client.break_off(refusal)
             return SENT
-        response = self._router.refuse(refusal, exchange.flow.error_body)
-        if refusal.status == 402 and "Origin" in exchange.client.headers:
+        response = self._router.refuse(refusal, flow.error_body)
+        if refusal.status == 402 and "Origin" in flow.client.headers:
             cors.open_to_all(response.headers)
         return response
 

@@ -27,6 +27,7 @@ HOP_BY_HOP = frozenset(
 SESSION_TOKEN = "Livepeer-Session-Token"
 REQUEST_ID = "X-Request-Id"
 RELAY = "Ce-Gateway-Relay"
+PAYER = "Gateway-Payer"
 #: Only the gateway or its plugins may set these. A name that ends in "-" or "*" is a prefix.
 RESERVED = (
     "livepeer-session-",
@@ -35,7 +36,8 @@ RESERVED = (
     "x-real-ip",
     "forwarded",
     "expect",
-    RELAY.lower(),
+    RELAY,
+    PAYER,
 )
 _MAX_REMEMBERED = 2000
 _LONGEST_REMEMBERED = 100
@@ -150,6 +152,18 @@ class Origin:
             f"X-Forwarded-For: {chain}\r\nX-Forwarded-Host: {host}\r\n"
             f"X-Forwarded-Proto: {scheme}\r\n"
         )
+
+
+class Peer:
+    """What a connection's requests have in common."""
+
+    __slots__ = ("ip", "origin", "scheme")
+
+    def __init__(self, ip: str, scheme: str) -> None:
+        self.ip = ip
+        self.scheme = scheme
+        #: Kept from one request to the next.
+        self.origin: Origin | None = None
 
 
 def trust_test(grants: tuple[Grant, ...]) -> Callable[[str], bool]:

@@ -11,26 +11,30 @@ from ce_gateway.proxy.sides import AppSide, ClientSide
 from ce_gateway.runtime.logs import current_request
 
 #: Waits until body bytes may pass, and says whether the rest may pass unasked.
-Gate = Callable[[], Awaitable[bool]]
+WaitForFunds = Callable[[], Awaitable[bool]]
 #: Maps each chunk of a body, and gets b"" at its end.
 Tap = Callable[[bytes], bytes]
 
 
-class Toll(Protocol):
-    """What payment asks of an answer. With a `gate`, the body waits but the headers do not."""
+class Watcher(Protocol):
+    """A paid call, as its answer passes. While it waits for funds the headers have gone."""
 
-    gate: Gate | None
     tap: Tap | None
+
+    @property
+    def wait_for_funds(self) -> WaitForFunds | None: ...
 
     def before_answer(self, response: Response) -> Awaitable[None] | None:
         """Plugins have seen the head, and nothing has gone to the client."""
 
 
-async def stream(client: ClientSide, response: Response, app: AppSide, gate: Gate | None) -> None:
+async def stream(
+    client: ClientSide, response: Response, app: AppSide, wait: WaitForFunds | None
+) -> None:
     """From one side straight to the other, with no task between."""
     client.start(response, app.length)
-    while gate is not None and (chunk := await app.read()):
-        gate = None if await gate() else gate
+    while wait is not None and (chunk := await app.read()):
+        wait = None if await wait() else wait
         client.write([chunk])
         await client.drain()
     try:
@@ -109,7 +113,7 @@ async def watched(
         if late is not None:
             late.cancel()
     if failures:
-        raise failures[0]
+        raise failures.pop(0)
     last = b"" if tap is None else bodies.apply(tap, b"")
     if events is not None:
         last = await sse.done(events.feed(last)) + await sse.done(events.end())
@@ -135,23 +139,25 @@ async def chunks(
     response: Response,
     body: AsyncIterator[bytes],
     app: AppSide,
-    gate: Gate | None,
+    wait: WaitForFunds | None,
 ) -> None:
     client.start(response, None)
     async for chunk in body:
-        if gate is not None and await gate():
-            gate = None
+        if wait is not None and await wait():
+            wait = None
         client.write([chunk])
         await client.drain()
     client.end(app.trailers)
 
 
-async def buffered(client: ClientSide, response: Response, app: AppSide, gate: Gate | None) -> None:
+async def buffered(
+    client: ClientSide, response: Response, app: AppSide, wait: WaitForFunds | None
+) -> None:
     content = response.content or b""
-    if gate is None and not app.trailers:
+    if wait is None and not app.trailers:
         return client.whole(response, content, len(content))
     client.start(response, None if app.trailers else len(content))
-    if gate is not None:
-        await gate()
+    if wait is not None:
+        await wait()
     client.write([content])
     client.end(app.trailers)

@@ -1,10 +1,12 @@
 """What every listener's data path shares, and what each has of its own."""
 
+import asyncio
 import math
 import resource
 from collections.abc import Iterable
 
 from ce_gateway.addresses.hosts import is_ours
+from ce_gateway.addresses.target import Target
 from ce_gateway.plugins.dispatch import Dispatcher
 from ce_gateway.proxy import rewriting
 from ce_gateway.proxy.cors import Cors
@@ -16,7 +18,7 @@ from ce_gateway.proxy.headers import (
     forwarded_origin,
     trust_test,
 )
-from ce_gateway.proxy.sides import Apps, ClientSide
+from ce_gateway.proxy.sides import NO_BODY, Apps, ClientSide, UpstreamFailed
 from ce_gateway.routing import blocks
 from ce_gateway.routing.blocks import Blocks
 from ce_gateway.routing.recent import Recent
@@ -56,11 +58,11 @@ class Proxy:
     @property
     def has_work(self) -> bool:
         """Whether any stream is one that a drain waits for."""
-        return any(exchange.awaited for exchange in self.recent.open.values())
+        return any(flow.awaited for flow in self.recent.open.values())
 
     def configure(self, core: CoreSettings) -> None:
         self.settings = settings = core.proxy
-        self.patience = settings.response_header_timeout or math.inf
+        self.header_timeout = settings.response_header_timeout or math.inf
         self.cors.configure(core.cors)
         self.host_names = core.host_names()
         self.trusted = trust_test(settings.trusted_proxies)
@@ -71,11 +73,26 @@ class Proxy:
             raise blocks.refusal()
 
     def _cut_blocked(self) -> None:
-        for exchange in list(self.recent.open.values()):
-            flow = exchange.flow
-            payer = flow.session.payer if flow.session else None
-            if self.blocks.has_payer(payer) or self.blocks.has_address(flow.client_ip):
-                exchange.interrupt(blocks.refusal())
+        for flow in list(self.recent.open.values()):
+            if self.blocks.has_payer(flow.payer) or self.blocks.has_address(flow.client_ip):
+                flow.interrupt(blocks.refusal())
+
+    async def probe(self, target: Target, seconds: float, for_answer: bool = False) -> bool:
+        """Whether an app takes a connection, and with `for_answer` answers a harmless request."""
+        app = None
+        try:
+            async with asyncio.timeout(seconds):
+                app = await (self.http2_apps if target.http2 else self.apps).connect(target)
+                if for_answer:
+                    app.begin("OPTIONS", f"{target.path}/", target.authority, "", "", NO_BODY, b"")
+                while for_answer and not app.status and app.failure is None:
+                    await app.changed()
+        except (UpstreamFailed, TimeoutError):
+            return False
+        finally:
+            if app is not None:
+                app.release(sent_all=False)
+        return not for_answer or bool(app.status)
 
     def origin_of(self, client: ClientSide) -> Origin:
         peer, headers = client.peer, client.headers

@@ -6,6 +6,7 @@ cancelling one is the side's own business.
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from time import monotonic
 from typing import Literal, Protocol
 
 from aiohttp import web
@@ -14,20 +15,22 @@ from multidict import CIMultiDict, CIMultiDictProxy
 from ce_gateway.addresses.target import Target
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Response
-from ce_gateway.metrics import Series
-from ce_gateway.proxy.headers import Origin
+from ce_gateway.proxy.headers import Peer
+from ce_gateway.runtime.buffers import Buffers
 
 #: The length of a request that has no body, and does not say so. None is an unknown length.
 NO_BODY = -1
-UNCOUNTED = Series()
 #: What a route returns if it has answered through its `ClientSide`.
 SENT = web.StreamResponse()
 #: What a client asks of the hop itself.
-Wish = Literal["", "websocket", "trailers", "grpc"]
+Upgrade = Literal["", "websocket", "trailers", "grpc"]
 #: How many 103 answers to one request are passed on.
 MAX_HINTS = 8
+#: A peer that sends or takes nothing for this long has stalled.
+STALL_SECONDS = 0.5
 #: Gets each request of a listener, and returns the answer.
 Route = Callable[["ClientSide"], Awaitable[web.StreamResponse]]
+HeaderEdit = Callable[[CIMultiDict[str]], None]
 
 
 class UpstreamFailed(Refusal):
@@ -40,10 +43,57 @@ class UpstreamFailed(Refusal):
         self.outcome = outcome
 
 
+class Outlet:
+    """The writing end of a side: how much of a body it has taken, and when its peer took none."""
+
+    __slots__ = ("carried", "full_since", "last_stall")
+
+    def __init__(self) -> None:
+        self.carried = 0
+        self.full_since = 0.0
+        #: What it had `carried` when its last stall ended.
+        self.last_stall: int | None = None
+
+    def filled(self) -> None:
+        self.full_since = self.full_since or monotonic()
+
+    def emptied(self) -> None:
+        if self._is_stalled:
+            self.last_stall = self.carried
+        self.full_since = 0.0
+
+    def stalled_within(self, size: int) -> bool:
+        """Whether its peer has stalled at any point of the last `size` bytes."""
+        is_recent = self.last_stall is not None and self.carried - self.last_stall <= size
+        return is_recent or self._is_stalled
+
+    @property
+    def _is_stalled(self) -> bool:
+        return bool(self.full_since) and monotonic() - self.full_since >= STALL_SECONDS
+
+
+class Stall:
+    """A wait for the client, during which it may be dropped if descriptors run short."""
+
+    def __init__(self, side: "ClientSide") -> None:
+        self._side = side
+
+    def __enter__(self) -> None:
+        self._side.stalled_since = monotonic()
+
+    def __exit__(self, *exception: object) -> None:
+        self._side.stalled_since = 0.0
+
+
 class Side(Protocol):
-    #: Both count the body bytes that are written to this side; `carried` for this request alone.
-    counted: Series
+    """An `Outlet`, and a source of bytes that can be paused."""
+
     carried: int
+    full_since: float
+
+    def filled(self) -> None: ...
+    def emptied(self) -> None: ...
+    def stalled_within(self, size: int) -> bool: ...
 
     @property
     def closed(self) -> bool:
@@ -90,7 +140,9 @@ class AppSide(Side, Protocol):
     #: When to give up waiting for the head, by `perf_counter`. Zero is never.
     deadline: float
     #: How far each piece of the request's body puts that off.
-    patience: float
+    timeout: float
+    #: When the last piece came, by `perf_counter`.
+    heard_at: float
     #: How much of an answer's head has come.
     head_bytes: int
     #: The client's side wrote to `socket` itself, and met a reset.
@@ -102,7 +154,7 @@ class AppSide(Side, Protocol):
         path: str,
         host: str,
         fields: str,
-        wish: Wish,
+        upgrade: Upgrade,
         length: int | None,
         body: bytes | None,
     ) -> None:
@@ -142,15 +194,6 @@ class Apps(Protocol):
     async def connect(self, target: Target) -> AppSide: ...
 
 
-class Peer(Protocol):
-    """What a client's requests have in common."""
-
-    ip: str
-    scheme: str
-    #: Kept from one request to the next.
-    origin: Origin | None
-
-
 class ClientSide(Side, Protocol):
     """`status` is 0 until the answer's head has gone."""
 
@@ -161,12 +204,12 @@ class ClientSide(Side, Protocol):
     #: The number in its id.
     serial: int
     #: Each edits the headers of whatever answer it gets, after the plugins.
-    stamps: tuple[Callable[[CIMultiDict[str]], None], ...]
+    header_edits: tuple[HeaderEdit, ...]
     status: int
     ended: bool
-
-    @property
-    def peer(self) -> Peer: ...
+    peer: Peer
+    buffers: Buffers
+    stalled_since: float
 
     @property
     def length(self) -> int | None:
@@ -183,8 +226,13 @@ class ClientSide(Side, Protocol):
     def request(self) -> web.BaseRequest:
         """The request as aiohttp's handlers know it."""
 
-    def wish(self) -> Wish:
+    def upgrade(self) -> Upgrade:
         """Raises `Refusal` for a head that cannot be passed on."""
+
+    def invite(self) -> None:
+        """Answer `Expect: 100-continue`."""
+
+    def stalled(self) -> Stall: ...
 
     def arrived(self) -> bytes | None:
         """The whole body, if it is here already. Ask once."""
@@ -213,3 +261,9 @@ class ClientSide(Side, Protocol):
 
     def cancel(self) -> None:
         """Cancel whatever is serving the request."""
+
+    def close(self) -> None:
+        """Drop the client, after what has been written where that is possible."""
+
+    def abort(self) -> None:
+        """Drop the client and all that is queued for it, as if it had left."""

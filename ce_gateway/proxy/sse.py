@@ -38,6 +38,9 @@ class EventSplitter:
                 events.append(self.rest())
         return events
 
+    def __len__(self) -> int:
+        return len(self._pending)
+
     @property
     def is_idle(self) -> bool:
         return not self._pending and not self._after_cr
@@ -75,7 +78,10 @@ class Events:
                 return chunk
             parsed = _Parsed(chunk, (data, None, None), [], event)
             return _written(parsed) if pending is None else _after(pending, parsed)
-        return _run(self._passed(self._splitter.feed(chunk)))
+        before = len(self._splitter)
+        events = self._splitter.feed(chunk)
+        self._flow.keep(len(self._splitter) - before)
+        return _run(self._passed(events))
 
     def end(self) -> bytes | Awaitable[bytes]:
         return _run(self._passed([self._splitter.rest()]))

@@ -1,7 +1,7 @@
 """A request body that goes to the upstream while the answer may already be coming back."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from multidict import CIMultiDict
 
@@ -17,15 +17,18 @@ from ce_gateway.proxy.sides import AppSide, ClientSide
 _HEADERS_ONLY = Names(
     ["authorization", "cookie", "origin", "content-type", "content-encoding", "livepeer-"]
 )
+#: A body that is all in memory goes in pieces if it is larger than this.
+ONE_WRITE = 256 << 10
 
 
-async def in_one_piece(body: bytes) -> AsyncIterator[bytes]:
-    """For a body that is all here, but has trailers to follow it."""
-    yield body
+async def in_pieces(body: bytes, sent: Callable[[], None]) -> AsyncIterator[bytes]:
+    for start in range(0, len(body), ONE_WRITE):
+        yield body[start : start + ONE_WRITE]
+    sent()
 
 
 class Upload:
-    """`given` replaces the client's body. `length` is None if it is not known."""
+    """`given` replaces the client's body, and `observer` sees each chunk that goes to the app."""
 
     _task: asyncio.Task[None]
 
@@ -35,11 +38,15 @@ class Upload:
         client: ClientSide,
         rules: HeaderRules,
         given: tuple[AsyncIterator[bytes], int | None] | None,
+        observer: Callable[[bytes], object] | None,
+        interrupt: Callable[[Refusal], None],
     ) -> None:
         self._rules = rules
         self._flow = flow
         self._client = client
         self._is_clients = given is None
+        self._observer = observer
+        self._interrupt = interrupt
         self.done = False
         self._body: AsyncIterator[bytes] | None = None
         if given is not None:
@@ -47,11 +54,11 @@ class Upload:
         elif callable(stream := flow.request.stream):
             self._body, self.length = bodies.mapped(bodies.chunks(client.read), stream), None
         else:
-            self.length = client.length
+            self._body, self.length = observer and bodies.chunks(client.read), client.length
 
-    def start(self, app: AppSide, patience: float) -> None:
-        """The app has `patience` seconds from the last bytes of the body to answer."""
-        app.patience = patience
+    def start(self, app: AppSide, timeout: float) -> None:
+        """The app has `timeout` seconds from the last bytes of the body to answer."""
+        app.timeout = timeout
         app.heard_from_client()
         self._task = asyncio.create_task(self._send(app))
 
@@ -85,12 +92,14 @@ class Upload:
             if self._body is None:
                 await self._client.pour(app)
             else:
-                async for chunk in self._body:
-                    app.write([chunk])
-                    await app.drain()
-                    if app.closed:
-                        break
+                await self._send_chunks(self._body, app)
+        except ConnectionError:
+            return  # The client has left. What becomes of the app is for the flow to decide.
         except Refusal as refusal:
+            if refusal.reason == "bad_framing" and not app.status:
+                return self._interrupt(
+                    refusal
+                )  # As if the client had left: the app may be at work.
             app.fail(refusal)
         except Exception:
             app.fail(Refusal(400, "the request body broke off", reason="bad_framing"))
@@ -101,3 +110,14 @@ class Upload:
         if self._is_clients:
             self._flow.hooks.request.notify(self._flow)
         app.heard_from_client()
+
+    async def _send_chunks(self, body: AsyncIterator[bytes], app: AppSide) -> None:
+        async for chunk in body:
+            if self._observer is not None and chunk:
+                bodies.tell(self._observer, chunk)
+            app.write([chunk])
+            await app.drain()
+            if app.closed:
+                return
+        if self._observer is not None:
+            bodies.tell(self._observer, b"")

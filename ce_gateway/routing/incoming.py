@@ -2,80 +2,93 @@
 
 import asyncio
 import re
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
-from typing import Protocol, cast
+from functools import partial
+from typing import Any, Protocol, cast
 
 from aiohttp import StreamReader, web
 from aiohttp.http_exceptions import HttpProcessingError
-from aiohttp.web_protocol import RequestPayloadError
 
 from ce_gateway.errors import Refusal
-from ce_gateway.runtime.buffers import Buffers
+from ce_gateway.runtime.buffers import Buffers, buffers_full
 
 
-class _Connection(Protocol):
-    """What a request's `protocol` offers."""
+class _Client(Protocol):
+    """What reading a body asks of a `ClientSide`."""
 
-    @property
-    def buffers(self) -> Buffers: ...
+    buffers: Buffers
+
     def invite(self) -> None: ...
-    def stalled(self) -> AbstractContextManager[None]:
-        """Meanwhile it may be closed, if descriptors run short."""
+    def stalled(self) -> AbstractContextManager[None]: ...
 
 
-#: The places of the router that is serving this request.
-current_places: ContextVar["Places | None"] = ContextVar("current_places", default=None)
+#: The limit of the router that is serving this request.
+current_limit: ContextVar["ConcurrencyLimit | None"] = ContextVar("current_limit", default=None)
 
 
-class Places:
-    """How many requests a router serves at once. One that waits for its client takes none."""
+class ConcurrencyLimit:
+    """How many requests a router serves at once. One that waits for its client does not count."""
 
     def __init__(self, limit: int, on_full: Callable[[], None]) -> None:
         self.limit = limit
         self.taken = 0
         self._on_full = on_full
 
-    def require_one(self) -> None:
+    def require_room(self) -> None:
         if self.taken >= self.limit:
             self._on_full()
             raise Refusal(503, "too many requests at once; try again", reason="busy")
 
 
+def client_of(request: web.BaseRequest) -> Any:
+    """The `ClientSide` that a handler's request stands for."""
+    return cast(Any, request.protocol).side
+
+
 def invite_body(request: web.BaseRequest) -> None:
     """Answer `Expect: 100-continue`. Call it only once the body is wanted."""
-    cast(_Connection, request.protocol).invite()
+    client_of(request).invite()
 
 
 async def read_some(body: StreamReader) -> bytes:
     """The next bytes of a request body, or none at its end."""
     try:
         return await body.readany()
-    except (RequestPayloadError, HttpProcessingError) as error:
+    except (web.RequestPayloadError, HttpProcessingError) as error:
         text = f"malformed request body: {parser_cause(getattr(error, 'message', str(error)))}"
         raise Refusal(400, text, reason="bad_framing") from None
 
 
-async def read_whole(request: web.BaseRequest, limit: int, seconds: float, too_large: int) -> bytes:
+async def read_whole(request: web.BaseRequest, limit: int, seconds: float, status: int) -> bytes:
+    """`status` is the answer to a body that is larger than `limit`."""
     body = request.content
     if body.is_eof():
         size = len(whole := body.read_nowait())
     elif (size := request.content_length or 0) <= limit:
-        places = current_places.get() or Places(1, lambda: None)
-        places.taken -= 1
+        running = current_limit.get() or ConcurrencyLimit(1, lambda: None)
+        running.taken -= 1
         try:
-            size = len(whole := await _wait_for(request, limit, seconds))
-            places.require_one()
+            read = partial(read_some, body)
+            size = len(whole := await gather_body(client_of(request), read, limit, seconds))
+            running.require_room()
         finally:
-            places.taken += 1
+            running.taken += 1
     if size > limit:
-        raise Refusal(too_large, f"the body is larger than {limit} bytes", reason="body_too_large")
+        raise too_large(status, limit)
     return whole
 
 
-async def _wait_for(request: web.BaseRequest, limit: int, seconds: float) -> bytes:
-    connection, whole, evicted = cast(_Connection, request.protocol), bytearray(), False
+async def gather_body(
+    client: _Client,
+    read: Callable[[], Awaitable[bytes]],
+    limit: int,
+    seconds: float,
+    start: bytes = b"",
+) -> bytes:
+    """The body, which begins with `start`, or as much of it as shows that it is over `limit`."""
+    whole, evicted = bytearray(start), False
 
     def evict() -> None:
         nonlocal evicted
@@ -84,18 +97,25 @@ async def _wait_for(request: web.BaseRequest, limit: int, seconds: float) -> byt
         if not deadline.expired():
             deadline.reschedule(0)
 
-    connection.invite()
-    with suppress(TimeoutError), connection.stalled(), connection.buffers.holding(evict) as count:
-        async with asyncio.timeout(seconds) as deadline:
-            while len(whole) <= limit and (part := await read_some(request.content)):
-                whole += part
-                count(len(part))
-        if not evicted:
-            return bytes(whole)
+    client.invite()
+    try:
+        with suppress(TimeoutError), client.stalled():
+            async with asyncio.timeout(seconds) as deadline:
+                while len(whole) <= limit and not evicted and (part := await read()):
+                    whole += part
+                    client.buffers.count(evict, len(whole))
+            if not evicted:
+                return bytes(whole)
+    finally:
+        whole.clear()
+        client.buffers.count(evict, 0)
     if evicted:
-        text = "too many bodies are being read at once; try again"
-        raise Refusal(503, text, reason="buffers_full", headers={"Retry-After": "1"})
+        raise buffers_full()
     raise Refusal(408, f"the body took over {seconds:g} s", reason="body_timeout")
+
+
+def too_large(status: int, limit: int) -> Refusal:
+    return Refusal(status, f"the body is larger than {limit} bytes", reason="body_too_large")
 
 
 def parser_cause(message: str) -> str:

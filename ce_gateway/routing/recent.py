@@ -14,6 +14,8 @@ KEPT, FAILURES_KEPT = 4096, 1024
 MAX_TEXT, MAX_HEADERS = 300, 40
 #: Copying headers costs a tenth of a request, so only so many a second get that.
 DETAILED_A_SECOND = 20
+#: So many flows a second have all their hooks timed.
+TIMED_A_SECOND = 500
 MASK = "•••"
 #: Any other header may be some app's credential.
 _SHOWN = re.compile(
@@ -41,6 +43,7 @@ class FlowRecord(msgspec.Struct, gc=False):
     status: int
     began: float
     ended: float
+    asked_at: float = 0.0
     headers_at: float = 0.0
     protocol: str = "http"
     received: int = 0
@@ -69,22 +72,24 @@ class Recent:
     """Failures are kept apart too, so that a flood of good requests does not push them out."""
 
     def __init__(self) -> None:
-        #: The data path's exchanges, by serial number.
+        #: The data path's open flows, by serial number.
         self.open: dict[int, Any] = {}
         self.ended = deque[FlowRecord](maxlen=KEPT)
         self.failures = deque[FlowRecord](maxlen=FAILURES_KEPT)
         self.count = self.refusals = self.errors = 0
         #: How many more may keep their headers, this second.
         self.details = self.failure_details = 0
+        self.timed_until = TIMED_A_SECOND
 
     async def renew_allowance(self) -> None:
         self.details = self.failure_details = DETAILED_A_SECOND
+        self.timed_until = self.count + TIMED_A_SECOND
 
     def add(self, record: FlowRecord) -> bool:
         """Says whether its headers should be kept."""
         self.count += 1
         self.ended.append(record)
-        if not record.failed:
+        if (record.status < 400 and record.reason is None) or not record.failed:
             self.details -= 1
             return self.details >= 0
         self.failures.append(record)

@@ -10,10 +10,9 @@ from urllib.parse import quote
 from aiohttp import web
 
 from ce_gateway.errors import REFUSAL, Refusal
-from ce_gateway.flow import Flow
 from ce_gateway.metrics import Metrics, Series
 from ce_gateway.money import usd_text
-from ce_gateway.routing.incoming import Places, current_places
+from ce_gateway.routing.incoming import ConcurrencyLimit, current_limit
 from ce_gateway.routing.json_bodies import json_response
 from ce_gateway.routing.recent import MAX_TEXT, FlowRecord, Recent, masked_headers
 from ce_gateway.runtime.logs import current_request
@@ -33,33 +32,36 @@ class Operation:
 
     def __init__(self, name: str, metrics: Metrics, logged: bool) -> None:
         self.name = name
-        self._logged = logged
+        self.is_logged = logged
         self._requests = metrics.counter(
             "http_requests_total", "Requests answered.", ("operation", "method", "status")
         )
-        self._counts: dict[str, dict[int, Series]] = {each: {} for each in (*_METHODS, "OTHER")}
-        self._duration = metrics.histogram(
+        self.duration = metrics.histogram(
             "http_request_duration_seconds", "Time to the end of the answer.", ("operation",)
         ).labels(name)
         self.in_flight = metrics.gauge(
             "http_requests_in_flight", "Requests being served.", ("operation",)
         ).labels(name)
 
-    def record(self, method: str, status: int, seconds: float, who: Flow | str = "") -> None:
-        """`who` is the flow, or just the client's address."""
-        if method not in _METHODS:
-            method = "OTHER"
-        counts = self._counts[method]
-        if status not in counts:
-            counts[status] = self._requests.labels(self.name, method, str(status))
-        counts[status].value += 1
-        self._duration.observe(seconds)
-        if self._logged:
-            # No path: session, proxy and channel URLs are credentials.
-            parties = _parties(who) if isinstance(who, Flow) else f"client={who or '-'}"
-            access_log.info(
-                "%s %s %d %.1f ms %s", method, self.name, status, seconds * 1000, parties
-            )
+    def count(self, method: str, status: int) -> Series:
+        return self._requests.labels(self.name, _known(method), str(status))
+
+    def observe(self, record: FlowRecord) -> None:
+        """Count a request to one of the gateway's own routes."""
+        self.count(record.method, record.status).value += 1
+        self.duration.observe(record.ended - record.began)
+        if self.is_logged:
+            self.log(record)
+
+    def log(self, record: FlowRecord) -> None:
+        """No path: session, proxy and channel URLs are credentials."""
+        usd = None if record.charge_usd is None else usd_text(record.charge_usd)
+        parts = {"client": record.client or "-", "runner": record.runner, "rail": record.rail}
+        parts |= {"payer": record.payer, "usd": usd}
+        # A value with a space in it must not pass for a further field.
+        who = " ".join(f"{name}={quote(str(text), ':')}" for name, text in parts.items() if text)
+        method, took = _known(record.method), (record.ended - record.began) * 1000
+        access_log.info("%s %s %d %.1f ms %s", method, self.name, record.status, took, who)
 
 
 class Router:
@@ -82,7 +84,7 @@ class Router:
         self._access_logged = access_logged
         self._errors = errors or {}
         self._body = body
-        self._places = Places(limit, self._count_rejection)
+        self._running = ConcurrencyLimit(limit, self._count_rejection)
         self._routes: list[tuple[re.Pattern[str], str, Handler, Operation]] = []
         self._unmatched = self.operation("unmatched")
         self._refusals = metrics.counter(
@@ -105,7 +107,7 @@ class Router:
     async def __call__(
         self, request: web.BaseRequest, path: str | None = None
     ) -> web.StreamResponse:
-        began, status, operation = perf_counter(), CLIENT_LEFT, self._unmatched
+        began, status, operation, refusal = perf_counter(), CLIENT_LEFT, self._unmatched, None
         try:
             try:
                 handler, segments, operation = self._match(
@@ -115,12 +117,11 @@ class Router:
             except Exception as error:
                 if request.writer.output_size:
                     raise ConnectionResetError("the answer broke off") from error
-                response = self.refuse(refusal := self.translate(error))
-                self._remember(operation, refusal, began, request)
+                response = self.refuse(refusal := self.translate(error).with_traceback(None))
             status = response.status
             return response
         finally:
-            operation.record(request.method, status, perf_counter() - began, request.remote or "")
+            self._observe(operation, request, status, began, refusal)
 
     def translate(self, error: BaseException) -> Refusal:
         if isinstance(error, Refusal):
@@ -158,25 +159,30 @@ class Router:
     def reject(self, error: Exception, request: web.BaseRequest | str) -> web.Response:
         """Refuse a request that got no further than routing. A malformed one is only an address."""
         response = self.refuse(refusal := self.translate(error))
-        client = request if isinstance(request, str) else request.remote or ""
-        self._unmatched.record("OTHER", response.status, 0, client)
-        self._remember(self._unmatched, refusal, perf_counter(), request)
+        self._observe(self._unmatched, request, response.status, perf_counter(), refusal)
         return response
 
-    def _remember(
-        self, operation: Operation, refusal: Refusal, began: float, request: web.BaseRequest | str
+    def _observe(
+        self,
+        operation: Operation,
+        request: web.BaseRequest | str,
+        status: int,
+        began: float,
+        refusal: Refusal | None,
     ) -> None:
-        if self._recent is None:
-            return
+        """Of the gateway's own routes, only refusals are listed among the flows."""
         if isinstance(request, str):
             method, path, client = "", "", request
         else:
             method, path, client = request.method, request.raw_path[:MAX_TEXT], request.remote or ""
-        ids, times = (self._recent.count + 1, current_request.get()), (began, perf_counter())
-        record = FlowRecord(*ids, operation.name, method, path, client, refusal.status, *times)
-        record.refused(refusal)
-        if self._recent.add(record) and not isinstance(request, str):
-            record.request_headers = masked_headers(request.headers)
+        serial, times = current_request.get(), (began, perf_counter())
+        record = FlowRecord(0, serial, operation.name, method, path, client, status, *times)
+        operation.observe(record)
+        if refusal is not None and self._recent is not None:
+            record.number = self._recent.count + 1
+            record.refused(refusal)
+            if self._recent.add(record) and not isinstance(request, str):
+                record.request_headers = masked_headers(request.headers)
 
     def count_refusal(self, reason: str) -> None:
         self._refusals.labels(self._role, reason).value += 1
@@ -199,23 +205,17 @@ class Router:
     async def _run(
         self, operation: Operation, handler: Handler, request: web.BaseRequest, segments: Any
     ) -> web.StreamResponse:
-        self._places.require_one()
-        self._places.taken += 1
-        token = current_places.set(self._places)
+        self._running.require_room()
+        self._running.taken += 1
+        token = current_limit.set(self._running)
         operation.in_flight.value += 1
         try:
             return await handler(request, **segments)
         finally:
-            current_places.reset(token)
-            self._places.taken -= 1
+            current_limit.reset(token)
+            self._running.taken -= 1
             operation.in_flight.value -= 1
 
 
-def _parties(flow: Flow) -> str:
-    parts = {"client": flow.client_ip, "runner": flow.runner and flow.runner.id}
-    if flow.session is not None and flow.session.payer:
-        parts |= {"rail": flow.session.rail, "payer": flow.session.payer}
-    if flow.charge_usd is not None:
-        parts["usd"] = usd_text(flow.charge_usd)
-    # A value with a space in it must not pass for a further field.
-    return " ".join(f"{name}={quote(str(value), ':')}" for name, value in parts.items() if value)
+def _known(method: str) -> str:
+    return method if method in _METHODS else "OTHER"

@@ -5,6 +5,7 @@ import socket
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
+from time import monotonic
 
 TIMEOUT = 10
 ACCEPTS_PER_TURN = 32
@@ -12,7 +13,7 @@ ACCEPTS_PER_TURN = 32
 
 class Handshake:
     def __init__(self, task: asyncio.Task[None], clients: set["Handshake"]) -> None:
-        self.useless_since = task.get_loop().time()
+        self.useless_since = monotonic()
         self._task = task
         self._clients = clients
         clients.add(self)

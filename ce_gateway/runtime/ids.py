@@ -57,7 +57,3 @@ def same_secret(given: str, expected: str) -> bool:
 def abridged(session_id: str) -> str:
     """A session id is a credential, so logs carry only its start."""
     return session_id[:14]
-
-
-def ordered_id() -> str:
-    return ordered_bytes(12).hex()

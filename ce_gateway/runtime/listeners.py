@@ -27,15 +27,16 @@ class Client(Protocol):
     def shed(self) -> None: ...
 
 
-class Keeper(Protocol):
-    """Keeps count of some of a listener's connections."""
+class Clients(Protocol):
+    """A listener's connections of one version of HTTP."""
 
     @property
     def clients(self) -> Collection[Client]: ...
+    def sweep(self) -> None: ...
     async def close(self) -> None: ...
 
 
-class Server(Keeper, Protocol):
+class Server(Clients, Protocol):
     """Makes a listener's connections."""
 
     def __call__(self) -> asyncio.BaseProtocol: ...
@@ -47,7 +48,7 @@ class Listeners:
         self._scan_at = 0.0
         self.addresses: dict[str, Address] = {}
         self.urls: dict[str, str] = {}
-        self._servers: dict[str, tuple[Server, Keeper]] = {}
+        self._servers: dict[str, tuple[Server, Clients]] = {}
         self._sockets: dict[str, tuple[socket.socket, Certificate]] = {}
         self._accepting: dict[str, asyncio.Server | TlsAcceptor] = {}
 
@@ -81,9 +82,9 @@ class Listeners:
         self.urls[role] = f"{settings.scheme}://{self.addresses[role]}"
         return self.urls[role]
 
-    def attach(self, role: str, server: Server, heir: Keeper) -> None:
-        """`heir` has the connections that `server` hands over."""
-        self._servers[role] = server, heir
+    def attach(self, role: str, server: Server, http2: Clients) -> None:
+        """`http2` has the connections that `server` hands over."""
+        self._servers[role] = server, http2
 
     async def serve(self) -> None:
         for role, (server, _) in self._servers.items():
@@ -95,6 +96,11 @@ class Listeners:
                 sock.listen(BACKLOG)
                 self._accepting[role] = TlsAcceptor(sock, server, tls)
 
+    def sweep(self) -> None:
+        for pair in self._servers.values():
+            for server in pair:
+                server.sweep()
+
     async def refresh_certificates(self) -> None:
         for _, certificate in self._sockets.values():
             certificate.refresh()
@@ -104,7 +110,7 @@ class Listeners:
         groups: list[Collection[Client]] = [
             each.clients for each in self._accepting.values() if isinstance(each, TlsAcceptor)
         ]
-        groups += (keeper.clients for pair in self._servers.values() for keeper in pair)
+        groups += (server.clients for pair in self._servers.values() for server in pair)
         if (excess := sum(map(len, groups)) - most) <= 0 or monotonic() < self._scan_at:
             return
         clients = (client for group in groups for client in group)
@@ -121,8 +127,8 @@ class Listeners:
         del self.addresses[role], self.urls[role]
         if accepting := self._accepting.pop(role, None):
             accepting.close()
-        for keeper in self._servers.pop(role, ()):
-            await keeper.close()
+        for server in self._servers.pop(role, ()):
+            await server.close()
         sock.close()
 
     async def close_all(self) -> None:

@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextvars import Context
+from time import monotonic
 from typing import Any, TypeVar
 
 from ce_gateway.errors import Refusal
@@ -80,6 +81,27 @@ async def shielded(work: Awaitable[T]) -> T:
     return await asyncio.shield(task)
 
 
+async def all_of(work: Iterable[Awaitable[object]]) -> None:
+    """Do it all at once. What is refused, as when the store is away, waits for the next round."""
+    for outcome in await asyncio.gather(*work, return_exceptions=True):
+        if isinstance(outcome, BaseException) and not isinstance(outcome, Refusal):
+            raise outcome
+
+
+async def to_the_end(work: Awaitable[T]) -> T:
+    """Wait for `work` even if the caller is cancelled meanwhile, and raise that only afterwards."""
+    task, cancellation = asyncio.ensure_future(work), None
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError as error:
+            cancellation = error
+    if cancellation is not None:
+        _finished(task)
+        raise cancellation
+    return task.result()
+
+
 _shielded: set[asyncio.Future[Any]] = set()
 
 
@@ -87,3 +109,10 @@ def _finished(task: asyncio.Future[Any]) -> None:
     _shielded.discard(task)
     if not task.cancelled():
         task.exception()
+
+
+async def until(condition: Callable[[], object], seconds: float) -> None:
+    """Wait for `condition`, but no longer than this."""
+    deadline = monotonic() + seconds
+    while not condition() and monotonic() < deadline:
+        await asyncio.sleep(0.003)

@@ -8,10 +8,11 @@ from pydantic import AfterValidator, Field, SecretStr, model_validator
 from yarl import URL
 
 from ce_gateway.addresses.hosts import host_name
-from ce_gateway.addresses.paths import climbs
+from ce_gateway.addresses.paths import climbs, strip_prefix
 from ce_gateway.addresses.target import TOKEN
 from ce_gateway.addresses.template import ProxyTemplate
 from ce_gateway.addresses.urls import as_http, base_url, socket_path
+from ce_gateway.money import MAX_DIGITS, decimal_text
 from ce_gateway.settings import (
     Amount,
     AnyCase,
@@ -29,6 +30,9 @@ from ce_gateway.settings import (
 )
 
 ADMIN_TOKEN_FILE = "admin.token"
+#: Where the API is, on a gateway that has apps at its root.
+API_BASE = "/_ce"
+RUNNER_ID = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9_.-]{0,127}")
 
 
 class PluginSettings(Section):
@@ -171,23 +175,77 @@ def _scheme_of(given: str, checked: str) -> str:
     return checked if as_http(given) == given else checked.replace("http", "h2c", 1)
 
 
-class SidecarSettings(Section):
-    """What `run --app` sets."""
-
-    app: Annotated[str, AfterValidator(_app_url)]
-    name: str = Field("app", min_length=1, max_length=256)
-    capacity: int = Field(10_000, ge=1, le=10_000)
-    preserve_host: bool = False
-    price: Amount = written("0")
-    unit: Annotated[Literal["hour", "fixed"], AnyCase] = "hour"
-
-
 def _prefix(text: str) -> str:
     if not re.fullmatch(r"/[!-~]*", text) or re.search(r"[?#]|//", text) or climbs(text):
         raise ValueError('must be a plain path that starts with "/", such as "/find"')
     if "*" in text:
         raise ValueError('takes no "*": a prefix such as "/api" covers all below it')
     return text.rstrip("/")
+
+
+def _runner_id(text: str) -> str:
+    if not RUNNER_ID.fullmatch(text):
+        raise ValueError('goes into URLs: use up to 128 letters, digits and "_-."')
+    return text
+
+
+def _app_name(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError("must be a name, without control characters")
+    return text
+
+
+def _app_path(text: str) -> str:
+    if strip_prefix(path := _prefix(text), API_BASE) is not None:
+        raise ValueError(f"{API_BASE} is the gateway's own")
+    return path
+
+
+_AppUrl = Annotated[str, AfterValidator(_app_url)]
+_RunnerId = Annotated[str, AfterValidator(_runner_id)]
+
+
+class _RunnerKeys(Section):
+    capacity: int = Field(10_000, ge=1, le=10_000)
+    id: _RunnerId | None = None
+    headers_file: LocalPath | None = None
+
+
+class AppRunner(_RunnerKeys):
+    url: _AppUrl
+
+
+class AppKeys(Section):
+    """What `[sidecar]` and each of `[apps]` have in common."""
+
+    preserve_host: bool = False
+    price: Amount = written("0")
+    unit: Annotated[Literal["hour", "fixed"], AnyCase] = "hour"
+    health_url: str | None = None
+    hosts: tuple[Annotated[str, AnyCase, AfterValidator(_host_name)], ...] = Field(
+        (), max_length=100
+    )
+    paths: tuple[Annotated[str, AfterValidator(_app_path)], ...] = Field((), max_length=100)
+
+
+class SidecarSettings(AppKeys, _RunnerKeys):
+    """What `run --app` sets: one app, with one runner."""
+
+    app: _AppUrl
+    name: Annotated[str, AfterValidator(_app_name)] = Field("app", min_length=1, max_length=256)
+
+
+class AppSettings(AppKeys):
+    runners: tuple[AppRunner, ...]
+
+    @model_validator(mode="after")
+    def _can_be_served(self) -> Self:
+        if len(self.runners) != 1:
+            raise ValueError('runners must list one runner, such as [{ url = "http://..." }]')
+        if self.price and "unit" not in self.model_fields_set:
+            price = decimal_text(self.price, MAX_DIGITS)
+            raise ValueError(f'price = "{price}" needs a unit: "fixed" for each call, or "hour"')
+        return self
 
 
 class EdgeRoute(Section):
@@ -224,13 +282,20 @@ class CoreSettings(Section):
     admin: AdminSettings | None = None
     orchestrator: OrchestratorSettings | None = None
     sidecar: SidecarSettings | None = None
+    apps: dict[_RunnerId, AppSettings] = Field(default_factory=dict, max_length=1000)
     edge: EdgeSettings | None = None
     cors: CorsSettings | None = None
+
+    def root_apps(self) -> dict[str, SidecarSettings | AppSettings]:
+        """By the names of their sections."""
+        apps = {f"apps.{name}": app for name, app in self.apps.items()}
+        return {**({"sidecar": self.sidecar} if self.sidecar else {}), **apps}
 
     def host_names(self) -> set[str]:
         """The names by which clients are meant to reach this process."""
         names = {
             *self.proxy.hosts,
+            *(host for app in self.root_apps().values() for host in app.hosts),
             *(route.host for route in (self.edge.routes if self.edge else ())),
         }
         if ours := self.orchestrator:

@@ -5,9 +5,12 @@ rules are Python functions over a `Transaction`, so they are written once for ev
 """
 
 import os
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple, TypeVar
+
+import msgspec
 
 from ce_gateway.errors import Refusal
 
@@ -15,6 +18,12 @@ __all__ = ["Entry", "Store", "StoreUnavailable", "Transaction", "Watcher"]
 
 T = TypeVar("T")
 Watcher = Callable[[str, bytes | None], None]
+Change = Callable[["Transaction"], T]
+
+#: Present once every entry is in the current format.
+MIGRATED = "format/3"
+
+encode = msgspec.json.Encoder().encode
 
 
 class StoreUnavailable(Refusal):
@@ -56,6 +65,19 @@ class Transaction:
     def delete(self, key: str) -> None:
         self.writes[key] = None
 
+    def load(self, key: str, decode: Callable[[bytes], T]) -> T | None:
+        """A frozen struct. A store may keep it in memory, and decode it only once."""
+        stored = self.get(key)
+        return None if stored is None else decode(stored)
+
+    def save(self, key: str, value: msgspec.Struct) -> None:
+        """Put a frozen struct, as JSON. A store may encode only the last of several."""
+        self.put(key, encode(value))
+
+    def later(self, write: Callable[["Transaction", list[T]], None], item: T) -> None:
+        """Have `write` store `item` in the same commit. A store may batch a whole group's."""
+        write(self, [item])
+
 
 class Store(ABC):
     #: Whether other processes change it too.
@@ -64,13 +86,21 @@ class Store(ABC):
     replica_url: str | None = None
     #: Why the last write failed, until one succeeds.
     fault: str | None = None
+    #: The Unix time up to which `keep_until` has come. The gateway's own waits after a leap.
+    horizon: Callable[[], float] = time.time
+
+    @property
+    def exists(self) -> bool:
+        """False for a store that is made at its first write, until then."""
+        return True
 
     @abstractmethod
-    def transact(self, change: Callable[[Transaction], T]) -> Awaitable[T]:
+    def transact(self, change: Change[T]) -> Awaitable[T]:
         """Run `change` atomically; return its result once it is durable and watchers have run.
 
-        `change` runs later, and maybe several times, on stale values too: give it no other effect.
-        Cancelling the caller does not undo it. Raises what `change` raises, or `StoreUnavailable`.
+        Changes run in the order in which they are given, and maybe several times, on stale values
+        too: give one no other effect. Cancelling the caller does not undo it. Raises what `change`
+        raises, or `StoreUnavailable`.
         """
 
     @abstractmethod
@@ -100,6 +130,10 @@ class Store(ABC):
         """
         within = (each for each in (await self.scan(space)).items() if first <= each[0] < past)
         return sorted(within, reverse=backwards)[:limit]
+
+    async def excess(self, space: str) -> int:
+        """How many entries a `sorted_` space has beyond what this store wants to keep of one."""
+        return 0
 
     async def get(self, key: str) -> bytes | None:
         return await self.transact(lambda tx: tx.get(key))

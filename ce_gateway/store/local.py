@@ -1,25 +1,37 @@
-"""The store of one process: SQLite, written off the event loop in group commits.
+"""The store of one process: values in memory, over SQLite, written off the loop in groups.
 
-A group's transactions run back to back on the loop, reading by primary key from one snapshot. In
-WAL mode a reader waits for no writer, and an hour of replay guards costs no memory.
+A transaction runs at once, on what the ones before it have left. Its writes are encoded only when
+its group is flushed. In WAL mode a reader waits for no writer, and only recent keys stay in memory.
 """
 
 import asyncio
 import logging
 import sqlite3
-import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
+from contextvars import Context
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
-from ce_gateway.database import Database
-from ce_gateway.database.group_commit import Groups, Outcome
+import msgspec
+
+from ce_gateway.database import Database, deliver
+from ce_gateway.database.group_commit import BUSY_GROUP, MAX_WAITING, Outcome, gather
 from ce_gateway.database.sqlite import require_content
 from ce_gateway.errors import ConfigError
 from ce_gateway.runtime.scope import undo_with_scope
-from ce_gateway.store import Entry, Store, StoreUnavailable, T, Transaction, Watcher
+from ce_gateway.store import (
+    MIGRATED,
+    Change,
+    Store,
+    StoreUnavailable,
+    T,
+    Transaction,
+    Watcher,
+    encode,
+)
 
 log = logging.getLogger(__name__)
 
@@ -32,15 +44,69 @@ MIGRATIONS = [
     ],
     # Format 2 adds balances and holds, which an older release would ignore, and so must refuse.
     [],
+    # `migrations.py` converts the entries to format 3. A new file has none to convert.
+    [
+        f"INSERT INTO entries SELECT '{MIGRATED}', x'', NULL "
+        "WHERE NOT EXISTS (SELECT 1 FROM entries)"
+    ],
 ]
 FORGET_AT_ONCE = 2_000
+#: How long a group that nobody waits for may grow, and the pause after a flush has failed.
+FLUSH_SECONDS, RETRY_SECONDS = 0.015, 0.5
+#: A disk that is slower than this to flush is one that callers must wait for.
+SLOW_SECONDS = 1
+RECENT_KEYS = 4096
 
 #: A key is bound as bytes, because it may hold a client's text, which need not be UTF-8.
 _KEY = "CAST(? AS TEXT)"
 _SELECT = f"SELECT value FROM entries WHERE key = {_KEY}"
 _RANGE = f"SELECT CAST(key AS BLOB), value FROM entries WHERE key >= {_KEY} AND key < {_KEY}"
-_Writes = dict[str, Entry | None]
-_Change = Callable[[Transaction], Any]
+#: In memory a value is bytes, bytes with their `keep_until`, a struct, or None if there is none.
+_Values = dict[str, Any]
+_UNREAD = object()
+
+
+class _Job(Transaction):
+    """One change, and what it did. `done` is the caller's future, if a caller waits."""
+
+    __slots__ = ("_store", "change", "deferred", "done", "outcome", "subject", "then", "values")
+    outcome: Outcome
+    #: These two are set if nobody waits.
+    then: Callable[[Any], object] | None
+    subject: object
+
+    def __init__(self, store: "LocalStore", change: Change[Any]) -> None:
+        self._store = store
+        self.change = change
+        self.values: _Values = {}
+        self.deferred: list[tuple[Any, Any]] = []
+        self.done: asyncio.Future[Any] | None = None
+
+    def get(self, key: str) -> bytes | None:
+        values = self.values
+        return _encoded(values[key] if key in values else self._store.value(key))
+
+    def load(self, key: str, decode: Callable[[bytes], T]) -> T | None:
+        values = self.values
+        found: T | None = values[key] if key in values else self._store.value(key, decode)
+        if found is None or isinstance(found, msgspec.Struct):
+            return found
+        return decode(_encoded(found) or b"")
+
+    def put(self, key: str, value: bytes, keep_until: int | None = None) -> None:
+        self.values[key] = bytes(value) if keep_until is None else (bytes(value), int(keep_until))
+
+    def save(self, key: str, value: msgspec.Struct) -> None:
+        self.values[key] = value
+
+    def delete(self, key: str) -> None:
+        if self._store.value(key) is None:
+            self.values.pop(key, None)
+        else:
+            self.values[key] = None
+
+    def later(self, write: Callable[[Transaction, list[T]], None], item: T) -> None:
+        self.deferred.append((write, item))
 
 
 class LocalStore(Store):
@@ -51,13 +117,24 @@ class LocalStore(Store):
         self._database: Database | None = None
         self._reader: sqlite3.Connection | None = None
         self._watchers: defaultdict[str, list[Watcher]] = defaultdict(list)
-        self._closed = False
-        self._groups = Groups[_Change](self._commit, overflow=StoreUnavailable)
+        self._closed = self._is_onlooker = False
+        #: The newest value of recent keys, and of those that wait for a flush or are in one.
+        self._recent: _Values = {}
+        self._unsaved: _Values = {}
+        self._saving: _Values = {}
+        self._saving_since = 0.0
+        self._saw_unsaved = False
+        self._jobs: list[_Job] = []
+        self._callers = self._last_callers = 0
+        self._wanted = asyncio.Event()
+        self._writer: asyncio.Task[None] | None = None
+        self._flushing = asyncio.Lock()
 
     @classmethod
     def read_only(cls, data_dir: Path) -> "LocalStore":
         """For scanning another process's store."""
         store, path = cls(lambda: data_dir), data_dir / FILE
+        store._is_onlooker = True
         try:
             if path.exists():
                 require_content(path)
@@ -79,19 +156,82 @@ class LocalStore(Store):
                 raise ConfigError(f"cannot read {self._data_dir() / FILE}: {error}") from error
         return self._database
 
-    def transact(self, change: Callable[[Transaction], T]) -> Awaitable[T]:
-        return self._groups.join(change)
+    @property
+    def exists(self) -> bool:
+        return self._reader is not None
+
+    def copy_to(self, data_dir: Path) -> None:
+        assert self._reader is not None
+        with closing(sqlite3.connect(data_dir / FILE)) as copy:
+            self._reader.backup(copy)
+
+    @property
+    def keeps_up(self) -> bool:
+        """Whether what `apply` is given now can be expected on the disk in a moment."""
+        is_slow = self._saving_since and monotonic() - self._saving_since > SLOW_SECONDS
+        return self.fault is None and not is_slow
+
+    def transact(self, change: Change[T]) -> Awaitable[T]:
+        done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        if self._closed or len(self._jobs) >= MAX_WAITING:
+            done.set_exception(StoreUnavailable())
+            return done
+        job, self._saw_unsaved = _Job(self, change), False
+        try:
+            job.outcome = change(job), None
+        except Exception as error:
+            job.outcome, job.values, job.deferred = (None, error), {}, []
+        # A read or a refusal waits too if it rests on a write that may yet be lost.
+        if job.values or job.deferred or self._saw_unsaved:
+            self._wait_with(job, done)
+        else:
+            deliver(done, job.outcome)
+        return done
+
+    def apply(
+        self, change: Change[T], then: Callable[[T], object] | None = None, subject: object = None
+    ) -> T:
+        """Run `change` now, and store it within `FLUSH_SECONDS`. `then` gets its result after that.
+
+        If the flush fails, `change` is run again on what the disk has, until one succeeds.
+        """
+        job = _Job(self, change)
+        result = change(job)
+        job.outcome, job.then, job.subject = (result, None), then, subject
+        self._add(job)
+        return result
+
+    def value(self, key: str, decode: Callable[[bytes], object] | None = None) -> Any:
+        """The newest, in whichever form it has in memory."""
+        found = self._recent.get(key, _UNREAD)
+        if found is _UNREAD:
+            found = self._read(key)
+        elif key in self._unsaved or key in self._saving:
+            self._saw_unsaved = True
+        if decode is not None and type(found) is bytes and key in self._recent:
+            found = self._recent[key] = decode(found)
+        return found
+
+    async def flush(self) -> list[object]:
+        """Try once to store all that has run. Returns the subjects of what is still unstored."""
+        if self._jobs or self._saving_since:
+            self._wait_with(job := _Job(self, lambda tx: None), done := asyncio.Future[None]())
+            job.outcome = None, None
+            with suppress(StoreUnavailable):
+                await done
+        unstored = self._jobs if self.fault else ()
+        return [job.subject for job in unstored if job.done is None and job.subject]
 
     async def scan(self, space: str) -> dict[str, bytes]:
-        await self.transact(lambda tx: None)
+        await self.flush()
         return self._entries(space)
 
     async def page(
         self, space: str, first: str, past: str, limit: int, backwards: bool = False
     ) -> list[tuple[str, bytes]]:
-        await self.transact(lambda tx: None)
+        await self.flush()
         if self._reader is None:
-            return []
+            return [*self._entries(space).items()]
         statement = f"{_RANGE} ORDER BY key {'DESC' if backwards else 'ASC'} LIMIT ?"
         values = _stored(f"{space}/{first}"), _stored(f"{space}/{past}"), limit
 
@@ -105,109 +245,174 @@ class LocalStore(Store):
             raise StoreUnavailable from None
 
     async def watch(self, space: str, watcher: Watcher) -> None:
-        await self._groups.idle()
-        self._watchers[space].append(watcher)
-        undo_with_scope(lambda: self._watchers[space].remove(watcher))
-        for name, value in self._entries(space).items():
-            watcher(name, value)
+        async with self._flushing:
+            self._watchers[space].append(watcher)
+            undo_with_scope(lambda: self._watchers[space].remove(watcher))
+            for name, value in self._entries(space).items():
+                watcher(name, value)
 
     async def sync(self) -> None:
         """Nobody else writes, and `transact` has already waited for the watchers."""
 
     async def close(self) -> None:
-        await self._groups.idle()
+        await self.flush()
         self._closed = True
+        await self.flush()
+        if self._writer is not None:
+            self._writer.cancel()
         if self._reader:
             self._reader.close()
             self._reader = None
         if self._database:
             await self._database.close()
 
-    async def forget(self, now: float | None = None) -> None:
+    async def forget(self) -> None:
         """Delete entries that are past their `keep_until`."""
         lapsed = "FROM entries WHERE keep_until < ? LIMIT ?"
-        limits = time.time() if now is None else now, FORGET_AT_ONCE
+        delete = f"DELETE FROM entries WHERE key IN (SELECT key {lapsed})"
+        limits = self.horizon(), FORGET_AT_ONCE
         while self._database and self._query(f"SELECT 1 {lapsed}", limits[0], 1):
-            try:
-                await self._database.run(
-                    lambda db: db.execute(
-                        f"DELETE FROM entries WHERE key IN (SELECT key {lapsed})", limits
-                    ).close()
-                )
-            except sqlite3.Error:
-                raise StoreUnavailable from None
+            async with self._flushing:
+                try:
+                    await self._database.run(lambda db: db.execute(delete, limits).close())
+                except sqlite3.Error:
+                    raise StoreUnavailable from None
+                self._end_snapshot()
+                self._recent = dict(self._unsaved)
+
+    def _read(self, key: str) -> bytes | None:
+        # One snapshot serves many reads, since taking one costs several system calls. During a
+        # flush it would keep the log from being emptied.
+        reader = self._reader
+        if reader and not (reader.in_transaction or self._saving_since or self._is_onlooker):
+            self._query("BEGIN")
+        rows = self._query(_SELECT, _stored(key))
+        found: bytes | None = rows[0][0] if rows else None
+        if not self._is_onlooker:
+            self._trim_recent()
+            self._recent[key] = found
+        return found
+
+    def _trim_recent(self) -> None:
+        if len(self._recent) > RECENT_KEYS + len(self._saving) + len(self._unsaved):
+            self._recent = self._saving | self._unsaved
+
+    def _end_snapshot(self) -> None:
+        if self._reader is not None:
+            self._reader.rollback()
 
     def _entries(self, space: str) -> dict[str, bytes]:
         return dict(_named(space, self._query(_RANGE, _stored(f"{space}/"), _stored(f"{space}0"))))
 
     def _query(self, statement: str, *values: object) -> list[Any]:
+        if self._reader is None:
+            if self._closed:
+                raise StoreUnavailable  # With no reader, it would pass for an empty store.
+            return []
         try:
-            return self._reader.execute(statement, values).fetchall() if self._reader else []
+            return self._reader.execute(statement, values).fetchall()
         except sqlite3.Error as error:
             self._fail(f"cannot read {FILE}: {error}")
             raise StoreUnavailable from None
 
-    async def _commit(self, changes: list[_Change]) -> list[Outcome]:
-        if self._closed:
-            raise StoreUnavailable  # With no reader, it would pass for an empty store.
+    def _wait_with(self, job: _Job, done: asyncio.Future[Any]) -> None:
+        job.done = done
+        self._callers += 1
+        self._wanted.set()
+        self._add(job)
+
+    def _add(self, job: _Job) -> None:
+        self._recent.update(job.values)
+        self._unsaved.update(job.values)
+        self._jobs.append(job)
+        if self._writer is None:
+            self._writer = asyncio.create_task(self._write(), context=Context())
+
+    async def _write(self) -> None:
+        loop = asyncio.get_running_loop()
         try:
-            outcomes, writes = self._run(changes)
-            if writes:
-                await self._save(dict(writes))
-        except Exception as error:
-            # Reads and refusals fail as well, since they may rest on the lost writes.
-            self._fail(f"cannot write to {FILE}: {error}")
-            return [(None, StoreUnavailable()) for _ in changes]
-        for key, entry in writes:
-            self._announce(key, entry)
-        return outcomes
-
-    def _run(self, changes: list[_Change]) -> tuple[list[Outcome], list[tuple[str, Entry | None]]]:
-        outcomes: list[Outcome] = []
-        writes: list[tuple[str, Entry | None]] = []
-        latest: dict[str, bytes | None] = {}
-
-        def read(key: str) -> bytes | None:
-            if key not in latest:
-                rows = self._query(_SELECT, _stored(key))
-                latest[key] = rows[0][0] if rows else None
-            return latest[key]
-
-        # One snapshot serves them all: taking one costs several system calls.
-        self._query("BEGIN")
-        try:
-            for change in changes:
-                tx = Transaction(read)
-                try:
-                    outcomes.append((change(tx), None))
-                except Exception as error:
-                    outcomes.append((None, error))
-                    continue
-                for key, entry in tx.writes.items():
-                    if entry or read(key) is not None:
-                        latest[key] = entry.value if entry else None
-                        writes.append((key, entry))
+            while self._jobs:
+                pause = RETRY_SECONDS if self.fault else FLUSH_SECONDS
+                timer = loop.call_later(pause, self._wanted.set)
+                await self._wanted.wait()
+                timer.cancel()
+                if self._last_callers >= BUSY_GROUP:
+                    await gather(lambda: self._callers)
+                async with self._flushing:
+                    await self._flush_group()
         finally:
-            if self._reader:
-                self._reader.rollback()
-        return outcomes, writes
+            self._writer = None
 
-    async def _save(self, writes: _Writes) -> None:
-        puts = [(_stored(key), *entry) for key, entry in writes.items() if entry]
-        deletes = [(_stored(key),) for key, entry in writes.items() if not entry]
+    async def _flush_group(self) -> None:
+        group, self._jobs = self._jobs, []
+        self._last_callers, self._callers = self._callers, 0
+        self._wanted.clear()
+        try:
+            deferred = self._write_deferred(group)
+            self._saving, self._unsaved = self._unsaved, {}
+            self._saving_since = monotonic()
+            self._end_snapshot()
+            if self._saving:
+                await self._save(self._saving)
+        except Exception as error:
+            self._fail(f"cannot write to {FILE}: {error}")
+            return self._start_over(group + self._jobs)
+        self._saving, self._saving_since = {}, 0.0
+        self._trim_recent()
+        self._announce([*group, deferred])
+        for job in group:
+            if job.done is not None:
+                deliver(job.done, job.outcome)
+            elif job.then is not None:
+                _safely(job.then, job.outcome[0])
+
+    def _write_deferred(self, group: list[_Job]) -> _Job:
+        items = defaultdict[Any, list[Any]](list)
+        for job in group:
+            for write, item in job.deferred:
+                items[write].append(item)
+        tx = _Job(self, lambda tx: None)
+        for write, batch in items.items():
+            write(tx, batch)
+        self._recent.update(tx.values)
+        self._unsaved.update(tx.values)
+        return tx
+
+    def _start_over(self, jobs: list[_Job]) -> None:
+        """Go back to what the disk has. Callers who wait are refused, and the rest is run again."""
+        self._recent, self._unsaved, self._saving, self._saving_since = {}, {}, {}, 0.0
+        self._jobs, self._callers = [], 0
+        self._wanted.clear()
+        for job in jobs:
+            if job.done is not None:
+                deliver(job.done, (None, StoreUnavailable()))
+                continue
+            try:
+                # One that cannot be encoded must not fail every flush from now on.
+                job.change(trial := _Job(self, job.change))
+                list(map(_encoded, trial.values.values()))
+                self.apply(job.change, job.then, job.subject)
+            except Exception as error:  # It rested on a write that was lost, or cannot read.
+                log.error("a change is given up (%r): %s", error, job.subject or "a hold")
+
+    async def _save(self, values: _Values) -> None:
+        puts: list[object] = []
+        deletes: list[object] = []
+        for key, value in values.items():
+            name = key.encode("utf-8", "surrogatepass")
+            if value is None:
+                deletes.append(name)
+            elif type(value) is tuple:
+                puts += name, *value
+            else:
+                puts += name, value if type(value) is bytes else encode(value), None
 
         def save(db: sqlite3.Connection) -> None:
-            # One statement for many rows: each statement has to win the GIL back from the loop.
-            # Their sizes are powers of two, so that few statements are compiled and kept.
-            start = 0
-            while start < len(puts):
-                count = min(1 << (len(puts) - start).bit_length() - 1, 256)
-                values = [value for row in puts[start : start + count] for value in row]
-                marks = ",".join([f"({_KEY},?,?)"] * count)
-                db.execute(f"REPLACE INTO entries VALUES {marks}", values)
-                start += count
-            if deletes:
-                db.executemany(f"DELETE FROM entries WHERE key = {_KEY}", deletes)
+            for count, some in _batches(puts, 3):
+                rows = ",".join([f"({_KEY},?,?)"] * count)
+                db.execute(f"REPLACE INTO entries VALUES {rows}", some)
+            for count, some in _batches(deletes, 1):
+                db.execute(f"DELETE FROM entries WHERE key IN ({','.join([_KEY] * count)})", some)
 
         await (await self.open()).run(save)
         self.fault = None
@@ -217,13 +422,39 @@ class LocalStore(Store):
             log.error("%s", fault)
         self.fault = fault
 
-    def _announce(self, key: str, entry: Entry | None) -> None:
-        space, _, name = key.partition("/")
-        for watcher in self._watchers.get(space, ()):
-            try:
-                watcher(name, None if entry is None else entry.value)
-            except Exception:
-                log.exception('a watcher of "%s" failed', space)
+    def _announce(self, group: list[_Job]) -> None:
+        watched = tuple(f"{space}/" for space in self._watchers)
+        for job in group:
+            for key in job.values:
+                if key.startswith(watched):
+                    space, _, name = key.partition("/")
+                    for watcher in self._watchers[space]:
+                        _safely(watcher, name, _encoded(job.values[key]))
+
+
+def _encoded(value: Any) -> bytes | None:
+    if value is None or type(value) is bytes:
+        return value
+    return value[0] if type(value) is tuple else encode(value)
+
+
+def _safely(function: Callable[..., object], *arguments: object) -> None:
+    try:
+        function(*arguments)
+    except Exception:
+        log.exception("a watcher of the store failed")
+
+
+def _batches(values: list[object], width: int) -> Iterator[tuple[int, list[object]]]:
+    """Many rows for each statement, since each has to win the GIL back from the loop.
+
+    Their counts are powers of two, so that few statements are compiled and kept.
+    """
+    start = 0
+    while left := (len(values) - start) // width:
+        count = min(1 << left.bit_length() - 1, 256)
+        yield count, values[start : start + count * width]
+        start += count * width
 
 
 def _read_only(path: Path) -> sqlite3.Connection:

@@ -1,8 +1,10 @@
 """The processes on the store. Their beats keep service time running."""
 
 import logging
+import math
 from collections.abc import Callable
 from contextlib import suppress
+from time import monotonic
 
 import msgspec
 
@@ -37,6 +39,7 @@ class Replicas:
         self.timing: Callable[[], bool] = lambda: False
         self._store = store
         self._clock = clock
+        self._beat_at = -math.inf
 
     async def start(self) -> None:
         # Start-up is downtime too, so the clock waits for the first beat after it.
@@ -46,7 +49,9 @@ class Replicas:
         """Let the others know of this one, once `url` is set."""
 
     async def beat(self) -> None:
+        began = monotonic()
         self._confirm(await self._store.transact(self._write_beat))
+        self._beat_at = began
 
     async def keep_time(self) -> None:
         """Call it each second. With nothing to time, an idle gateway writes nothing."""
@@ -54,8 +59,11 @@ class Replicas:
             await self.beat()
 
     async def wake(self) -> None:
-        """Restart the clock if it has stopped, as it does while there is nothing to time."""
-        if self._clock.unconfirmed_for * 1000 > COAST_MS / 2:
+        """Before new work: restart the clock if it has stopped, and be seen to be alive.
+
+        Others' beats keep the clock running, so only its own last beat tells the second.
+        """
+        if max(self._clock.unconfirmed_for, monotonic() - self._beat_at) * 1000 > COAST_MS / 2:
             await self.beat()
 
     async def leave(self) -> None:
@@ -63,6 +71,10 @@ class Replicas:
 
     def alive(self, replica: str) -> bool:
         return replica == self.id
+
+    def owns(self, name: str) -> bool:
+        """Whether any live process does. Such names start with a replica's id and a dot."""
+        return self.alive(name.partition(".")[0])
 
     def url_of(self, replica: str) -> str | None:
         return None

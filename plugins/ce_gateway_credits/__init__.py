@@ -62,10 +62,13 @@ async def startup(gateway: Gateway) -> None:
         raise ConfigError("credits: there is nothing to charge for; add [orchestrator] or --app")
     if "node" in gateway.urls and "node_url" not in settings.model_fields_set:
         settings = settings.model_copy(update={"node_url": gateway.urls["node"]})
+    from ce_gateway_credits import tabs
     from ce_gateway_credits.ledger_view import LedgerView
     from ce_gateway_credits.rail import Rail
     from ce_gateway_credits.settlement import Settlement
+    from ce_gateway_credits.values import CREDIT
 
+    await tabs.migrate(gateway.store, settings.credits_per_usd * CREDIT)
     ledger = LedgerView(gateway, settings)
     await ledger.protect_node()
     gateway.register(Rail(gateway, settings, ledger))

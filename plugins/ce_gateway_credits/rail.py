@@ -63,10 +63,10 @@ class Rail:
         channel_id = receipt.channel.hex()
         channel = ledger.channels.get(channel_id)
         found = (channel, channel.payer) if channel else await self._look_up(channel_id)
-        return self._verify(receipt, quote, terms, *found)
+        return self._verify(receipt, terms, *found)
 
     def _verify(
-        self, receipt: Receipt, quote: Quote, terms: Terms, channel: Channel | None, payer: str
+        self, receipt: Receipt, terms: Terms, channel: Channel | None, payer: str
     ) -> Payment:
         ledger, channel_id = self._ledger, receipt.channel.hex()
         if channel is not None and channel.host != ledger.host:
@@ -93,11 +93,9 @@ class Rail:
                 tx.put(f"{tabs.SESSIONS}/{terms.manifest_id}", channel_id.encode())
             return credit
 
-        # A session that was opened in format 1 knows its payer by the channel.
-        named = channel_id if quote.session and quote.session.payer == channel_id else payer
         # Anyone may open an ended channel's id again, so the proof says who signed.
         proof = f"{payer}/{receipt.cumulative}"
-        return Payment(terms, named, 0, proof, update=spend, source=channel_id)
+        return Payment(terms, payer, 0, proof, update=spend, source=channel_id)
 
     async def _look_up(self, channel_id: str) -> tuple[Channel | None, str]:
         """A channel that the last poll did not list has ended, or is newer than that poll."""

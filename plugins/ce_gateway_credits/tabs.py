@@ -1,14 +1,16 @@
 """What each channel has paid and used. No I/O: each function runs in a store transaction."""
 
 from bisect import bisect_left
+from fractions import Fraction
+from functools import partial
 
 import msgspec
 
 from ce_gateway import Refusal
-from ce_gateway.payments import Credit, Terms
-from ce_gateway.store import Transaction
+from ce_gateway.payments import Credit, Terms, record_credit
+from ce_gateway.store import Store, Transaction
 from ce_gateway_credits.client import Channel
-from ce_gateway_credits.wire import Receipt, refused
+from ce_gateway_credits.wire import RAIL, Receipt, refused
 
 VERSION = 2
 #: Store spaces. All but the last two are keyed by channel id.
@@ -66,6 +68,23 @@ def save(tx: Transaction, tab: Tab) -> None:
     tx.put(f"{TABS}/{tab.channel.channel_id}", msgspec.json.encode(tab))
 
 
+async def migrate(store: Store, per_usd: Fraction) -> None:
+    """Version 1 credited only what was spent, and not all that a receipt had promised."""
+
+    def credit_the_rest(channel_ids: list[str], tx: Transaction) -> None:
+        for tab in (load(tx, each) for each in channel_ids):
+            if tab is not None and tab.version == 1:
+                if rest := tab.highest - tab.spent:
+                    channel = tab.channel
+                    record_credit(tx, RAIL, channel.payer, rest, rest / per_usd, channel.channel_id)
+                tab.version = VERSION
+                save(tx, tab)
+
+    stored = await store.scan(TABS)
+    if old := [name for name, tab in stored.items() if _decode(tab).version == 1]:
+        await store.transact(partial(credit_the_rest, old))
+
+
 def closed() -> Refusal:
     return refused(403, "channel_closed", "the channel is closed; open another")
 
@@ -99,16 +118,15 @@ def admit(tx: Transaction, tab: Tab, receipt: Receipt, terms: Terms) -> Credit:
         raise refused(403, "replay", text)
     if not cumulative:
         raise refused(402, "underpaid", "the receipt is for nothing")
-    # Version 1 credited only what was spent.
-    credited, tab.version = tab.highest if tab.version > 1 else tab.spent, VERSION
+    credited = tab.highest
     if cumulative > tab.highest:
         tab.highest, tab.signature = cumulative, receipt.signature
-    if (meant := receipt.amount) is None:
+    if (earmarked := receipt.amount) is None:
         # Only its own step: the rest may belong to calls that are still on their way.
         step = cumulative - (int.from_bytes(seen[at - _WIDTH : at]) if at else tab.floor)
-        meant = min(step, terms.price) if terms.unit == "fixed" else step
-    credit = Credit(tab.highest - credited, min(meant, tab.highest - tab.spent))
-    tab.spent += int(credit.meant)
+        earmarked = min(step, terms.price) if terms.unit == "fixed" else step
+    credit = Credit(tab.highest - credited, min(earmarked, tab.highest - tab.spent))
+    tab.spent += int(credit.earmarked)
     tab.cheapest = min(tab.cheapest or terms.price, terms.price)
     if tab.spent == tab.highest:
         tab.floor = tab.highest

@@ -6,6 +6,7 @@ from aiohttp import web
 
 from ce_gateway.routing import Router, json_response, parse_json, read_body
 from ce_gateway_customers.management import Management
+from ce_gateway_customers.records import Movement
 
 _PRIVATE = {"Cache-Control": "no-store"}
 
@@ -18,6 +19,7 @@ class CustomersApi:
         api.add("GET", "/api/customers/{who}", self.show_customer)
         api.add("DELETE", "/api/customers/{who}", self.revoke_customer)
         api.add("POST", "/api/customers/{who}/credit", self.credit_customer)
+        api.add("POST", "/api/customers/{who}/debit", self.debit_customer)
         api.add("POST", "/api/customers/{who}/limit", self.limit_customer)
         api.add("POST", "/api/customers/{who}/rekey", self.rekey_customer)
 
@@ -35,10 +37,10 @@ class CustomersApi:
         return json_response(await self._management.revoke(unquote(who)))
 
     async def credit_customer(self, request: web.BaseRequest, who: str) -> web.Response:
-        body = parse_json(await read_body(request))
-        if isinstance(body, dict) and "Idempotency-Key" in request.headers:
-            body.setdefault("reference", request.headers["Idempotency-Key"])
-        return json_response(await self._management.credit(unquote(who), body))
+        return await self._move("credit", request, who)
+
+    async def debit_customer(self, request: web.BaseRequest, who: str) -> web.Response:
+        return await self._move("debit", request, who)
 
     async def limit_customer(self, request: web.BaseRequest, who: str) -> web.Response:
         body = parse_json(await read_body(request))
@@ -46,3 +48,9 @@ class CustomersApi:
 
     async def rekey_customer(self, request: web.BaseRequest, who: str) -> web.Response:
         return json_response(await self._management.rekey(unquote(who)), headers=_PRIVATE)
+
+    async def _move(self, movement: Movement, request: web.BaseRequest, who: str) -> web.Response:
+        body = parse_json(await read_body(request))
+        if isinstance(body, dict) and "Idempotency-Key" in request.headers:
+            body.setdefault("reference", request.headers["Idempotency-Key"])
+        return json_response(await self._management.move(movement, unquote(who), body))

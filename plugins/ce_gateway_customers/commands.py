@@ -19,6 +19,7 @@ from ce_gateway.commands import (
     run_async,
 )
 from ce_gateway_customers.management import Json, Management
+from ce_gateway_customers.records import Movement
 from ce_gateway_customers.settings import CustomerSettings
 
 Work = Callable[[Management], Awaitable[Json]]
@@ -73,14 +74,18 @@ def list_customers(as_json: bool) -> None:
 @config_flags
 def credit(who: str, usd: str, reference: str | None, as_json: bool) -> None:
     """Add USD to a customer's balance."""
-    if reference is None:
-        reference = secrets.token_hex(6)
-        click.echo(f"To repeat this safely, add --reference {reference}", err=True)
-    body = {"usd": usd, "reference": reference}
-    found = _change(
-        lambda management: management.credit(who, body), "POST", _path(who, "/credit"), body
-    )
-    _print("Credited" if found["credited"] else "Credited before; no change", found, as_json)
+    _move("credit", who, usd, reference, as_json)
+
+
+@customer.command()
+@_who
+@click.argument("usd")
+@click.option("--reference", metavar="TEXT", help="Such as a refund. Each is debited once.")
+@_json_option
+@config_flags
+def debit(who: str, usd: str, reference: str | None, as_json: bool) -> None:
+    """Take USD back from a customer's balance. It may leave a debt."""
+    _move("debit", who, usd, reference, as_json)
 
 
 @customer.command()
@@ -126,6 +131,16 @@ def rekey(who: str, as_json: bool) -> None:
     _print_key(
         _change(lambda management: management.rekey(who), "POST", _path(who, "/rekey")), as_json
     )
+
+
+def _move(movement: Movement, who: str, usd: str, reference: str | None, as_json: bool) -> None:
+    if reference is None:
+        reference = secrets.token_hex(6)
+        click.echo(f"To repeat this safely, add --reference {reference}", err=True)
+    body, done = {"usd": usd, "reference": reference}, f"{movement}ed"
+    path = _path(who, f"/{movement}")
+    found = _change(lambda management: management.move(movement, who, body), "POST", path, body)
+    _print(done.title() if found[done] else f"{done.title()} before; no change", found, as_json)
 
 
 def _change(work: Work, method: str, path: str, body: object = None) -> Json:

@@ -9,7 +9,7 @@ from ce_gateway import Refusal
 from ce_gateway.payments import balance_of, bar
 from ce_gateway.store import Store, Transaction
 from ce_gateway_customers import records
-from ce_gateway_customers.records import RAIL, Customer, Limits, usd_text
+from ce_gateway_customers.records import RAIL, Customer, Limits, Movement, usd_text
 from ce_gateway_customers.settings import CustomerSettings
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ class _New(msgspec.Struct, forbid_unknown_fields=True):
     limits: Limits = Limits()
 
 
-class _Credit(msgspec.Struct, forbid_unknown_fields=True):
+class _Movement(msgspec.Struct, forbid_unknown_fields=True):
     usd: Any
     reference: Label
 
@@ -60,18 +60,19 @@ class Management:
     async def show(self, who: str) -> Json:
         return await self._store.transact(lambda tx: shown(tx, records.find(tx, who)))
 
-    async def credit(self, who: str, body: object) -> Json:
-        asked = _checked(body, _Credit)
+    async def move(self, movement: Movement, who: str, body: object) -> Json:
+        """Add to a balance, or take from it, which may leave a debt."""
+        asked = _checked(body, _Movement)
         reference = _label(asked.reference, "reference")
         if not (usd := records.dollars(asked.usd, "usd")):
             raise _bad("usd must be more than zero")
 
-        def credit(tx: Transaction) -> Json:
+        def move(tx: Transaction) -> Json:
             customer = records.find(tx, who)
-            is_new = records.credit_once(tx, customer.id, usd, reference)
-            return shown(tx, customer) | {"credited": is_new}
+            is_new = records.move_once(tx, movement, customer.id, usd, reference)
+            return shown(tx, customer) | {f"{movement}ed": is_new}
 
-        return await self._store.transact(credit)
+        return await self._store.transact(move)
 
     async def limit(self, who: str, body: object) -> Json:
         """Limits that `body` does not name stay as they are."""

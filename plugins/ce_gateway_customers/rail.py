@@ -4,7 +4,7 @@ import secrets
 import time
 from collections.abc import Awaitable
 
-from ce_gateway import Flow, Price, Refusal, hookimpl
+from ce_gateway import Flow, Price, hookimpl
 from ce_gateway.payments import Payment, Quote, Terms
 from ce_gateway.store import Transaction
 from ce_gateway_customers import limits
@@ -13,8 +13,6 @@ from ce_gateway_customers.records import KEY_PREFIX, PER_USD, RAIL, Customer, us
 
 #: What `POST /top-up` sells.
 TOP_UP = "top-up"
-#: The most that is read of a stranger's request, just to tell it the price.
-MAX_UNPAYABLE_BODY = 64 << 10
 SEND_A_KEY = "payment required: send an API key, in Authorization: Bearer or X-Api-Key"
 
 
@@ -22,15 +20,14 @@ class Rail:
     def __init__(self, keys: Keys) -> None:
         self._keys = keys
 
-    # Last, so that a plugin has chosen the shape of errors, and whether to buffer the body.
+    # Last, so that a plugin has chosen the shape of errors.
     @hookimpl(trylast=True)
     def requestheaders(self, flow: Flow) -> Awaitable[None] | None:
         if flow.kind not in ("call", "reservation"):
             return None
         headers = flow.request.headers
         if (key := key_in(headers)) is None:
-            is_unpayable = "metered" in flow.metadata and _is_only_rail(flow)
-            return _spare_the_body(flow) if is_unpayable else None
+            return None
         # Not with `withhold`, which would take the app's own credentials as well.
         for name in HEADERS:
             for value in headers.popall(name, ()):
@@ -38,7 +35,7 @@ class Rail:
                     headers.add(name, value)
         if (customer := self._keys.known(key)) is None:
             return self._look_up(flow, key)
-        flow.metadata["customer"] = customer
+        _identified(flow, customer)
         return None
 
     # Last, so that a customer whose balance is low can pay on another rail.
@@ -46,7 +43,7 @@ class Rail:
     def accept_payment(
         self, flow: Flow, quote: Quote
     ) -> Payment | Awaitable[Payment | None] | None:
-        if (customer := flow.metadata.get("customer")) is not None:
+        if (customer := flow.notes.get(Customer)) is not None:
             return _payment(flow, quote, customer)
         return self._outside_a_call(flow, quote) if flow.kind == "payment" else None
 
@@ -54,7 +51,7 @@ class Rail:
     def payment_challenge(self, flow: Flow, quote: Quote) -> dict[str, object] | None:
         if _is_top_up(flow, quote):
             return None
-        if "customer" not in flow.metadata and _has_credentials(flow):
+        if Customer not in flow.notes and _has_credentials(flow):
             raise wrong_key()  # It is the answer only if no other rail offers a way to pay.
         offer: dict[str, object] = {RAIL: {"headers": HEADERS}}
         if _is_only_rail(flow):
@@ -75,7 +72,7 @@ class Rail:
         return None if key is None else (RAIL, (await self._keys.current_owner(key)).id)
 
     async def _look_up(self, flow: Flow, key: str) -> None:
-        flow.metadata["customer"] = await self._keys.owner(key)
+        _identified(flow, await self._keys.owner(key))
 
     async def _outside_a_call(self, flow: Flow, quote: Quote) -> Payment | None:
         if _is_top_up(flow, quote) or (key := key_in(flow.request.headers)) is None:
@@ -91,7 +88,7 @@ class Rail:
 
 
 def _payment(flow: Flow, quote: Quote, customer: Customer) -> Payment:
-    app, model, now = quote.runner.app, flow.metadata.get("model"), time.time_ns() // 10**6
+    app, model, now = quote.runner.app, flow.model, time.time_ns() // 10**6
 
     def admit(tx: Transaction) -> None:
         limits.admit(tx, confirmed(tx, customer), app, model, now)
@@ -99,19 +96,13 @@ def _payment(flow: Flow, quote: Quote, customer: Customer) -> Payment:
     # No client ever names these terms, so they are spared a manifest's three MACs.
     name, price = f"session_{secrets.token_hex(16)}", quote.price
     terms = Terms(RAIL, name, quote.runner.id, "", price.convert(PER_USD), price.unit, now // 1000)
-    return Payment(terms, customer.id, 0, "", update=admit, gives_token=False)
+    return Payment(terms, customer.id, 0, "", update=admit, gives_token=False, key=customer.key_id)
 
 
-async def _spare_the_body(flow: Flow) -> None:
-    """A meter is about to buffer a request that has no way to pay."""
-    price = await flow.hooks.quote_price.first(flow=flow, runner=flow.runner)
-    if price is not None and not price.usd:
-        return
-    if _has_credentials(flow):
-        raise wrong_key()
-    length = flow.request.headers.get("Content-Length", "")
-    if not length.isdecimal() or int(length) > MAX_UNPAYABLE_BODY:
-        raise Refusal(402, SEND_A_KEY, reason="payment_required")
+def _identified(flow: Flow, customer: Customer) -> None:
+    flow.notes[Customer] = customer
+    if flow.payer is None:
+        flow.rail, flow.payer = RAIL, customer.id
 
 
 def _has_credentials(flow: Flow) -> bool:

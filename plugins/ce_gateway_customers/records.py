@@ -11,7 +11,7 @@ import msgspec
 
 from ce_gateway import Refusal
 from ce_gateway.money import Units, decimal_text, exact
-from ce_gateway.payments import record_credit
+from ce_gateway.payments import record_credit, record_debit
 from ce_gateway.store import Transaction
 
 RAIL = "customers"
@@ -19,11 +19,12 @@ RAIL = "customers"
 PER_USD = 10**18
 MAX_USD = 10**9
 KEY_PREFIX, ID_PREFIX = "sk-ce-", "cus_"
-SPACE, NAMES, CREDITS = "sorted_customer", "customer_name", "customer_credit"
+SPACE, NAMES = "sorted_customer", "customer_name"
 COUNT = "customer_count/all"
 #: The digest of every key that a customer has ever had.
 USED_KEYS = "customer_key"
 
+Movement = Literal["credit", "debit"]
 Count = Annotated[int, msgspec.Meta(ge=0, le=10**9)]
 Names = Annotated[
     tuple[Annotated[str, msgspec.Meta(min_length=1, max_length=256)], ...],
@@ -49,6 +50,11 @@ class Customer(msgspec.Struct, frozen=True):
     limits: Limits = Limits()
     revoked: bool = False
     format: Literal[1] = 1
+
+    @property
+    def key_id(self) -> str:
+        """Names its key in the accounts."""
+        return f"key_{self.digest[:12]}"
 
 
 decode = msgspec.json.Decoder(Customer).decode
@@ -90,9 +96,9 @@ def usd_text(units: Units) -> str:
 def find(tx: Transaction, who: str) -> Customer:
     """By id or by name."""
     known = who if who.startswith(ID_PREFIX) else (tx.get(f"{NAMES}/{who}") or b"-").decode()
-    if (stored := tx.get(f"{SPACE}/{known}")) is None:
+    if (customer := tx.load(f"{SPACE}/{known}", decode)) is None:
         raise Refusal(404, "no customer has that id or name", reason="unknown_customer")
-    return decode(stored)
+    return customer
 
 
 def exists(tx: Transaction, customer: Customer) -> bool:
@@ -128,13 +134,16 @@ def credit(tx: Transaction, customer_id: str, usd: Fraction, reference: str) -> 
     record_credit(tx, RAIL, customer_id, int(usd * PER_USD), usd, reference)
 
 
-def credit_once(tx: Transaction, customer_id: str, usd: Fraction, reference: str) -> bool:
-    """False if the reference has been credited before."""
-    key, units = f"{CREDITS}/{customer_id}\t{reference}", b"%d" % int(usd * PER_USD)
+def move_once(
+    tx: Transaction, movement: Movement, customer_id: str, usd: Fraction, reference: str
+) -> bool:
+    """False if the reference has been used before. Credits and debits each have their own."""
+    key, units = f"customer_{movement}/{customer_id}\t{reference}", int(usd * PER_USD)
     if (before := tx.get(key)) is None:
-        tx.put(key, units)
-        credit(tx, customer_id, usd, reference)
-    elif before != units:
-        text = "that reference has been credited with another amount"
+        tx.put(key, b"%d" % units)
+        record = record_credit if movement == "credit" else record_debit
+        record(tx, RAIL, customer_id, units, usd, reference)
+    elif int(before) != units:
+        text = f"that reference has been {movement}ed with another amount"
         raise Refusal(409, text, reason="reference_used")
     return before is None

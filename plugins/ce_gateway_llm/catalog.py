@@ -64,6 +64,9 @@ class Catalog:
         self._apps = settings.apps
         self._models = {name: Model(name, each) for name, each in settings.models.items()}
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._models
+
     def covers(self, app: str) -> bool:
         return not self._apps or app in self._apps
 

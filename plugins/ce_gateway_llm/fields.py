@@ -1,5 +1,6 @@
 """One level of a JSON object. Its values stay bytes, so a large request is cheap to pass on."""
 
+import asyncio
 from typing import Any, TypeVar
 
 import msgspec
@@ -11,6 +12,9 @@ T = TypeVar("T")
 
 MAX_KEYS = 256
 MAX_SCALAR = 1024
+#: Of a large body. Attachments have none, and a million tokens of text have far fewer.
+MAX_SEPARATORS = 1_000_000
+_SLICE = 1 << 20
 #: The keys that decide what a call costs. Go's servers would read them in any case.
 _GUARDED = frozenset(
     {
@@ -26,6 +30,16 @@ _SCALARS = {kind: msgspec.json.Decoder(kind | None).decode for kind in _WORDS}
 
 def bad_field(name: str, fault: str) -> Refusal:
     return Refusal(400, f"{name}: {fault}", reason="bad_field")
+
+
+async def require_few_values(body: bytes) -> None:
+    """Parsing holds up every other request, for a time that grows with the count of values."""
+    count = 0
+    for start in range(0, len(body), _SLICE):
+        count += sum(body.count(sign, start, start + _SLICE) for sign in b",[{")
+        if count > MAX_SEPARATORS:
+            raise bad_field("body", f"may have {MAX_SEPARATORS} commas and brackets at most")
+        await asyncio.sleep(0)
 
 
 class _Key(str):

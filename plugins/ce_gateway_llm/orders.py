@@ -46,37 +46,20 @@ _first_items = msgspec.json.Decoder(
 
 
 class Order(NamedTuple):
-    """A request that has been checked. `body` is what the app gets."""
+    """A request that has been checked."""
 
     route: Route
     model: Model
-    body: bytes
-    #: The most tokens that the call can use.
+    #: The most tokens that the call can use, and a guess at its input.
     max_input: int
     max_output: int
+    estimated_input: int
     #: Whether the request for usage is ours, so that the client must not get its answer.
     hides_usage: bool
 
-    def estimated_input(self) -> int:
-        body, most = self.body, self.max_input * BYTES_PER_TOKEN
-        # `weight` is in bytes of text. Attachments are skipped, and the search stops at the most.
-        at, weight, in_list = 0, 0, False
-        while weight < most:
-            found = _NEXT_IN_LIST.match(body, at) if in_list else None
-            if found is None:
-                if not (found := _ATTACHMENT.search(body, at, at + most - weight + 2000)):
-                    break
-                in_list = bool(found[1])
-            end = body.find(b'"', found.end())
-            start = body.rfind(b'"', at, found.end())
-            is_text = any(body.find(sign, start, end) >= 0 for sign in (b" ", b"\\u"))
-            weight += end - at if is_text else start - at + TOKENS_PER_ATTACHMENT * BYTES_PER_TOKEN
-            at = end
-        return min(-(-(weight + len(body) - at) // BYTES_PER_TOKEN), self.max_input)
 
-
-def read_order(body: bytes, route: Route, catalog: Catalog, app: str) -> Order:
-    """Raises a `Refusal` that names the field."""
+def read_order(body: bytes, route: Route, catalog: Catalog, app: str) -> tuple[Order, bytes]:
+    """Also returns the body that the app gets. Raises a `Refusal` that names the field."""
     fields = Fields(body)
     model = _model(fields, route, catalog, app)
     if fields.get("background", bool):
@@ -102,7 +85,26 @@ def read_order(body: bytes, route: Route, catalog: Catalog, app: str) -> Order:
         )
     else:
         raise fields.bad("input", f"a batch may have {model.max_batch} bytes at most; split it")
-    return Order(route, model, fields.encoded(), max_input, max_output, hides_usage)
+    body = fields.encoded()
+    estimate = _estimated_input(body, max_input)
+    return Order(route, model, max_input, max_output, estimate, hides_usage), body
+
+
+def _estimated_input(body: bytes, max_input: int) -> int:
+    # `weight` is in bytes of text. Attachments are skipped, and the search stops at the most.
+    at, weight, in_list, most = 0, 0, False, max_input * BYTES_PER_TOKEN
+    while weight < most and len(body) - at > 1000:
+        found = _NEXT_IN_LIST.match(body, at) if in_list else None
+        if found is None:
+            if not (found := _ATTACHMENT.search(body, at, at + most - weight + 2000)):
+                break
+            in_list = bool(found[1])
+        end = body.find(b'"', found.end())
+        start = body.rfind(b'"', at, found.end())
+        is_text = any(body.find(sign, start, end) >= 0 for sign in (b" ", b"\\u"))
+        weight += end - at if is_text else start - at + TOKENS_PER_ATTACHMENT * BYTES_PER_TOKEN
+        at = end
+    return min(-(-(weight + len(body) - at) // BYTES_PER_TOKEN), max_input)
 
 
 def _model(fields: Fields, route: Route, catalog: Catalog, app: str) -> Model:

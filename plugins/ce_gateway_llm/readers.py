@@ -1,6 +1,7 @@
 """Show an answer to a `Tally` as it passes. `feed` maps each chunk, and gets b"" at the end."""
 
 import re
+from collections.abc import Callable
 
 import msgspec
 
@@ -21,15 +22,19 @@ _TEXT = re.compile(
 class Reader:
     """By itself, for an answer that cannot be read."""
 
-    __slots__ = ("_kept", "_tally", "ended")
+    __slots__ = ("_keep", "_kept", "_tally", "ended", "size")
 
-    def __init__(self, tally: Tally) -> None:
+    def __init__(self, tally: Tally, keep: Callable[[int], None]) -> None:
         self._tally = tally
+        self._keep = keep
         self._kept = bytearray()
         self.ended = False
+        #: Of an answer that is not read as events.
+        self.size = 0
 
     def feed(self, chunk: bytes) -> bytes:
         self.ended = not chunk
+        self.size += len(chunk)
         return chunk
 
     def catch_up(self) -> None:
@@ -44,14 +49,15 @@ class Whole(Reader):
     __slots__ = ()
 
     def feed(self, chunk: bytes) -> bytes:
+        super().feed(chunk)
         if not chunk:
-            self.ended = True
             try:
-                self._tally.whole(bytes(self._kept))
+                self._tally.whole(self._kept)
             except _UNREADABLE:
                 return chunk
         elif len(self._kept) < MAX_KEPT:
             self._kept += chunk
+            self._keep(len(chunk))
         return chunk
 
     def text_bytes(self) -> int:
@@ -65,8 +71,10 @@ class Lines(Reader):
     _end = _NEW_LINE
     _start, _usual_end = b"", b"\n"
 
-    def __init__(self, tally: Tally, drops_usage: bool = False) -> None:
-        super().__init__(tally)
+    def __init__(
+        self, tally: Tally, keep: Callable[[int], None], drops_usage: bool = False
+    ) -> None:
+        super().__init__(tally, keep)
         self._drops_usage = drops_usage
         #: Chunks that have gone to the client. Reading many at once takes far less CPU.
         self._unread: list[bytes] = []
@@ -95,7 +103,7 @@ class Lines(Reader):
 
     def _read(self, chunk: bytes) -> bytes:
         kept, start, passed = self._kept, 0, []
-        searched = max(len(kept) - 2, 0)
+        searched, before = max(len(kept) - 2, 0), len(kept)
         kept += chunk
         for found in self._end.finditer(kept, searched):
             passed.append(self._taken(bytes(kept[start : found.end()])))
@@ -105,6 +113,7 @@ class Lines(Reader):
             self.ended = not chunk
             passed.append(self._taken(bytes(kept)))
             kept.clear()
+        self._keep(len(kept) - before)
         return b"".join(passed)
 
     def _taken(self, piece: bytes) -> bytes:

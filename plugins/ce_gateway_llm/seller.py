@@ -1,18 +1,22 @@
 """The hooks: which calls are metered, which are free, and which are refused."""
 
+import asyncio
+from collections.abc import Awaitable
 from fractions import Fraction
 from typing import Any, Protocol
 
 from ce_gateway import Flow, Price, Refusal, Response, hookimpl
 from ce_gateway.metrics import Metrics
-from ce_gateway.payments import Usage
+from ce_gateway.payments import Entry, Usage
 from ce_gateway.routing import encode_json
 from ce_gateway_llm.catalog import Catalog
-from ce_gateway_llm.fields import bad_field
+from ce_gateway_llm.fields import bad_field, require_few_values
 from ce_gateway_llm.meter import Ceiling, Meter
 from ce_gateway_llm.orders import read_order
-from ce_gateway_llm.routes import HEALTH, METERED, error_shape
+from ce_gateway_llm.routes import HEALTH, METERED, Route, error_shape
 
+#: The most that is read of a request whose payer is not known, just to tell it the price.
+MAX_UNPAID_BODY = 1 << 20
 _FREE = Ceiling(Fraction(0))
 _READS = ("GET", "HEAD")
 _JSON = "application/json"
@@ -28,6 +32,7 @@ class Seller:
     def __init__(self, catalog: Catalog, max_request: int, metrics: Metrics) -> None:
         self._catalog = catalog
         self._max_request = max_request
+        self._large_body = asyncio.Lock()
         self._tokens = metrics.counter(
             "llm_tokens_total", "Tokens of metered answers.", ("model", "kind", "estimated")
         )
@@ -51,11 +56,14 @@ class Seller:
             if length.isdecimal() and int(length) > self._max_request:
                 text = f"body: is larger than {self._max_request} bytes"
                 raise Refusal(400, text, reason="body_too_large")
-            request.stream, request.limit = False, self._max_request
-            flow.metadata["metered"] = True
+            if request.stream is not False:
+                # Nobody else has asked for the body, so it may go once the app has it.
+                request.stream, request.retained = False, False
+                request.unpaid_limit = MAX_UNPAID_BODY
+            request.limit = self._max_request
 
     @hookimpl
-    def meter_usage(self, flow: Flow, runner: Runner) -> Usage | None:
+    def meter_usage(self, flow: Flow, runner: Runner) -> Usage | Awaitable[Usage] | None:
         if not self._catalog.covers(runner.app):
             return None
         if flow.kind != "call":
@@ -65,34 +73,25 @@ class Seller:
         if request.method in _READS and path in HEALTH:
             return _FREE
         route = METERED.get(path) if request.method == "POST" else None
-        if route is None or request.content is None:
+        if route is None or (request.content is None and request.stream is not False):
             text = "this route is not for sale: it has no meter and no price rule"
             raise Refusal(403, text, reason="not_for_sale")
         if headers.get("Content-Encoding", "identity").lower() != "identity":
             raise bad_field("Content-Encoding", "the body must not be compressed")
-        order = read_order(request.content, route, self._catalog, runner.app)
-        # The app must read the body as we did, and we must be able to read its answer.
-        request.content = order.body
-        headers["Content-Type"], headers["Accept-Encoding"] = _JSON, "identity"
-        flow.metadata["model"] = order.model.name
-        flow.metadata["llm_meter"] = meter = Meter(order)
-        return meter
+        if request.content is None:
+            return self._largest_hold(runner)  # It is too large to be read before it is paid for.
+        if len(request.content) > MAX_UNPAID_BODY:
+            return self._large_meter(flow, request.content, route, runner)
+        return self._meter(flow, request.content, route, runner)
 
     @hookimpl
-    def response(self, flow: Flow) -> None:
-        meter: Meter | None = flow.metadata.get("llm_meter")
-        if meter is None or not meter.was_answered:
-            return
-        cost, model = meter.cost(), meter.order.model.name
-        for kind, count in cost.usage.items():
-            labels = model, kind.removesuffix("_tokens"), "true" if cost.estimated else "false"
-            self._tokens.labels(*labels).value += count
-        if cost.usd > meter.ceiling:
-            self._over_hold.labels(model).value += 1
-
-    @hookimpl
-    def error(self, flow: Flow) -> None:
-        self.response(flow)
+    def charged(self, entry: Entry) -> None:
+        if entry.usage and entry.model in self._catalog:
+            estimated = "true" if entry.estimated else "false"
+            for kind, count in entry.usage.items():
+                self._tokens.labels(
+                    entry.model, kind.removesuffix("_tokens"), estimated
+                ).value += count
 
     @hookimpl
     def discover(self, runners: list[dict[str, Any]], role: str) -> None:
@@ -100,10 +99,30 @@ class Seller:
             if record.get("mode") == "single-shot" and self._catalog.covers(app := record["app"]):
                 record["llm"] = {model.name: model.rates() for model in self._catalog.of(app)}
 
+    def _meter(self, flow: Flow, body: bytes, route: Route, runner: Runner) -> Meter:
+        request = flow.request
+        # The app must read the body as we did, and we must be able to read its answer.
+        order, request.content = read_order(body, route, self._catalog, runner.app)
+        request.headers["Content-Type"], request.headers["Accept-Encoding"] = _JSON, "identity"
+        flow.model = order.model.name
+        return Meter(order, flow.keep, self._count_over_hold)
+
+    async def _large_meter(self, flow: Flow, body: bytes, route: Route, runner: Runner) -> Meter:
+        await require_few_values(body)
+        async with self._large_body:
+            await asyncio.sleep(0.001)  # Other requests get a turn between two large bodies.
+            return self._meter(flow, body, route, runner)
+
+    def _count_over_hold(self, model: str) -> None:
+        self._over_hold.labels(model).value += 1
+
+    def _largest_hold(self, runner: Runner) -> Ceiling:
+        holds = (model.largest_hold for model in self._catalog.of(runner.app))
+        return Ceiling(max(holds, default=Fraction(0)))
+
     def _outside_a_call(self, flow: Flow, runner: Runner) -> Usage | None:
         if runner.mode != "persistent":
-            holds = (model.largest_hold for model in self._catalog.of(runner.app))
-            return Ceiling(max(holds, default=Fraction(0)))
+            return self._largest_hold(runner)
         if flow.kind == "reservation" and not runner.price.usd:
             text = "this app is sold by the token, and a free session of it would not be metered"
             raise Refusal(403, text, reason="not_for_sale")

@@ -80,14 +80,13 @@ class PayingProxy:
             require_local(request.headers)
             path, query = split_target(request.raw_path)
         except Refusal as refusal:
-            self._operation.record(request.method, refusal.status, 0)
-            return self._router.refuse(refusal)
+            return self._router.reject(refusal, request)
         exchange = self._front.open(request, "edge", "", path + query)
         return await self._front.serve(exchange, self._operation, self._forward)
 
     async def _forward(self, exchange: Exchange) -> None:
-        sent = exchange.flow.request.headers
-        with closing(Upload(exchange.request)) as upload:
+        sent = exchange.request.headers
+        with closing(Upload(exchange.client.request())) as upload:
             if session := self._sessions.current:
                 self._address(exchange, sent, session.runner)
                 if await self._try_session(exchange, upload, session):
@@ -118,7 +117,7 @@ class PayingProxy:
     ) -> None:
         """`has_spare` says whether there is another runner to try."""
         response: Response
-        patience = CHALLENGE_SECONDS if has_spare and runner.priced and upload.has_arrived else None
+        timeout = CHALLENGE_SECONDS if has_spare and runner.priced and upload.has_arrived else None
 
         async def ask(headers: Mapping[str, str], pays: bool) -> Answer:
             nonlocal response
@@ -128,7 +127,7 @@ class PayingProxy:
                 response = await exchange.ask(runner.target, lines, upload.body(KEPT_PAID))
                 return await _peek(exchange, response)
             try:
-                async with asyncio.timeout(patience):
+                async with asyncio.timeout(timeout):
                     response = await _ask_unpaid(exchange, upload, runner.target, lines)
             except (UpstreamFailed, TimeoutError) as error:
                 # A free app may have acted on it.
@@ -157,7 +156,7 @@ class PayingProxy:
         # The operator's policy sees the reservation first, so it gets the client's headers.
         headers = {
             name: value
-            for name, value in exchange.flow.request.headers.items()
+            for name, value in exchange.request.headers.items()
             if not name.lower().startswith(_ABOUT_THE_CALL)
         }
         session = await self._sessions.reserve(runner, headers)
@@ -200,7 +199,7 @@ class PayingProxy:
         return True
 
     def _address(self, exchange: Exchange, sent: MultiMapping[str], runner: Runner) -> None:
-        exchange.flow.request.headers = self._credentials.for_seller(sent, runner.origin)
+        exchange.request.headers = self._credentials.for_seller(sent, runner.origin)
 
     async def _relay(self, exchange: Exchange, response: Response, runner: Runner) -> None:
         # It would let the client spend outside the budget.
@@ -230,7 +229,7 @@ def _lines(headers: Mapping[str, str]) -> str:
 
 
 async def _ask_unpaid(exchange: Exchange, upload: Upload, target: Target, extra: str) -> Response:
-    request = exchange.flow.request
+    request = exchange.request
     response = await exchange.ask(target, extra, upload.body(KEPT_UNPAID))
     if response.status_code == 402 and request.method == "HEAD":
         # The challenge is in the body.
@@ -248,7 +247,7 @@ async def _peek(exchange: Exchange, response: Response) -> Answer:
         return grpc.as_http(response.headers)
     headers, length = response.headers, response.headers.get("Content-Length", "")
     small = int(length) <= MAX_ANSWER if length.isdecimal() else response.status_code == 402
-    described = exchange.request.method == "HEAD" and response.status_code != 402
+    described = exchange.client.method == "HEAD" and response.status_code != 402
     if (
         response.status_code in _WORTH_READING
         and small

@@ -34,7 +34,13 @@ def startup(gateway: Gateway) -> None:
         return
     if gateway.orchestrator is None:
         raise ConfigError("pricing: there is nothing to charge for; add [orchestrator] or --app")
-    from ce_gateway_pricing.rules import ChargedStatuses, FreeSessions, Rules, describe
+    from ce_gateway_pricing.rules import (
+        ChargedAbandoned,
+        ChargedStatuses,
+        FreeSessions,
+        Rules,
+        describe,
+    )
 
     if settings.rules:
         gateway.register(rules := Rules(settings.rules))
@@ -42,6 +48,8 @@ def startup(gateway: Gateway) -> None:
             gateway.register(FreeSessions(rules))
     if settings.charge_statuses:
         gateway.register(ChargedStatuses(settings.charge_statuses))
+    if settings.charge_abandoned:
+        gateway.register(ChargedAbandoned())
 
     async def announce() -> None:
         if settings.has_a_price and not gateway.hooks.accept_payment.implementations:

@@ -123,6 +123,12 @@ class FreeSessions:
                 raise Refusal(403, text, reason="priced_path")
 
 
+class ChargedAbandoned:
+    @hookimpl
+    def charges_abandoned(self) -> bool:
+        return True
+
+
 class ChargedStatuses:
     def __init__(self, statuses: Iterable[int]) -> None:
         self._statuses = frozenset(statuses)

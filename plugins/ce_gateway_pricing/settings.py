@@ -52,6 +52,7 @@ class Rule(Section):
 class PricingSettings(Section):
     rules: tuple[Rule, ...] = Field((), max_length=1000)
     charge_statuses: tuple[Annotated[int, Field(ge=200, le=599)], ...] = ()
+    charge_abandoned: bool = False
 
     @property
     def has_a_price(self) -> bool:

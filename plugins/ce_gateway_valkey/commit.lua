@@ -1,4 +1,4 @@
--- Compare and set for one batch of transactions. Layout 2, under the prefix:
+-- Compare and set for one batch of transactions. Layout 3, under the prefix:
 --   meta        hash: format, id (random, made with the data), head (the newest id in log)
 --   space:NAME  hash: the entries of one space
 --   order:NAME  sorted set: the names in a space whose own name starts with sorted_
@@ -8,7 +8,7 @@
 --   turn        the writer that others wait for, briefly, so that none is starved
 -- An entry that is absent travels as the empty string.
 local prefix, id, position, writer, number, mode = unpack(ARGV, 1, 6)
-local most_lapsing, first_read = tonumber(ARGV[7]), 9
+local horizon, first_read = tonumber(ARGV[7]), 9
 local first_write = first_read + 2 * tonumber(ARGV[8])
 local meta, due, log, turn = prefix .. 'meta', prefix .. 'due', prefix .. 'log', prefix .. 'turn'
 local LOG_SECONDS, LOG_PAGE, TURN_MS, MARK_SECONDS = 30, 100, 100, 3600
@@ -41,12 +41,8 @@ local function set(key, value, keep_until)
     local order = prefix .. 'order:' .. space
     if value == '' then
       redis.call('ZREM', order, name)
-    elseif redis.call('ZADD', order, 0, name) == 1 and keep_until ~= '' then
-      -- Entries that lapse go sooner than their time, oldest first, rather than fill the memory.
-      local excess = math.min(redis.call('ZCARD', order) - most_lapsing, 10)
-      for _, old in ipairs(excess > 0 and redis.call('ZRANGE', order, 0, excess - 1) or {}) do
-        set(space .. '/' .. old, '', '')
-      end
+    else
+      redis.call('ZADD', order, 0, name)
     end
   end
   if value == '' then
@@ -67,7 +63,8 @@ local function answer(outcome, current)
 end
 
 local function forget(most)
-  for _, key in ipairs(redis.call('ZRANGEBYSCORE', due, '-inf', '(' .. now, 'LIMIT', 0, most)) do
+  local past = '(' .. math.min(now, horizon)
+  for _, key in ipairs(redis.call('ZRANGEBYSCORE', due, '-inf', past, 'LIMIT', 0, most)) do
     set(key, '', '')
   end
 end

@@ -18,11 +18,12 @@ from ce_gateway_valkey.settings import ClusterSettings
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-FORMAT = 2
-#: Format 1 needs no change but its number. The new id stops replicas that still run the old rules.
+FORMAT = 3
+#: The gateway converts the entries. The new id stops replicas that still run the old rules.
 _UPGRADE = """
-if redis.call('HGET', KEYS[1], 'format') == '1' then
-  redis.call('HSET', KEYS[1], 'format', '2', 'id', ARGV[1])
+local format = redis.call('HGET', KEYS[1], 'format')
+if format == '1' or format == '2' then
+  redis.call('HSET', KEYS[1], 'format', '3', 'id', ARGV[1])
 end
 """
 _DEMOTED = re.compile(r"READONLY|read.only replica|MASTERDOWN|UNBLOCKED|Link with MASTER")
@@ -122,6 +123,7 @@ class Server:
         mode: Mode = "try",
         reads: Mapping[str, bytes] | None = None,
         writes: Sequence[Write] = (),
+        horizon: int = 0,
     ) -> Reply:
         """Apply `writes` if `reads` still hold. Either way, fetch the log after `position`."""
         reads = reads or {}
@@ -132,7 +134,7 @@ class Server:
             self._writer,
             number,
             mode,
-            self._max_entries,
+            horizon,
             len(reads),
         ]
         for read in reads.items():
@@ -179,6 +181,10 @@ class Server:
         )
         values = names and await self._in_time(client.hmget(f"{self._prefix}space:{space}", names))
         return [(key_text(name), value) for name, value in zip(names, values, strict=True) if value]
+
+    async def excess(self, space: str) -> int:
+        count: int = await self._in_time(self._client.zcard(f"{self._prefix}order:{space}"))
+        return max(count - self._max_entries, 0)
 
     async def close(self) -> None:
         with suppress(*FAULTS):

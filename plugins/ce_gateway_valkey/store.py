@@ -83,14 +83,15 @@ class ValkeyStore(Store):
         await self.sync()
         self._follower = asyncio.create_task(self._follow(), context=Context())
 
-    async def transact(self, change: Callable[[Transaction], T]) -> T:
-        if self.fault is not None or len(self._waiting) >= MAX_WAITING:
-            raise StoreUnavailable
+    def transact(self, change: Callable[[Transaction], T]) -> asyncio.Future[T]:
         done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        if self.fault is not None or len(self._waiting) >= MAX_WAITING:
+            done.set_exception(StoreUnavailable())
+            return done
         self._waiting.append(_Job(change, done))
         if self._writer is None:
             self._writer = asyncio.create_task(self._write(), context=Context())
-        return await done
+        return done
 
     async def scan(self, space: str) -> dict[str, bytes]:
         await self.sync()
@@ -108,6 +109,12 @@ class ValkeyStore(Store):
         except FAULTS:
             raise StoreUnavailable from None
         return [(name, held[1:]) for name, held in found]
+
+    async def excess(self, space: str) -> int:
+        try:
+            return await self._server.excess(space)
+        except FAULTS:
+            raise StoreUnavailable from None
 
     async def watch(self, space: str, watcher: Watcher) -> None:
         while self._writer is not None:
@@ -190,7 +197,9 @@ class ValkeyStore(Store):
         """Returns once the mirror has followed the log up to the moment of the reply."""
         mirror, position = self._mirror, self._mirror.position
         reads, writes = (run.reads, run.writes) if run else ({}, [])
-        first = reply = await self._server.commit(position, self._number, mode, reads, writes)
+        first = reply = await self._server.commit(
+            position, self._number, mode, reads, writes, int(self.horizon())
+        )
         while reply.head != position:
             if not reply.log or reply.log[0].after != position:
                 self._start_over(reply.head)

@@ -35,7 +35,7 @@ async def test_a_blocked_payer_loses_its_session_and_is_charged_no_more(orchestr
     await operator.ask("POST", "blocks", json={"payer": payer.upper()})
     with pytest.raises(aiohttp.ClientPayloadError):
         await stream.read()
-    await eventually(lambda: not orch.gateway.orchestrator.index.open)
+    await eventually(lambda: not orch.gateway.orchestrator.sessions.open)
     assert await session.end_reason() == "blocked"
     assert [(await orch.try_reserve(headers=each)).status for each in (key, other)] == [403, 200]
     await operator.ask("DELETE", "blocks", params={"payer": payer})
@@ -104,4 +104,4 @@ async def test_a_blocked_address_loses_the_session_that_it_can_no_longer_stop(or
     await orch.register()
     await orch.reserve()
     await Operator.of(orch.gateway, http).ask("POST", "blocks", json={"address": "127.0.0.1"})
-    await eventually(lambda: not orch.gateway.orchestrator.index.open)
+    await eventually(lambda: not orch.gateway.orchestrator.sessions.open)

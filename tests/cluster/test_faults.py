@@ -11,11 +11,11 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from ce_gateway.payments.balances import all_balances
-from ce_gateway.sessions.session import decode_record
+from ce_gateway.livepeer.session import decode_record
 from ce_gateway_tickets.recipient.issuer import Issuer
 from ce_gateway_tickets.recipient.winners import decode_winner
 from ce_gateway_tickets.settings import TicketSettings
+from tests.support.books import all_balances, exactly_paid_in
 from tests.support.orchestrator import Orchestrator
 from tests.support.tickets import Challenge, Payer
 from tests.support.waiting import eventually
@@ -160,15 +160,15 @@ async def test_no_kill_loses_money_or_leaks_a_slot(deployment, valkey, auditor, 
         bits = int.from_bytes(guards.get(params.rand_hash.hex(), b""))
         credited = {nonce for nonce in range(bits.bit_length()) if bits >> nonce & 1}
         assert client.acknowledged <= credited <= set(range(1, challenge.last_nonce + 1))
-        assert (record.credited if record else 0) == len(credited) * params.ev
-        assert record is None or record.charged <= record.credited
+        assert 0 <= len(credited) * params.ev - (record.sale.held if record else 0) < 1
+        assert record is None or record.charged <= record.sale.held
         earned += len(credited) * params.ev
         rand = issuer.rand(params, challenge.info.auth_token)
         hashes = params.ticket_hashes(key.address, credited)
         won |= {each.hex() for each in hashes if params.wins(key.sign(each), rand)}
         tally.update(acknowledged=len(client.acknowledged), credited=len(credited))
         tally.update(signed=challenge.last_nonce, unsure=client.unsure)
-    assert sum(each.paid_in for each in (await all_balances(auditor)).values()) == earned
+    assert sum(map(exactly_paid_in, (await all_balances(auditor)).values())) == earned
     assert won and (await auditor.scan(f"winner_{anvil.chain_id}")).keys() == won
 
     # The replica that redeems dies as soon as it has begun, and stays dead.

@@ -111,7 +111,7 @@ with new_page(permissions=["clipboard-read", "clipboard-write"]) as page:
     press("Drain")
     agree("Drain")
     see("draining")
-    assert call().status == 404
+    assert call().status == 503
     press("Resume")
     agree("Resume")
     expect(page.get_by_text("draining")).to_have_count(0)

@@ -33,4 +33,4 @@ async def test_an_operators_jobs_in_a_browser(spawn, app, http, tmp_path):
     assert await in_browser(Path(__file__).with_name("jobs.py"), link.strip(), url, tmp_path) == []
     operator = Operator(http, process.urls["admin"], process.folder / "data")
     ended = [await operator.get(f"flows/{each.headers['X-Request-Id']}") for each in streams]
-    assert [flow["reason"] for flow in ended] == ["session_ended", "operator_cut"]
+    assert [flow["reason"] for flow in ended] == ["operator_stop", "operator_cut"]

@@ -16,7 +16,7 @@ import pytest
 from ce_gateway_signer.state import open_state
 from ce_gateway_tickets.chain.network import network_of
 from ce_gateway_tickets.recipient.winners import decode_winner
-from tests.support.books import settled_books
+from tests.support.books import all_balances
 from tests.support.credits import CREDIT, FIXED, section
 from tests.support.node import Node
 from tests.support.orchestrator import Session
@@ -64,6 +64,11 @@ async def seller(request, stack, orchestrator, start, http, saved):
     return seller
 
 
+async def settled(seller):
+    await seller.gateway.backlog.catch_up()
+    return await all_balances(seller.gateway.store)
+
+
 async def test_runners_sessions_and_channels_are_still_there(seller, http):
     assert len(await seller.runners()) >= 3
     control = f"{seller.url}/apps/live/session/{seller.facts['credits_session']}"
@@ -80,13 +85,17 @@ async def test_runners_sessions_and_channels_are_still_there(seller, http):
 async def test_a_spent_receipt_stays_spent_and_the_totals_carry_over(seller, http):
     assert (await seller.call(headers=seller.facts["spent_receipt"])).status == 403
     status = await (await http.get(f"{seller.admin_url}/status")).json()
-    assert status["earnings"] == seller.facts["earnings"]
+    # Format 1 also counted the open sessions' credit, and a fee that bought nothing.
+    assert int(status["earnings"][0]["amount"]) == (104 - 100 - 1) * CREDIT
+    assert [row["rail"] for row in status["earnings"]] == [
+        r["rail"] for r in seller.facts["earnings"]
+    ]
     assert await seller.metric("unredeemed_value", rail="credits") == 104 * CREDIT
 
 
 async def test_a_manifest_id_is_still_read(seller, monkeypatch):
     then = SimpleNamespace(time=lambda: seller.facts["written_at"])
-    for module in ("manifests", "billing"):
+    for module in ("manifests", "sales"):
         monkeypatch.setattr(f"ce_gateway.payments.{module}.time", then)
     terms = await seller.gateway.orchestrator.terms("credits", seller.facts["manifest_id"])
     assert (terms.runner_id, terms.price, terms.unit) == ("r1", CREDIT, "fixed")
@@ -129,14 +138,14 @@ async def test_a_node_opens_its_database_and_replays_its_log(saved, start, http,
 async def test_a_fee_that_bought_nothing_still_buys_a_call(seller):
     headers = seller.facts["unserved_receipt"]
     assert [(await seller.call(headers=headers)).status for _ in range(2)] == [200, 403]
-    assert (await settled_books(seller))["credits", FACTS["node"]["buyer"]].charged == CREDIT
+    assert (await settled(seller))["credits", FACTS["node"]["buyer"]].charged == CREDIT
 
 
 async def test_an_open_session_is_charged_for_its_seconds_and_no_longer_for_its_credit(
     seller, http
 ):
     await http.post(f"{seller.url}/apps/live/session/{seller.facts['credits_session']}/stop")
-    balance = (await settled_books(seller))["credits", seller.facts["channel"]]
+    balance = (await settled(seller))["credits", FACTS["node"]["buyer"]]
     assert (balance.paid_in, balance.held) == (100 * CREDIT, 0)
     status = await (await http.get(f"{seller.admin_url}/status")).json()
-    assert int(status["earnings"][0]["amount"]) == 4 * CREDIT + balance.charged < 50 * CREDIT
+    assert int(status["earnings"][0]["amount"]) == 3 * CREDIT + balance.charged < 50 * CREDIT

@@ -167,7 +167,7 @@ def test_the_usage_event_is_taken_out_wherever_the_chunks_are_cut(newline):
     rng = random.Random(1)
     for count in [0, len(whole) - 1, *[3] * 1000]:
         cuts = [0, *sorted(rng.sample(range(1, len(whole)), count)), len(whole), len(whole)]
-        reader = readers.Events(tally := tallies.OpenAI(), drops_usage=True)
+        reader = readers.Events(tally := tallies.OpenAI(), int, drops_usage=True)
         passed = b"".join(reader.feed(whole[a:b]) for a, b in itertools.pairwise(cuts))
         assert passed == b"".join([*kept, DONE]).replace(b"\n", newline)
         assert (tally.input, tally.output, tally.deltas, tally.is_final) == (10, 7, 2, True)
@@ -207,7 +207,7 @@ async def test_a_stream_that_is_cut_short(selling, script, events, then, expecte
 async def test_stopping_ones_own_stream_costs_the_same_as_leaving(selling, script, http):
     script.answers(SSE, wire(SSE, START), then="hang")
     seller = await selling()
-    answer = await seller.post("/v1/messages", {"stream": True})
+    answer = await seller.post("/_ce/apps/app/app/v1/messages", {"stream": True})
     await answer.content.readany()
     control = script.requests[0][0]["Livepeer-Session-Control"]
     assert (await http.post(control.replace("/runner/", "/apps/") + "/stop")).ok
@@ -215,14 +215,29 @@ async def test_stopping_ones_own_stream_costs_the_same_as_leaving(selling, scrip
     assert (entry["outcome"], used(entry)) == ("client_stop", (5, 4, 1))
 
 
-async def test_leaving_before_the_answer_costs_the_input(selling, script):
+@pytest.mark.parametrize(("always", "tokens"), [(False, 0), (True, 115)])
+async def test_leaving_before_the_answer_is_free_unless_the_seller_says_otherwise(
+    selling, script, always, tokens
+):
     script.answers(JSON, then="hang")
-    seller = await selling()
+    seller = await selling(pricing={"charge_abandoned": always})
     call = asyncio.ensure_future(seller.post(CHAT, {"messages": [{"content": "a" * 400}]}))
     await eventually(lambda: script.requests)
     call.cancel()
     (entry,) = await seller.charges()
-    assert (used(entry), entry["estimated"]) == ((pytest.approx(115, abs=5), 0, 0), True)
+    assert (used(entry), entry["estimated"]) == ((pytest.approx(tokens, rel=0.05), 0, 0), always)
+
+
+@pytest.mark.parametrize(
+    ("kind", "body"),
+    [(JSON, b""), (JSON, b'{"choices": []}'), (SSE, b"data: [DONE]\n\n"), ("text/html", b"<p>")],
+)
+async def test_a_200_with_no_output_costs_nothing(selling, script, kind, body):
+    script.answers(kind, [body])
+    seller = await selling()
+    assert await (await seller.post(CHAT, {"messages": [{"content": "a" * 400}]})).read() == body
+    (entry,) = await seller.charges()
+    assert entry["usd"] == "0"
 
 
 BASE64 = b"QUJD" * 25_000
@@ -242,8 +257,8 @@ BASE64 = b"QUJD" * 25_000
 )
 def test_text_is_not_estimated_as_an_attachment(fields, tokens):
     catalog = Catalog(LlmSettings(models={"m": PRICES | {"max_input_tokens": 100_000}}))
-    order = read_order(b'{"model": "m", %s}' % fields, METERED[CHAT], catalog, "app")
-    assert order.estimated_input() == pytest.approx(tokens, abs=40)
+    order, _ = read_order(b'{"model": "m", %s}' % fields, METERED[CHAT], catalog, "app")
+    assert order.estimated_input == pytest.approx(tokens, abs=40)
 
 
 async def test_a_charge_never_passes_its_hold(selling, script):
@@ -256,7 +271,7 @@ async def test_a_charge_never_passes_its_hold(selling, script):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_long_stream_is_counted_exactly_however_its_events_are_grouped(seed):
-    rng, reader = random.Random(seed), readers.Events(tally := tallies.OpenAI())
+    rng, reader = random.Random(seed), readers.Events(tally := tallies.OpenAI(), int)
     texts = rng.choices(["a", '"delta":{"content":"b\n\n', ""], [100, 5, 1], k=500)
     for text in [*texts, *[""] * (seed % 2)]:
         event = b"data: %s\n\n" % json.dumps(delta(text), separators=(",", ":")).encode()
@@ -281,7 +296,7 @@ TEXTS = [delta("a"), delta("b")]
 )
 def test_events_that_are_read_in_a_group_count_as_they_do_alone(kind, events):
     def counted(alone):
-        reader = (readers.Events if kind == SSE else readers.Lines)(tally := tallies.OpenAI())
+        reader = (readers.Events if kind == SSE else readers.Lines)(tally := tallies.OpenAI(), int)
         for event in events:
             reader.feed(wire(kind, event).replace(b'": ', b'":'))
             if alone:
@@ -295,5 +310,5 @@ def test_events_that_are_read_in_a_group_count_as_they_do_alone(kind, events):
 @pytest.mark.parametrize("cut", [0, 9])
 def test_usage_with_no_counts_is_passed_on_wherever_it_is_cut(cut):
     event = wire(SSE, {"choices": [], "usage": {}})
-    reader = readers.Events(tallies.OpenAI(), drops_usage=True)
+    reader = readers.Events(tallies.OpenAI(), int, drops_usage=True)
     assert b"".join(map(reader.feed, filter(None, [event[:cut], event[cut:]]))) == event

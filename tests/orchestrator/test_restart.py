@@ -9,7 +9,8 @@ import aiohttp
 import pytest
 
 from ce_gateway import hookimpl
-from ce_gateway.sessions.session import decode_record
+from ce_gateway.livepeer.session import decode_record
+from ce_gateway.payments import ledger
 from tests.support.orchestrator import BOOTSTRAP, Orchestrator
 from tests.support.process import run_command
 from tests.support.programs import EXAMPLES, free_port
@@ -118,7 +119,7 @@ async def test_downtime_is_neither_debited_nor_counted_against_a_ttl(durable, ht
     assert (await http.post(f"{session.control_url}/payment", headers=PREPAID)).status == 200
     await session.stop()
     record = decode_record(stored(process, f"session/{session.session_id}"))
-    assert record.credited == 2 * PAYMENT and record.charged < PAYMENT // 2
+    assert record.sale.held == 2 * PAYMENT and record.charged < PAYMENT // 2
 
 
 async def test_a_slow_start_is_downtime_too(start):
@@ -154,10 +155,11 @@ async def test_a_kill_amid_payments_loses_none_that_was_acknowledged(durable, ht
         await process.kill()
         await payers
         await process.start()
-        credited = decode_record(stored(process, f"session/{session.session_id}")).credited
+        credited = decode_record(stored(process, f"session/{session.session_id}")).sale.held
         assert acknowledged <= credited / PAYMENT <= sent
-        payer = decode_record(stored(process, f"session/{session.session_id}")).account.payer
-        assert stored(process, f"balance/prepaid\t{payer}") == b"%d 0 %d 1 0" % (credited, credited)
+        payer = decode_record(stored(process, f"session/{session.session_id}")).sale.payer
+        balance = ledger.decode_balance(stored(process, ledger.balance_key("prepaid", payer)))
+        assert balance == ledger.Balance(paid_in=credited, held=credited, holds=1)
 
 
 async def test_a_metered_call_that_died_with_the_process_frees_its_slot(durable):

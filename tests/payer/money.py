@@ -4,9 +4,8 @@ from fractions import Fraction
 
 from ce_gateway import Price, hookimpl
 from ce_gateway.payments import Cost
-from ce_gateway.payments.balances import all_balances
 from ce_gateway_tickets.chain.network import network_of
-from tests.support.books import settled_books
+from tests.support.books import all_balances, exactly_paid_in, settled_books
 from tests.support.credits import payouts
 from tests.support.waiting import eventually
 
@@ -56,7 +55,7 @@ async def earned(seller):
 
 
 async def paid_in(seller):
-    return sum(balance.paid_in for balance in (await all_balances(seller.gateway.store)).values())
+    return sum(map(exactly_paid_in, (await all_balances(seller.gateway.store)).values()))
 
 
 async def paid_out(node, amount):

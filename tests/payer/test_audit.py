@@ -13,7 +13,7 @@ import pytest
 
 from ce_gateway.commands import looking_on
 from ce_gateway.gateway import load_config
-from ce_gateway.payments import holds
+from ce_gateway.payments import ledger
 from tests.payer.money import Prices, earned, paid_in, settles, without_luck
 from tests.support.books import audit
 from tests.support.credits import section
@@ -126,7 +126,7 @@ async def test_the_totals_agree_after_kill_9(rail, network, spawn, pay, http, ap
 
     async def no_call_is_open():
         async with looking_on(load_config(gateway.file)) as onlooker:
-            return not await onlooker.store.scan(holds.OF_CALLS)
+            return not await onlooker.store.scan(ledger.OF_CALLS)
 
     await eventually(no_call_is_open, within=60)
     # More than can be left over, so that all of it is used.

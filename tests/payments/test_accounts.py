@@ -9,8 +9,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from ce_gateway.payments import earnings, record_receipt, reports
-from ce_gateway.payments.earnings import Entry
+from ce_gateway.payments import journal, record_receipt, reports
+from ce_gateway.payments.journal import Entry
 from tests.payments.test_billing import FIXED
 from tests.support.books import paying, settled_books
 from tests.support.process import run_command, toml
@@ -110,7 +110,7 @@ async def test_totals_for_any_period_are_the_sums_of_their_entries(orchestrator)
     def write(tx):
         for day, payer, amount in written:
             noon = int(datetime(day.year, day.month, day.day, 12, tzinfo=UTC).timestamp() * 1000)
-            earnings.write(tx, Entry("charge", noon, "test", payer, amount, app="app"))
+            journal.write(tx, Entry("charge", noon, "test", payer, amount, app="app"))
 
     await store.transact(write)
     for _ in range(40):

@@ -12,7 +12,7 @@ import pytest
 
 from ce_gateway.commands import looking_on
 from ce_gateway.gateway import load_config
-from ce_gateway.payments import holds
+from ce_gateway.payments import ledger
 from tests.payments.test_billing import FIXED, LIVE
 from tests.support.books import audit, charges, paying
 from tests.support.orchestrator import BOOTSTRAP, Orchestrator
@@ -51,7 +51,7 @@ async def books_of(seller):
     async with looking_on(load_config(seller.process.file)) as gateway:
 
         async def no_call_is_open():
-            return not await gateway.store.scan(holds.OF_CALLS)
+            return not await gateway.store.scan(ledger.OF_CALLS)
 
         await eventually(no_call_is_open, within=40)
         return await audit(gateway.store), await charges(gateway.store)

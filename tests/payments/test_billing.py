@@ -10,7 +10,7 @@ import pytest
 from aiohttp import web
 
 from ce_gateway import Price, Refusal, hookimpl
-from ce_gateway.sessions.session import decode_record
+from ce_gateway.livepeer.session import decode_record
 from tests.support.books import settled_books
 from tests.support.programs import free_port
 from tests.support.waiting import eventually
@@ -153,7 +153,7 @@ async def test_a_session_is_charged_for_its_seconds_and_nothing_after_its_releas
 
     for each in sessions:
         record = decode_record(await orch.gateway.store.get(f"session/{each.id}"))
-        assert (record.credited, record.charged) == (each.credit, each.charged)
+        assert (record.sale.held, record.charged) == (each.credit, each.charged)
     assert sorted(charged for _, charged in rail.ended) == sorted(each.charged for each in sessions)
 
 
@@ -260,7 +260,7 @@ async def test_a_reservation_that_the_client_abandons_serves_nothing_and_keeps_n
 
     async def slow_to_return(change):
         result = await transact(change)
-        if "_commit" in change.__qualname__:
+        if "_opening" in change.__qualname__:
             committed.set()
             await go_on.wait()
         return result

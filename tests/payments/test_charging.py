@@ -92,14 +92,6 @@ async def test_a_dead_app_takes_one_payment_which_buys_the_call_after(paid):
     assert [(await orch.call(headers=token)).status for _ in range(2)] == [200, 402]
 
 
-async def test_a_client_that_leaves_pays_if_the_app_had_its_request(paid, app):
-    orch = await paid(FIXED, "single-shot")
-    call = asyncio.ensure_future(orch.call("/silent", headers=paying(100)))
-    await eventually(lambda: app.open_requests)
-    call.cancel()
-    assert await only_charge(orch) == ("client_left", 100)
-
-
 async def test_an_upload_that_was_never_finished_costs_nothing(paid, app):
     async def endless():
         yield b"start"
@@ -206,7 +198,7 @@ async def test_seconds_count_up_to_the_last_bytes_of_an_answer_that_breaks(paid,
     orch.gateway.clock.now = lambda: now
     answer = await orch.call("/stalls", headers=paying(10_000))
     assert await answer.content.readexactly(len(sent)) == sent
-    await orch.gateway.orchestrator.cashier.note_progress()
+    await orch.gateway.orchestrator.calls.note_progress()
     now += 20_000
     breaking.set()
     assert await only_charge(orch) == ("upstream_broken", amount)
@@ -256,7 +248,7 @@ async def test_seconds_count_for_a_large_answer_of_known_length_that_breaks(paid
     for now in (6500, 9500):  # noqa: B007
         steps.put_nowait(None)
         await answer.content.readexactly(1 << 20)
-        await orch.gateway.orchestrator.cashier.note_progress()
+        await orch.gateway.orchestrator.calls.note_progress()
     steps.put_nowait(None)
     assert await only_charge(orch) == ("upstream_broken", 1000)
 

@@ -31,7 +31,7 @@ async def test_a_rail_that_raises_stop_iteration_strands_no_other_payment(orches
     orch = await orchestrator(Rail(), heartbeat_ttl="1h")
     await orch.register(price_info={"price": 1, "unit": "fixed"}, mode="single-shot", capacity=2)
     store, state = orch.gateway.store, orch.gateway.orchestrator
-    runner, transact, both = state.registry.runners["r1"], store.transact, asyncio.Event()
+    runner, transact, both = state.fleet.runners["r1"], store.transact, asyncio.Event()
 
     async def together(change):
         await both.wait()
@@ -47,9 +47,9 @@ async def test_a_rail_that_raises_stop_iteration_strands_no_other_payment(orches
     store.transact, calls = together, []
     for payer in ("stranger", "alice"):
         calls.append(asyncio.create_task(status(payer)))
-        while state.slots.used(runner) < len(calls):
+        while state.fleet.slots.used(runner) < len(calls):
             await asyncio.sleep(0.005)
     both.set()
     answers = await asyncio.gather(*calls)
     assert (answers, len(app.requests)) == ([500, 200], 1)
-    await eventually(lambda: not state.slots.used(runner))
+    await eventually(lambda: not state.fleet.slots.used(runner))

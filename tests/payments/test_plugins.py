@@ -173,7 +173,7 @@ async def test_a_reservation_lost_while_collecting_does_not_free_its_proof(paid,
     orch = await paid(FIXED, "persistent", late)
     first = asyncio.ensure_future(orch.try_reserve(headers={"Promise": "1"}))
     await eventually(lambda: late.asked)
-    index = orch.gateway.orchestrator.index
+    index = orch.gateway.orchestrator.sessions
     index.unclaimed.update(index.open.values())  # As the sweep finds one whose process has died.
     await eventually(lambda: not index.open)
     late.outcome.set_result(ARRIVED)

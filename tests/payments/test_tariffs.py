@@ -12,14 +12,14 @@ def test_a_price_by_the_second_agrees_with_debiting_each_as_it_begins():
     chance = random.Random(1)
     for _ in range(500):
         price, elapsed = chance.randint(1, 50), chance.randint(1, 200_000)
-        held = Fraction(chance.randint(0, 5000), chance.randint(1, 7))
+        held = chance.randint(0, 5000)
         left, second = held, 0
         while second * 1000 < elapsed and left >= price:
             left, second = left - price, second + 1
         tariff = BySecond(price, Fraction(1, 4))
         charge = tariff.charge(Served.ALL, elapsed, held)
         assert (charge.amount, charge.usd) == (held - left, second * 10**18 // 4)
-        assert (tariff.runs_out_at(0, held) <= elapsed) == ((second + 1) * 1000 <= elapsed)
+        assert (tariff.lasts(held) <= elapsed) == ((second + 1) * 1000 <= elapsed)
 
 
 def test_prices_are_exact_and_round_up_after_dividing():

@@ -8,7 +8,7 @@ from wsproto.frame_protocol import ParseFailed
 from yarl import URL
 
 from ce_gateway import WebSocketMessage, hookimpl
-from ce_gateway.proxy.websocket import Direction
+from ce_gateway.proxy.websocket.frames import Direction
 from tests.support.waiting import eventually
 from tests.support.wire import connect, read_head
 

@@ -9,6 +9,7 @@ import trustme
 
 from ce_gateway import ConfigError
 from ce_gateway.gateway import load_config
+from ce_gateway.payments import journal, reports
 from ce_gateway.store import StoreUnavailable
 from tests.support.apps import raw_app
 from tests.support.programs import free_port
@@ -191,8 +192,8 @@ async def test_tls_and_a_password_are_checked(stack, tmp_path, connect):
 async def test_start_up_checks_the_server(valkey, connect, caplog):
     await connect(url=valkey.url)
     assert "appendfsync" not in caplog.text
-    await valkey.command("HSET", "ce-gateway:meta", "format", 3)
-    with pytest.raises(ConfigError, match="format 3"):
+    await valkey.command("HSET", "ce-gateway:meta", "format", 4)
+    with pytest.raises(ConfigError, match="format 4"):
         await connect(url=valkey.url)
     await valkey.command("CONFIG", "SET", "maxmemory", "1gb", "maxmemory-policy", "allkeys-lru")
     with pytest.raises(ConfigError, match="noeviction"):
@@ -225,12 +226,13 @@ def test_a_bad_setting_says_what_to_change(settings, says):
 async def test_the_oldest_entries_go_past_the_stated_count_and_totals_stay(valkey, connect):
     def write(tx):
         for number in range(30):
-            tx.put(f"sorted_entry/{number:03}", b"entry", 2**33)
-            tx.put(f"sorted_day/{number:03}", b"total")
+            journal.write(tx, journal.Entry("charge", now + number, "test", "ada", 1, app="app"))
 
-    store = await connect(url=valkey.url, max_entries=10)
+    store, now = await connect(url=valkey.url, max_entries=10), journal.now_ms()
     await store.transact(write)
-    assert [name for name, _ in await store.page("sorted_entry", "0", "1", 99)] == [
-        f"{n:03}" for n in range(20, 30)
-    ]
-    assert (len(await store.scan("sorted_entry")), len(await store.scan("sorted_day"))) == (10, 30)
+    await journal.expire(store)
+    kept = await store.page(journal.ENTRIES, "", "~", 99)
+    assert [journal.decode(each).time - now for _, each in kept] == list(range(20, 30))
+    assert len(await store.scan(journal.OF_PAYER)) == 10
+    assert await store.scan(journal.CARRIED) == {"test\tada": b"-20"}
+    assert await reports.lifetime(store) == [{"rail": "test", "app": "app", "amount": "30"}]

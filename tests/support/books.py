@@ -1,14 +1,11 @@
 """A rail whose proofs a test writes by hand, and an audit of any gateway's accounts."""
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from fractions import Fraction
 
-import msgspec
-
 from ce_gateway import hookimpl
-from ce_gateway.payments import Payment, earnings, holds, reports
-from ce_gateway.payments.balances import all_balances
+from ce_gateway.payments import Payment, journal, ledger, reports
 from tests.support.waiting import eventually
 
 _serials = itertools.count(10**6)
@@ -66,29 +63,43 @@ async def charges(store, kind="charge"):
     return found[::-1]
 
 
+async def all_balances(store):
+    stored = await store.scan(ledger.BALANCES)
+    return {
+        tuple(name.split("\t", 2)[1:]): ledger.decode_balance(each) for name, each in stored.items()
+    }
+
+
+def exactly_paid_in(balance):
+    """With the part of a unit that a ticket's worth may leave."""
+    return balance.paid_in + Fraction(balance.remainder)
+
+
 async def audit(store):
-    """Check the balances against the holds, the entries and the totals. Nothing may be moving."""
-    balances, held, counts, spent = await all_balances(store), Counter(), Counter(), Counter()
-    for space in (holds.OF_CALLS, holds.OF_SESSIONS):
-        for stored in (await store.scan(space)).values():
-            hold = msgspec.json.decode(stored, type=holds.Hold)
-            held[hold.terms.rail, hold.payer] += hold.held
-            counts[hold.terms.rail, hold.payer] += 1
-    earned = Counter()
-    for stored in (await store.scan(earnings.ENTRIES)).values():
-        entry = msgspec.json.decode(stored, type=earnings.Entry)
-        spent[entry.rail, entry.payer] += entry.amount * (entry.kind in ("charge", "transfer"))
+    """Rebuild every balance from its entries and holds, and check the totals. Nothing may move."""
+    balances, held, counts = await all_balances(store), Counter(), Counter()
+    for space in (ledger.OF_CALLS, ledger.OF_SESSIONS):
+        for hold in map(ledger.decode_hold, (await store.scan(space)).values()):
+            held[hold.rail, hold.payer] += hold.amount
+            counts[hold.rail, hold.payer] += 1
+    by_kind, earned = defaultdict(Counter), Counter()
+    for entry in map(journal.decode, (await store.scan(journal.ENTRIES)).values()):
+        by_kind[entry.rail, entry.payer][entry.kind] += entry.amount
         earned[entry.rail] += entry.amount * (entry.kind == "charge")
-    assert held.keys() | spent.keys() <= balances.keys()
+    assert held.keys() | by_kind.keys() <= balances.keys()
+    owed = Counter()
     for who, balance in balances.items():
-        assert (balance.held, balance.holds, balance.charged) == (
-            held[who],
-            counts[who],
-            spent[who],
-        )
-        assert balance.paid_in == spent[who] + held[who] + balance.available
-        assert balance.available >= 0
-    for by in (("day",), ("payer",), ("day", "payer")):
+        sums = by_kind[who]
+        assert (balance.held, balance.holds) == (held[who], counts[who])
+        assert balance.paid_in == sums["credit"] + sums["payment"] + sums["opening"]
+        assert balance.charged == sums["charge"] + sums["transfer"]
+        assert balance.taken_back == sums["debit"]
+        assert balance.available == balance.paid_in - sums["debit"] - balance.charged - held[who]
+        assert balance.available >= -balance.taken_back
+        owed[who[0]] += balance.available + balance.held
+    summary = await reports.summary(store, reports.Selection(), ())
+    assert Counter({row["rail"]: int(row["owed"]) for row in summary}) == owed
+    for by in (("day",), ("payer",), ("day", "payer"), ("model", "runner"), ("key",)):
         totals = Counter()
         for row in await reports.totals(store, (*by, "rail"), reports.Selection()):
             totals[row["rail"]] += int(row["amount"])
@@ -101,7 +112,7 @@ async def settled_books(seller):
     store = getattr(seller, "gateway", seller).store
 
     async def no_call_is_open():
-        return not await store.scan(holds.OF_CALLS)
+        return not await store.scan(ledger.OF_CALLS)
 
     await eventually(no_call_is_open, within=30)
     return await audit(store)

@@ -92,4 +92,5 @@ class Orchestrator:
     async def skip(self, seconds):
         """Move service time on, and let the gateway act on it."""
         self.gateway.clock.advance(seconds)
-        await self.gateway.orchestrator.upkeep.sweep()
+        await self.gateway.orchestrator.sweep()
+        await self.gateway.orchestrator.calls.review()

@@ -175,6 +175,7 @@ async def test_a_nonce_with_an_unknown_outcome_is_never_taken_again(
     assert (await http.get(gateway.url, headers=payer.headers(nonce=nonce))).status == 503
     facilitator.settle, later = facilitator.settled, time.time() + 3600
     assert (await http.get(gateway.url, headers=payer.headers())).status == 200
-    await gateway.store.forget(later)
+    gateway.store.horizon = lambda: later
+    await gateway.store.forget()
     assert all(nonce[2:] in name for name in await gateway.store.scan("x402_claim"))
     assert (await http.get(gateway.url, headers=payer.headers(nonce=nonce))).status == 409

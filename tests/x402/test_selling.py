@@ -46,7 +46,9 @@ async def test_a_paid_call_has_a_receipt_and_an_entry_and_the_app_sees_no_proof(
     gateway, proof = await seller(), payer.proof()
     proof["accepted"]["payTo"] = payer.address
     response = await http.get(gateway.url, headers=envelope(proof))
-    assert [name for name in (await response.json())["headers"] if "pay" in name.lower()] == []
+    assert [name for name in (await response.json())["headers"] if "pay" in name.lower()] == [
+        "Gateway-Payer"
+    ]
     receipt, (transaction,) = decoded(response.headers[header]), facilitator.transactions
     assert (receipt["success"], receipt["transaction"]) == (True, transaction)
     (asked,) = facilitator.asked["settle"]
@@ -259,18 +261,21 @@ async def test_an_apps_error_lets_in_no_earlier_signing_of_the_same_nonce(
 
 
 async def leave_before_the_headers(gateway, app, payer, http):
-    async def silent(request):
-        await asyncio.Event().wait()
+    async def answers_late(request):
+        await asyncio.sleep(0.5)
+        return web.Response(text="started")
 
-    app.handlers["/silent"] = silent
-    asking = asyncio.ensure_future(http.get(f"{gateway.url}/silent", headers=payer.headers()))
+    app.handlers["/late"] = answers_late
+    asking = asyncio.ensure_future(http.get(f"{gateway.url}/late", headers=payer.headers()))
     await eventually(lambda: app.open_requests)
     asking.cancel()
     (entry,) = await eventually(lambda: charges(gateway.store))
     return entry
 
 
-async def test_a_client_that_leaves_while_the_app_works_pays(seller, facilitator, app, payer, http):
+async def test_a_client_that_leaves_just_before_a_good_answer_pays(
+    seller, facilitator, app, payer, http
+):
     entry = await leave_before_the_headers(await seller(), app, payer, http)
     assert (entry["outcome"], entry["usd"]) == ("client_left", "0.01")
     assert [entry["reference"]] == facilitator.transactions

@@ -1,1 +1,1 @@
-"""HTTP/1.1 on the wire: aiohttp's server towards clients, and httptools towards apps."""
+"""HTTP/1.1 on the wire: aiohttp's parser towards clients, and httptools towards apps."""

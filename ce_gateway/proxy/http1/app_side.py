@@ -14,7 +14,8 @@ from multidict import CIMultiDict
 from ce_gateway.errors import Refusal
 from ce_gateway.proxy.headers import SPELLINGS, spelled
 from ce_gateway.proxy.http1.splice import Splicer
-from ce_gateway.proxy.sides import MAX_HINTS, NO_BODY, UNCOUNTED, Side, UpstreamFailed, Wish
+from ce_gateway.proxy.sides import MAX_HINTS, NO_BODY, Outlet, Side, Upgrade, UpstreamFailed
+from ce_gateway.runtime.buffers import Buffers, buffers_full
 from ce_gateway.runtime.writes import Writes, close_soon
 
 MAX_HEAD = 256 << 10
@@ -22,23 +23,24 @@ MAX_BUFFERED = 256 << 10
 #: Under gunicorn's 2 s, the shortest keep-alive in common use, so that we close first.
 MAX_IDLE_SECONDS = 1.5
 _TIMEOUT = re.compile(r"(?i)timeout=(\d{1,9})")
-_WISHES = {
+_UPGRADES = {
     "websocket": "Connection: Upgrade\r\nUpgrade: websocket\r\n",
     "trailers": "TE: trailers\r\nConnection: TE\r\n",
 }
 
 
-class Keeper(Protocol):
+class Owner(Protocol):
     """The pool, as its connections use it."""
 
     writes: Writes
     splicer: Splicer
+    buffers: Buffers
 
     def give_back(self, upstream: "Upstream") -> None: ...
     def forget(self, upstream: "Upstream") -> None: ...
 
 
-class Upstream(asyncio.Protocol):
+class Upstream(Outlet, asyncio.Protocol):
     """A connection, and the `AppSide` of the request that has it.
 
     Body parts collect in `parts` until a `sink` is set, and then go straight to it.
@@ -54,15 +56,14 @@ class Upstream(asyncio.Protocol):
         "_pool",
         "_sized",
         "_waiter",
-        "carried",
         "chunked",
         "complete",
-        "counted",
         "deadline",
         "failure",
         "feeder",
         "head_bytes",
         "headers",
+        "heard_at",
         "hints",
         "idle_since",
         "keep_for",
@@ -70,11 +71,11 @@ class Upstream(asyncio.Protocol):
         "length",
         "on_body",
         "parts",
-        "patience",
         "remaining",
         "reusable",
         "sink",
         "status",
+        "timeout",
         "trailers",
         "transport",
         "tunnel",
@@ -82,12 +83,13 @@ class Upstream(asyncio.Protocol):
         "was_reset",
     )
 
-    def __init__(self, pool: Keeper, key: str) -> None:
+    def __init__(self, pool: Owner, key: str) -> None:
+        super().__init__()
         self._pool = pool
         self.key = key
-        self.counted, self.carried = UNCOUNTED, 0
-        self.status = 0
-        self.patience, self.keep_for = math.inf, MAX_IDLE_SECONDS
+        self.status = self._buffered = 0
+        self.heard_at = 0.0
+        self.timeout, self.keep_for = math.inf, MAX_IDLE_SECONDS
         self._new_future = asyncio.get_running_loop().create_future
         self._waiter: asyncio.Future[None] | None = None
         self._drained: asyncio.Future[None] | None = None
@@ -111,7 +113,7 @@ class Upstream(asyncio.Protocol):
         path: str,
         host: str,
         fields: str,
-        wish: Wish,
+        upgrade: Upgrade,
         length: int | None,
         body: bytes | None,
     ) -> None:
@@ -119,8 +121,8 @@ class Upstream(asyncio.Protocol):
             framing = "Transfer-Encoding: chunked\r\n"
         else:
             framing = "" if length == NO_BODY else f"Content-Length: {length}\r\n"
-        if wish:
-            framing += _WISHES[wish]
+        if upgrade:
+            framing += _UPGRADES[upgrade]
         head = f"{method} {path} HTTP/1.1\r\nHost: {host}\r\n{fields}{framing}\r\n"
         self.unsent = head.encode("utf-8", "surrogateescape")
         self._bodiless = method == "HEAD"
@@ -129,14 +131,14 @@ class Upstream(asyncio.Protocol):
         self.length: int | None = None
         self.headers: CIMultiDict[str] = CIMultiDict()
         self.trailers: CIMultiDict[str] | None = None
+        self.carried = 0
         if body is None:
-            self._sized = length is not None
+            self._sized, self.last_stall = length is not None, None
             self._flush()
             return
         if body:
             self.unsent += body
-            self.counted.value += len(body)
-            self.carried += len(body)
+            self.carried = len(body)
         self._pool.writes.soon(self._flush)
 
     @property
@@ -149,22 +151,21 @@ class Upstream(asyncio.Protocol):
 
     def write(self, parts: list[bytes]) -> None:
         if (size := sum(map(len, parts))) and not self.transport.is_closing():
-            self.counted.value += size
             self.carried += size
             self.heard_from_client()
             self.transport.writelines(parts if self._sized else [b"%x\r\n" % size, *parts, b"\r\n"])
 
     def pass_on(self, data: bytes) -> None:
         if not self.transport.is_closing():
-            self.counted.value += len(data)
             self.carried += len(data)
-            if not self.status:
+            if self.status != 101:
                 self.heard_from_client()
             self.transport.write(data)
 
     def heard_from_client(self) -> None:
+        self.heard_at = perf_counter()
         if not self.status:
-            self.deadline = perf_counter() + self.patience
+            self.deadline = self.heard_at + self.timeout
 
     def end(self, trailers: str = "") -> None:
         if not self._sized:
@@ -172,20 +173,14 @@ class Upstream(asyncio.Protocol):
 
     async def pour(self, client: Side, write: Callable[[list[bytes]], None] | None = None) -> None:
         (write or client.write)(self.take())
-        if (
-            self.remaining
-            and not write
-            and self.failure is None
-            and (socket := client.socket) is not None
-        ):
+        if self.remaining and not write and self.failure is None:
 
             def taken(count: int) -> None:
-                client.counted.value += count
                 client.carried += count
                 self.remaining -= count
 
             move = self._pool.splicer.move
-            await move(self.transport, socket, self.remaining, taken, self.changed())
+            await move(self.transport, client, self.remaining, taken, self.changed())
         client.fed_by(self)
         self.sink = write or client.write
         while not self.complete:
@@ -200,6 +195,8 @@ class Upstream(asyncio.Protocol):
 
     def fed_by(self, source: Side | None) -> None:
         self.feeder = source
+        if source is not None and self._drained is not None:
+            source.pause()
 
     def pause(self) -> None:
         if not self.transport.is_closing():
@@ -233,9 +230,10 @@ class Upstream(asyncio.Protocol):
     def take(self) -> list[bytes]:
         parts = self.parts.copy()
         self.parts.clear()
-        if self._buffered > MAX_BUFFERED:
+        was_paused, self._buffered = self._buffered > MAX_BUFFERED, 0
+        if was_paused:
             self.resume()
-        self._buffered = 0
+            self._recount()
         return parts
 
     async def read(self) -> bytes:
@@ -262,7 +260,7 @@ class Upstream(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._pool.forget(self)
         del self._parser  # It refers to us.
-        self.reusable = False
+        self.reusable, self._buffered = False, 0
         self.resume_writing()
         if not self.complete and self.failure is None:
             framed = self.length is not None or self.chunked
@@ -276,14 +274,18 @@ class Upstream(asyncio.Protocol):
         self._wake()
 
     def pause_writing(self) -> None:
-        self._drained = self._new_future()
+        self._drained = self._drained or self._new_future()
+        self.filled()
         if self.feeder is not None:
             self.feeder.pause()
+        self._recount()
 
     def resume_writing(self) -> None:
         if self._drained is not None:
             self._drained.set_result(None)
             self._drained = None
+        self.emptied()
+        self._recount()
         if self.feeder is not None:
             self.feeder.resume()
 
@@ -310,12 +312,21 @@ class Upstream(asyncio.Protocol):
             self._buffered += len(data)
             if self._buffered > MAX_BUFFERED and not self.complete:
                 self.pause()
+                self._recount()
             return self._wake()
         if self.parts:
             self.sink(self.parts)
             self.parts.clear()
         if self.complete:
             self._wake()
+
+    def _recount(self) -> None:
+        unsent = self.transport.get_write_buffer_size() if self._drained else 0
+        unread = self._buffered if self._buffered > MAX_BUFFERED else 0
+        self._pool.buffers.count(self._evict, unsent + unread)
+
+    def _evict(self) -> None:
+        self.fail(buffers_full())
 
     def _count(self, data: bytes) -> None:
         """A body of known length needs no parsing, and so no copy."""

@@ -1,69 +1,93 @@
-"""One request on a client's connection, and its answer."""
+"""A client's connection as the `ClientSide` of the request that it is serving."""
 
 import asyncio
-from collections.abc import Callable
+import socket
+import struct
 from http import HTTPStatus
 
-from aiohttp import EMPTY_PAYLOAD, HttpVersion11, web
+from aiohttp import HttpVersion11, web
 from aiohttp.hdrs import CONTENT_LENGTH
-from multidict import CIMultiDict
+from aiohttp.http import RawRequestMessage
+from multidict import CIMultiDict, CIMultiDictProxy
 
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Response
-from ce_gateway.proxy.headers import (
-    SET_FOR_CLIENT,
-    require_known_expectation,
-    serialize,
-)
-from ce_gateway.proxy.http1.connection import Connection
-from ce_gateway.proxy.sides import UNCOUNTED, AppSide, Side, Wish
+from ce_gateway.proxy import handlers
+from ce_gateway.proxy.headers import SET_FOR_CLIENT, Peer, require_known_expectation, serialize
+from ce_gateway.proxy.http1.receiver import Receiver
+from ce_gateway.proxy.http1.splice import Splicer
+from ce_gateway.proxy.sides import AppSide, HeaderEdit, Side, Stall, Upgrade
 from ce_gateway.routing.incoming import read_some
-from ce_gateway.runtime.ids import ID_PREFIX, next_serial
+from ce_gateway.runtime.buffers import Buffers
+from ce_gateway.runtime.ids import ID_PREFIX
+from ce_gateway.runtime.writes import Writes, close_soon
 
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 _STATUS_LINES = {code: f"HTTP/1.1 {code} {_PHRASES.get(code, '')}\r\n" for code in range(101, 1000)}
 _ONE_WRITE = 64 << 10
 
 
-class Incoming:
-    """The `ClientSide` of the request that `peer` is serving."""
+class Incoming(Receiver):
+    """The writing half of a connection. `Connection` sets its fields anew for each request."""
 
     __slots__ = (
         "_chunked",
+        "_drained",
         "_ends_by_close",
+        "_feeder",
         "_invited",
-        "carried",
-        "counted",
+        "_request",
+        "_splicer",
+        "_unsent",
+        "_writes",
+        "buffers",
         "ended",
         "has_body",
+        "header_edits",
         "headers",
+        "message",
         "method",
         "peer",
+        "reusable",
         "serial",
-        "stamps",
+        "stalled_since",
         "status",
         "target",
+        "task",
     )
+    peer: Peer
+    task: asyncio.Task[None]
+    message: RawRequestMessage
+    method: str
+    target: str
+    headers: CIMultiDictProxy[str]
+    header_edits: tuple[HeaderEdit, ...]
+    has_body: bool
+    serial: int
+    status: int
 
-    def __init__(self, peer: Connection) -> None:
-        self.peer = peer
-        message = peer.message
-        self.method, self.target, self.headers = message.method, message.path, message.headers
-        self.has_body = peer.body is not EMPTY_PAYLOAD
-        self.status = 0
+    def __init__(self, writes: Writes, splicer: Splicer, buffers: Buffers) -> None:
+        super().__init__()
+        self._writes = writes
+        self._splicer = splicer
+        self.buffers = buffers
+        #: Whether another request may follow this one.
+        self.reusable = True
+        self.stalled_since = 0.0
         self.ended = self._chunked = self._ends_by_close = self._invited = False
-        self.counted, self.carried = UNCOUNTED, 0
-        self.serial = next_serial()
-        self.stamps: tuple[Callable[[CIMultiDict[str]], None], ...] = ()
+        self._unsent = b""
+        self._request: web.BaseRequest | None = None
+        self._drained: asyncio.Future[None] | None = None
+        #: The side whose bytes are being written to this client. It pauses when we do.
+        self._feeder: Side | None = None
 
     @property
     def closed(self) -> bool:
-        return self.socket is None
+        return self.transport.is_closing()
 
     @property
     def socket(self) -> asyncio.Transport | None:
-        transport = self.peer.transport
-        return None if transport is None or transport.is_closing() else transport
+        return None if self.transport.is_closing() else self.transport
 
     @property
     def length(self) -> int | None:
@@ -71,60 +95,66 @@ class Incoming:
         return None if stated is None else int(stated)
 
     @property
-    def trailers(self) -> CIMultiDict[str] | None:
-        body, fields = self.peer.trailers or (None, None)
-        return fields if body is self.peer.body else None
-
-    @property
     def sent_several_messages(self) -> bool:
         return self.has_body
 
     def request(self) -> web.BaseRequest:
-        return self.peer.request()
+        if self._request is None:
+            self._request = handlers.request_of(self, self.message, self.body, self.transport)
+        return self._request
 
-    def wish(self) -> Wish:
+    def upgrade(self) -> Upgrade:
         """Other upgrades, such as h2c, would carry requests past the hooks."""
-        headers, message = self.headers, self.peer.message
+        headers, message = self.headers, self.message
         codings = [coding.lower() for coding in headers.getall("Transfer-Encoding", ())]
         if codings and (codings != ["chunked"] or message.version < HttpVersion11):
             text = 'Transfer-Encoding must be "chunked" alone, over HTTP/1.1'
             raise Refusal(400, text, reason="bad_framing")
         require_known_expectation(headers)
-        if (
-            message.upgrade
-            and not self.has_body
-            and headers.get("Upgrade", "").lower() == "websocket"
-        ):
+        is_websocket = message.upgrade and headers.get("Upgrade", "").lower() == "websocket"
+        if is_websocket and not self.has_body:
             return "websocket"
         return "trailers" if "trailers" in headers.get("TE", "").lower() else ""
 
+    def invite(self) -> None:
+        if self._invited:
+            return
+        self._invited, message = True, self.message
+        expects = message.headers.get("Expect", "").lower() == "100-continue"
+        if expects and message.version >= HttpVersion11 and not self.status:
+            self._send([b"HTTP/1.1 100 Continue\r\n\r\n"])
+            self.reusable = not message.should_close and self._upgrade_tail is None
+
+    def stalled(self) -> Stall:
+        return Stall(self)
+
     def arrived(self) -> bytes | None:
-        body = self.peer.body
+        body = self.body
         return body.read_nowait() if body.is_eof() else None
 
     async def read(self) -> bytes:
-        if not self._invited:
-            self._invited = True
-            self.peer.invite()
-        return await read_some(self.peer.body)
+        self.invite()
+        return await read_some(self.body)
 
     async def pour(self, app: AppSide) -> None:
-        peer, length = self.peer, self.length
+        length, body = self.length, self.body
         while not app.closed and (chunk := await self.read()):
             app.write([chunk])
             await app.drain()
-            if length and peer.divert_body(length, app.pass_on):
+            if length and not body.is_eof():
+                self.divert_body(length, app.pass_on)
                 try:
                     await self._splice(app)
                     app.fed_by(self)
-                    await peer.body.wait_eof()
+                    await body.wait_eof()
                 finally:
-                    peer.body_sink = None
+                    self.body_sink = None
                     app.fed_by(None)
                     self.resume()
+                return
 
     def hint(self, lines: str) -> None:
-        if self.peer.message.version >= HttpVersion11:
+        if self.message.version >= HttpVersion11:
             self._send([f"{_STATUS_LINES[103]}{lines}\r\n".encode("utf-8", "surrogateescape")])
 
     def whole(self, response: Response, body: bytes, length: int | None) -> None:
@@ -132,46 +162,43 @@ class Incoming:
         if status == 204 or status == 304 or self.method == "HEAD":
             body = b""
         head = self._head(response, None if status == 204 else length, "")
-        self.counted.value += len(body)
         self.carried += len(body)
         self.ended = True
         if len(body) >= _ONE_WRITE:
-            self._send([head, body])
-        else:
-            self.peer.send_last(head + body)
+            return self._send([head, body])
+        # It goes at the end of the loop's turn, and before anything that the next request writes.
+        self._unsent = head + body
+        self._writes.soon(self._flush)
 
     def start(self, response: Response, length: int | None) -> None:
         if length is None:
-            self._chunked = self.peer.message.version >= HttpVersion11
+            self._chunked = self.message.version >= HttpVersion11
             self._ends_by_close = not self._chunked
-            self.peer.reusable &= self._chunked
+            self.reusable &= self._chunked
         framing = "Transfer-Encoding: chunked\r\n" if self._chunked else ""
         self._send([self._head(response, length, framing)])
 
     def switch(self, response: Response) -> None:
-        self.peer.reusable = True  # So that the head has no other word on the connection.
+        self.reusable = True  # So that the head has no other word on the connection.
         self._send([self._head(response, None, "Connection: Upgrade\r\nUpgrade: websocket\r\n")])
-        self.peer.reusable = False
+        self.reusable = False
 
     def write(self, parts: list[bytes]) -> None:
         if not (size := len(parts[0]) if len(parts) == 1 else sum(map(len, parts))):
             return
-        self.counted.value += size
         self.carried += size
         if not self._chunked:
             self._send(parts)
-        elif size >= _ONE_WRITE or len(parts) > 1:
+        elif size >= _ONE_WRITE or len(parts) > 1 or self.full_since:
             self._send([b"%x\r\n" % size, *parts, b"\r\n"])
-        elif (transport := self.peer.transport) is not None and not transport.is_closing():
+        elif not self.transport.is_closing():
             # An event: copying it costs less than a write of three pieces.
-            transport.write(b"%x\r\n%b\r\n" % (size, parts[0]))
+            self.transport.write(b"%x\r\n%b\r\n" % (size, parts[0]))
 
     def pass_on(self, data: bytes) -> None:
-        transport = self.peer.transport
-        if transport is not None and not transport.is_closing():
-            self.counted.value += len(data)
+        if not self.transport.is_closing():
             self.carried += len(data)
-            transport.write(data)
+            self.transport.write(data)
 
     def end(self, trailers: CIMultiDict[str] | None = None) -> None:
         if self._chunked:
@@ -180,49 +207,67 @@ class Incoming:
         self.ended = True
 
     async def drain(self) -> None:
-        await self.peer.drain()
+        if self._drained is not None:
+            await asyncio.shield(self._drained)
 
     def fed_by(self, source: Side | None) -> None:
-        self.peer.fed_by(source)
+        self._feeder = source
+        if source is not None and self._drained is not None:
+            source.pause()
 
-    def pause(self) -> None:
-        if (socket := self.socket) is not None:
-            socket.pause_reading()
+    def pause_writing(self) -> None:
+        self._drained = self._drained or self._loop.create_future()
+        self.filled()
+        if self._feeder is not None:
+            self._feeder.pause()
+        self.recount()
 
-    def resume(self) -> None:
-        if (socket := self.socket) is not None:
-            socket.resume_reading()
-
-    def open_tunnel(self, receive: Callable[[bytes], None]) -> None:
-        self.peer.open_tunnel(receive)
+    def resume_writing(self) -> None:
+        if self._drained is not None:
+            self._drained.set_result(None)
+            self._drained = None
+        self.emptied()
+        self.recount()
+        if self._feeder is not None:
+            self._feeder.resume()
 
     def break_off(self, cause: Refusal | None = None) -> None:
-        self.peer.break_off(reset=self._ends_by_close)
+        # A plain close would complete a body that has no length and no chunks.
+        if self._ends_by_close and not self.transport.is_closing():
+            linger = socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
+            self.transport.get_extra_info("socket").setsockopt(*linger)
+        (self.abort if self._ends_by_close or self._drained else self.close)()
 
     def cancel(self) -> None:
-        self.peer.task.cancel()
+        self.task.cancel()
+
+    def close(self) -> None:
+        self.reusable, self._parser = False, None
+        self._flush()
+        close_soon(self.transport)
+
+    def abort(self) -> None:
+        self.reusable, self._parser = False, None
+        self.transport.abort()
 
     async def _splice(self, app: AppSide) -> None:
-        peer = self.peer
-
         def taken(count: int) -> None:
-            app.counted.value += count
             app.carried += count
             app.heard_from_client()
-            peer.body_left -= count
+            self.body_left -= count
 
-        if (source := self.socket) is not None and (sink := app.socket) is not None:
-            stopped = asyncio.get_running_loop().create_future()
-            if not await peer.server.splicer.move(source, sink, peer.body_left, taken, stopped):
+        if self.socket is not None:
+            stopped = self._loop.create_future()
+            if not await self._splicer.move(self.transport, app, self.body_left, taken, stopped):
                 app.was_reset = True
 
     def _head(self, response: Response, length: int | None, framing: str) -> bytes:
-        headers, peer = response.headers, self.peer
-        for stamp in self.stamps:
-            stamp(headers)
-        if not peer.reusable:
+        headers = response.headers
+        for edit in self.header_edits:
+            edit(headers)
+        if not self.reusable:
             framing += "Connection: close\r\n"
-        elif peer.message.version is not HttpVersion11:
+        elif self.message.version is not HttpVersion11:
             framing += "Connection: keep-alive\r\n"
         if length is not None:
             framing += f"Content-Length: {length}\r\n"
@@ -237,11 +282,13 @@ class Incoming:
         self.status = response.status_code
         return encoded
 
+    def _flush(self) -> None:
+        data, self._unsent = self._unsent, b""
+        if data and not self.transport.is_closing():
+            self.transport.write(data)
+
     def _send(self, parts: list[bytes]) -> None:
-        transport = self.peer.transport
-        if transport is None or transport.is_closing():
-            return
-        if len(parts) == 1:
-            transport.write(parts[0])
-        else:
-            transport.writelines(parts)
+        if not self.transport.is_closing():
+            self.transport.writelines(parts)
+            if self.full_since:
+                self.recount()

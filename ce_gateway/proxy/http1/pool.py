@@ -10,6 +10,7 @@ from ce_gateway.addresses.target import Target
 from ce_gateway.proxy.destinations import Dialer
 from ce_gateway.proxy.http1.app_side import Upstream
 from ce_gateway.proxy.http1.splice import Splicer
+from ce_gateway.runtime.buffers import Buffers
 from ce_gateway.runtime.writes import Writes
 
 MAX_IDLE_PER_TARGET = 1024
@@ -17,10 +18,11 @@ MAX_IDLE_PER_TARGET = 1024
 
 class Pool:
     def __init__(
-        self, dialer: Dialer, tls: Callable[[], ssl.SSLContext], writes: Writes, splicer: Splicer
+        self, dialer: Dialer, tls: Callable[[], ssl.SSLContext], writes: Writes, buffers: Buffers
     ) -> None:
         self.writes = writes
-        self.splicer = splicer
+        self.buffers = buffers
+        self.splicer = Splicer()
         self._dialer = dialer
         self._tls = tls
         self._idle: defaultdict[str, list[Upstream]] = defaultdict(list)

@@ -1,189 +1,213 @@
-"""Turns a client's bytes into a queue of requests, within limits. It uses aiohttp's internals."""
+"""Turns a client's bytes into a queue of requests, within limits."""
 
 import asyncio
 import re
+from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from aiohttp import EMPTY_PAYLOAD, StreamReader, web
-from aiohttp.http import HttpRequestParser
-from aiohttp.http_exceptions import HttpProcessingError, LineTooLong
+from aiohttp.http import HttpProcessingError, HttpRequestParser, RawRequestMessage
+from aiohttp.http_exceptions import LineTooLong
 from aiohttp.http_parser import HttpRequestParserPy
-from aiohttp.web_protocol import MAX_MSG_QUEUE_SIZE, RequestPayloadError, _ErrInfo
 from multidict import CIMultiDict
 
 from ce_gateway.errors import Refusal
 from ce_gateway.proxy.http1.trailers import TrailerReader
+from ce_gateway.proxy.sides import Outlet
 from ce_gateway.routing.incoming import parser_cause
 
 MAX_LINE = 64 << 10
 MAX_HEADERS = 256
 MAX_HEAD = 256 << 10
-IDLE_TIMEOUT = 90
+MAX_QUEUED = 32
 READ_BUFFER = 256 << 10
-_LIMITS: dict[str, Any] = {
+_OPTIONS: dict[str, Any] = {
     "max_line_size": MAX_LINE,
     "max_field_size": MAX_LINE,
     "max_headers": MAX_HEADERS,
+    "max_msg_queue_size": MAX_QUEUED,
     "auto_decompress": False,
+    "payload_exception": web.RequestPayloadError,
 }
 _USUAL_STARTS = frozenset({b"GET ", b"POST", b"PUT ", b"HEAD"})
 _HTTP2_START = b"PRI "
 _OTHER_METHOD = re.compile(rb"(?!(?:GET|POST|PUT|HEAD|DELETE|PATCH|OPTIONS|PRI) )[A-Z_-]{1,32} /")
+#: Reasons not to read, as bits: a body is unread, requests wait, or the app takes no more.
+UNREAD_BODY, QUEUED_REQUESTS, THROTTLED = 1, 2, 4
 
 
-class Receiver(web.RequestHandler):
+class Receiver(Outlet, asyncio.Protocol):
     """The reading half of a connection. `body` is that of the request being served."""
 
     __slots__ = (
         "_ahead",
-        "_has_paused",
+        "_fault",
         "_head_bytes",
-        "_head_timeout",
-        "_head_timer",
+        "_loop",
         "_opening",
+        "_parser",
+        "_paused_for",
+        "_queue",
         "_trailer_reader",
+        "_trailers",
+        "_upgrade_tail",
+        "_waiter",
         "body",
         "body_left",
         "body_sink",
-        "trailers",
+        "connected",
+        "transport",
         "tunnel",
     )
+    transport: asyncio.Transport
 
-    def __init__(self, server: web.Server, head_timeout: float) -> None:
-        super().__init__(
-            server,
-            loop=asyncio.get_running_loop(),
-            access_log=None,  # type: ignore[arg-type]
-            keepalive_timeout=IDLE_TIMEOUT,
-            read_bufsize=READ_BUFFER,
-            **_LIMITS,
-        )
-        self._head_timeout = head_timeout
-        self._head_timer: asyncio.TimerHandle | None = None
-        self._ahead = self._head_bytes = self.body_left = 0
-        self._opening = b""
-        self._has_paused = False
+    def __init__(self) -> None:
+        super().__init__()
+        self._loop = asyncio.get_running_loop()
+        self._parser: HttpRequestParser | None = self._new_parser(HttpRequestParser)
+        self._queue = deque[tuple[RawRequestMessage, StreamReader]]()
+        #: Set while the connection has no request, and waits for one.
+        self._waiter: asyncio.Future[None] | None = None
+        #: The answer to bytes that made no request. It follows those to the requests before them.
+        self._fault: Refusal | None = None
+        #: Bytes of queued requests, and bytes that have made no request and no body so far.
+        self._ahead = self._head_bytes = 0
+        self._paused_for = self.body_left = 0
+        #: The first few bytes, until it is known whether they begin HTTP/2.
+        self._opening: bytes | None = b""
+        #: All that has come after a request for an upgrade. It is not HTTP.
+        self._upgrade_tail: bytes | None = None
         self._trailer_reader: TrailerReader | None = None
         #: The last body that announced trailers, and those.
-        self.trailers: tuple[StreamReader, CIMultiDict[str]] | None = None
+        self._trailers: tuple[StreamReader, CIMultiDict[str]] | None = None
         self.body: StreamReader = EMPTY_PAYLOAD
         self.body_sink: Callable[[bytes], None] | None = None
         #: Takes every byte from the client once a WebSocket is open.
         self.tunnel: Callable[[bytes], None] | None = None
+        self.connected = False
 
-    def refuse_head(self, refusal: Refusal) -> None:
-        """Answer bytes that made no request, and close."""
+    def become_http2(self, opening: bytes) -> None:
         raise NotImplementedError
 
-    def become_http2(self, transport: asyncio.Transport, opening: bytes) -> None:
+    def head_began(self) -> None:
+        """A part of a request's head is in, and the rest must follow soon."""
         raise NotImplementedError
 
-    def divert_body(self, length: int, sink: Callable[[bytes], None]) -> bool:
-        """Pass the rest of a sized body to `sink` unparsed, and so uncopied, if none is queued."""
-        if self.body.is_eof() or self.body._buffer or self._reading_paused:
-            return False
-        self.body_left, self.body_sink = length - self.body.total_bytes, sink
-        self._parser = self._new_parser(HttpRequestParser)
-        return True
+    def recount(self) -> None:
+        """The connection's buffers have grown or shrunk by much."""
+        raise NotImplementedError
+
+    @property
+    def trailers(self) -> CIMultiDict[str] | None:
+        body, fields = self._trailers or (None, None)
+        return fields if body is self.body else None
+
+    def divert_body(self, length: int, sink: Callable[[bytes], None]) -> None:
+        """Pass the rest of a sized body to `sink` unparsed, and so uncopied."""
+        if early := self.body.read_nowait():
+            sink(early)
+        if not self.body.is_eof():
+            self.body_left, self.body_sink = length - self.body.total_bytes, sink
+            self._parser = self._new_parser(HttpRequestParser)
 
     def open_tunnel(self, receive: Callable[[bytes], None]) -> None:
         """Hand over the connection, with any bytes that came right behind the handshake."""
-        early, self._message_tail = self._message_tail, b""
+        early, self._upgrade_tail = self._upgrade_tail, b""
         self.tunnel = receive
-        self._resume_reading_for_buffer()
+        self._read_on(QUEUED_REQUESTS)
         if early:
             receive(early)
 
-    def connection_lost(self, exc: BaseException | None) -> None:
-        if self._head_timer is not None:
-            self._head_timer.cancel()
-        super().connection_lost(exc)
+    def pause(self) -> None:
+        self._stop_reading(THROTTLED)
+
+    def resume(self) -> None:
+        self._read_on(THROTTLED)
 
     def pause_reading(self) -> None:
-        self._has_paused = True
-        super().pause_reading()
+        """A body's `StreamReader` calls this and `resume_reading`."""
+        self._stop_reading(UNREAD_BODY)
+        self.recount()
 
     def resume_reading(self, resume_parser: bool = True) -> None:
-        # aiohttp asks twice for every body, and would run its parser on nothing. But the parser
-        # may act on a pause long after it was lifted, and only this wakes it then.
-        if self._has_paused:
-            super().resume_reading(resume_parser)
+        if self._paused_for & UNREAD_BODY:
+            self._read_on(UNREAD_BODY)
+            self.recount()
 
     def data_received(self, data: bytes) -> None:
         if self.tunnel is not None:
             self.tunnel(data)
+        elif self._waiter is not None and data[:4] in _USUAL_STARTS and not self._head_bytes:
+            self._opening = None
+            self._take_head(data)
         elif self.body_left:
             self._pass_body(data)
-        elif self._messages or self._upgraded or not data:
-            self._take_more(data)
-        elif self._waiter is not None or not self._request_count:
+        elif self._upgrade_tail is not None:
+            self._upgrade_tail += data
+            if len(self._upgrade_tail) > READ_BUFFER:
+                self._stop_reading(QUEUED_REQUESTS)
+        elif self._opening is not None and self._begins_http2(data):
+            return
+        elif self._waiter is not None:
+            self._admit_any_method(data)
             self._take_head(data)
         else:
             self._take_more(data)
 
     def _take_head(self, data: bytes) -> None:
         """No request is being served, or waits."""
-        if data[:4] not in _USUAL_STARTS:
-            is_first = not self._request_count and self._head_bytes < len(_HTTP2_START)
-            if is_first and self._hand_over(data):
-                return
-            if not self._head_bytes:
-                self._admit_any_method(data)
-        assert self._parser is not None
-        try:
-            requests, self._upgraded, self._message_tail = self._parser.feed_data(data)
-        except HttpProcessingError as error:
-            return self.refuse_head(malformed(error))
-        except IndexError:  # From yarl, for a target such as "http://[]@/".
-            return self.refuse_head(Refusal(400, "malformed request target", reason="bad_framing"))
-        if not requests:
-            return self._watch_overhead(len(data), awaiting_head=True)
-        self._request_count += 1
-        self._messages += requests
-        if self._waiter is not None and not self._waiter.done():
-            self._waiter.set_result(None)
-        if len(requests) >= MAX_MSG_QUEUE_SIZE:
-            self._pause_reading_for_buffer()
-        if self._head_bytes:
-            self._end_head()
-        message, body = requests[0]
+        if not self._parse(data):
+            self._count_overhead(len(data))
+            return self.head_began()
+        message, body = self._queue[0]
+        if len(self._queue) > 1:
+            self._count_ahead(len(data))
         if message.chunked and "Trailer" in message.headers:
             reader = TrailerReader()
-            self.trailers = body, reader.fields
+            self._trailers = body, reader.fields
             self._trailer_reader = reader if reader.feed(data.partition(b"\r\n\r\n")[2]) else None
 
     def _take_more(self, data: bytes) -> None:
         """The rest of a body, or requests that are sent ahead of their turn."""
-        seen = self._request_count
-        newest = self._messages[-1][1] if self._messages else self.body
+        newest = self._newest_body
         received = newest.total_bytes
         if self._trailer_reader is not None and not self._trailer_reader.feed(data):
             self._trailer_reader = None
-        try:
-            super().data_received(data)
-        except IndexError:
-            return self.force_close()
-        if self._request_count != seen:
-            self._end_head()
-            if isinstance(message := self._messages[-1][0], _ErrInfo) and not self.body.is_eof():
-                # aiohttp would leave the handler waiting for a body that cannot come.
-                self.body.set_exception(RequestPayloadError(message.message))
-        elif newest.total_bytes != received:
+        if self._parse(data) or newest.total_bytes != received:
             self._head_bytes = 0
-        elif data and not self._upgraded:
-            self._watch_overhead(len(data), awaiting_head=False)
-        if self._messages:
-            # Requests that wait their turn get one head's worth of memory between them.
-            self._ahead += len(data)
-            if self._ahead > MAX_HEAD and not self._buffer_paused:
-                self._pause_reading_for_buffer()
+        else:
+            self._count_overhead(len(data))
+        if self._queue:
+            self._count_ahead(len(data))
 
-    def _end_head(self) -> None:
+    def _parse(self, data: bytes) -> bool:
+        """Says whether that has completed the head of any request."""
+        if self._parser is None:
+            return False
+        try:
+            requests, is_upgrade, tail = self._parser.feed_data(data)
+        except HttpProcessingError as error:
+            self._refuse(_malformed(error))
+            return False
+        except (IndexError, ValueError):  # From yarl, for a target such as "http://[]@/".
+            self._refuse(Refusal(400, "malformed request target", reason="bad_framing"))
+            return False
+        if is_upgrade:
+            self._upgrade_tail = tail
+        if not requests:
+            return False
+        self._queue += requests
         self._head_bytes = 0
-        if self._head_timer is not None:
-            self._head_timer.cancel()
-            self._head_timer = None
+        self._wake()
+        return True
+
+    def _queue_emptied(self) -> None:
+        """The parser may have stopped with more requests in hand."""
+        self._ahead = 0
+        self._read_on(QUEUED_REQUESTS)
+        if self._upgrade_tail is None and self._parse(b""):
+            self._count_ahead(1)
 
     def _pass_body(self, data: bytes) -> None:
         ours, next_request = data[: self.body_left], data[self.body_left :]
@@ -193,55 +217,72 @@ class Receiver(web.RequestHandler):
         if not self.body_left:
             self.body_sink = None
             self.body.feed_eof()
-            self.data_received(next_request)
+            if next_request:
+                self._take_more(next_request)
 
-    def _hand_over(self, data: bytes) -> bool:
+    def _begins_http2(self, data: bytes) -> bool:
         """HTTP/2 begins with the same bytes whether ALPN chose it or the client just knows."""
-        opening, transport = self._opening + data, self.transport
-        if not opening.startswith(_HTTP2_START) or transport is None:
-            self._opening = opening[: len(_HTTP2_START)]
+        opening = (self._opening or b"") + data
+        self._opening = opening if len(opening) < len(_HTTP2_START) else None
+        if not opening.startswith(_HTTP2_START):
             return False
-        self.transport = None
-        self.connection_lost(None)
-        self.become_http2(transport, opening)
+        self.become_http2(opening)
         return True
 
     def _admit_any_method(self, data: bytes) -> None:
         # The C parser knows a fixed list of methods; the Python one takes any.
-        if _OTHER_METHOD.match(data) and not isinstance(self._parser, HttpRequestParserPy):
+        is_fresh = not self._head_bytes and type(self._parser) is HttpRequestParser
+        if is_fresh and _OTHER_METHOD.match(data):
             self._parser = self._new_parser(HttpRequestParserPy)
 
     def _new_parser(self, kind: type[HttpRequestParser]) -> HttpRequestParser:
-        return kind(
-            self,
-            self._loop,
-            READ_BUFFER,
-            payload_exception=RequestPayloadError,
-            max_msg_queue_size=MAX_MSG_QUEUE_SIZE,
-            **_LIMITS,
-        )
+        return kind(cast(Any, self), self._loop, READ_BUFFER, **_OPTIONS)
 
-    def _watch_overhead(self, size: int, awaiting_head: bool) -> None:
+    def _count_overhead(self, size: int) -> None:
         """Bytes that made no request and no body: a head, trailers or a chunk's extension."""
         self._head_bytes += size
         if self._head_bytes > MAX_HEAD:
-            self._pause_reading_for_buffer()
-            self._close = True  # aiohttp parses no more.
-            error = _ErrInfo(431, LineTooLong(b"", MAX_HEAD), "the headers exceed 256 KiB")
-            if not self._messages and not self.body.is_eof():
-                self.body.set_exception(RequestPayloadError(error.message))
-            self._messages.append((error, EMPTY_PAYLOAD))
-            if self._waiter is not None and not self._waiter.done():
-                self._waiter.set_result(None)
-        elif awaiting_head and self._head_timer is None:
-            limit = self._head_timeout
-            late = Refusal(408, f"the headers took over {limit:g} s", reason="header_timeout")
-            self._head_timer = self._loop.call_later(limit, self.refuse_head, late)
+            self._refuse(_too_large())
+
+    def _count_ahead(self, size: int) -> None:
+        """Requests that wait their turn get one head's worth of memory between them."""
+        self._ahead += size
+        if self._ahead > MAX_HEAD or len(self._queue) >= MAX_QUEUED:
+            self._stop_reading(QUEUED_REQUESTS)
+
+    @property
+    def _newest_body(self) -> StreamReader:
+        return self._queue[-1][1] if self._queue else self.body
+
+    def _refuse(self, refusal: Refusal) -> None:
+        """Parse no more. A request whose body is unfinished must not wait for the rest."""
+        self._parser, self._fault = None, self._fault or refusal
+        if not self._newest_body.is_eof():
+            self._newest_body.set_exception(web.RequestPayloadError(refusal.message))
+        self._wake()
+
+    def _wake(self) -> None:
+        waiter, self._waiter = self._waiter, None
+        if waiter is not None and not waiter.done():
+            waiter.set_result(None)
+
+    def _stop_reading(self, reason: int) -> None:
+        if not self._paused_for and not self.transport.is_closing():
+            self.transport.pause_reading()
+        self._paused_for |= reason
+
+    def _read_on(self, reason: int) -> None:
+        if self._paused_for == reason and not self.transport.is_closing():
+            self.transport.resume_reading()
+        self._paused_for &= ~reason
 
 
-def malformed(error: BaseException) -> Refusal:
-    message = getattr(error, "message", "")
-    if isinstance(error, LineTooLong) or "Too many headers" in message:
-        text = f"a request has at most {MAX_HEADERS} headers, 64 KiB in a line and 256 KiB in all"
-        return Refusal(431, text, reason="headers_too_large")
-    return Refusal(400, f"malformed request: {parser_cause(message)}", reason="bad_framing")
+def _too_large() -> Refusal:
+    text = f"a request has at most {MAX_HEADERS} headers, 64 KiB in a line and 256 KiB in all"
+    return Refusal(431, text, reason="headers_too_large")
+
+
+def _malformed(error: HttpProcessingError) -> Refusal:
+    if isinstance(error, LineTooLong) or "Too many headers" in error.message:
+        return _too_large()
+    return Refusal(400, f"malformed request: {parser_cause(error.message)}", reason="bad_framing")

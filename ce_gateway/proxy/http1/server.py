@@ -1,20 +1,21 @@
-"""One listener's connections."""
+"""One listener's HTTP/1.1 connections."""
 
 import asyncio
 from collections.abc import Callable
-from typing import Any
+from time import monotonic
 
 from aiohttp import web
 
-from ce_gateway.proxy.http1.client_side import Incoming
-from ce_gateway.proxy.http1.connection import Adopt, Connection
+from ce_gateway.proxy.http1.connection import IDLE_TIMEOUT, Adopt, Connection
 from ce_gateway.proxy.http1.splice import Splicer
-from ce_gateway.proxy.sides import ClientSide, Route
+from ce_gateway.proxy.sides import Route
 from ce_gateway.runtime.buffers import Buffers
 from ce_gateway.runtime.writes import Writes
 
+IDLE_SWEEP_SECONDS = 5
 
-class Server(web.Server):
+
+class Server:
     """`on_accept` is called for each new connection, to make room for it."""
 
     def __init__(
@@ -28,31 +29,33 @@ class Server(web.Server):
         on_accept: Callable[[], None],
         adopt: Adopt,
     ) -> None:
-        super().__init__(self._unused, handler_cancellation=True)
         self.route = route
         self.adopt = adopt
         self.refuse = refuse
-        self.header_timeout = header_timeout
         self.writes = writes
         self.splicer = splicer
         self.buffers = buffers
-        self.new_side: Callable[[Connection], ClientSide] = Incoming
         self.clients: set[Connection] = set()
+        self.awaiting_head: dict[Connection, float] = {}
+        self._header_timeout = header_timeout
         self._on_accept = on_accept
-
-    @staticmethod
-    async def _unused(request: web.BaseRequest) -> web.StreamResponse:
-        raise AssertionError("Connection.start calls the route itself")
+        self._swept_at = 0.0
 
     def __call__(self) -> Connection:
         self._on_accept()
         return Connection(self)
 
-    def connection_made(self, handler: Any, transport: asyncio.Transport) -> None:
-        self.clients.add(handler)
-
-    def connection_lost(self, handler: Any, exc: BaseException | None = None) -> None:
-        self.clients.discard(handler)
+    def sweep(self) -> None:
+        """Time out slow heads and idle connections: cheaper than a timer for each."""
+        now = monotonic()
+        for client, began in list(self.awaiting_head.items()):
+            if now - began >= self._header_timeout:
+                client.head_timed_out(self._header_timeout)
+        if now - self._swept_at >= IDLE_SWEEP_SECONDS:
+            self._swept_at = now
+            for client in [each for each in self.clients if now - each.idle_since > IDLE_TIMEOUT]:
+                if client.useless_since == client.idle_since:
+                    client.close()
 
     async def close(self) -> None:
         """Cancel what is still running and drop every connection."""
@@ -62,4 +65,4 @@ class Server(web.Server):
         if clients:
             await asyncio.wait([client.task for client in clients], timeout=1)
         for client in clients:
-            client.force_close()
+            client.close()

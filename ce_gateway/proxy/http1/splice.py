@@ -12,6 +12,8 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
+from ce_gateway.proxy.sides import Side
+
 MIN_BYTES = 1 << 20
 PIPE_BYTES = 1 << 20
 #: Each takes four of the spare descriptors, and a pipe's worth of the kernel's memory.
@@ -25,21 +27,23 @@ class Splicer:
     async def move(
         self,
         source: asyncio.Transport,
-        sink: asyncio.Transport,
+        side: Side,
         size: int,
         taken: Callable[[int], None],
         stopped: asyncio.Future[None],
     ) -> bool:
         """Pass on some of the next `size` bytes, maybe none, unless `stopped` resolves first.
 
-        `taken` gets each count that leaves `source`. False says that `sink` broke; its transport
+        `taken` gets each count that leaves `source`. False says that `side` broke; its transport
         will report a plain close, on a later turn of the loop.
         """
-        if size < MIN_BYTES or self.running >= MAX_AT_ONCE or not (_fits(source) and _fits(sink)):
+        if size < MIN_BYTES or self.running >= MAX_AT_ONCE:
+            return True
+        if (sink := side.socket) is None or not (_fits(source) and _fits(sink)):
             return True
         with ExitStack() as stack:
             try:
-                pump = _Pump(source, sink, size - 1, taken, stopped, stack)
+                pump = _Pump(source, side, sink, size - 1, taken, stopped, stack)
             except OSError:
                 return True
             self.running += 1
@@ -61,6 +65,7 @@ class _Pump:
     def __init__(
         self,
         source: asyncio.Transport,
+        side: Side,
         sink: asyncio.Transport,
         size: int,
         taken: Callable[[int], None],
@@ -73,6 +78,7 @@ class _Pump:
 
         self._loop = asyncio.get_running_loop()
         self._sink, self._left, self._taken, self._stopped = sink, size, taken, stopped
+        self._side = side
         self._in_pipe = 0
         self._pipe_out, self._pipe_in = map(owned, os.pipe())
         # The loop will not watch a descriptor that belongs to a transport.
@@ -89,6 +95,7 @@ class _Pump:
             await self._stopped
         finally:
             self._stop()
+            self._side.emptied()
             if self._in_pipe:
                 self._sink.abort()  # Whatever it sent next would follow a gap.
         return not self._in_pipe
@@ -107,12 +114,14 @@ class _Pump:
         self._in_pipe = count
         self._taken(count)
         if not self._drain() and not self._stopped.done():
+            self._side.filled()
             self._loop.remove_reader(self._from)
             self._loop.add_writer(self._to, self._writable)
 
     def _writable(self) -> None:
         # What the transport still holds goes first.
         if not self._sink.get_write_buffer_size() and self._drain():
+            self._side.emptied()
             self._loop.remove_writer(self._to)
             self._loop.add_reader(self._from, self._readable)
 

@@ -13,7 +13,8 @@ from ce_gateway.proxy.http2 import grpc
 from ce_gateway.proxy.http2.fields import decoded, encoded
 from ce_gateway.proxy.http2.link import CANCEL, MAX_STREAMS, REFUSED_STREAM, Fields, Link
 from ce_gateway.proxy.http2.stream import Stream, Window
-from ce_gateway.proxy.sides import MAX_HINTS, NO_BODY, Side, UpstreamFailed, Wish
+from ce_gateway.proxy.sides import MAX_HINTS, NO_BODY, Side, Upgrade, UpstreamFailed
+from ce_gateway.runtime.buffers import Buffers
 from ce_gateway.runtime.writes import Writes
 
 _UNSENT = b"head"
@@ -24,8 +25,8 @@ _MAX_PARTS = 256
 class AppLink(Link["Outgoing"]):
     """`greeted` says whether the app turned out to speak HTTP/2."""
 
-    def __init__(self, writes: Writes, scheme: str) -> None:
-        super().__init__(writes, is_server=False)
+    def __init__(self, writes: Writes, buffers: Buffers, scheme: str) -> None:
+        super().__init__(writes, buffers, is_server=False)
         self.scheme = scheme
         self.greeted: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         self.max_streams = MAX_STREAMS
@@ -81,7 +82,8 @@ class Outgoing(Stream):
         self.complete = self.was_reset = False
         self.failure: Refusal | None = None
         self.unsent = _UNSENT
-        self.deadline, self.patience = 0.0, math.inf
+        self.deadline = self.heard_at = 0.0
+        self.timeout = math.inf
         self._sink: Callable[[list[bytes]], None] | None = None
         self._waiter: asyncio.Future[None] | None = None
 
@@ -91,14 +93,14 @@ class Outgoing(Stream):
         path: str,
         host: str,
         fields: str,
-        wish: Wish,
+        upgrade: Upgrade,
         length: int | None,
         body: bytes | None,
     ) -> None:
         link = self._link
-        if wish:
+        if upgrade:
             fields += "te: trailers\r\n"
-        if length is not None and length != NO_BODY and wish != "grpc":
+        if length is not None and length != NO_BODY and upgrade != "grpc":
             fields += f"content-length: {length}\r\n"
         start = f":method: {method}\r\n:scheme: {link.scheme}\r\n:authority: {host}\r\n"
         self.id = link.request(encoded(f"{start}:path: {path}\r\n{fields}"), body == b"")
@@ -115,8 +117,9 @@ class Outgoing(Stream):
         super().pass_on(data)
 
     def heard_from_client(self) -> None:
+        self.heard_at = perf_counter()
         if not self.status:
-            self.deadline = perf_counter() + self.patience
+            self.deadline = self.heard_at + self.timeout
 
     def end(self, trailers: str = "") -> None:
         self._link.end(self.id, encoded(trailers))
@@ -190,7 +193,7 @@ class Outgoing(Stream):
 
     def on_data(self, data: bytes, is_last: bool) -> None:
         assert self._window is not None
-        self._window.owed += len(data)
+        self._window.use(len(data))
         if self.closed:
             return self._window.close()
         self._link.stirred.add(self)

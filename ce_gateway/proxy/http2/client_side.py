@@ -2,40 +2,30 @@
 
 import asyncio
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from time import monotonic
-from typing import Any, Protocol, cast
+from typing import Any
 
-from aiohttp import EMPTY_PAYLOAD, web
+from aiohttp import EMPTY_PAYLOAD, HttpVersion, web
 from aiohttp.hdrs import CONTENT_LENGTH, CONTENT_TYPE, COOKIE, HOST
+from aiohttp.http import RawRequestMessage
 from multidict import CIMultiDict, CIMultiDictProxy
+from yarl import URL
 
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Response
-from ce_gateway.proxy.headers import (
-    SET_FOR_CLIENT,
-    require_known_expectation,
-    serialize,
-)
+from ce_gateway.proxy.handlers import request_of
+from ce_gateway.proxy.headers import SET_FOR_CLIENT, Peer, require_known_expectation, serialize
 from ce_gateway.proxy.http2 import grpc
 from ce_gateway.proxy.http2.fields import decoded, encoded
-from ce_gateway.proxy.http2.handlers import MAX_HEADERS, request_of
 from ce_gateway.proxy.http2.inbox import Inbox
-from ce_gateway.proxy.http2.link import CANCEL, INTERNAL_ERROR, MAX_HEAD, Fields, Link
+from ce_gateway.proxy.http2.link import INTERNAL_ERROR, MAX_HEAD, Fields, Link
 from ce_gateway.proxy.http2.stream import Stream, Window
-from ce_gateway.proxy.sides import AppSide, Peer, Wish
-from ce_gateway.runtime.buffers import Buffers
+from ce_gateway.proxy.sides import AppSide, HeaderEdit, Stall, Upgrade
 from ce_gateway.runtime.ids import ID_PREFIX, next_serial
 
+MAX_HEADERS = 256
+_VERSION = HttpVersion(2, 0)
 #: As on HTTP/1.1. An app might take "post" for the POST that a rule has priced.
 _METHOD = re.compile(r"(?!CONNECT$)[A-Z_-]{1,32}")
-
-
-class Carrier(Peer, Protocol):
-    """The connection, as its streams use it."""
-
-    buffers: Buffers
 
 
 class Incoming(Stream):
@@ -45,25 +35,28 @@ class Incoming(Stream):
         "_inbox",
         "_invited",
         "_request",
+        "buffers",
         "ended",
         "has_body",
+        "header_edits",
         "headers",
         "is_grpc",
         "method",
         "moved",
         "peer",
         "serial",
-        "stalled_at",
-        "stamps",
+        "stalled_since",
         "status",
         "target",
         "task",
         "trailers",
     )
 
-    def __init__(self, link: Link[Any], stream: int, fields: Fields, is_last: bool) -> None:
+    def __init__(
+        self, link: Link[Any], peer: Peer, stream: int, fields: Fields, is_last: bool
+    ) -> None:
         Stream.__init__(self, link, stream)
-        self.peer = cast(Carrier, link)
+        self.peer, self.buffers = peer, link.buffers
         headers = decoded(fields)
         self.method, self.target = headers.pop(":method"), headers.pop(":path", "")
         headers.pop(":scheme", None)
@@ -77,10 +70,10 @@ class Incoming(Stream):
         self.status = 0
         self.ended = self._invited = False
         self.serial = next_serial()
-        self.stamps: tuple[Callable[[CIMultiDict[str]], None], ...] = ()
+        self.header_edits: tuple[HeaderEdit, ...] = ()
         self.trailers: CIMultiDict[str] | None = None
         self.task: asyncio.Task[None] | None = None
-        self.stalled_at = 0.0
+        self.stalled_since = 0.0
         #: How much of the answer had left when a sweep last saw that change, and when that was.
         self.moved = -1, 0.0
         self._request: web.BaseRequest | None = None
@@ -114,10 +107,10 @@ class Incoming(Stream):
     def request(self) -> web.BaseRequest:
         if self._request is None:
             body = EMPTY_PAYLOAD if self._inbox is None else self._inbox.reader
-            self._request = request_of(self, body, self._link.transport, self.peer.buffers)
+            self._request = request_of(self, self._message(), body, self._link.transport)
         return self._request
 
-    def wish(self) -> Wish:
+    def upgrade(self) -> Upgrade:
         require_known_expectation(self.headers)
         return "grpc" if self.is_grpc else "trailers" if "TE" in self.headers else ""
 
@@ -126,13 +119,8 @@ class Incoming(Stream):
             self._link.inform(self.id, [(b":status", b"100")])
         self._invited = True
 
-    @contextmanager
-    def stalled(self) -> Iterator[None]:
-        self.stalled_at = monotonic()
-        try:
-            yield
-        finally:
-            self.stalled_at = 0.0
+    def stalled(self) -> Stall:
+        return Stall(self)
 
     def arrived(self) -> bytes | None:
         if self._inbox is None:
@@ -200,10 +188,7 @@ class Incoming(Stream):
         if self.task is not None:
             self.task.cancel()
 
-    def abort(self) -> None:
-        """Drop the stream, and all that is queued for it, as if the client had left."""
-        self._link.reset(self.id, CANCEL)
-        self.on_closed(CANCEL)
+    close = Stream.abort
 
     def expire(self) -> None:
         """A gRPC deadline is the client's notice that it leaves, whether or not it then does."""
@@ -240,11 +225,22 @@ class Incoming(Stream):
         if self._inbox is not None:
             self._inbox.abandon()
 
+    def _message(self) -> RawRequestMessage:
+        path, _, query = self.target.partition("?")
+        raw = tuple(
+            (name.encode(), value.encode("utf-8", "surrogateescape"))
+            for name, value in self.headers.items()
+        )
+        url = URL.build(path=path, query_string=query, encoded=True)
+        return RawRequestMessage(
+            self.method, self.target, _VERSION, self.headers, raw, False, None, False, False, url
+        )
+
     def _head(
         self, status: int, headers: CIMultiDict[str], length: int | None, is_last: bool
     ) -> None:
-        for stamp in self.stamps:
-            stamp(headers)
+        for edit in self.header_edits:
+            edit(headers)
         stated = headers.pop(CONTENT_LENGTH, None)
         lines = f":status: {status}\r\n{serialize(headers, SET_FOR_CLIENT)}"
         if stated is not None:

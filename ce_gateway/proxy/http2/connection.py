@@ -3,13 +3,13 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from contextlib import nullcontext
 from time import monotonic
 from typing import Protocol
 
 from aiohttp import web
 
-from ce_gateway.proxy.headers import Origin
+from ce_gateway.proxy import handlers
+from ce_gateway.proxy.headers import Peer
 from ce_gateway.proxy.http2 import grpc
 from ce_gateway.proxy.http2.client_side import Incoming
 from ce_gateway.proxy.http2.link import (
@@ -49,13 +49,11 @@ class Host(Protocol):
 
 
 class Connection(Link[Incoming]):
-    def __init__(self, server: Host, ip: str, scheme: str) -> None:
-        super().__init__(server.writes, is_server=True)
+    def __init__(self, server: Host, peer: Peer) -> None:
+        super().__init__(server.writes, server.buffers, is_server=True)
         self._server = server
         self._loop = asyncio.get_running_loop()
-        self.ip, self.scheme = ip, scheme
-        self.origin: Origin | None = None
-        self.buffers = server.buffers
+        self._peer = peer
         #: A task may outlast its stream, to settle what the request cost.
         self.tasks: dict[Incoming, asyncio.Task[None]] = {}
         self._active_at = self._reset_at = monotonic()
@@ -67,7 +65,7 @@ class Connection(Link[Incoming]):
     @property
     def useless_since(self) -> float | None:
         """None while any stream is being served. Stalled ones count as idle for longer."""
-        stalls = [side.stalled_at for side in self.tasks]
+        stalls = [side.stalled_since for side in self.tasks]
         if not stalls:
             return self._active_at
         return max(stalls) - IDLE_TIMEOUT if all(stalls) else None
@@ -89,9 +87,9 @@ class Connection(Link[Incoming]):
         if self._announced_at and not self._is_leaving and now - self._announced_at >= 1:
             self._is_leaving = True
             self.go_away(self._last_stream)
-        any_queued, patience = self.queued(), self._server.write_timeout
+        timeout = self._server.write_timeout
         for side in list(self.streams.values()):
-            queued = any_queued and self.queued(side.id)
+            queued = side.recount()
             if not queued and side in self.tasks:
                 continue
             if side.moved[0] != (gone := side.carried - queued):
@@ -99,14 +97,14 @@ class Connection(Link[Incoming]):
             elif not queued and not self.blocked and now - side.moved[1] >= LINGER_SECONDS:
                 self.flush()
                 self.reset(side.id, NO_ERROR)
-            elif queued and 0 < patience <= now - side.moved[1]:
+            elif queued and 0 < timeout <= now - side.moved[1]:
                 side.abort()
 
     def on_request(self, stream: int, fields: Fields, is_last: bool) -> None:
         if self.closed or self._is_leaving or len(self.tasks) >= 2 * MAX_STREAMS:
             return self.reset(stream, REFUSED_STREAM)
         self._last_stream = stream
-        self.streams[stream] = side = Incoming(self, stream, fields, is_last)
+        self.streams[stream] = side = Incoming(self, self._peer, stream, fields, is_last)
         self.tasks[side] = self._loop.create_task(self._serve(side))
 
     def on_closed(self, stream: Incoming, code: int) -> None:
@@ -144,13 +142,6 @@ class Connection(Link[Incoming]):
         if self._resets_left < 0:
             self.terminate(ENHANCE_YOUR_CALM)
 
-    async def _hold_rest(self, side: Incoming, is_own: bool) -> None:
-        """The end of an answer is in memory until the client takes it, so it has to be counted."""
-        stalled = side.stalled() if is_own else nullcontext()
-        with stalled, self.buffers.holding(side.abort) as count:
-            count(self.queued(side.id))
-            await side.sent()
-
     async def _serve(self, side: Incoming) -> None:
         deadline = None
         try:
@@ -167,11 +158,11 @@ class Connection(Link[Incoming]):
                 return
             except Exception as error:
                 response = self._server.refuse(error, side.request())
-            if response is not SENT and (response.prepared or not side.status):
-                await response.prepare(side.request())
-                await response.write_eof()
-            if side.carried > _SHORT_ANSWER and side.ended:
-                await self._hold_rest(side, is_own=response is not SENT)
+            if response is not SENT:
+                await handlers.send(side, response)
+                if side.carried > _SHORT_ANSWER and side.ended:
+                    with side.stalled():
+                        await side.sent()
         except ConnectionError:
             pass
         except Exception:

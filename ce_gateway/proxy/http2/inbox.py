@@ -50,7 +50,7 @@ class Inbox:
         if self._size < _PREFIX:
             self._start += data[: _PREFIX - self._size]
         self._size += len(data)
-        self._window.owed += len(data)
+        self._window.use(len(data))
         if not self._wanted:
             self._window.close()
         elif self._pieces >= _MAX_PIECES:
@@ -77,7 +77,11 @@ class Inbox:
         """The window stops the client by itself."""
 
     def resume_reading(self, resume_parser: bool = True) -> None:
-        if self.complete or self._feed_backlog():
+        if self._feed_backlog():
+            return
+        if self.complete:
+            if self.reader.at_eof():
+                self._window.reopen()
             return
         self._pieces = 0
         self._window.reopen()

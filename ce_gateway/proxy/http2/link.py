@@ -6,6 +6,7 @@ from typing import Any, Generic, Protocol, TypeVar, cast
 
 import ngh2
 
+from ce_gateway.runtime.buffers import Buffers
 from ce_gateway.runtime.writes import Writes, close_soon
 
 Fields = Sequence[tuple[bytes, bytes]]
@@ -58,7 +59,7 @@ class Link(asyncio.Protocol, Generic[S]):
 
     transport: asyncio.Transport
 
-    def __init__(self, writes: Writes, is_server: bool) -> None:
+    def __init__(self, writes: Writes, buffers: Buffers, is_server: bool) -> None:
         role, config = (
             (ngh2.Role.SERVER, _AS_SERVER) if is_server else (ngh2.Role.CLIENT, _AS_CLIENT)
         )
@@ -72,6 +73,7 @@ class Link(asyncio.Protocol, Generic[S]):
         self._engine.initiate_connection(settings)
         self._engine.set_local_window_size(_CONNECTION_WINDOW)
         self._writes = writes
+        self.buffers = buffers
         self._due = False
         self.streams: dict[int, S] = {}
         #: Streams whose writers wait.
@@ -130,6 +132,12 @@ class Link(asyncio.Protocol, Generic[S]):
 
     def reset(self, stream: int, code: int) -> None:
         self._do(self._engine.reset_stream, stream, code)
+
+    def drop(self, stream: int) -> None:
+        """End a stream and all that is queued for it, as if its peer had."""
+        self.reset(stream, CANCEL)
+        if (listener := self.streams.get(stream)) is not None:
+            listener.on_closed(CANCEL)
 
     def acknowledge(self, stream: int, size: int) -> None:
         """Let the peer send this much more."""

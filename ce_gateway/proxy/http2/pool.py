@@ -11,6 +11,7 @@ from ce_gateway.addresses.target import Target
 from ce_gateway.proxy.destinations import CONNECT_TIMEOUT, Dialer
 from ce_gateway.proxy.http2.app_side import AppLink, Outgoing
 from ce_gateway.proxy.sides import UpstreamFailed
+from ce_gateway.runtime.buffers import Buffers
 from ce_gateway.runtime.logs import Warnings
 from ce_gateway.runtime.writes import Writes
 
@@ -23,11 +24,15 @@ class Pool:
     """`new_tls` makes a context that the pool may change."""
 
     def __init__(
-        self, dialer: Dialer, new_tls: Callable[[], ssl.SSLContext], writes: Writes
+        self,
+        dialer: Dialer,
+        new_tls: Callable[[], ssl.SSLContext],
+        writes: Writes,
+        buffers: Buffers,
     ) -> None:
         self._dialer = dialer
         self._tls = cache(lambda: _offering_http2(new_tls()))
-        self._writes = writes
+        self._new_link = partial(AppLink, writes, buffers)
         self._warnings = Warnings(log)
         self._links: dict[str, list[AppLink]] = {}
         self._dialing: dict[str, asyncio.Task[None]] = {}
@@ -82,7 +87,7 @@ class Pool:
 
     async def _dial(self, target: Target) -> None:
         try:
-            new_link = partial(AppLink, self._writes, "https" if target.tls else "http")
+            new_link = partial(self._new_link, "https" if target.tls else "http")
             link = await self._dialer.connect(target, new_link, self._tls)
             try:
                 await asyncio.wait([link.greeted], timeout=CONNECT_TIMEOUT)

@@ -6,10 +6,13 @@ from time import monotonic
 
 from aiohttp import web
 
+from ce_gateway.proxy.headers import Peer
 from ce_gateway.proxy.http2.connection import Connection
 from ce_gateway.proxy.sides import Route
 from ce_gateway.runtime.buffers import Buffers
 from ce_gateway.runtime.writes import Writes
+
+SWEEP_SECONDS = 1
 
 
 class Server:
@@ -29,9 +32,10 @@ class Server:
         self.writes = writes
         self.buffers = buffers
         self.clients: set[Connection] = set()
+        self._swept_at = 0.0
 
-    def adopt(self, transport: asyncio.Transport, ip: str, scheme: str, received: bytes) -> None:
-        connection = Connection(self, ip, scheme)
+    def adopt(self, transport: asyncio.Transport, peer: Peer, received: bytes) -> None:
+        connection = Connection(self, peer)
         transport.set_protocol(connection)
         connection.connection_made(transport)
         connection.data_received(received)
@@ -50,9 +54,10 @@ class Server:
             client.drain()
 
     def sweep(self) -> None:
-        now = monotonic()
-        for client in list(self.clients):
-            client.sweep(now)
+        if (now := monotonic()) - self._swept_at >= SWEEP_SECONDS:
+            self._swept_at = now
+            for client in list(self.clients):
+                client.sweep(now)
 
     async def close(self) -> None:
         """Cancel what is still running and drop every connection."""

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ce_gateway.proxy.http2.link import MAX_QUEUED, Link
-from ce_gateway.proxy.sides import UNCOUNTED, Side
+from ce_gateway.proxy.sides import Outlet, Side
+from ce_gateway.runtime.buffers import NEGLIGIBLE
 
 
 class Window:
@@ -19,8 +20,16 @@ class Window:
         self.owed = 0
         self.paused = False
 
+    def use(self, size: int) -> None:
+        """This much has arrived. It is in memory until the window is reopened."""
+        self.owed += size
+        if self.owed > NEGLIGIBLE:
+            self._link.buffers.count(self._evict, self.owed)
+
     def reopen(self) -> None:
         """All that has arrived has been taken."""
+        if self.owed > NEGLIGIBLE:
+            self._link.buffers.count(self._evict, 0)
         if self.owed and not self.paused:
             self._link.acknowledge(self._stream, self.owed)
             self.owed = 0
@@ -33,8 +42,11 @@ class Window:
         self.paused = False
         self.reopen()
 
+    def _evict(self) -> None:
+        self._link.drop(self._stream)
 
-class Stream:
+
+class Stream(Outlet):
     """The `Side` of one request on a shared connection."""
 
     __slots__ = (
@@ -42,20 +54,17 @@ class Stream:
         "_feeder",
         "_link",
         "_window",
-        "carried",
         "closed",
-        "counted",
         "id",
         "low_water",
     )
 
     def __init__(self, link: Link[Any], stream: int) -> None:
+        Outlet.__init__(self)
         self._link = link
         self.id = stream
         self.closed = False
         self.low_water = MAX_QUEUED // 4
-        self.counted = UNCOUNTED
-        self.carried = 0
         self._feeder: Side | None = None
         self._drained: asyncio.Future[None] | None = None
         #: None if no body is to come.
@@ -100,26 +109,36 @@ class Stream:
     def open_tunnel(self, receive: Callable[[bytes], None]) -> None:
         raise ConnectionAbortedError("HTTP/2 has no switch of protocols")
 
+    def abort(self) -> None:
+        self._link.drop(self.id)
+
+    def recount(self) -> int:
+        """Count what is queued against the budget for buffers, and return it."""
+        queued = 0 if self.closed else self._link.queued(self.id)
+        self._link.buffers.count(self.abort, queued)
+        return queued
+
     def on_room(self) -> None:
         if self._drained is not None:
             self._link.congested.discard(self)
             self._drained.set_result(None)
             self._drained = None
+            self.emptied()
+            self.recount()
             if self._feeder is not None:
                 self._feeder.resume()
 
     def _send(self, data: bytes, is_last: bool) -> None:
-        link = self._link
-        self.counted.value += len(data)
         self.carried += len(data)
-        link.send(self.id, data, is_last)
-        if self.carried > MAX_QUEUED and link.queued(self.id) > MAX_QUEUED:
+        self._link.send(self.id, data, is_last)
+        if self.carried > NEGLIGIBLE and self.recount() > MAX_QUEUED and not self.closed:
             self._congest()
 
     def _congest(self) -> None:
         if self._drained is None:
             self._drained = asyncio.get_running_loop().create_future()
             self._link.congested.add(self)
+            self.filled()
         if self._feeder is not None:
             self._feeder.pause()
 
@@ -129,5 +148,7 @@ class Stream:
         self._feeder = None
         if self._drained is not None:
             self.on_room()
+        elif self.carried > NEGLIGIBLE:
+            self.recount()
         if self._window is not None:
             self._window.close()

@@ -5,6 +5,7 @@ import os
 import random
 import socket
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 import trustme
@@ -211,8 +212,9 @@ async def test_what_a_transport_still_holds_goes_before_spliced_bytes():
     ]
     sink.write(DATA[: 3 * MIB])
     rest = DATA[3 * MIB :]
+    side = SimpleNamespace(socket=sink, filled=int, emptied=int)
     moving = asyncio.ensure_future(
-        splice.Splicer().move(source, sink, len(rest), counts.append, loop.create_future())
+        splice.Splicer().move(source, side, len(rest), counts.append, loop.create_future())
     )
     await asyncio.sleep(0)
     writer.write(rest)

@@ -1,6 +1,7 @@
 """A grpcio service of bytes, in the apps' environment. Prints its port, then each call's end."""
 
 import json
+import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -46,11 +47,11 @@ def fail_later(request, context):
 
 
 def hang(request, context):
+    """A generator that is cancelled at its `yield` never goes on, so the callback prints."""
     ended = threading.Event()
-    context.add_callback(ended.set)
+    context.add_callback(lambda: (os.write(1, request + b"\n"), ended.set()))
     yield b"%d" % min(context.time_remaining(), 10**6)
     ended.wait(60)
-    print(request.decode(), flush=True)
 
 
 METHODS = {

@@ -7,11 +7,11 @@ import signal
 from ce_gateway import hookimpl
 
 
-def kind_of(writes):
-    for key, entry in writes.items():
-        if entry and key.startswith(("winner_", "settled_")):
-            return json.loads(entry.value)["state"]
-    if any(key.startswith("ticket_nonces/") for key in writes):
+def kind_of(tx):
+    for key in tx.values:
+        if key.startswith(("winner_", "settled_")) and (stored := tx.get(key)):
+            return json.loads(stored)["state"]
+    if any(key.startswith("ticket_nonces/") for key in tx.values):
         return "reveal"
     return None
 
@@ -28,8 +28,8 @@ def startup(gateway):
     async def crashing(change):
         def watched(tx):
             result = change(tx)
-            crash_once("before", kind_of(tx.writes))
-            return result, kind_of(tx.writes)
+            crash_once("before", kind_of(tx))
+            return result, kind_of(tx)
 
         result, kind = await transact(watched)
         crash_once("after", kind)

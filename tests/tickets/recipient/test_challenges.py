@@ -45,7 +45,7 @@ async def test_challenges_store_nothing_and_ask_the_node_nothing(ethereum):
     def noted(change):
         def run(tx):
             result = change(tx)
-            writes.extend(key for key in tx.writes if not key.startswith("clock/"))
+            writes.extend(key for key in tx.values if not key.startswith("clock/"))
             return result
 
         return transact(run)

@@ -7,12 +7,12 @@ import time
 
 import pytest
 
-from ce_gateway.payments.balances import all_balances
 from ce_gateway_tickets.chain.interface import Funds
 from ce_gateway_tickets.protocol import wire
 from ce_gateway_tickets.protocol import wire_pb2 as pb
 from ce_gateway_tickets.protocol.keys import Key
 from ce_gateway_tickets.protocol.ticket import M, minimal
+from tests.support.books import all_balances, exactly_paid_in
 from tests.support.programs import free_port
 from tests.support.tickets import Payer
 from tests.tickets.prices import CERTAIN, FEE, FIXED, PER_SECOND
@@ -25,7 +25,7 @@ def edited(headers, name, edit):
 
 
 async def credited(orch):
-    return sum(each.paid_in for each in (await all_balances(orch.gateway.store)).values())
+    return sum(map(exactly_paid_in, (await all_balances(orch.gateway.store)).values()))
 
 
 async def test_one_ticket_buys_one_fixed_call_and_the_app_sees_no_payment(world, app):

@@ -1,0 +1,1 @@
+"""What is sold: apps, the runners that serve them, and those runners' capacity and health."""

@@ -1,0 +1,73 @@
+"""Says what is charged, and refuses a price that is missing or that nothing can collect."""
+
+import logging
+from itertools import product
+
+from multidict import CIMultiDict
+
+from ce_gateway.apps.spec import PERSISTENT, RunnerSpec
+from ce_gateway.apps.static import StaticRunner
+from ce_gateway.errors import ConfigError, Refusal
+from ce_gateway.flow import Flow, Kind, Request
+from ce_gateway.payments.types import Offer
+from ce_gateway.plugins.dispatch import Hooks
+from ce_gateway.settings.core import CoreSettings
+
+log = logging.getLogger(__name__)
+
+MAX_DESCRIBED = 20
+NO_RAIL = (
+    "{}.price: no payment rail is on to collect it; add a section such as [customers] or "
+    "[tickets], or remove the price"
+)
+
+
+def require_no_price(settings: CoreSettings) -> None:
+    """For a gateway that has no rail."""
+    for place, app in settings.root_apps().items():
+        if app.price:
+            raise ConfigError(NO_RAIL.format(place))
+
+
+async def check_price(hooks: Hooks, runner_id: str, spec: RunnerSpec) -> None:
+    """Raises `Refusal`."""
+    has_rail = bool(hooks.accept_payment.implementations)
+    if spec.price.usd and not has_rail:
+        text = 'runner "%s" has a price but no payment rail is on, so it works for free; %s'
+        log.warning(text, runner_id, "add a section such as [customers] or [tickets]")
+    elif spec.price.usd:
+        await hooks.check_price.each(runner_id=runner_id, price=spec.price)
+    elif has_rail and not spec.states_price and not await _is_quoted(hooks, runner_id, spec):
+        text = "it has no price, and no rule gives it one; for free work, give the price 0"
+        raise Refusal(400, text, reason="no_price")
+
+
+async def _is_quoted(hooks: Hooks, runner_id: str, spec: RunnerSpec) -> bool:
+    """Whether a rule or a plugin gives it a price."""
+    runner = Offer(runner_id, spec.app, spec.mode, spec.price, spec.metadata)
+    kinds: tuple[Kind, ...] = ("discovery", "reservation" if spec.mode == PERSISTENT else "call")
+    for kind, hook in product(kinds, (hooks.quote_price, hooks.meter_usage)):
+        try:
+            flow = Flow(kind, Request("GET", "/", CIMultiDict()), "", "", hooks)
+            if await hook.first(flow=flow, runner=runner) is not None:
+                return True
+        except Refusal:
+            return True  # It gives nothing away either.
+    return False
+
+
+def describe_prices(hooks: Hooks, statics: list[StaticRunner]) -> None:
+    rails = dict.fromkeys(each.plugin for each in hooks.accept_payment.implementations)
+    if not rails:
+        log.info("no payment rail is on, so nothing is charged")
+        return
+    log.info("payment is taken by %s, and only for what is served", " and ".join(rails))
+    for runner in statics[:MAX_DESCRIBED]:
+        price = runner.spec.price_info
+        each = "session" if runner.spec.mode == PERSISTENT else "call"
+        unit = f"a {each}" if runner.spec.price.unit == "fixed" else "an hour, by the second"
+        words = f"{price.price:f} USD {unit}" if price.price else "nothing"
+        quoted = hooks.quote_price.implementations or hooks.meter_usage.implementations
+        log.info(
+            'runner "%s" costs %s%s', runner.id, words, ", unless a plugin prices it" * bool(quoted)
+        )

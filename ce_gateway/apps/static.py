@@ -1,0 +1,222 @@
+"""Static runners: those of the runners file, and those of `[sidecar]` and `[apps]`."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from decimal import Decimal
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from ce_gateway.addresses.target import TOKEN
+from ce_gateway.addresses.urls import as_http, socket_path
+from ce_gateway.apps.rules import check_fit, generated_id
+from ce_gateway.apps.spec import (
+    SINGLE_SHOT,
+    Gpu,
+    InvalidRunner,
+    PriceInfo,
+    RunnerSpec,
+    parse_spec,
+)
+from ce_gateway.apps.static_file import GUARDING_KEYS, read_entries, with_our_keys
+from ce_gateway.errors import ConfigError
+from ce_gateway.money import MAX_DIGITS, decimal_text
+from ce_gateway.runtime.ids import base32
+from ce_gateway.settings import http_url, read_text
+from ce_gateway.settings.core import (
+    RUNNER_ID,
+    AppRunner,
+    AppSettings,
+    CoreSettings,
+    OrchestratorSettings,
+    SidecarSettings,
+)
+
+SIDECAR_ID = "app"
+_KEYS = (
+    *(name for name in RunnerSpec.__struct_fields__ if name != "states_price"),
+    *GUARDING_KEYS,
+    *("id", "label", "routing", "health_url", "health_code", "healthy_status_code"),
+)
+
+
+@dataclass(frozen=True)
+class StaticRunner:
+    id: str
+    spec: RunnerSpec
+    health_url: str = ""
+    health_code: int = 200
+    headers: tuple[tuple[str, str], ...] = ()
+    methods: tuple[str, ...] | None = None
+    paths: tuple[str, ...] | None = None
+    #: The Unix socket on which `health_url` is asked, if any.
+    health_socket: str = ""
+    #: The hosts and paths of its app, if that is at the root.
+    route: tuple[tuple[str, ...], tuple[str, ...]] | None = None
+
+    @property
+    def granted(self) -> bool:
+        """One that the configuration itself lists is the operator's own, and needs no grant."""
+        return self.route is not None
+
+
+def static_runners(settings: CoreSettings) -> list[StaticRunner]:
+    """Read them all, or raise `ConfigError`."""
+    orchestrator = settings.orchestrator
+    if orchestrator is None:
+        return []
+    runners = _at_the_root(settings)
+    if (file := orchestrator.runners_file) is None:
+        return runners
+    place = ""
+    try:
+        entries, strict = read_entries(file)
+        for number, entry in enumerate(entries, 1):
+            place = f"{file}, runner {number}: "
+            runner = _runner(entry, strict, file.parent, orchestrator)
+            if any(runner.id == other.id for other in runners):
+                raise InvalidRunner("another runner has the same id or label")
+            runners.append(runner)
+    except (InvalidRunner, ValueError) as error:
+        raise ConfigError(f"orchestrator.runners_file: {place}{error}") from None
+    return runners
+
+
+def _at_the_root(settings: CoreSettings) -> list[StaticRunner]:
+    runners: dict[str, StaticRunner] = {}
+    owners: dict[tuple[str, str], str] = {}
+    for place, app in settings.root_apps().items():
+        try:
+            runner = _of_app(place, app)
+        except (InvalidRunner, ValueError) as error:
+            raise ConfigError(f"{place}: {error}") from None
+        if runners.setdefault(runner.id, runner) is not runner:
+            raise ConfigError(
+                f'{place}: another runner has the id "{runner.id}"; give each its own'
+            )
+        for route in product(app.hosts or ("",), app.paths or ("",)):
+            if (other := owners.setdefault(route, place)) != place:
+                what = f'"{"".join(route)}"' if any(route) else "every request"
+                raise ConfigError(
+                    f"{place}: [{other}] gets {what} too; give each its paths or hosts"
+                )
+    return list(runners.values())
+
+
+def _of_app(place: str, app: SidecarSettings | AppSettings) -> StaticRunner:
+    runner: SidecarSettings | AppRunner
+    if isinstance(app, SidecarSettings):
+        name, runner, url, default_id = app.name, app, app.app, SIDECAR_ID
+    else:
+        name = default_id = place.removeprefix("apps.")
+        runner, url = app.runners[0], app.runners[0].url
+    spec = RunnerSpec(
+        url,
+        name,
+        SINGLE_SHOT,
+        runner.capacity,
+        price_info=PriceInfo(Decimal(decimal_text(app.price, MAX_DIGITS)), unit=app.unit),
+        preserve_host=app.preserve_host,
+        states_price="price" in app.model_fields_set,
+    )
+    health_url, health_socket = _health(app.health_url or "", url)
+    return StaticRunner(
+        runner.id or default_id,
+        spec,
+        health_url,
+        headers=_headers(runner.headers_file) if runner.headers_file else (),
+        health_socket=health_socket,
+        route=(app.hosts, app.paths),
+    )
+
+
+def _health(url: str, runner_url: str) -> tuple[str, str]:
+    """The URL to check, and the Unix socket to ask it on, if any."""
+    socket = ""
+    if url.startswith("/"):
+        socket = socket_path(runner_url)
+        base = "http://localhost" if socket else as_http(runner_url)
+        url = base.partition("?")[0].rstrip("/") + url
+    try:
+        return url and str(http_url(url)), socket
+    except ValueError as error:
+        raise InvalidRunner(f"health_url {error}") from None
+
+
+def _runner(
+    entry: object, strict: bool, folder: Path, settings: OrchestratorSettings
+) -> StaticRunner:
+    fields = with_our_keys(entry, _KEYS, strict, "the entry")
+    if isinstance(fields.get("gpu"), dict):
+        fields["gpu"] = with_our_keys(fields["gpu"], Gpu.__struct_fields__, strict, "gpu")
+    if fields.get("price_info") is not None:
+        if isinstance(fields["price_info"], dict) and "price_per_unit" in fields["price_info"]:
+            raise InvalidRunner('price_info needs a "price", in USD: there are no pixel prices')
+        price = with_our_keys(fields["price_info"], PriceInfo.__struct_fields__, True, "price_info")
+        if price.get("price") is None and fields["price_info"]:
+            raise InvalidRunner('price_info needs a "price", in USD; for free work, remove it')
+        fields["price_info"] = price
+    spec = parse_spec(fields, by_operator=True)
+    runner_id = _runner_id(fields, spec, settings)
+    check_fit(runner_id, spec, settings)
+
+    health_url, health_socket = _health(str(fields.get("health_url") or ""), spec.runner_url)
+    code = fields.get("health_code") or fields.get("healthy_status_code") or 200
+    if type(code) is not int or not 200 <= code <= 599:
+        raise InvalidRunner("the healthy status code must be a number from 200 to 599")
+
+    methods, paths = _texts(fields, "methods", TOKEN.pattern), _texts(fields, "paths", r"/[^?*\s]*")
+    return StaticRunner(
+        runner_id,
+        spec,
+        health_url,
+        code,
+        _headers(folder / str(fields["headers_file"])) if fields.get("headers_file") else (),
+        None if methods is None else tuple(method.upper() for method in methods),
+        None if paths is None else tuple(path.rstrip("/") for path in paths),
+        health_socket,
+    )
+
+
+def _runner_id(fields: dict[str, Any], spec: RunnerSpec, settings: OrchestratorSettings) -> str:
+    name = fields.get("id", fields.get("label"))
+    if not isinstance(name, str) or not name.strip():
+        raise InvalidRunner("needs an ID (TOML) or a label (JSON)")
+    routing = str(fields.get("routing") or "runner-id").strip().lower()
+    if routing not in ("label", "runner-id"):
+        raise InvalidRunner('routing must be "label" or "runner-id"')
+    if "id" not in fields and routing == "runner-id":
+        # From the label, so that URLs outlast reloads and restarts, and agree among replicas.
+        suffix = base32(hashlib.sha256(name.strip().encode()).digest()[:8])
+        return generated_id(suffix, spec, settings)
+    if not RUNNER_ID.fullmatch(name.strip()):
+        raise InvalidRunner(f'"{name}" goes into URLs: use up to 128 letters, digits and "_-."')
+    return name.strip()
+
+
+def _texts(fields: dict[str, Any], name: str, pattern: str) -> list[str] | None:
+    given = fields.get(name)
+    if given is None:
+        return None
+    if (
+        not isinstance(given, list)
+        or not given
+        or not all(isinstance(text, str) and re.fullmatch(pattern, text.strip()) for text in given)
+    ):
+        example = '["GET", "POST"]' if name == "methods" else '["/v1/chat"], with no wildcard'
+        raise InvalidRunner(f"{name} must be a list such as {example}")
+    return [text.strip() for text in given]
+
+
+def _headers(file: Path) -> tuple[tuple[str, str], ...]:
+    headers = []
+    for number, line in enumerate(map(str.strip, read_text(file).split("\n")), 1):
+        if line and not line.startswith("#"):
+            name, colon, value = (part.strip() for part in line.partition(":"))
+            if not colon or not TOKEN.fullmatch(name) or not value.isprintable():
+                raise InvalidRunner(f'{file}, line {number}: write "Name: value"')
+            headers.append((name, value))
+    if not headers:
+        raise InvalidRunner(f"{file} has no headers")
+    return tuple(headers)

@@ -1,0 +1,253 @@
+"""Watches the answer to a paid call, and records how the call ended when that happens."""
+
+import logging
+from collections.abc import Awaitable
+from contextlib import suppress
+from functools import partial
+
+from aiohttp.hdrs import CONTENT_TYPE
+
+from ce_gateway.addresses.target import Target
+from ce_gateway.calls import grpc_web
+from ce_gateway.calls.endings import (
+    BY_CLIENT,
+    CHARGED_FOR,
+    GRACE_SECONDS,
+    GRPC_DEADLINE_EXCEEDED,
+    Ending,
+    grpc_error,
+)
+from ce_gateway.errors import Refusal
+from ce_gateway.flow import Response
+from ce_gateway.payments.journal import Entry
+from ce_gateway.payments.ledger import NO_CHARGE, Charge
+from ce_gateway.payments.sale import Sale, State
+from ce_gateway.payments.tariffs import FUNDING_DELAY_MS, Served
+from ce_gateway.proxy.exchange import Exchange
+from ce_gateway.proxy.relays import Tap, WaitForFunds
+from ce_gateway.proxy.rewriting import REDIRECTS
+from ce_gateway.runtime.clock import Clock
+from ce_gateway.store.backlog import Backlog
+
+log = logging.getLogger(__name__)
+
+
+class Answer:
+    """The flow's `Watcher`. The first ending that is recorded stands."""
+
+    __slots__ = (
+        "_backlog",
+        "_carried",
+        "_clock",
+        "_flow",
+        "_grpc_web",
+        "_meter",
+        "_sale",
+        "_status",
+        "_until",
+        "ending",
+        "outcome",
+        "tap",
+    )
+
+    def __init__(self, flow: Exchange, sale: Sale, backlog: Backlog, clock: Clock) -> None:
+        self._flow = flow
+        self._sale = sale
+        self._backlog = backlog
+        self._clock = clock
+        self.ending: Ending | None = None
+        #: The ending as its entry names it.
+        self.outcome = "reservation_failed"
+        self.tap: Tap | None = None
+        self._grpc_web: grpc_web.GrpcWebReader | None = None
+        #: The app's own status, once it has answered well.
+        self._status = 0
+        #: How much had reached the client when that last changed, and the time up to which it pays.
+        self._carried = self._until = 0
+        self._meter = meter = sale.meter
+        if meter is not None:
+            flow.on_upload = getattr(meter, "read_upload", None)
+            flow.on_message = getattr(meter, "read_message", None)
+
+    # As the answer passes.
+
+    async def judge(self, response: Response) -> None:
+        """The app's head is in, and no plugin has seen it."""
+        flow, status = self._flow, response.status_code
+        fault = "app_error" if status >= 400 or grpc_error(response.headers) else ""
+        if status in REDIRECTS and not flow.leads_away:
+            fault = "redirect"
+        if fault and not await flow.hooks.charges_status.ask(flow, status):
+            return self._end(Ending.REFUSED, fault)
+        self._status = status
+        if self._sale.tariff.is_timed:
+            # The SDK pays only after it has the response headers, so its grace period starts now.
+            self._sale.answered_at = self._clock.now()
+        if self._meter is not None:
+            self.tap = self._ask_meter("read", response)
+        if (kind := response.headers.get(CONTENT_TYPE, ""))[:20].lower() == grpc_web.TYPE:
+            self._grpc_web = reader = grpc_web.GrpcWebReader(kind)
+            self.tap = partial(_both, reader.feed, self.tap) if self.tap else reader.feed
+
+    def before_answer(self, response: Response) -> Awaitable[None] | None:
+        if response.status_code != self._status:
+            self._note_overruling(response.status_code)
+        if self.ending is None and self._sale.state is State.PROMISED:
+            return self._sale.collect(self._backlog)
+        return None
+
+    @property
+    def wait_for_funds(self) -> WaitForFunds | None:
+        return self._paid_up if self._sale.tariff.is_timed and self.ending is None else None
+
+    def note_progress(self) -> None:
+        """Time counts up to the last bytes of an answer that breaks, not through the silence."""
+        client = self._flow.client
+        if self.ending is None and (client.carried != self._carried or client.status == 101):
+            self._carried, self._until = client.carried, self._clock.now()
+
+    def so_far(self) -> Charge:
+        """What it would cost if it broke off now."""
+        self.note_progress()
+        return self._charge(Served.PART) if self.ending is None else NO_CHARGE
+
+    # How it ended.
+
+    def finished(self) -> None:
+        """All of the answer has gone."""
+        flow = self._flow
+        self._note_overruling(flow.client.status)
+        trailers = flow.trailers if self._grpc_web is None else self._grpc_web.trailers
+        if trailers and self._meter is not None and self.ending is None:
+            self._ask_meter("read_trailers", trailers)
+        if not (status := grpc_error(trailers)):
+            return self._end(Ending.SERVED, "served")
+        self._end(self._after_grpc_error(status), "app_error")
+
+    async def broke_off(self, why: str, target: Target) -> None:
+        """`why` is the reason of what has ended it."""
+        client = self._flow.client
+        if client.ended or client.status == 101:
+            return self.finished()
+        self._note_overruling(client.status)
+        if why == "bad_framing":
+            why = "client_left"  # It has spoilt its own upload.
+        elif why.startswith("upstream_") and client.carried and self._flow.client_has_stalled:
+            why = "client_stalled"
+        if why not in (*BY_CLIENT, "client_stalled"):
+            self._end(Ending.BROKEN if client.carried else Ending.REFUSED, why)
+        elif self._status or (self.ending is None and await self._is_owed_for(target)):
+            self._end(Ending.CUT_BY_CLIENT, why)
+        else:
+            self._end(Ending.ABANDONED, why)
+
+    @property
+    def is_unsecured(self) -> bool:
+        """Whether its hold may lack some of what it is to be charged."""
+        return self._sale.state is State.PROMISED or self._sale.draws
+
+    async def secure(self) -> None:
+        """Bring that into the hold. If this fails, it is charged what the hold has."""
+        sale = self._sale
+        if self.ending is None or CHARGED_FOR[self.ending] is Served.NOTHING:
+            return
+        with suppress(Exception):
+            await sale.collect(self._backlog)
+            if (lacking := sale.shortfall(self._until)) > 0:
+                sale.funded(await self._backlog.store.transact(lambda tx: sale.draw(tx, lacking)))
+
+    def entry(self) -> Entry:
+        """Close the sale. Ask once."""
+        charge = self._charge(CHARGED_FOR[self.ending or Ending.ABANDONED])
+        if self.outcome == "meter_failed" and self._flow.error is None:
+            self._flow.error = Refusal(500, "the call's meter failed", reason="meter_failed")
+        return self._sale.close(charge, self.outcome)
+
+    @property
+    def leaves_proof_unspent(self) -> bool:
+        """So it is if the app never had the request, or a promise was not collected."""
+        was_refused = self.ending is Ending.REFUSED and self._flow.headers_at
+        return not self._flow.delivered or bool(was_refused and self._sale.payment.collect)
+
+    def _end(self, ending: Ending, outcome: str) -> None:
+        if self.ending is not None:
+            return
+        self.note_progress()
+        self.ending = ending
+        self.outcome = self.outcome if self.outcome == "meter_failed" else outcome
+        if ending is not Ending.BROKEN:
+            self._until = self._clock.now()
+        if ending is Ending.CUT_BY_CLIENT and self._meter is not None:
+            self._ask_meter("client_left")
+
+    def _after_grpc_error(self, status: str) -> Ending:
+        """With a deadline or a bad message, a client could spoil hours of good answers at will."""
+        flow, client = self._flow, self._flow.client
+        if not (client.carried if self._grpc_web is None else self._grpc_web.has_messages):
+            return Ending.REFUSED
+        if self._grpc_web is None and (flow.is_uploading or client.sent_several_messages):
+            return Ending.CUT_BY_CLIENT
+        if status != GRPC_DEADLINE_EXCEEDED:
+            return Ending.REFUSED
+        return Ending.CUT_BY_CLIENT if "grpc-timeout" in client.headers else Ending.BROKEN
+
+    def _note_overruling(self, status: int) -> None:
+        if status >= 400 and status != self._status and self._status:
+            self._end(Ending.REFUSED, "refused")
+
+    async def _is_owed_for(self, target: Target) -> bool:
+        """The client has left before any answer. No job may be started free that way."""
+        flow = self._flow
+        if not flow.delivered:
+            return False
+        with suppress(Refusal):
+            if not flow.is_uploading and await flow.hooks.charges_abandoned.ask(flow):
+                return True
+            if self._sale.tariff.accrues:
+                return False
+            if (response := await flow.answer_within(GRACE_SECONDS, target)) is not None:
+                await self.judge(response)
+        return bool(self._status)
+
+    async def _paid_up(self) -> bool:
+        """Hold the body back while the call is overdrawn. True once it may no longer be."""
+        sale = self._sale
+        while sale.runs_out_at <= self._clock.now():
+            await sale.next_funding()
+        if self._flow.protocol == "websocket":
+            sale.answered_at = -FUNDING_DELAY_MS  # A tunnel cannot be held back again.
+        return self._clock.now() >= (sale.answered_at or 0) + FUNDING_DELAY_MS
+
+    def _charge(self, served: Served) -> Charge:
+        flow = self._flow
+        if served is Served.PART and not (self._carried or flow.client.status == 101):
+            return NO_CHARGE
+        if self._meter is not None and served is not Served.NOTHING:
+            self._ask_meter("count_bytes", flow.uploaded, flow.client.carried)
+        try:
+            return self._sale.charge(served, self._until)
+        except Exception:
+            self._meter_failed()
+            return NO_CHARGE
+
+    def _ask_meter(self, member: str, *arguments: object) -> Tap | None:
+        if (function := getattr(self._meter, member, None)) is None:
+            return None
+        try:
+            result: Tap | None = function(*arguments)
+        except Exception as error:
+            self._meter_failed()
+            if member == "read":
+                raise Refusal(500, "the call's meter failed", reason="meter_failed") from error
+            return None
+        return result
+
+    def _meter_failed(self) -> None:
+        """Its bug must not keep the payer's money held, nor pass for a call that was served."""
+        if self.outcome != "meter_failed":
+            self.outcome = "meter_failed"
+            log.exception("a meter has failed")
+
+
+def _both(first: Tap, second: Tap, chunk: bytes) -> bytes:
+    return second(first(chunk))

@@ -1,0 +1,1 @@
+"""Livepeer's routes: heartbeats, sessions, callbacks, trickle and generated proxies."""

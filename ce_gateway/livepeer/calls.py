@@ -1,0 +1,250 @@
+"""Calls on Livepeer's routes. Each differs from a `Call` at the root by its session."""
+
+from typing import Any
+
+from ce_gateway.addresses.target import Target
+from ce_gateway.apps.fleet import UnknownRunner
+from ce_gateway.calls.call import Call
+from ce_gateway.flow import Flow, Response
+from ce_gateway.livepeer.session import Session, SessionEnded, SessionRecord
+from ce_gateway.livepeer.sessions import Sessions
+from ce_gateway.livepeer.urls import Urls
+from ce_gateway.money import Price, fraction
+from ce_gateway.payments.journal import Entry
+from ce_gateway.payments.sale import Sale
+from ce_gateway.payments.tariffs import Served
+from ce_gateway.routing import encode_json
+from ce_gateway.runtime.tasks import to_the_end
+from ce_gateway.store import StoreUnavailable, Transaction
+
+#: A reservation whose commit takes longer than this does not pay for the wait.
+SLOW_COMMIT_MS = 250
+
+
+class _OpensSession(Call, kw_only=True):
+    sessions: Sessions
+    urls: Urls
+    session: Any = None
+
+    def _require_runner(self) -> None:
+        if self.runner.hindrance:
+            raise UnknownRunner
+
+    def _take_slot(self) -> bool:
+        if not super()._take_slot():
+            return False
+        assert self.slot is not None
+        sale = None if self.sale is None else self.sale.stored(0, self.calls.clock.now())
+        self.session = self.sessions.new(self.runner, self.slot, sale)
+        self.session.client_ip = self.flow.client_ip
+        return True
+
+    def _claim_slot(self, tx: Transaction, held: int) -> None:
+        if self.session.stored:
+            self.sessions.write(tx, self.session, held)
+
+    def _announce(self) -> None:
+        self.flow.session = self.session
+        self.runner.stats.admitted.value += 1
+        self.sessions.announce(self.session)
+
+    @property
+    def _counted_end(self) -> str:
+        return ""
+
+    def _free_slot(self) -> None:
+        if self.session is not None:
+            self.sessions.abandon(self.session)
+
+    def _close_in_store(self, tx: Transaction) -> tuple[Entry | None, SessionRecord | None]:
+        session = self.session
+        entry, record = self._close_sale(tx), session.stored_record(tx) if session.stored else None
+        if record is None or record.reason or self._outlives_request(record):
+            return entry, None
+        return entry, self.sessions.write_end(tx, session, record, self.reason, entry)
+
+    def _outlives_request(self, record: SessionRecord) -> bool:
+        return False
+
+    def _closed(self, flow: Flow, result: Any) -> None:
+        entry, record = result or (None, None)
+        if record is not None and self._has_begun:
+            self.sessions.ended(self.session, record)
+        super()._closed(flow, entry)
+
+
+class SingleShot(_OpensSession):
+    """A call in a session of its own, which ends with it."""
+
+    async def cut(self, reason: str) -> None:
+        try:
+            await self.sessions.release(self.session, reason)
+        except StoreUnavailable:
+            await super().cut(reason)
+
+    def _screen(self) -> None:
+        self.runner.check_request(self.flow.request.method, self.flow.request.path)
+
+    def _announce(self) -> None:
+        super()._announce()
+        self.calls.open.add(self)
+        self.session.streams.add(self.flow)
+        if self.session.record.reason:
+            raise SessionEnded(self.session.record.reason)
+
+    def _lines(self) -> str:
+        return self.urls.session_headers(self.session)
+
+    def _why(self, error: BaseException) -> str:
+        is_ended = isinstance(self.flow.interruption or error, SessionEnded)
+        return self.session.record.reason if is_ended else super()._why(error)
+
+    def _free_slot(self) -> None:
+        super()._free_slot()
+        if self._has_begun:
+            self.session.streams.discard(self.flow)
+            self.session.slot.release()
+            if not self.session.stored:
+                self.sessions.end_in_memory(self.session, self.reason)
+
+    def _tell_of_end(self, flow: Flow, charged: int) -> None:
+        # A replica that took this one for dead has told its own plugins.
+        if self._has_begun and (reason := self.session.record.reason) != "gateway_lost":
+            flow.hooks.session_ended.notify(self.session, reason or self.reason, charged)
+
+
+class Reservation(_OpensSession, kw_only=True):
+    """Opens a session, and leaves it its slot and its sale."""
+
+    _is_kept: bool = False
+    _ends_session: bool = False
+
+    @property
+    def _claims_in_store(self) -> bool:
+        return True
+
+    def _claim(self, tx: Transaction, held: int) -> None:
+        self._claim_slot(tx, held)
+
+    def _watch(self, sale: Sale) -> None:
+        if (stored := self.session.record.hourly) is None:
+            return
+        if sale.started_at - stored.started_at > SLOW_COMMIT_MS:
+            self.sessions.excuse(self.session, stored.started_at, sale.started_at)
+
+    async def _serve(self) -> None:
+        if self.sale is not None and self.session.record.pending:
+            await self.sale.collect(self.calls.backlog)
+            await to_the_end(self._confirm(self.sale))
+        self._is_kept = True
+        body = encode_json(self.urls.reservation(self.session))
+        self.flow.answer(Response.make(200, body, {"Content-Type": "application/json"}))
+
+    async def _confirm(self, sale: Sale) -> None:
+        """A reservation at a fixed price has been served once its client can be told of it."""
+        sales, entry = self.calls.sales, sale.close(sale.charge(Served.ALL, 0), "reserved")
+
+        def charge(tx: Transaction, record: SessionRecord) -> None:
+            if not sale.store(tx, entry, sales.copies, is_unserved=False):
+                raise SessionEnded("reservation_failed")
+            record.pending, record.charged = False, entry.amount
+
+        await self.sessions.change(self.session, charge)
+        self._is_kept, self.flow.entry = True, entry
+        sales.charged(entry)
+
+    def _release(self) -> None:
+        if not self._is_kept:
+            super()._release()
+
+    def _outlives_request(self, record: SessionRecord) -> bool:
+        """Its fee was charged although the commit reported a fault, so it stays its payer's."""
+        return record.sale is not None and not (record.hourly or record.pending)
+
+    def _closed(self, flow: Flow, result: Any) -> None:
+        self._ends_session = self._has_begun and result is not None and result[1] is not None
+        super()._closed(flow, result)
+
+    def _tell_of_end(self, flow: Flow, charged: int) -> None:
+        if self._ends_session:
+            flow.hooks.session_ended.notify(self.session, self.reason, charged)
+
+
+class SessionCall(Call, kw_only=True):
+    """A call on a reserved session. It needs no slot, and has a sale only if a plugin meters it."""
+
+    sessions: Sessions
+    session: Session
+    urls: Urls
+    #: Where a generated proxy leads, if not to the session's own app.
+    target: Target | None = None
+
+    @property
+    def _is_preflight(self) -> bool:
+        return False  # The session's URL is its credential, so the app may see this as it is.
+
+    def _screen(self) -> None:
+        session, runner, target = self.session, self.runner, self.target
+        if runner.hindrance not in ("", "draining") and not session.record.reason:
+            raise UnknownRunner("the runner is not ready")
+        if self.calls.backlog.store.fault is not None and self.sessions.is_cut_off(session):
+            raise StoreUnavailable
+        if runner.static is not None and (target is None or target.headers):
+            runner.check_request(self.flow.request.method, self.flow.request.path)
+
+    async def _price(self) -> None:
+        flow, sales, hook = self.flow, self.calls.sales, self.flow.hooks.meter_session_call
+        if hook.implementations and (meter := await hook.ask(flow, self.session)) and meter.ceiling:
+            price = Price(fraction(meter.ceiling), "fixed")
+            await self._verify(await sales.quote_at(flow, self.runner, price, by_usage=True), meter)
+
+    def _take_slot(self) -> bool:
+        return True
+
+    @property
+    def _claims_in_store(self) -> bool:
+        return False
+
+    def _announce(self) -> None:
+        if self.session.record.reason:
+            raise SessionEnded(self.session.record.reason)
+        self.session.streams.add(self.flow)
+
+    @property
+    def _target(self) -> Target:
+        return self.target or self.session.endpoint.target
+
+    def _lines(self) -> str:
+        session = self.session
+        session.headers = session.headers or self.urls.session_headers(session)
+        return session.headers
+
+    def _answered(self) -> None:
+        if self.target is None:
+            self.session.failed_at = None
+            self.session.served_at = now = self.calls.clock.now()
+            self.session.endpoint.answered(now)
+
+    def _unanswered(self, outcome: str) -> None:
+        if self.target is None:
+            session, now = self.session, self.calls.clock.now()
+            session.failed_at = now if session.failed_at is None else session.failed_at
+            session.endpoint.failed(outcome, now)
+
+    def _why(self, error: BaseException) -> str:
+        is_ended = isinstance(self.flow.interruption or error, SessionEnded)
+        return self.session.record.reason if is_ended else super()._why(error)
+
+    @property
+    def _counted_end(self) -> str:
+        return ""
+
+    def _free_slot(self) -> None:
+        session = self.session
+        session.streams.discard(self.flow)
+        session.active_at = self.calls.clock.now()
+        if self.flow.client.ended and self.flow.headers_at and self.target is None:
+            session.served_at = session.active_at
+
+    def _tell_of_end(self, flow: Flow, charged: int) -> None:
+        """The session goes on."""

@@ -1,0 +1,147 @@
+"""A session: its stored record, and what one process keeps beside it."""
+
+from time import perf_counter
+from typing import Protocol
+
+import msgspec
+
+from ce_gateway.apps.endpoint import Endpoint
+from ce_gateway.apps.runner import Runner
+from ce_gateway.apps.slots import Slot
+from ce_gateway.apps.spec import PERSISTENT
+from ce_gateway.errors import Refusal
+from ce_gateway.payments.stored_sale import StoredSale
+from ce_gateway.store import Transaction
+
+SESSIONS = "session"
+
+
+class UnknownSession(Exception):
+    pass
+
+
+class SessionEnded(Refusal):
+    def __init__(self, reason: str) -> None:
+        text = f"the session has ended: {reason}"
+        fields = {"error": text, "reason": reason}
+        super().__init__(404, text, reason="session_ended", fields=fields)
+
+
+class Stream(Protocol):
+    def interrupt(self, cause: Exception) -> None: ...
+
+
+class ChannelRecord(msgspec.Struct):
+    """`home` is the process that holds its segments, and `head` where that one began."""
+
+    channel_name: str
+    mime_type: str
+    home: str
+    head: int = 0
+
+
+class SessionRecord(msgspec.Struct, omit_defaults=True):
+    """Times are service time. Once `reason` is set, it only remembers that the session ended."""
+
+    id: str
+    runner_id: str
+    app: str
+    mode: str
+    token: str
+    slots: tuple[str, ...]
+    owner: str
+    started_at: int = 0
+    active_at: int = 0
+    sale: StoredSale | None = None
+    #: The generated proxy that is the session's `app_url`.
+    app_proxy: str = ""
+    #: The runner's own proxies: id to target URL, empty for the runner's URL.
+    proxies: dict[str, str] = {}
+    channels: dict[str, ChannelRecord] = {}
+    #: Its fixed fee is not charged yet, so it serves nothing. The payer knows its id already.
+    pending: bool = False
+    reason: str = ""
+    charged: int = 0
+    #: Where it is served, if it stays there when its app is given another URL.
+    runner_url: str = ""
+
+    @property
+    def hourly(self) -> StoredSale | None:
+        """Its sale, if it is reserved by the hour. A single-shot session's is up to its call."""
+        is_hourly = self.sale is not None and self.sale.is_timed and self.mode == PERSISTENT
+        return self.sale if is_hourly else None
+
+
+decode_record = msgspec.json.Decoder(SessionRecord).decode
+
+
+class Session:
+    """A slot and a sale, under an id that Livepeer's routes know. It is a `SessionView`."""
+
+    __slots__ = (
+        "active_at",
+        "began",
+        "client_ip",
+        "drawn_at",
+        "due",
+        "endpoint",
+        "failed_at",
+        "headers",
+        "id",
+        "mode",
+        "payer",
+        "rail",
+        "record",
+        "runner",
+        "served_at",
+        "slot",
+        "stored",
+        "streams",
+        "terms",
+    )
+
+    def __init__(
+        self, record: SessionRecord, runner: Runner, endpoint: Endpoint, slot: Slot, stored: bool
+    ) -> None:
+        self.id = record.id
+        self.mode = record.mode
+        self.record = record
+        self.runner = runner
+        self.endpoint = endpoint
+        self.slot = slot
+        #: Whether it can outlive one request of one process. Any other lives in memory alone.
+        self.stored = stored
+        self.terms = record.sale.terms if record.sale else None
+        self.rail = record.sale.terms.rail if record.sale else None
+        self.payer = record.sale.payer if record.sale else None
+        self.streams: set[Stream] = set()
+        self.began = perf_counter()
+        #: Who opened it, if that was through this process.
+        self.client_ip = ""
+        #: When it was last used, last served by its app, and last funded from a balance.
+        self.active_at = self.served_at = self.drawn_at = 0
+        #: When its calls began to get no answer, if the last one got none.
+        self.failed_at: int | None = None
+        #: When the sweep must next look at it.
+        self.due = 0
+        #: The lines that tell the app about the session, built at the first request.
+        self.headers = ""
+
+    def cut(self, cause: Exception) -> None:
+        for stream in list(self.streams):
+            stream.interrupt(cause)
+
+    def stored_record(self, tx: Transaction) -> SessionRecord | None:
+        """An unserved manifest may open a second session of the same id, so check the token."""
+        value = tx.get(f"{SESSIONS}/{self.id}")
+        record = decode_record(value) if value else None
+        return record if record and record.token == self.record.token else None
+
+    def unserved(self, now: int) -> list[tuple[int, int]]:
+        """The latest spans in which its app could not serve it."""
+        spans = [self.endpoint.outage(now)]
+        if self.failed_at is not None and self.endpoint.failure:
+            spans.append((self.failed_at, now))  # No probe has shown otherwise yet.
+        if self.runner.departure == "runner_expired" or not self.runner.healthy:
+            spans.append((max(self.runner.seen_at, self.served_at), now))
+        return sorted(spans)

@@ -1,0 +1,129 @@
+"""Runners and sessions, over the admin API."""
+
+import asyncio
+import hashlib
+import logging
+from urllib.parse import unquote
+
+from aiohttp import web
+
+from ce_gateway.apps.fleet import DRAINED, Fleet
+from ce_gateway.apps.runner import Runner
+from ce_gateway.calls.call import Call
+from ce_gateway.calls.calls import Calls
+from ce_gateway.errors import Refusal
+from ce_gateway.livepeer.session import Session
+from ce_gateway.livepeer.sessions import Sessions
+from ce_gateway.livepeer.sweep import SESSIONS_PER_TURN
+from ce_gateway.orchestrator.report import open_work, progress
+from ce_gateway.routing import Router, json_response, pages
+
+log = logging.getLogger(__name__)
+
+
+class AdminRoutes:
+    def __init__(self, api: Router, calls: Calls, fleet: Fleet, sessions: Sessions) -> None:
+        self._store, self._slots = calls.backlog.store, calls.slots
+        self._calls = calls
+        self._fleet = fleet
+        self._sessions = sessions
+        api.add("GET", "/api/runners", self.list_runners)
+        api.add("POST", "/api/runners/{runner_id}/drain", self.drain_runner)
+        api.add("POST", "/api/runners/{runner_id}/resume", self.resume_runner)
+        api.add("GET", "/api/sessions", self.list_sessions)
+        api.add("DELETE", "/api/sessions/{handle}", self.stop_session)
+
+    async def list_runners(self, request: web.BaseRequest) -> web.Response:
+        pages.require_known(request, "q", "limit", "next")
+        text, every = request.query.get("q", "").lower(), self._fleet.runners.values()
+        found = [each for each in every if text in f"{each.id}\n{each.app}".lower()]
+        shown, more = pages.page(request, sorted(found, key=lambda each: each.id))
+        runners = [self._runner(each) for each in shown]
+        return json_response({"runners": runners, "count": len(found), "next": more})
+
+    async def drain_runner(self, request: web.BaseRequest, runner_id: str) -> web.Response:
+        await self._store.sync()
+        if (runner_id := unquote(runner_id)) not in self._fleet.runners:
+            raise Refusal(404, f'there is no runner "{runner_id}"', reason="unknown_runner")
+        await self._store.transact(lambda tx: tx.put(f"{DRAINED}/{runner_id}", b"1"))
+        log.info('the operator drained runner "%s"', runner_id)
+        return json_response({"id": runner_id, "drained": True})
+
+    async def resume_runner(self, request: web.BaseRequest, runner_id: str) -> web.Response:
+        """A runner that has left may be resumed too, before it comes back."""
+        key = f"{DRAINED}/{(runner_id := unquote(runner_id))}"
+        if runner_id not in self._fleet.runners and await self._store.get(key) is None:
+            raise Refusal(404, f'there is no runner "{runner_id}"', reason="unknown_runner")
+        await self._store.transact(lambda tx: tx.delete(key))
+        log.info('the operator resumed runner "%s"', runner_id)
+        return json_response({"id": runner_id, "drained": False})
+
+    async def list_sessions(self, request: web.BaseRequest) -> web.Response:
+        pages.require_known(request, "runner", "payer", "limit", "next")
+        runner, payer = request.query.get("runner"), request.query.get("payer", "").lower()
+        shown, more = pages.page(
+            request,
+            (
+                each
+                for each in open_work(self._calls, self._sessions)
+                if not runner or each.runner.id == runner
+                if not payer or (each.payer or "").lower() == payer
+            ),
+        )
+        return json_response({"sessions": [self._session(each) for each in shown], "next": more})
+
+    async def stop_session(self, request: web.BaseRequest, handle: str) -> web.Response:
+        await self._store.sync()
+        for count, session in enumerate(list(open_work(self._calls, self._sessions)), 1):
+            if _handle(session) == handle:
+                if isinstance(session, Session):
+                    await self._sessions.release(session, "operator_stop")
+                else:
+                    await session.cut("operator_stop")
+                log.info('the operator stopped session %s of "%s"', handle, session.runner.id)
+                return json_response({"id": handle, "stopped": True})
+            if not count % SESSIONS_PER_TURN:
+                await asyncio.sleep(0)
+        raise Refusal(404, "no open session has that id", reason="unknown_session")
+
+    def _runner(self, runner: Runner) -> dict[str, object]:
+        price = runner.spec.price_info
+        return {
+            "id": runner.id,
+            "app": runner.app,
+            "mode": runner.mode,
+            "state": self._state(runner),
+            "drained": runner.drained,
+            "static": not runner.heartbeat_id,
+            "sessions": self._slots.used(runner),
+            "capacity": runner.spec.capacity,
+            "price_usd": f"{price.price:f}" if runner.spec.states_price else None,
+            "unit": "fixed" if runner.price.unit == "fixed" else "hour",
+        }
+
+    def _state(self, runner: Runner) -> str:
+        hindrance = runner.hindrance
+        if hindrance != "unhealthy" and runner.drained:
+            return "draining"
+        if hindrance:
+            return "not ready" if hindrance == "gone" else hindrance
+        return "ready" if self._slots.free(runner) else "full"
+
+    def _session(self, work: Session | Call) -> dict[str, object]:
+        so_far = progress(work, self._calls)
+        return {
+            "id": _handle(work),
+            "runner": work.runner.id,
+            "mode": work.mode,
+            "seconds": so_far.seconds,
+            "streams": so_far.streams,
+            "rail": work.rail,
+            "payer": work.payer,
+            "charged": str(so_far.charged),
+        }
+
+
+def _handle(work: Session | Call) -> str:
+    """Its own id is a credential."""
+    salt = work.record.token if isinstance(work, Session) else work.serial
+    return hashlib.sha256(f"{work.id} {salt}".encode()).hexdigest()[:16]

@@ -1,0 +1,258 @@
+"""The ledger: the only code that changes a balance. Each function runs inside a transaction.
+
+Amounts are whole units of a rail. Every write checks that all a payer has paid in was taken back,
+charged, is held or is in its balance, and money in or out is always an entry in the journal.
+"""
+
+from collections.abc import Sequence
+from fractions import Fraction
+
+import msgspec
+from msgspec.structs import replace
+
+from ce_gateway.errors import Refusal
+from ce_gateway.money import Exact, fraction, usd_parts
+from ce_gateway.payments import journal
+from ce_gateway.payments.journal import Entry, Kind, folded, now_ms
+from ce_gateway.store import Store, Transaction
+
+BALANCES = "sorted_balance"
+#: Keyed by the process that must close them, so that a dead one's can be found.
+OF_CALLS = "hold"
+#: Closed with their sessions, by any process.
+OF_SESSIONS = "session_hold"
+
+
+class Balance(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """One payer's money on one rail. `holds` counts the calls and sessions that share `held`."""
+
+    paid_in: int = 0
+    taken_back: int = 0
+    charged: int = 0
+    held: int = 0
+    #: Below zero, it is a debt.
+    available: int = 0
+    holds: int = 0
+    barred: bool = False
+    #: The part of a unit that it has paid beyond `paid_in`, since a ticket's worth is a fraction.
+    remainder: str = "0"
+
+
+class Charge(msgspec.Struct, frozen=True, omit_defaults=True):
+    """`amount` is in the rail's unit, and `usd` in parts of a dollar."""
+
+    amount: int = 0
+    usd: int = 0
+    usage: dict[str, int] | None = None
+    estimated: bool = False
+
+
+NO_CHARGE, _NO_BALANCE = Charge(), Balance()
+
+
+class Hold(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Money that is set aside for one call or session, until its charge is known."""
+
+    rail: str
+    payer: str
+    amount: int
+    request_id: str
+    app: str
+    runner: str
+    model: str = ""
+    key: str = ""
+    #: What the money came through, such as a channel or a transaction.
+    reference: str = ""
+    #: What it is charged if its process dies.
+    accrued: Charge = NO_CHARGE
+
+    def entry(self, charge: Charge, outcome: str, kind: Kind = "charge") -> Entry:
+        return Entry(
+            kind,
+            now_ms(),
+            self.rail,
+            self.payer,
+            charge.amount,
+            charge.usd,
+            self.request_id,
+            self.app,
+            self.runner,
+            outcome,
+            charge.usage,
+            charge.estimated,
+            self.reference,
+            0,
+            self.model,
+            self.key,
+        )
+
+
+class Unbalanced(Exception):
+    """A change would have made money appear or vanish, so its transaction is not written."""
+
+
+decode_balance = msgspec.json.Decoder(Balance).decode
+decode_hold = msgspec.json.Decoder(Hold).decode
+
+
+def balance_key(rail: str, payer: str) -> str:
+    return f"{BALANCES}/{folded(payer)}\t{rail}\t{payer}"
+
+
+def balance_of(tx: Transaction, rail: str, payer: str) -> Balance:
+    return tx.load(balance_key(rail, payer), decode_balance) or _NO_BALANCE
+
+
+async def balances(store: Store, payer: str) -> dict[str, list[Balance]]:
+    """A payer's, in any letter case, by rail."""
+    found, first = dict[str, list[Balance]](), folded(payer)
+    for name, stored in await store.page(BALANCES, f"{first}\t", f"{first}\n", 1000):
+        found.setdefault(name.split("\t")[1], []).append(decode_balance(stored))
+    return found
+
+
+def bar(tx: Transaction, rail: str, payer: str, barred: bool = True) -> None:
+    """A barred payer keeps its balance, but can start nothing with it and prolong nothing."""
+    tx.save(balance_key(rail, payer), replace(balance_of(tx, rail, payer), barred=barred))
+
+
+def spendable(tx: Transaction, rail: str, payer: str) -> int:
+    """What a payer may have held. Refuses one that is barred."""
+    balance = balance_of(tx, rail, payer)
+    if balance.barred:
+        raise Refusal(403, "this payer is blocked", reason="payer_blocked")
+    return balance.available
+
+
+def credit(tx: Transaction, rail: str, payer: str, amount: Exact, usd: int) -> None:
+    """Add what a proof is worth. `usd` is in parts."""
+    if units := _whole_units(tx, rail, payer, amount):
+        _move(tx, rail, payer, paid_in=units, available=units)
+        journal.write(tx, Entry("payment", now_ms(), rail, payer, units, usd))
+
+
+def record_credit(
+    tx: Transaction, rail: str, payer: str, amount: Exact, usd: Exact, reference: str = ""
+) -> None:
+    """Add to a balance with no proof, as an operator does for a customer. Guard against repeats."""
+    if fraction(amount) <= 0:
+        raise ValueError("a credit must be more than zero")
+    units, parts = _whole_units(tx, rail, payer, amount), usd_parts(fraction(usd))
+    _move(tx, rail, payer, paid_in=units, available=units)
+    journal.write(tx, Entry("credit", now_ms(), rail, payer, units, parts, reference=reference))
+
+
+def record_debit(
+    tx: Transaction, rail: str, payer: str, amount: Exact, usd: Exact, reference: str = ""
+) -> None:
+    """Take money back, which may leave a debt. Open holds stay. Guard against repeats."""
+    if (units := int(fraction(amount))) <= 0 or units != fraction(amount):
+        raise ValueError("a debit must be a whole number of units, and more than zero")
+    _move(tx, rail, payer, taken_back=units, available=-units)
+    parts = usd_parts(fraction(usd))
+    journal.write(tx, Entry("debit", now_ms(), rail, payer, units, parts, reference=reference))
+
+
+def record_receipt(
+    tx: Transaction, rail: str, payer: str, amount: Exact, costs: Exact = 0, reference: str = ""
+) -> None:
+    """Settlement has paid `amount`, of which `costs` went on gas, fees or a burn."""
+    units, spent = int(fraction(amount)), int(fraction(costs))
+    entry = Entry("receipt", now_ms(), rail, payer, units, reference=reference, costs=spent)
+    journal.write(tx, entry)
+
+
+def bring_forward(
+    tx: Transaction, rail: str, payer: str, paid_in: Exact, charged: int, explained: int
+) -> None:
+    """Add a balance from older accounts. What their entries do not explain is an opening entry."""
+    units = _whole_units(tx, rail, payer, paid_in)
+    _move(tx, rail, payer, paid_in=units, charged=charged, available=units - charged)
+    if opening := units - charged - explained:
+        journal.write(tx, Entry("opening", now_ms(), rail, payer, opening))
+
+
+def hold(tx: Transaction, key: str, new: Hold) -> None:
+    """Set money aside. The caller has seen that the payer can spend it."""
+    _move(tx, new.rail, new.payer, held=new.amount, available=-new.amount, holds=1)
+    tx.save(key, new)
+
+
+def extend(tx: Transaction, key: str, wanted: int) -> Hold | None:
+    """Add as much of `wanted` to a hold as the balance has. None if the hold has been closed."""
+    if (old := tx.load(key, decode_hold)) is None:
+        return None
+    if (added := min(wanted, spendable(tx, old.rail, old.payer))) <= 0:
+        return old
+    _move(tx, old.rail, old.payer, held=added, available=-added)
+    tx.save(key, new := replace(old, amount=old.amount + added))
+    return new
+
+
+def annotate(tx: Transaction, key: str, **fields: Charge | str) -> None:
+    """Set a hold's `accrued` or `reference`, if it is still open."""
+    if (old := tx.load(key, decode_hold)) is not None and (new := replace(old, **fields)) != old:
+        tx.save(key, new)
+
+
+def charge(tx: Transaction, key: str, entry: Entry, copies: Sequence[str] = ()) -> bool:
+    """Close a hold with this entry, and give the rest back. False if it was closed before."""
+    if not _close(tx, key, entry.amount):
+        return False
+    journal.write(tx, entry, copies)
+    return True
+
+
+def release(tx: Transaction, key: str) -> None:
+    """Give all of a hold back. No money moves, so there is no entry."""
+    _close(tx, key, 0)
+
+
+def _close(tx: Transaction, key: str, charged: int) -> bool:
+    if (old := tx.load(key, decode_hold)) is None:
+        return False
+    if not 0 <= charged <= old.amount:
+        raise Unbalanced(f"a charge of {charged} is not within its hold of {old.amount}")
+    rest = old.amount - charged
+    _move(tx, old.rail, old.payer, charged=charged, held=-old.amount, available=rest, holds=-1)
+    tx.delete(key)
+    return True
+
+
+def _whole_units(tx: Transaction, rail: str, payer: str, amount: Exact) -> int:
+    if (exact := fraction(amount)).denominator == 1:
+        return exact.numerator
+    balance = balance_of(tx, rail, payer)
+    units, remainder = divmod(exact + Fraction(balance.remainder), 1)
+    tx.save(balance_key(rail, payer), replace(balance, remainder=str(remainder)))
+    return units
+
+
+def _move(
+    tx: Transaction,
+    rail: str,
+    payer: str,
+    *,
+    paid_in: int = 0,
+    taken_back: int = 0,
+    charged: int = 0,
+    held: int = 0,
+    available: int = 0,
+    holds: int = 0,
+) -> None:
+    old = tx.load(key := balance_key(rail, payer), decode_balance) or _NO_BALANCE
+    new = Balance(
+        old.paid_in + paid_in,
+        old.taken_back + taken_back,
+        old.charged + charged,
+        old.held + held,
+        old.available + available,
+        old.holds + holds,
+        old.barred,
+        old.remainder,
+    )
+    adds_up = new.paid_in == new.taken_back + new.charged + new.held + new.available
+    is_overdrawn = held > 0 and new.available < 0
+    if not adds_up or is_overdrawn or paid_in < 0 or new.held < 0 or new.holds < 0:
+        raise Unbalanced(f'the balance of "{payer}" on {rail} would be {new}')
+    tx.save(key, new)

@@ -1,0 +1,1 @@
+"""WebSocket, once both sides have switched to it."""

@@ -1,1 +1,0 @@
-"""Runners: what they say about themselves, who may say it, and when they are gone."""

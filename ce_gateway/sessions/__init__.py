@@ -1,1 +1,0 @@
-"""Sessions: slots, lifetimes and the meter."""
