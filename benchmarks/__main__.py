@@ -31,7 +31,7 @@ def main(names: list[str]) -> int:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     missed = False
-    for name in names or known:
+    for name in names or ["sidecar", *(each for each in known if each not in ("sidecar", "quick"))]:
         print(name, flush=True)
         with tempfile.TemporaryDirectory(prefix="ce-bench-") as folder:
             for result in importlib.import_module(f"benchmarks.bench_{name}").run(Path(folder)):

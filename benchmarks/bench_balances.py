@@ -10,7 +10,7 @@ from pathlib import Path
 import uvloop
 
 from benchmarks import peers
-from benchmarks.loads import small_requests
+from benchmarks.loads import SMALL_GET, small_requests
 from benchmarks.measure import Result, gateway
 from benchmarks.peers import Peer
 from benchmarks.turns import interleaved
@@ -27,26 +27,24 @@ def run(folder: Path) -> Iterator[Result]:
 
 
 def _calls(folder: Path) -> Iterator[Result]:
-    with peers.app(folder) as app:
-        free = {"sidecar": {"app": app}, "orchestrator": {"listen": "127.0.0.1:0"}}
-        priced = {"sidecar": {"app": app, "price": "0.0001", "unit": "fixed"}, "customers": {}}
-        with (
-            gateway(folder / "free", free) as one,
-            gateway(folder / "paid", free | priced) as other,
-        ):
+    with peers.app(folder) as app, peers.caddy(folder, app) as caddy:
+        settings = {
+            "orchestrator": {"listen": "127.0.0.1:0"},
+            "sidecar": {"app": app, "price": "0.0001", "unit": "fixed"},
+            "customers": {},
+        }
+        with gateway(folder / "paid", settings) as paid:
             token = (folder / "paid" / "data" / "admin.token").read_text().strip()
             operator, customer = (
                 {"Authorization": f"Bearer {token}"},
                 {"name": "a", "credit_usd": 999},
             )
-            key = peers.post(f"{other.urls['admin']}/api/customers", customer, operator)["key"]
-            pair = {
-                name: Peer(each.pid, [each.urls["orchestrator"]])
-                for name, each in (("free", one), ("paid", other))
-            }
-            cost = interleaved(pair, partial(small_requests, Authorization=f"Bearer {key}"), 3)
+            key = peers.post(f"{paid.urls['admin']}/api/customers", customer, operator)["key"]
+            pair = {"Caddy": caddy, "paid": Peer(paid.pid, [paid.urls["orchestrator"]])}
+            request = SMALL_GET._replace(headers={"Authorization": f"Bearer {key}"})
+            cost = interleaved(pair, partial(small_requests, seconds=6, request=request), 3)
     yield Result("a call paid from a balance", cost.of("paid") * 1e6, "µs")
-    yield Result("the same / a free call", cost.ratio("paid", "free"), "x", at_most=3)
+    yield Result("the same / Caddy", cost.ratio("paid", "Caddy"), "x", at_most=1.5)
 
 
 async def _totals(folder: Path) -> list[Result]:

@@ -19,7 +19,7 @@ from benchmarks.measure import (
     gateway,
     seconds_each,
 )
-from benchmarks.prepared import measured, request
+from benchmarks.prepared import measured, request, to_caddy
 from ce_gateway_credits import wire
 from ce_gateway_credits.client import NodeClient
 from ce_gateway_credits.identity import Identity, receipt_message
@@ -47,6 +47,7 @@ async def measure(folder: Path) -> list[Result]:
     async with AsyncExitStack() as stack:
         http = await stack.enter_async_context(aiohttp.ClientSession())
         app_url = stack.enter_context(peers.app(folder))
+        caddy = stack.enter_context(peers.caddy(folder, app_url))
         section = {"node": LOCAL | {"log": str(folder / "log.sqlite"), "block_interval": "500ms"}}
         nodes = []
         for name in ("buyer", "host"):
@@ -78,14 +79,19 @@ async def measure(folder: Path) -> list[Result]:
         for first in range(1, (1 + ROUNDS) * CALLS, CALLS):
             counts = range(first, first + CALLS)
             calls = [paid_call(url, key, channel, host_id, n * PRICE) for n in counts]
-            cost, answers = await measured(tested.pid, url, calls, partial(bare_verification, key))
+            cost, answers = await measured(
+                tested.pid, url, calls, partial(bare_verification, key), caddy
+            )
             assert set(answers) == {app.SMALL}
             rounds.append(cost)
     kept, what = rounds[1:], f"credit-paid call, {CONNECTIONS} in flight: CPU"
     return [
-        Result("bare Ed25519 verification: CPU", median(bare for _, bare in kept) * 1e6, "µs"),
-        Result(what, median(cpu for cpu, _ in kept) * 1e6, "µs"),
-        Result(f"{what} over that", median(cpu / bare for cpu, bare in kept), "x", at_most=6),
+        Result("bare Ed25519 verification: CPU", median(cost.bare for cost in kept) * 1e6, "µs"),
+        Result(what, median(cost.whole for cost in kept) * 1e6, "µs"),
+        Result(
+            f"{what} over that", median(cost.whole / cost.bare for cost in kept), "x", at_most=6
+        ),
+        to_caddy(what, kept),
     ]
 
 

@@ -2,12 +2,15 @@
 
 import resource
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 
 from benchmarks import peers
 from benchmarks.loads import open_requests
 from benchmarks.measure import Result, resident_bytes
+from benchmarks.peers import Peer
 from benchmarks.trickle import new_channel
 
 STREAMS = 10_000
@@ -19,18 +22,24 @@ def run(folder: Path) -> Iterator[Result]:
     count = min(STREAMS, resource.getrlimit(resource.RLIMIT_NOFILE)[1] - STREAMS - 250)
     yield Result("idle SSE streams held", count, "streams")
     cost = {}
-    for name in ("nginx", "caddy", "mitmproxy", "ours"):
-        with peers.app(folder) as app, getattr(peers, name)(folder, app) as peer:
+    session = partial(peers.ours, way="session")
+    starts: dict[str, Callable[..., AbstractContextManager[Peer]]] = {
+        "nginx": peers.nginx,
+        "Caddy": peers.caddy,
+        "mitmproxy": peers.mitmproxy,
+        "session": session,
+    }
+    for name in starts:
+        with peers.app(folder) as app, starts[name](folder, app) as peer:
             before = resident_bytes(peer.pid)
             # mitmproxy holds an event stream's headers back until 64 KiB have come.
             until = b"" if name == "mitmproxy" else EVENT
             with open_requests(f"{peer.urls[0]}/events", count, until):
                 cost[name] = (_settled(peer.pid) - before) / count / 1024
-                if name == "ours":
+                if name == "session":
                     yield _heartbeat(peer.urls[0], app, STREAMS - count)
-        label = {"caddy": "Caddy", "ours": "session"}.get(name, name)
-        yield Result(f"idle SSE stream: {label}", cost[name], "KiB")
-    yield Result("idle SSE stream / Caddy", cost["ours"] / cost["caddy"], "x", at_most=0.3)
+        yield Result(f"idle SSE stream: {name}", cost[name], "KiB")
+    yield Result("idle SSE stream / Caddy", cost["session"] / cost["Caddy"], "x", at_most=0.3)
 
     with peers.app(folder) as app, peers.ours(folder, app) as peer:
         before = resident_bytes(peer.pid)

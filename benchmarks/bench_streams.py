@@ -23,10 +23,10 @@ def run(folder: Path) -> Iterator[Result]:
             "nginx": stack.enter_context(peers.nginx(folder, app)),
             "Caddy": stack.enter_context(peers.caddy(folder, app)),
             "mitmproxy": stack.enter_context(peers.mitmproxy(folder, app)),
-            "session": stack.enter_context(peers.ours(folder, app)),
+            "sidecar": stack.enter_context(peers.ours(folder, app)),
         }
         for work, load, unit, scale, limit in WORK:
             cost = interleaved(running, load)
             for name in running:
                 yield Result(f"{work}: {name}", cost.of(name) * scale, unit)
-            yield Result(f"{work} / Caddy", cost.ratio("session", "Caddy"), "x", at_most=limit)
+            yield Result(f"{work} / Caddy", cost.ratio("sidecar", "Caddy"), "x", at_most=limit)

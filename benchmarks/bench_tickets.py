@@ -15,7 +15,8 @@ import uvloop
 
 from benchmarks import app, peers
 from benchmarks.measure import GatewayUnderTest, Result, free_port, gateway, seconds_each
-from benchmarks.prepared import Cost, measured, request, send
+from benchmarks.peers import Peer
+from benchmarks.prepared import Cost, measured, request, send, to_caddy
 from ce_gateway_tickets.protocol import wire, wire_pb2
 from ce_gateway_tickets.protocol.keys import Key, recover
 
@@ -62,7 +63,7 @@ def paid_calls(url: str, payments: list[bytes], tickets: int) -> list[bytes]:
 
 
 async def costs(
-    both: GatewayUnderTest, recording: GatewayUnderTest, url: str, tickets: int
+    both: GatewayUnderTest, recording: GatewayUnderTest, caddy: Peer, url: str, tickets: int
 ) -> list[Result]:
     _, count, target = BATCHES[tickets]
     # Each ticket, the segment and the state are signed; the state is not sent on.
@@ -72,10 +73,10 @@ async def costs(
         for name, tested in ("signer request with outbox", recording), ("signer request", both):
             signer = tested.urls["signer"]
             asked = await orders(url, signer, count)
-            cost, payments = await measured(tested.pid, signer, asked, signing)
+            cost, payments = await measured(tested.pid, signer, asked, signing, caddy)
             calls = paid_calls(url, payments, tickets)
             rounds[name].append(cost)
-        cost, answers = await measured(both.pid, url, calls, verifying)
+        cost, answers = await measured(both.pid, url, calls, verifying, caddy)
         assert set(answers) == {app.SMALL}
         rounds["paid call"].append(cost)
     results = []
@@ -84,6 +85,7 @@ async def costs(
         ratio = median(cost.whole / cost.bare for cost in kept)
         results.append(Result(what, median(cost.whole for cost in kept) * 1e6, "µs"))
         results.append(Result(f"{what} over bare signatures", ratio, "x", at_most=target))
+        results.append(to_caddy(what, kept))
     return results
 
 
@@ -116,6 +118,7 @@ async def latencies(free: str, paid: str, signer: str) -> list[Result]:
 def run(folder: Path) -> Iterator[Result]:
     with ExitStack() as stack:
         app_url = stack.enter_context(peers.app(folder))
+        caddy = stack.enter_context(peers.caddy(folder, app_url))
         settings = {
             "chain": CHAIN,
             "tickets": {"ticket_ev": TICKET_EV, "params_lifetime_blocks": 3000},
@@ -131,5 +134,5 @@ def run(folder: Path) -> Iterator[Result]:
         sell = partial(offer, both.urls["orchestrator"], app_url)
         urls = {tickets: sell(f"paid{tickets}", usd) for tickets, (usd, _, _) in BATCHES.items()}
         for tickets, url in urls.items():
-            yield from uvloop.run(costs(both, recording, url, tickets))
+            yield from uvloop.run(costs(both, recording, caddy, url, tickets))
         yield from uvloop.run(latencies(sell("free", "0"), urls[100], both.urls["signer"]))

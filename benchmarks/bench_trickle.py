@@ -48,7 +48,7 @@ async def _segment(http: aiohttp.ClientSession, url: str) -> None:
 
 
 def run(folder: Path) -> Iterator[Result]:
-    with peers.app(folder) as app, peers.ours(folder, app) as peer:
+    with peers.app(folder) as app, peers.ours(folder, app, "session") as peer:
         root = peer.urls[0].partition("/apps/")[0]
         cost = interleaved({"ours": peer}, lambda _: uvloop.run(broadcast(new_channel(root, app))))
     yield Result("trickle to 50 readers, per GiB delivered", cost.of("ours"), "s/GiB")

@@ -1,4 +1,4 @@
-"""CPU per x402-paid call with an instant facilitator, against a call to a free sidecar."""
+"""CPU per x402-paid call with an instant facilitator, beside Caddy."""
 
 import os
 import time
@@ -12,8 +12,8 @@ from coincurve import PrivateKey
 
 from benchmarks import app, peers
 from benchmarks.loads import CONNECTIONS
-from benchmarks.measure import GatewayUnderTest, Result, cpu_seconds, gateway
-from benchmarks.prepared import request, send
+from benchmarks.measure import Result, gateway
+from benchmarks.prepared import measured, request, to_caddy
 from ce_gateway_tickets.protocol.keys import Key
 from ce_gateway_x402.networks import Token, usdc
 from ce_gateway_x402.protocol import wire
@@ -46,12 +46,6 @@ def paid_calls(url: str, token: Token, keys: list[Key]) -> Iterator[bytes]:
         yield request(url, {wire.PROOF: wire.encode_header(proof)})
 
 
-def cpu_each(tested: GatewayUnderTest, calls: list[bytes]) -> float:
-    before = cpu_seconds(tested.pid)
-    assert set(uvloop.run(send(tested.urls["orchestrator"], calls))) == {app.SMALL}
-    return (cpu_seconds(tested.pid) - before) / len(calls)
-
-
 def run(folder: Path) -> Iterator[Result]:
     token, keys = usdc(84532), [Key.generate() for _ in range(PAYERS)]
     assert token is not None
@@ -62,17 +56,16 @@ def run(folder: Path) -> Iterator[Result]:
             "pay_to": f"0x{PAY_TO.hex()}",
             "facilitator_url": stack.enter_context(peers.app(folder, "facilitator.py")),
         }
-        plain = {"orchestrator": LOCAL, "sidecar": sidecar}
-        priced = plain | {"sidecar": sidecar | {"price": "0.01", "unit": "fixed"}, "x402": x402}
-        free = stack.enter_context(gateway(folder / "free", plain))
-        paid = stack.enter_context(gateway(folder / "paid", priced))
-        unpaid = [request(f"{free.urls['orchestrator']}/small")] * CALLS * 4
-        url = f"{paid.urls['orchestrator']}/small"
-        rounds = [
-            (cpu_each(free, unpaid), cpu_each(paid, list(paid_calls(url, token, keys))))
-            for _ in range(1 + ROUNDS)
-        ][1:]
+        priced = sidecar | {"price": "0.01", "unit": "fixed"}
+        settings = {"orchestrator": LOCAL, "sidecar": priced, "x402": x402}
+        paid = stack.enter_context(gateway(folder / "paid", settings))
+        caddy = stack.enter_context(peers.caddy(folder, sidecar["app"]))
+        url, rounds = f"{paid.urls['orchestrator']}/small", []
+        for _ in range(1 + ROUNDS):
+            calls = list(paid_calls(url, token, keys))
+            cost, answers = uvloop.run(measured(paid.pid, url, calls, float, caddy))
+            assert set(answers) == {app.SMALL}
+            rounds.append(cost)
     what = f"x402-paid call, {CONNECTIONS} in flight: CPU"
-    yield Result("free call to a sidecar: CPU", median(bare for bare, _ in rounds) * 1e6, "µs")
-    yield Result(what, median(cpu for _, cpu in rounds) * 1e6, "µs")
-    yield Result(f"{what} over that", median(cpu / bare for bare, cpu in rounds), "x", at_most=8)
+    yield Result(what, median(cost.whole for cost in rounds[1:]) * 1e6, "µs")
+    yield to_caddy(what, rounds[1:])

@@ -11,7 +11,7 @@ from benchmarks.loads import small_requests
 from benchmarks.measure import LOAD_CORE
 from benchmarks.turns import interleaved
 
-WAYS = ("session", "edge", "single-shot")
+WAYS = ("sidecar", "session", "edge", "single-shot")
 
 
 def main(other: str, rounds: str = "9") -> None:

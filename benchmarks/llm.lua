@@ -4,11 +4,12 @@ wrong = 0
 
 function setup(thread) table.insert(threads, thread) end
 
+-- The arguments are the key, and a file with the body.
 function init(args)
   prepared = wrk.format("POST", nil, {
     ["Host"] = wrk.headers["Host"], ["Accept"] = "application/json", ["User-Agent"] = "wrk",
     ["Content-Type"] = "application/json", ["Authorization"] = "Bearer " .. args[1],
-  }, args[2])
+  }, io.open(args[2]):read("*a"))
 end
 
 function request() return prepared end

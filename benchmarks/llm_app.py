@@ -6,7 +6,7 @@ import sys
 
 import uvloop
 
-EVENTS = 1000
+EVENTS, ANSWER_TOKENS = 1000, 56
 _ABOUT = (
     b'"created":1798554873,"id":"chatcmpl-aRdsNjgOSISm7uCnGH0UdBh8zK7DnDMK","model":"bench",'
     b'"system_fingerprint":"b1-3c585b3","object":"chat.completion%s"'
@@ -16,7 +16,7 @@ TEXT = b"The capital of France is Paris. " * 8
 ANSWER = b'{"choices":[{"finish_reason":"stop","index":0,"message":%s}],%s,%s}' % (
     b'{"role":"assistant","content":"%s"}' % TEXT,
     _ABOUT % b"",
-    _USAGE % (56, 93),
+    _USAGE % (ANSWER_TOKENS, ANSWER_TOKENS + 37),
 )
 EVENT = b'data: {"choices":[{"finish_reason":null,"index":0,"delta":%s}],%s}\n\n' % (
     b'{"content":" capital"}',
@@ -39,7 +39,8 @@ async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> N
     try:
         while True:
             length = _LENGTH.search(await reader.readuntil(b"\r\n\r\n"))
-            if b'"stream":true' not in await reader.readexactly(int(length[1]) if length else 0):
+            body = await reader.readexactly(int(length[1]) if length else 0)
+            if b'"stream":true' not in body[-200:]:
                 writer.write(whole)
                 continue
             writer.write(_OK + b"text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n")

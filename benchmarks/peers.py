@@ -131,16 +131,16 @@ def mitmproxy(folder: Path, upstream: str) -> Iterator[Peer]:
 def ours(
     folder: Path,
     upstream: str,
-    way: str = "session",
+    way: str = "sidecar",
     runners: int = 1,
     sessions: int = 1,
     plugins: Sequence[Path] = (),
     tls: Path | None = None,
     **options: Any,
 ) -> Iterator[Peer]:
-    """The gateway with metrics and policy.py. `way` is session, edge or single-shot.
+    """The gateway with metrics and policy.py. `way` is sidecar, session, edge or single-shot.
 
-    `tls`, a certificate with its key, is for the edge.
+    `tls` is a certificate with its key.
     """
     folder = folder / f"gateway{free_port()}"
     folder.mkdir()
@@ -159,14 +159,16 @@ def ours(
         },
     }
     if tls:
-        settings["edge"]["tls_cert_file"] = tls
+        settings["orchestrator"]["tls_cert_file"] = tls
+    if way == "sidecar":
+        settings["sidecar"] = {"app": upstream}
     with gateway(
         folder, settings, {"CE_GATEWAY_ORCHESTRATOR__BOOTSTRAP_SECRET": SECRET}, **options
     ) as tested:
         root = tested.urls["orchestrator"]
         if way != "session":
-            url = f"{tested.urls['edge']}/app" if way == "edge" else f"{root}/apps/once/app"
-            yield Peer(tested.pid, [url])
+            urls = {"edge": f"{tested.urls['edge']}/app", "single-shot": f"{root}/apps/once/app"}
+            yield Peer(tested.pid, [urls.get(way, root)])
             return
         for number in range(runners):
             runner = {"runner_id": f"r{number}", "runner_url": upstream, "app": "bench"}

@@ -4,12 +4,15 @@ import asyncio
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from statistics import median
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from benchmarks.loads import CONNECTIONS
-from benchmarks.measure import cpu_seconds
+from benchmarks.measure import Result, cpu_seconds
+from benchmarks.peers import Peer
 
+CADDY_REQUESTS = 4000
 _LENGTH = re.compile(rb"\r\nContent-Length: (\d+)\r\n")
 
 
@@ -18,6 +21,8 @@ class Cost(NamedTuple):
 
     whole: float
     bare: float
+    #: Caddy's, for a free request from the same client just after.
+    caddy: float
 
 
 def request(url: str, headers: Mapping[str, object] = {}, body: object = None) -> bytes:
@@ -53,10 +58,17 @@ async def send(
 
 
 async def measured(
-    pid: int, url: str, requests: Sequence[bytes], bare: Callable[[], float]
+    pid: int, url: str, requests: Sequence[bytes], bare: Callable[[], float], caddy: Peer
 ) -> tuple[Cost, list[bytes]]:
     """`bare` is timed on either side of the load, since the machine's speed drifts."""
     bare_before, before = bare(), cpu_seconds(pid)
     bodies = await send(url, requests)
     whole = (cpu_seconds(pid) - before) / len(requests)
-    return Cost(whole, (bare_before + bare()) / 2), bodies
+    before, free = cpu_seconds(caddy.pid), [request(f"{caddy.urls[0]}/small")] * CADDY_REQUESTS
+    await send(caddy.urls[0], free)
+    yardstick = (cpu_seconds(caddy.pid) - before) / CADDY_REQUESTS
+    return Cost(whole, (bare_before + bare()) / 2, yardstick), bodies
+
+
+def to_caddy(what: str, rounds: Iterable[Cost]) -> Result:
+    return Result(f"{what} / Caddy", median(cost.whole / cost.caddy for cost in rounds), "x")

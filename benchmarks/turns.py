@@ -8,6 +8,7 @@ import os
 import signal
 import time
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing import get_context
 from multiprocessing.connection import Connection
@@ -25,6 +26,7 @@ class Costs:
 
     def __init__(self, rounds: list[dict[str, float]]) -> None:
         self._rounds = rounds
+        self.names = sorted(rounds[0], key=lambda name: (name != "Caddy", name))
 
     def of(self, name: str) -> float:
         return median(costs[name] for costs in self._rounds)
@@ -36,6 +38,19 @@ class Costs:
 def interleaved(peers: Mapping[str, Peer], load: Load, rounds: int = 5) -> Costs:
     """One more round comes first, to warm up."""
     return Costs([_round(peers, load) for _ in range(rounds + 1)][1:])
+
+
+def together(peers: Mapping[str, Peer], load: Load, rounds: int = 3) -> Costs:
+    """For a load so light that the proxies need no turns."""
+
+    def cost(peer: Peer) -> float:
+        before, units = cpu_seconds(peer.pid), load(peer)
+        return (cpu_seconds(peer.pid) - before) / units
+
+    with ThreadPoolExecutor() as pool:
+        return Costs(
+            [dict(zip(peers, pool.map(cost, peers.values()), strict=True)) for _ in range(rounds)]
+        )
 
 
 def _round(peers: Mapping[str, Peer], load: Load) -> dict[str, float]:
