@@ -92,7 +92,7 @@ def _entry(tx: Transaction, name: str, stored: bytes) -> None:
     journal.add_to(tx, f"{_EXPLAINED}/{who}", journal.SIGNS[entry.kind] * entry.amount)
     day = journal.date_of(entry.time // journal.DAY_MS)
     key = f"{_TOTALS}/{day}\t{entry.rail}\t{entry.app}\t{entry.payer}"
-    if (row := journal.row_of(entry)) and (total := tx.get(key)):
+    if (row := journal.row_of([entry])) and (total := tx.get(key)):
         tx.put(key, b"%d %d %d %d %d %d" % tuple(map(sub, map(int, total.split()), row)))
 
 

@@ -77,8 +77,8 @@ class Price:
 
     def convert(self, units_per_usd: Exact) -> int:
         """This price in a rail's smallest unit, rounded up."""
-        usd, rate = self.usd, fraction(units_per_usd)
-        return -(-usd.numerator * rate.numerator // (usd.denominator * rate.denominator))
+        (top, bottom), rate = self.usd.as_integer_ratio(), fraction(units_per_usd)
+        return -(-top * rate.numerator // (bottom * rate.denominator))
 
 
 class Terms(msgspec.Struct, frozen=True):

@@ -50,7 +50,7 @@ class Fleet:
         await self._store.watch(DRAINED, self._drain_changed)
 
     def configure(self, settings: OrchestratorSettings, statics: Iterable[StaticRunner]) -> None:
-        self.settings, self.slots.limit = settings, settings.max_sessions
+        self.settings, self.slots.total.limit = settings, settings.max_sessions
         wanted = {static.id: static for static in statics}
         for runner in self.runners.values():
             runner.retired = not runner.heartbeat_id and runner.id not in wanted
@@ -92,7 +92,7 @@ class Fleet:
         return runner
 
     def add(self, runner_id: str) -> Runner:
-        runner = Runner(runner_id, self.settings, self._clock, self._metrics)
+        runner = Runner(runner_id, self.settings, self._clock, self.slots, self._metrics)
         runner.drained, self.runners[runner_id] = runner_id in self._drained, runner
         return runner
 
@@ -105,7 +105,7 @@ class Fleet:
     def sweep(self) -> None:
         """Remove the retired runners whose last work has ended."""
         for runner in [each for each in self.runners.values() if each.retired]:
-            if not self.slots.used(runner):
+            if not runner.used:
                 self.remove(runner, "runner_unregistered")
 
     def _drain_changed(self, runner_id: str, value: bytes | None) -> None:
@@ -114,8 +114,11 @@ class Fleet:
             runner.drained = value is not None
 
     def _refresh_gauges(self) -> None:
-        self._runner_count.value, self._session_count.value = len(self.runners), self.slots.taken
+        self._runner_count.value, self._session_count.value = (
+            len(self.runners),
+            self.slots.total.used,
+        )
         for runner in self.runners.values():
             ready = not runner.hindrance
-            free = self.slots.free(runner) if ready else 0
-            runner.stats.publish(ready, runner.spec.capacity, free, self.slots.used(runner))
+            free = runner.free if ready else 0
+            runner.stats.publish(ready, runner.spec.capacity, free, runner.used)

@@ -9,6 +9,7 @@ from ce_gateway.addresses.paths import strip_prefix
 from ce_gateway.addresses.target import Target
 from ce_gateway.apps.endpoint import Endpoint
 from ce_gateway.apps.rules import slot_limits
+from ce_gateway.apps.slots import Slots, free
 from ce_gateway.apps.spec import DRAINING, RunnerSpec
 from ce_gateway.apps.static import StaticRunner
 from ce_gateway.apps.stats import RunnerStats
@@ -42,8 +43,10 @@ class Runner:
     __slots__ = (
         "_clock",
         "_metrics",
+        "_slots",
         "_stated",
         "app",
+        "counts",
         "departure",
         "drained",
         "endpoint",
@@ -53,7 +56,6 @@ class Runner:
         "heartbeat_id",
         "id",
         "is_confirmed",
-        "limits",
         "metadata",
         "mode",
         "moves_alone",
@@ -70,11 +72,17 @@ class Runner:
     spec: RunnerSpec
 
     def __init__(
-        self, runner_id: str, settings: OrchestratorSettings, clock: Clock, metrics: Metrics
+        self,
+        runner_id: str,
+        settings: OrchestratorSettings,
+        clock: Clock,
+        slots: Slots,
+        metrics: Metrics,
     ) -> None:
         self.id = runner_id
         self.settings = settings
         self._clock = clock
+        self._slots = slots
         self._metrics = metrics
         #: The id that its heartbeats come under, if any. Several apps may share one.
         self.heartbeat_id = ""
@@ -105,6 +113,15 @@ class Runner:
         return self._stated or ("draining" if self.drained or self.retired else "")
 
     @property
+    def used(self) -> int:
+        return self.counts[0].used
+
+    @property
+    def free(self) -> int:
+        """Its pools and `max_sessions` considered."""
+        return free(self.counts)
+
+    @property
     def is_lost(self) -> bool:
         """Whether the work that it has must end."""
         return bool(self.departure) or self.failed_checks >= FAILURES_TO_HIDE
@@ -125,7 +142,7 @@ class Runner:
         self.spec = spec
         self.app, self.mode, self.metadata = spec.app, spec.mode, spec.metadata
         self.price = spec.price
-        self.limits = slot_limits(self.id, spec, self.settings)
+        self.counts = self._slots.counts(slot_limits(self.id, spec, self.settings))
         if spec.status == "ready" and self.is_confirmed:
             self._stated = ""
         else:

@@ -2,8 +2,10 @@
 
 import asyncio
 from collections.abc import Iterable, Mapping
+from weakref import WeakValueDictionary
 
-from ce_gateway.apps.runner import Runner
+import msgspec
+
 from ce_gateway.store import Store, Transaction
 from ce_gateway.store.replicas import Replicas
 
@@ -18,63 +20,82 @@ class CapacityExhausted(Exception):
         super().__init__("the runner is at capacity")
 
 
-class Slot:
+class Count:
+    """How many slots of a runner, a pool or the whole gateway are taken."""
+
+    __slots__ = ("__weakref__", "limit", "name", "used")
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.used = self.limit = 0
+
+
+def free(counts: tuple[Count, ...]) -> int:
+    return max(min([count.limit - count.used for count in counts]), 0)
+
+
+class Slot(msgspec.Struct, eq=False):
     """A lease on a runner's capacity. On a shared store it is also claimed, in a transaction."""
 
-    __slots__ = ("_slots", "names")
+    counts: tuple[Count, ...]
+    is_held: bool = True
 
-    def __init__(self, slots: "Slots", names: Iterable[str]) -> None:
-        self._slots: Slots | None = slots
-        self.names = names
-        slots.taken += 1
-        for name in names:
-            slots.counts[name] = slots.counts.get(name, 0) + 1
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(count.name for count in self.counts if count.name)
 
     def release(self) -> None:
-        slots, self._slots = self._slots, None
-        if slots is not None:
-            slots.taken -= 1
-            for name in self.names:
-                if left := slots.counts.pop(name) - 1:
-                    slots.counts[name] = left
+        if self.is_held:
+            self.is_held = False
+            for count in self.counts:
+                count.used -= 1
 
 
 class Slots:
     """This process's counts. Those of replicas lag, so a shared store has the last word."""
 
-    def __init__(self, limit: int, store: Store, replicas: Replicas) -> None:
-        self.limit = limit
-        self.taken = 0
-        self.counts: dict[str, int] = {}
+    def __init__(self, store: Store, replicas: Replicas) -> None:
+        self.total = Count("")
         self.in_store = store.shared
         self._store = store
         self._replicas = replicas
+        self._counts = WeakValueDictionary[str, Count]()
         self._of_others: dict[str, Slot] = {}
 
     async def start(self) -> None:
         await self._store.watch(LEASES, self._changed)
 
-    def used(self, runner: Runner) -> int:
-        return self.counts.get(f"runner:{runner.id}", 0)
+    def counts(self, limits: Mapping[str, int]) -> tuple[Count, ...]:
+        """Those that a runner's work takes a slot in, its own first."""
+        for count in (counts := self._named(limits))[:-1]:
+            count.limit = limits[count.name]
+        return counts
 
-    def free(self, runner: Runner) -> int:
-        free = self.limit - self.taken
-        for name, limit in runner.limits.items():
-            if (left := limit - self.counts.get(name, 0)) < free:
-                free = left
-        return free if free > 0 else 0
+    def take(self, counts: tuple[Count, ...]) -> Slot | None:
+        for count in counts:
+            if count.used >= count.limit:
+                return None
+        for count in counts:
+            count.used += 1
+        return Slot(counts)
 
-    async def require_room(self, runner: Runner) -> None:
+    def adopt(self, names: Iterable[str]) -> Slot:
+        """Count a slot that another process has taken."""
+        for count in (counts := self._named(names)):
+            count.used += 1
+        return Slot(counts)
+
+    async def require_room(self, counts: tuple[Count, ...]) -> None:
         """Raise `CapacityExhausted`, unless a release that is under way makes room."""
         if self.in_store:
             await asyncio.sleep(RELEASE_LAG)
             await self._store.sync()
-        if not self.free(runner):
+        if not free(counts):
             raise CapacityExhausted
 
-    def require_claimable(self, tx: Transaction, limits: Mapping[str, int]) -> None:
-        for name, limit in limits.items() if self.in_store else ():
-            if int(tx.get(f"{COUNTS}/{name}") or 0) >= limit:
+    def require_claimable(self, tx: Transaction, slot: Slot) -> None:
+        for count in slot.counts[:-1]:
+            if int(tx.get(f"{COUNTS}/{count.name}") or 0) >= count.limit:
                 raise CapacityExhausted
 
     def claim(self, tx: Transaction, names: Iterable[str], step: int = 1) -> None:
@@ -105,8 +126,11 @@ class Slots:
         if names := [name for name in self._of_others if not self._replicas.owns(name)]:
             await self._store.transact(end_all)
 
+    def _named(self, names: Iterable[str]) -> tuple[Count, ...]:
+        return *(self._counts.setdefault(name, Count(name)) for name in names), self.total
+
     def _changed(self, name: str, names: bytes | None) -> None:
         if (slot := self._of_others.pop(name, None)) is not None:
             slot.release()
         if names is not None and not name.startswith(self._replicas.id):
-            self._of_others[name] = Slot(self, names.decode().split("\n"))
+            self._of_others[name] = self.adopt(names.decode().split("\n"))

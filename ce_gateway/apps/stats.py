@@ -104,7 +104,7 @@ class RunnerStats(dict[tuple[str, ...], Series]):
     def fold(
         self, protocol: str, result: Hashable, records: list[FlowRecord], durations: Buckets
     ) -> None:
-        destination, outcome, is_broken, reason = cast(tuple[str, str, bool, str], result)
+        destination, outcome, broken_status, reason = cast(tuple[str, str, int, str], result)
         count, answered = len(records), list(filter(_headers_at, records))
         _, inward, outward = self.of_open(protocol)
         inward.value += sum(map(_received, records))
@@ -112,7 +112,7 @@ class RunnerStats(dict[tuple[str, ...], Series]):
         self["app_calls_total", protocol, outcome].value += count
         self["upstream_requests_total", destination, "success"].value += len(answered)
         self["upstream_requests_total", destination, outcome].value += count - len(answered)
-        self["stream_errors_total", protocol, outcome].value += count * is_broken
+        self["stream_errors_total", protocol, outcome].value += count * bool(broken_status)
         self.call_duration.add(durations)
         heads = list(map(_headers_at, answered))
         self.header_duration.add(Buckets.of(map(sub, heads, map(_began, answered))))

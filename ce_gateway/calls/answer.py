@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 from aiohttp.hdrs import CONTENT_TYPE
+from multidict import MultiMapping
 
 from ce_gateway.addresses.target import Target
 from ce_gateway.calls import grpc_web
@@ -48,6 +49,7 @@ class Answer:
         "ending",
         "outcome",
         "tap",
+        "wait_for_funds",
     )
 
     def __init__(self, flow: Exchange, sale: Sale, backlog: Backlog, clock: Clock) -> None:
@@ -59,6 +61,7 @@ class Answer:
         #: The ending as its entry names it.
         self.outcome = "reservation_failed"
         self.tap: Tap | None = None
+        self.wait_for_funds: WaitForFunds | None = None
         self._grpc_web: grpc_web.GrpcWebReader | None = None
         #: The app's own status, once it has answered well.
         self._status = 0
@@ -71,20 +74,35 @@ class Answer:
 
     # As the answer passes.
 
-    async def judge(self, response: Response) -> None:
-        """The app's head is in, and no plugin has seen it."""
+    def judge(self, response: Response) -> bool:
+        """The app's head is in, and no plugin has seen it. If False, await `judge_error`."""
+        status, headers = response.status_code, response.headers
+        if status >= 300 or ("grpc-status" in headers and grpc_error(headers)):
+            return False
+        self._accept(response)
+        return True
+
+    async def judge_error(self, response: Response) -> None:
         flow, status = self._flow, response.status_code
         fault = "app_error" if status >= 400 or grpc_error(response.headers) else ""
         if status in REDIRECTS and not flow.leads_away:
             fault = "redirect"
         if fault and not await flow.hooks.charges_status.ask(flow, status):
             return self._end(Ending.REFUSED, fault)
-        self._status = status
+        self._accept(response)
+
+    def _accept(self, response: Response) -> None:
+        self._status = response.status_code
         if self._sale.tariff.is_timed:
             # The SDK pays only after it has the response headers, so its grace period starts now.
             self._sale.answered_at = self._clock.now()
+            self.wait_for_funds = partial(_paid_up, self._sale, self._clock, self._status == 101)
         if self._meter is not None:
-            self.tap = self._ask_meter("read", response)
+            try:
+                self.tap = self._meter.read(response)
+            except Exception as error:
+                self._meter_failed()
+                raise Refusal(500, "the call's meter failed", reason="meter_failed") from error
         if (kind := response.headers.get(CONTENT_TYPE, ""))[:20].lower() == grpc_web.TYPE:
             self._grpc_web = reader = grpc_web.GrpcWebReader(kind)
             self.tap = partial(_both, reader.feed, self.tap) if self.tap else reader.feed
@@ -95,10 +113,6 @@ class Answer:
         if self.ending is None and self._sale.state is State.PROMISED:
             return self._sale.collect(self._backlog)
         return None
-
-    @property
-    def wait_for_funds(self) -> WaitForFunds | None:
-        return self._paid_up if self._sale.tariff.is_timed and self.ending is None else None
 
     def note_progress(self) -> None:
         """Time counts up to the last bytes of an answer that breaks, not through the silence."""
@@ -113,22 +127,31 @@ class Answer:
 
     # How it ended.
 
-    def finished(self) -> None:
-        """All of the answer has gone."""
-        flow = self._flow
-        self._note_overruling(flow.client.status)
-        trailers = flow.trailers if self._grpc_web is None else self._grpc_web.trailers
-        if trailers and self._meter is not None and self.ending is None:
-            self._ask_meter("read_trailers", trailers)
-        if not (status := grpc_error(trailers)):
-            return self._end(Ending.SERVED, "served")
-        self._end(self._after_grpc_error(status), "app_error")
+    def finished(self) -> bool:
+        """All of the answer has gone. If False, its hold may be short: await `secure`."""
+        flow, sale = self._flow, self._sale
+        if flow.client.status != self._status:
+            self._note_overruling(flow.client.status)
+        if not (trailers := flow.trailers if self._grpc_web is None else self._grpc_web.trailers):
+            self._end(Ending.SERVED, "served")
+        else:
+            self._end_with(trailers)
+        return not (sale.draws or sale.state is State.PROMISED)
+
+    def _end_with(self, trailers: MultiMapping[str]) -> None:
+        if self.ending is None:
+            self._tell_meter("read_trailers", trailers)
+        if status := grpc_error(trailers):
+            self._end(self._after_grpc_error(status), "app_error")
+        else:
+            self._end(Ending.SERVED, "served")
 
     async def broke_off(self, why: str, target: Target) -> None:
         """`why` is the reason of what has ended it."""
         client = self._flow.client
         if client.ended or client.status == 101:
-            return self.finished()
+            self.finished()
+            return
         self._note_overruling(client.status)
         if why == "bad_framing":
             why = "client_left"  # It has spoilt its own upload.
@@ -140,11 +163,6 @@ class Answer:
             self._end(Ending.CUT_BY_CLIENT, why)
         else:
             self._end(Ending.ABANDONED, why)
-
-    @property
-    def is_unsecured(self) -> bool:
-        """Whether its hold may lack some of what it is to be charged."""
-        return self._sale.state is State.PROMISED or self._sale.draws
 
     async def secure(self) -> None:
         """Bring that into the hold. If this fails, it is charged what the hold has."""
@@ -172,13 +190,16 @@ class Answer:
     def _end(self, ending: Ending, outcome: str) -> None:
         if self.ending is not None:
             return
-        self.note_progress()
-        self.ending = ending
-        self.outcome = self.outcome if self.outcome == "meter_failed" else outcome
-        if ending is not Ending.BROKEN:
+        if ending is Ending.BROKEN:
+            self.note_progress()
+        elif self._sale.tariff.is_timed:
             self._until = self._clock.now()
-        if ending is Ending.CUT_BY_CLIENT and self._meter is not None:
-            self._ask_meter("client_left")
+        self.ending = ending
+        self.wait_for_funds = None
+        if self.outcome != "meter_failed":
+            self.outcome = outcome
+        if ending is Ending.CUT_BY_CLIENT:
+            self._tell_meter("client_left")
 
     def _after_grpc_error(self, status: str) -> Ending:
         """With a deadline or a bad message, a client could spoil hours of good answers at will."""
@@ -206,47 +227,42 @@ class Answer:
             if self._sale.tariff.accrues:
                 return False
             if (response := await flow.answer_within(GRACE_SECONDS, target)) is not None:
-                await self.judge(response)
+                await self.judge_error(response)
         return bool(self._status)
-
-    async def _paid_up(self) -> bool:
-        """Hold the body back while the call is overdrawn. True once it may no longer be."""
-        sale = self._sale
-        while sale.runs_out_at <= self._clock.now():
-            await sale.next_funding()
-        if self._flow.protocol == "websocket":
-            sale.answered_at = -FUNDING_DELAY_MS  # A tunnel cannot be held back again.
-        return self._clock.now() >= (sale.answered_at or 0) + FUNDING_DELAY_MS
 
     def _charge(self, served: Served) -> Charge:
         flow = self._flow
         if served is Served.PART and not (self._carried or flow.client.status == 101):
             return NO_CHARGE
-        if self._meter is not None and served is not Served.NOTHING:
-            self._ask_meter("count_bytes", flow.uploaded, flow.client.carried)
         try:
+            if (count_bytes := getattr(self._meter, "count_bytes", None)) is not None:
+                count_bytes(flow.uploaded, flow.client.carried)
             return self._sale.charge(served, self._until)
         except Exception:
             self._meter_failed()
             return NO_CHARGE
 
-    def _ask_meter(self, member: str, *arguments: object) -> Tap | None:
-        if (function := getattr(self._meter, member, None)) is None:
-            return None
-        try:
-            result: Tap | None = function(*arguments)
-        except Exception as error:
-            self._meter_failed()
-            if member == "read":
-                raise Refusal(500, "the call's meter failed", reason="meter_failed") from error
-            return None
-        return result
+    def _tell_meter(self, member: str, *arguments: object) -> None:
+        if (function := getattr(self._meter, member, None)) is not None:
+            try:
+                function(*arguments)
+            except Exception:
+                self._meter_failed()
 
     def _meter_failed(self) -> None:
         """Its bug must not keep the payer's money held, nor pass for a call that was served."""
         if self.outcome != "meter_failed":
             self.outcome = "meter_failed"
             log.exception("a meter has failed")
+
+
+async def _paid_up(sale: Sale, clock: Clock, is_tunnel: bool) -> bool:
+    """Hold the body back while the call is overdrawn. True once it may no longer be."""
+    while sale.runs_out_at <= clock.now():
+        await sale.next_funding()
+    if is_tunnel:
+        sale.answered_at = -FUNDING_DELAY_MS  # A tunnel cannot be held back again.
+    return clock.now() >= (sale.answered_at or 0) + FUNDING_DELAY_MS
 
 
 def _both(first: Tap, second: Tap, chunk: bytes) -> bytes:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from contextlib import suppress
 from functools import partial
-from typing import Any, Protocol, cast
+from typing import Any, NoReturn, Protocol, cast
 from urllib.parse import quote
 
 import msgspec
@@ -13,13 +13,13 @@ from multidict import CIMultiDict
 from ce_gateway.addresses.target import Target
 from ce_gateway.apps.runner import Runner
 from ce_gateway.apps.slots import CapacityExhausted, Slot, Slots
+from ce_gateway.apps.spec import PERSISTENT
 from ce_gateway.calls.answer import Answer
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Flow
 from ce_gateway.money import Terms
 from ce_gateway.payments import challenges
 from ce_gateway.payments.journal import Entry
-from ce_gateway.payments.meters import Usage
 from ce_gateway.payments.sale import Opening, Sale, State
 from ce_gateway.payments.sales import Sales, label
 from ce_gateway.payments.types import Quote
@@ -66,11 +66,13 @@ class Call(msgspec.Struct, eq=False):
 
     calls: Shared
     runner: Runner
+    target: Target
     #: Set while it runs.
     flow: Exchange = cast(Exchange, None)
     slot: Slot | None = None
     sale: Sale | None = None
     answer: Answer | None = None
+    #: Its flow's, from when it has begun or may be stored.
     serial: int = 0
     rail: str | None = None
     payer: str | None = None
@@ -79,8 +81,9 @@ class Call(msgspec.Struct, eq=False):
     reason: str = ""
     _may_be_stored: bool = False
     _has_begun: bool = False
-    #: The entry, and whether its proof may be sent again.
-    _closing: tuple[Entry, bool] | None = None
+    #: Its entry, and whether its proof may be sent again.
+    _entry: Entry | None = None
+    _is_unserved: bool = False
     _is_stored: asyncio.Event | None = None
 
     def __repr__(self) -> str:
@@ -95,23 +98,27 @@ class Call(msgspec.Struct, eq=False):
         return self.runner.mode
 
     async def run(self, flow: Exchange) -> None:
-        self.flow, failure = flow, None
+        self.flow, failure = flow, "cancelled"
         try:
             if flow.has_special_headers and self._is_preflight:
                 return await self._preflight()
-            self._screen()
             if challenges.may_charge(flow.hooks):
                 await self._price()
             if not self._take_slot():
                 await self._wait_for_slot()
-            if self.sale is not None or self._claims_in_store:
+            if (self.sale is not None or self.calls.slots.in_store) and not self._open_at_once():
                 await self._open()
-            self._begin()
-            await self._serve()
+            response = await flow.ask(self.target, self._begin())
+            self._answered()
+            if (answer := self.answer) is None:
+                return await flow.relay(response)
+            if not answer.judge(response):
+                await answer.judge_error(response)
+            await flow.relay(response, answer)
+            if not answer.finished():
+                await to_the_end(answer.secure())
         except (Exception, asyncio.CancelledError) as error:
-            failure = self._failed(error)
-            if self._may_be_stored:
-                await to_the_end(self._settle(error))
+            failure = await self._failed(error)
             raise
         finally:
             self._close(failure)
@@ -135,69 +142,63 @@ class Call(msgspec.Struct, eq=False):
         runner.check_request(flow.client.headers[cors.ASKED_METHOD], flow.request.path)
         await self.calls.front.preflight(flow, runner.endpoint.target)
 
-    def _screen(self) -> None:
-        """Refuse what its runner does not take."""
-
     # The price, the 402 and the proof.
 
     async def _price(self) -> None:
         flow, runner, sales = self.flow, self.runner, self.calls.sales
-        self._require_runner()
-        if not self.calls.slots.free(runner):
-            await self.calls.slots.require_room(runner)  # So that nobody pays to find that out.
+        if runner.hindrance or not runner.free:
+            # So that nobody pays to find that out.
+            self._require_runner()
+            await self.calls.slots.require_room(runner.counts)
         if (priced := await sales.quote(flow, runner)) is None:
             return
-        sale = await self._verify(*priced)
+        self.sale = sale = await sales.verify(flow, *priced) or await self._challenge(priced[0])
         if flow.is_partly_read:
             await flow.buffer()
             if sale.meter is not None and (meter := await flow.hooks.meter_usage.ask(flow, runner)):
                 sale.meter_anew(meter, label(flow.model))
 
-    async def _verify(self, price: Quote, meter: Usage | None) -> Sale:
-        if (sale := await self.calls.sales.verify(self.flow, price, meter)) is None:
-            await self._require_reachable()
-            raise await challenges.challenge(self.flow, price)
-        self.sale = sale
-        return sale
-
-    def _require_runner(self) -> None:
-        if hindrance := self.runner.hindrance:
-            raise _down(f"the app is {hindrance}")
-
-    async def _require_reachable(self) -> None:
+    async def _challenge(self, price: Quote) -> NoReturn:
         endpoint = self.runner.endpoint
         if endpoint.failure == "unreachable":
             if not await self.flow.proxy.probe(endpoint.target, PROBE_SECONDS):
                 raise _down("the app cannot be reached")
             endpoint.answered(self.calls.clock.now())
+        raise await challenges.challenge(self.flow, price)
+
+    def _require_runner(self) -> None:
+        if hindrance := self.runner.hindrance:
+            raise _down(f"the app is {hindrance}")
 
     # The slot and the hold.
 
     def _take_slot(self) -> bool:
-        runner, slots = self.runner, self.calls.slots
-        self._require_runner()
-        if not slots.free(runner):
-            return False
-        self.slot = Slot(slots, runner.limits)
-        return True
+        if self.runner.hindrance:
+            self._require_runner()
+        self.slot = slot = self.calls.slots.take(self.runner.counts)
+        return slot is not None
 
     async def _wait_for_slot(self) -> None:
-        await self.calls.slots.require_room(self.runner)
+        await self.calls.slots.require_room(self.runner.counts)
         self._take_slot()
 
-    @property
-    def _claims_in_store(self) -> bool:
-        return self.calls.slots.in_store
+    def _open_at_once(self) -> bool:
+        """A crash would only release a hold on a balance, so that need not wait for the disk."""
+        sale, local = self.sale, self.calls.backlog.local
+        if sale is None or local is None or not (sale.is_from_balance and local.keeps_up):
+            return False
+        if sale.tariff.is_timed:
+            return False
+        sale.opened(local.apply(sale.open))
+        self._may_be_stored = sale.state is State.HELD
+        return self._may_be_stored
 
     async def _open(self) -> None:
         calls, sale = self.calls, self.sale
-        is_timed, local = sale is not None and sale.tariff.is_timed, calls.backlog.local
-        if is_timed or self._claims_in_store:
+        if calls.slots.in_store or self.mode == PERSISTENT or (sale and sale.tariff.is_timed):
             await calls.replicas.wake()
         self.serial = self.flow.serial
-        if sale and local and local.keeps_up and sale.is_from_balance and not self._claims_in_store:
-            self._opened(local.apply(self._opening))
-        else:
+        if sale is None or sale.state is State.VERIFIED:
             await self._commit_opening()
         if sale is not None and sale.state is State.SHORT:
             self._may_be_stored = False
@@ -218,7 +219,8 @@ class Call(msgspec.Struct, eq=False):
         await asyncio.shield(commit)
 
     def _opening(self, tx: Transaction) -> Opening | None:
-        self.calls.slots.require_claimable(tx, self.runner.limits if self.slot else {})
+        if self.slot is not None and self.calls.slots.in_store:
+            self.calls.slots.require_claimable(tx, self.slot)
         opening = None if self.sale is None else self.sale.open(tx)
         if opening is None or opening.state is not State.SHORT:
             self._claim(tx, 0 if opening is None else opening.held)
@@ -242,59 +244,37 @@ class Call(msgspec.Struct, eq=False):
 
     # The request and its answer.
 
-    def _begin(self) -> None:
-        calls, flow, sale = self.calls, self.flow, self.sale
-        self._has_begun, self.serial = True, flow.serial
-        if sale is not None:
-            # Its seconds start now, so that a slow commit is not the buyer's to pay for.
-            sale.started_at = calls.clock.now()
-            self.terms = terms = sale.payment.terms
-            self.rail, self.payer = terms.rail, sale.payment.payer
-            flow.client.header_edits += (partial(_tell_payer, sale.headers),)
-            calls.sales.began(sale)
-            self._watch(sale)
-        self._announce()
-
-    def _watch(self, sale: Sale) -> None:
-        calls = self.calls
-        if sale.tariff.is_timed:
-            calls.sales.timed[sale.payment.terms.manifest_id] = sale
-        if sale.tariff.accrues:
-            calls.accruing.add(self)
-        self.answer = Answer(self.flow, sale, calls.backlog, calls.clock)
-
-    def _announce(self) -> None:
-        flow = self.flow
+    def _begin(self) -> str:
+        """Returns the headers that tell the app about it."""
+        flow, stats = self.flow, self.runner.stats
+        if self.sale is not None:
+            self._begin_sale(self.sale)
+        self._has_begun = True
+        self.serial = flow.serial
         flow.session = self
+        flow.tally = stats
+        stats.admitted.value += 1
         self.calls.open.add(self)
-        self.runner.stats.admitted.value += 1
         if flow.hooks.session_started.implementations:
             flow.hooks.session_started.notify(self)
-
-    @property
-    def _target(self) -> Target:
-        return self.runner.endpoint.target
-
-    def _lines(self) -> str:
-        """Headers for the app."""
-        flow = self.flow
         if flow.payer is None:
             return ""
         who = f"{flow.rail}:{flow.payer}"
         return f"{PAYER}: {who if who.isascii() and who.isprintable() else quote(who, ':')}\r\n"
 
-    async def _serve(self) -> None:
-        flow, answer = self.flow, self.answer
-        flow.tally = self.runner.stats
-        response = await flow.ask(self._target, self._lines())
-        self._answered()
-        if answer is None:
-            return await flow.relay(response)
-        await answer.judge(response)
-        await flow.relay(response, answer)
-        answer.finished()
-        if answer.is_unsecured:
-            await to_the_end(answer.secure())
+    def _begin_sale(self, sale: Sale) -> None:
+        calls, flow, tariff = self.calls, self.flow, sale.tariff
+        self.terms = terms = sale.payment.terms
+        self.rail, self.payer = terms.rail, sale.payment.payer
+        flow.client.header_edits += (partial(tell_payer, sale.headers),)
+        calls.sales.began(sale)
+        if tariff.is_timed:
+            # Its seconds start now, so that a slow commit is not the buyer's to pay for.
+            sale.started_at = calls.clock.now()
+            calls.sales.timed[terms.manifest_id] = sale
+        if tariff.accrues:
+            calls.accruing.add(self)
+        self.answer = Answer(flow, sale, calls.backlog, calls.clock)
 
     def _answered(self) -> None:
         if (endpoint := self.runner.endpoint).failure:
@@ -305,23 +285,24 @@ class Call(msgspec.Struct, eq=False):
 
     # Its end.
 
-    def _failed(self, error: BaseException) -> str:
+    async def _failed(self, error: BaseException) -> str:
         """Returns how it failed, for the metrics."""
+        failure = "refused" if isinstance(error, Refusal) else "cancelled"
         if isinstance(error, UpstreamFailed):
-            self._unanswered(error.outcome)
-            return error.outcome
-        is_refusal = isinstance(error, Refusal)
-        if not self._has_begun and self.flow.session is None:
+            self._unanswered(failure := error.outcome)
+        elif self.flow.session is None:
             outcome = "full" if isinstance(error, CapacityExhausted) else "failed"
             if isinstance(error, Refusal):
                 outcome = "payment_required" if error.status == 402 else "refused"
             self.runner.stats["session_reservations_total", outcome].value += 1
-        return "refused" if is_refusal else "cancelled"
+        if self._may_be_stored:
+            await to_the_end(self._settle(error))
+        return failure
 
     async def _settle(self, error: BaseException) -> None:
         """What a call that has failed must still wait for."""
         if self.answer is not None:
-            await self.answer.broke_off(self._why(error), self._target)
+            await self.answer.broke_off(self._why(error), self.target)
             await self.answer.secure()
         if isinstance(error, Refusal) and self.sale and self.calls.slots.in_store:
             # The client may try again, on another replica too, as soon as it has this answer.
@@ -336,66 +317,58 @@ class Call(msgspec.Struct, eq=False):
             return cause.reason
         return "client_left" if self.flow.client.closed else "shutdown"
 
-    def _close(self, failure: str | None) -> None:
-        flow, client = self.flow, self.flow.client
+    def _close(self, failure: str) -> None:
         if not self.reason:
             self._release()
-        if self._has_begun:
-            outcome = failure or "cancelled"
-            if client.ended:
-                outcome = "success" if client.status < 500 else "app_error"
-            is_broken = not client.ended and bool(client.status)
-            flow.result = self._target.purpose.name, outcome, is_broken, self._counted_end
+        flow, client = self.flow, self.flow.client
+        if client.ended:
+            failure = "success" if client.status < 500 else "app_error"
+        # A session counts its own end.
+        reason = self.reason if flow.session is self else ""
+        flow.result = self.target.purpose.name, failure, not client.ended and client.status, reason
         # The flow refers to this call, and a cycle would keep their bodies in memory.
-        self.answer = None
         del self.flow
 
-    @property
-    def _counted_end(self) -> str:
-        """The reason under which the flow's record counts it as a session, if it does."""
-        return self.reason
-
     def _release(self) -> None:
-        calls, flow, sale = self.calls, self.flow, self.sale
-        entry = None
-        if sale is not None and self._may_be_stored:
-            answer = self.answer or Answer(flow, sale, calls.backlog, calls.clock)
-            flow.entry = entry = answer.entry()
-            self._closing = entry, answer.leaves_proof_unspent
-            calls.accruing.discard(self)
-            if calls.sales.timed.get(sale.payment.terms.manifest_id) is sale:
-                del calls.sales.timed[sale.payment.terms.manifest_id]
-        flow.close()
-        self.reason = "completed" if flow.delivered else "reservation_failed"
-        calls.open.discard(self)
+        flow = self.flow
+        if self._may_be_stored and self.sale is not None:
+            self._end_sale(self.sale)
+        self.reason = "completed" if flow.close() else "reservation_failed"
         self._free_slot()
         if self._may_be_stored:
-            calls.backlog.add(self._close_in_store, partial(self._closed, flow), entry)
-        else:
-            self._closed(flow, None)
+            self.calls.backlog.add(self._close_in_store, partial(self._closed, flow), self._entry)
+        elif flow.hooks.session_ended.implementations:
+            self._tell_of_end(flow, 0)
+
+    def _end_sale(self, sale: Sale) -> None:
+        calls, answer, self.answer = self.calls, self.answer, None
+        answer = answer or Answer(self.flow, sale, calls.backlog, calls.clock)
+        self.flow.entry = self._entry = answer.entry()
+        self._is_unserved = bool(sale.proof) and answer.leaves_proof_unspent
+        calls.accruing.discard(self)
+        if sale.tariff.is_timed and calls.sales.timed.get(sale.payment.terms.manifest_id) is sale:
+            del calls.sales.timed[sale.payment.terms.manifest_id]
 
     def _free_slot(self) -> None:
+        self.calls.open.discard(self)
         if self.slot is not None:
             self.slot.release()
 
     def _close_in_store(self, tx: Transaction) -> Any:
-        calls = self.calls
+        """Returns its entry, unless the hold had been closed."""
+        calls, sale, entry = self.calls, self.sale, self._entry
         if calls.slots.in_store:
             calls.slots.end_lease(tx, f"{calls.replicas.id}.{self.serial}")
-        return self._close_sale(tx)
-
-    def _close_sale(self, tx: Transaction) -> Entry | None:
-        if self.sale is None or self._closing is None:
+        if sale is None or entry is None:
             return None
-        entry, is_unserved = self._closing
-        return entry if self.sale.store(tx, entry, self.calls.sales.copies, is_unserved) else None
+        return entry if sale.store(tx, entry, calls.sales.copies, self._is_unserved) else None
 
     def _closed(self, flow: Flow, entry: Any) -> None:
         """Whatever it had to store is durable now."""
         if entry is not None:
             self.calls.sales.charged(entry)
-        elif self._closing is not None and self._closing[0].amount:
-            log.warning("the hold for %s had been closed already", self._closing[0])
+        elif self._entry is not None and self._entry.amount:
+            log.warning("the hold for %s had been closed already", self._entry)
         self.sale = None
         if self._is_stored is not None:
             self._is_stored.set()
@@ -411,7 +384,7 @@ def _down(text: str) -> Refusal:
     return Refusal(503, f"{text}; try again", reason="runner_down", headers={"Retry-After": "1"})
 
 
-def _tell_payer(ours: dict[str, str], headers: CIMultiDict[str]) -> None:
+def tell_payer(ours: dict[str, str], headers: CIMultiDict[str]) -> None:
     """The answer is one payer's, and may carry its token, so no shared cache may keep it."""
     headers.update(ours)
     if cors.ALLOW_ORIGIN in headers:

@@ -1,6 +1,6 @@
 """How a call can end, and what each ending costs."""
 
-from enum import Enum
+from enum import StrEnum
 
 from multidict import MultiMapping
 
@@ -13,7 +13,7 @@ BY_CLIENT = ("client_left", "client_stop", "insufficient_funds")
 GRPC_DEADLINE_EXCEEDED = "4"
 
 
-class Ending(Enum):
+class Ending(StrEnum):
     #: A whole good answer, an opened WebSocket, or a reservation.
     SERVED = "served"
     #: After a good answer began, the client left, stalled, stopped paying or made the app fail.

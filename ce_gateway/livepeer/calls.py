@@ -1,18 +1,23 @@
 """Calls on Livepeer's routes. Each differs from a `Call` at the root by its session."""
 
+import asyncio
+from collections.abc import Coroutine
+from functools import partial
 from typing import Any
 
-from ce_gateway.addresses.target import Target
 from ce_gateway.apps.fleet import UnknownRunner
-from ce_gateway.calls.call import Call
+from ce_gateway.calls.call import Call, tell_payer
 from ce_gateway.flow import Flow, Response
 from ce_gateway.livepeer.session import Session, SessionEnded, SessionRecord
 from ce_gateway.livepeer.sessions import Sessions
 from ce_gateway.livepeer.urls import Urls
 from ce_gateway.money import Price, fraction
+from ce_gateway.payments.challenges import may_charge
 from ce_gateway.payments.journal import Entry
 from ce_gateway.payments.sale import Sale
 from ce_gateway.payments.tariffs import Served
+from ce_gateway.proxy.cors import is_preflight
+from ce_gateway.proxy.exchange import Exchange
 from ce_gateway.routing import encode_json
 from ce_gateway.runtime.tasks import to_the_end
 from ce_gateway.store import StoreUnavailable, Transaction
@@ -43,13 +48,13 @@ class _OpensSession(Call, kw_only=True):
         if self.session.stored:
             self.sessions.write(tx, self.session, held)
 
-    def _announce(self) -> None:
+    def _begin(self) -> str:
+        if self.sale is not None:
+            self._begin_sale(self.sale)
+        self._has_begun = True
         self.flow.session = self.session
         self.runner.stats.admitted.value += 1
         self.sessions.announce(self.session)
-
-    @property
-    def _counted_end(self) -> str:
         return ""
 
     def _free_slot(self) -> None:
@@ -58,7 +63,10 @@ class _OpensSession(Call, kw_only=True):
 
     def _close_in_store(self, tx: Transaction) -> tuple[Entry | None, SessionRecord | None]:
         session = self.session
-        entry, record = self._close_sale(tx), session.stored_record(tx) if session.stored else None
+        entry, record = (
+            super()._close_in_store(tx),
+            session.stored_record(tx) if session.stored else None,
+        )
         if record is None or record.reason or self._outlives_request(record):
             return entry, None
         return entry, self.sessions.write_end(tx, session, record, self.reason, entry)
@@ -82,17 +90,18 @@ class SingleShot(_OpensSession):
         except StoreUnavailable:
             await super().cut(reason)
 
-    def _screen(self) -> None:
-        self.runner.check_request(self.flow.request.method, self.flow.request.path)
+    def run(self, flow: Exchange) -> Coroutine[Any, Any, None]:
+        if not (flow.has_special_headers and is_preflight(flow.client)):
+            self.runner.check_request(flow.request.method, flow.request.path)
+        return super().run(flow)
 
-    def _announce(self) -> None:
-        super()._announce()
+    def _begin(self) -> str:
+        super()._begin()
         self.calls.open.add(self)
         self.session.streams.add(self.flow)
         if self.session.record.reason:
             raise SessionEnded(self.session.record.reason)
-
-    def _lines(self) -> str:
+        self.flow.tally = self.runner.stats
         return self.urls.session_headers(self.session)
 
     def _why(self, error: BaseException) -> str:
@@ -102,6 +111,7 @@ class SingleShot(_OpensSession):
     def _free_slot(self) -> None:
         super()._free_slot()
         if self._has_begun:
+            self.calls.open.discard(self)
             self.session.streams.discard(self.flow)
             self.session.slot.release()
             if not self.session.stored:
@@ -119,26 +129,36 @@ class Reservation(_OpensSession, kw_only=True):
     _is_kept: bool = False
     _ends_session: bool = False
 
-    @property
-    def _claims_in_store(self) -> bool:
-        return True
+    async def run(self, flow: Exchange) -> None:
+        self.flow = flow
+        try:
+            if may_charge(flow.hooks):
+                await self._price()
+            if not self._take_slot():
+                await self._wait_for_slot()
+            await self._open()
+            self._begin()
+            if self.sale is not None and self.session.record.pending:
+                await self.sale.collect(self.calls.backlog)
+                await to_the_end(self._confirm(self.sale))
+            self._is_kept = True
+            body = encode_json(self.urls.reservation(self.session))
+            flow.answer(Response.make(200, body, {"Content-Type": "application/json"}))
+        except (Exception, asyncio.CancelledError) as error:
+            await self._failed(error)
+            raise
+        finally:
+            self._close("")
 
     def _claim(self, tx: Transaction, held: int) -> None:
         self._claim_slot(tx, held)
 
-    def _watch(self, sale: Sale) -> None:
-        if (stored := self.session.record.hourly) is None:
-            return
-        if sale.started_at - stored.started_at > SLOW_COMMIT_MS:
-            self.sessions.excuse(self.session, stored.started_at, sale.started_at)
-
-    async def _serve(self) -> None:
-        if self.sale is not None and self.session.record.pending:
-            await self.sale.collect(self.calls.backlog)
-            await to_the_end(self._confirm(self.sale))
-        self._is_kept = True
-        body = encode_json(self.urls.reservation(self.session))
-        self.flow.answer(Response.make(200, body, {"Content-Type": "application/json"}))
+    def _begin_sale(self, sale: Sale) -> None:
+        self.flow.client.header_edits += (partial(tell_payer, sale.headers),)
+        self.calls.sales.began(sale)
+        stored, now = self.session.record.hourly, self.calls.clock.now()
+        if stored is not None and now - stored.started_at > SLOW_COMMIT_MS:
+            self.sessions.excuse(self.session, stored.started_at, now)
 
     async def _confirm(self, sale: Sale) -> None:
         """A reservation at a fixed price has been served once its client can be told of it."""
@@ -176,57 +196,59 @@ class SessionCall(Call, kw_only=True):
     sessions: Sessions
     session: Session
     urls: Urls
-    #: Where a generated proxy leads, if not to the session's own app.
-    target: Target | None = None
+
+    def run(self, flow: Exchange) -> Coroutine[Any, Any, None]:
+        session, runner = self.session, self.runner
+        if runner.hindrance not in ("", "draining") and not session.record.reason:
+            raise UnknownRunner("the runner is not ready")
+        if self.calls.backlog.store.fault is not None and self.sessions.is_cut_off(session):
+            raise StoreUnavailable
+        if runner.static is not None and (self.target.headers or self._is_to_its_app):
+            runner.check_request(flow.request.method, flow.request.path)
+        return Call.run(self, flow)
+
+    @property
+    def _is_to_its_app(self) -> bool:
+        """A generated proxy may lead elsewhere."""
+        return self.target.purpose.name == "runner"
 
     @property
     def _is_preflight(self) -> bool:
         return False  # The session's URL is its credential, so the app may see this as it is.
 
-    def _screen(self) -> None:
-        session, runner, target = self.session, self.runner, self.target
-        if runner.hindrance not in ("", "draining") and not session.record.reason:
-            raise UnknownRunner("the runner is not ready")
-        if self.calls.backlog.store.fault is not None and self.sessions.is_cut_off(session):
-            raise StoreUnavailable
-        if runner.static is not None and (target is None or target.headers):
-            runner.check_request(self.flow.request.method, self.flow.request.path)
-
     async def _price(self) -> None:
         flow, sales, hook = self.flow, self.calls.sales, self.flow.hooks.meter_session_call
         if hook.implementations and (meter := await hook.ask(flow, self.session)) and meter.ceiling:
             price = Price(fraction(meter.ceiling), "fixed")
-            await self._verify(await sales.quote_at(flow, self.runner, price, by_usage=True), meter)
+            quote = await sales.quote_at(flow, self.runner, price, by_usage=True)
+            self.sale = await sales.verify(flow, quote, meter) or await self._challenge(quote)
 
     def _take_slot(self) -> bool:
         return True
 
-    @property
-    def _claims_in_store(self) -> bool:
-        return False
+    def _open_at_once(self) -> bool:
+        return self.sale is None or super()._open_at_once()
 
-    def _announce(self) -> None:
-        if self.session.record.reason:
-            raise SessionEnded(self.session.record.reason)
-        self.session.streams.add(self.flow)
-
-    @property
-    def _target(self) -> Target:
-        return self.target or self.session.endpoint.target
-
-    def _lines(self) -> str:
-        session = self.session
-        session.headers = session.headers or self.urls.session_headers(session)
+    def _begin(self) -> str:
+        session, flow = self.session, self.flow
+        if session.record.reason:
+            raise SessionEnded(session.record.reason)
+        if self.sale is not None:
+            self._begin_sale(self.sale)
+        session.streams.add(flow)
+        flow.tally = self.runner.stats
+        if not session.headers:
+            session.headers = self.urls.session_headers(session)
         return session.headers
 
     def _answered(self) -> None:
-        if self.target is None:
-            self.session.failed_at = None
-            self.session.served_at = now = self.calls.clock.now()
-            self.session.endpoint.answered(now)
+        if (session := self.session).is_hourly and self._is_to_its_app:
+            session.failed_at = None
+            session.served_at = now = self.calls.clock.now()
+            session.endpoint.answered(now)
 
     def _unanswered(self, outcome: str) -> None:
-        if self.target is None:
+        if self._is_to_its_app:
             session, now = self.session, self.calls.clock.now()
             session.failed_at = now if session.failed_at is None else session.failed_at
             session.endpoint.failed(outcome, now)
@@ -235,15 +257,11 @@ class SessionCall(Call, kw_only=True):
         is_ended = isinstance(self.flow.interruption or error, SessionEnded)
         return self.session.record.reason if is_ended else super()._why(error)
 
-    @property
-    def _counted_end(self) -> str:
-        return ""
-
     def _free_slot(self) -> None:
-        session = self.session
-        session.streams.discard(self.flow)
+        session, flow = self.session, self.flow
+        session.streams.discard(flow)
         session.active_at = self.calls.clock.now()
-        if self.flow.client.ended and self.flow.headers_at and self.target is None:
+        if session.is_hourly and flow.client.ended and flow.headers_at and self._is_to_its_app:
             session.served_at = session.active_at
 
     def _tell_of_end(self, flow: Flow, charged: int) -> None:

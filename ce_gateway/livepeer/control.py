@@ -44,7 +44,7 @@ class ControlRoutes:
         sweeper: Sweeper,
     ) -> None:
         self._urls = urls
-        self._front, self._replicas, self._slots = calls.front, calls.replicas, calls.slots
+        self._front, self._replicas = calls.front, calls.replicas
         self._fleet = fleet
         self._heartbeats = heartbeats
         self._sessions = sessions
@@ -100,7 +100,7 @@ class ControlRoutes:
         records = []
         # The SDK tries runners in the order listed, so that order is the load balancing.
         listed = (each for each in self._fleet.runners.values() if not each.hindrance)
-        for runner in sorted(listed, key=lambda r: (-self._slots.free(r), r.id)):
+        for runner in sorted(listed, key=lambda r: (-r.free, r.id)):
             with suppress(Refusal):
                 records.append(await self._record(flow, runner) | {"observed_at": now})
         address = self._urls.public
@@ -139,8 +139,8 @@ class ControlRoutes:
             "app": spec.app,
             "mode": spec.mode,
             "capacity": spec.capacity,
-            "capacity_used": self._slots.used(runner),
-            "capacity_available": self._slots.free(runner),
+            "capacity_used": runner.used,
+            "capacity_available": runner.free,
             **{name: value for name, value in optional.items() if value},
             **(await advertised(flow, runner) if has_rail else {}),
         }

@@ -134,7 +134,7 @@ class Heartbeats:
         return {
             app_id
             for app_id, app in registration.apps.items()
-            if (runner := self._fleet.runners.get(app_id)) and self._fleet.slots.used(runner)
+            if (runner := self._fleet.runners.get(app_id)) and runner.used
             if app.omitted_at is None or now - app.omitted_at < drain
         }
 

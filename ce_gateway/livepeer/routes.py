@@ -43,7 +43,9 @@ class CallRoutes:
     async def reserve(self, client: ClientSide, runner_id: str) -> web.StreamResponse:
         flow = self._front.begin(client, "reservation", "", "/")
         flow.runner = runner = await self._fleet.available(runner_id, PERSISTENT)
-        call = Reservation(self._calls, runner, sessions=self._sessions, urls=self._urls)
+        call = Reservation(
+            self._calls, runner, runner.endpoint.target, sessions=self._sessions, urls=self._urls
+        )
         return await self._front.serve(flow, self._reserve, call.run)
 
     def session_call(
@@ -56,7 +58,7 @@ class CallRoutes:
             return _after(self._sessions.find(runner_id, session_id), again)
         if session.mode != PERSISTENT:
             raise UnknownSession("a single-shot session takes no further requests")
-        return self._on_session(client, session, None, prefix, path)
+        return self._on_session(client, session, session.endpoint.target, prefix, path)
 
     def single_shot(self, client: ClientSide, runner_id: str, prefix: str, path: str) -> _Answer:
         runner = self._fleet.runners.get(runner_id)
@@ -65,7 +67,9 @@ class CallRoutes:
             return _after(self._fleet.available(runner_id, SINGLE_SHOT), again)
         flow = self._front.begin(client, "call", prefix, path)
         flow.runner = runner
-        call = SingleShot(self._calls, runner, sessions=self._sessions, urls=self._urls)
+        call = SingleShot(
+            self._calls, runner, runner.endpoint.target, sessions=self._sessions, urls=self._urls
+        )
         return self._front.serve(flow, self._single_shot, call.run)
 
     async def generated_proxy(
@@ -81,7 +85,7 @@ class CallRoutes:
             if reason := await self._sessions.ended_proxy(proxy_id):
                 raise SessionEnded(reason)
             raise Refusal(404, "the proxy is unknown", reason="unknown_proxy")
-        target, runner = None, session.runner
+        target, runner = session.endpoint.target, session.runner
         if (url := session.record.proxies.get(proxy_id)) is not None:
             # The operator's upstream secrets go to the runner's own URL alone.
             headers = runner.static.headers if runner.static and not url else ()
@@ -90,7 +94,7 @@ class CallRoutes:
         return await self._on_session(client, session, target, prefix, path)
 
     def _on_session(
-        self, client: ClientSide, session: Session, target: Target | None, prefix: str, path: str
+        self, client: ClientSide, session: Session, target: Target, prefix: str, path: str
     ) -> _Answer:
         flow = self._front.begin(client, "call", prefix, path)
         flow.session, flow.runner = session, session.runner
@@ -98,10 +102,10 @@ class CallRoutes:
         call = SessionCall(
             self._calls,
             session.runner,
+            target,
             sessions=self._sessions,
             session=session,
             urls=self._urls,
-            target=target,
         )
         return self._front.serve(flow, self._session_call, call.run)
 

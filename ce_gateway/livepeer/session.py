@@ -88,6 +88,7 @@ class Session:
         "failed_at",
         "headers",
         "id",
+        "is_hourly",
         "mode",
         "payer",
         "rail",
@@ -106,6 +107,7 @@ class Session:
         self.id = record.id
         self.mode = record.mode
         self.record = record
+        self.is_hourly = record.hourly is not None
         self.runner = runner
         self.endpoint = endpoint
         self.slot = slot

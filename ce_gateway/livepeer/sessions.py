@@ -121,7 +121,7 @@ class Sessions:
     def new(self, runner: Runner, slot: Slot, sale: StoredSale | None) -> Session:
         text, owner = random_id(68), self._calls.replicas.id
         session_id = sale.terms.manifest_id if sale else f"session_{text[:16]}"
-        names = tuple(slot.names)
+        names = slot.names
         record = SessionRecord(
             session_id, runner.id, runner.app, runner.mode, text[16:], names, owner
         )
@@ -305,7 +305,7 @@ class Sessions:
         now, endpoint = self._clock.now(), runner.endpoint
         if record.runner_url not in ("", runner.spec.runner_url):
             endpoint = Endpoint(runner.target_at(record.runner_url), now)
-        session = Session(record, runner, endpoint, Slot(self._calls.slots, record.slots), True)
+        session = Session(record, runner, endpoint, self._calls.slots.adopt(record.slots), True)
         session.began -= max(now - record.started_at, 0) / 1000
         if record.owner == self._calls.replicas.id:
             self.unclaimed.add(session)
@@ -319,7 +319,7 @@ class Sessions:
             self.deadlines.hasten(session)
             session.active_at = self._clock.now()
             self._reindex(session, None, session.record)
-        if session.record.hourly:
+        if session.is_hourly:
             self.hourly.setdefault(session.endpoint, set()).add(session)
 
     def _update(self, session: Session, record: SessionRecord) -> None:
@@ -332,7 +332,7 @@ class Sessions:
         del self.open[session.id], self.by_runner[session.runner][session.id]
         if not self.by_runner[session.runner]:
             del self.by_runner[session.runner]
-        if session.record.hourly:
+        if session.is_hourly:
             self.hourly[session.endpoint].remove(session)
             if not self.hourly[session.endpoint]:
                 del self.hourly[session.endpoint]

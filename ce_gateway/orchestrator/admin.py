@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 class AdminRoutes:
     def __init__(self, api: Router, calls: Calls, fleet: Fleet, sessions: Sessions) -> None:
-        self._store, self._slots = calls.backlog.store, calls.slots
+        self._store = calls.backlog.store
         self._calls = calls
         self._fleet = fleet
         self._sessions = sessions
@@ -95,7 +95,7 @@ class AdminRoutes:
             "state": self._state(runner),
             "drained": runner.drained,
             "static": not runner.heartbeat_id,
-            "sessions": self._slots.used(runner),
+            "sessions": runner.used,
             "capacity": runner.spec.capacity,
             "price_usd": f"{price.price:f}" if runner.spec.states_price else None,
             "unit": "fixed" if runner.price.unit == "fixed" else "hour",
@@ -107,7 +107,7 @@ class AdminRoutes:
             return "draining"
         if hindrance:
             return "not ready" if hindrance == "gone" else hindrance
-        return "ready" if self._slots.free(runner) else "full"
+        return "ready" if runner.free else "full"
 
     def _session(self, work: Session | Call) -> dict[str, object]:
         so_far = progress(work, self._calls)

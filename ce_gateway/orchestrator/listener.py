@@ -60,15 +60,18 @@ class Dispatch:
         ).fullmatch
         # The SDK drops the base path from the first, and an app's own clients do not know it.
         self._at_root = ("/refresh-payment", "/discovery" if urls.has_root_apps else "/healthz")
-        #: A path that starts with none of these is surely an app's.
-        self._maybe_ours = ("/",) if urls.template else (*urls.bases, *self._at_root)
+        ours = ("/",) if urls.template else (*urls.bases, *self._at_root)
+        # A plain path: one that needs no decoding, and has no "..".
+        self._is_surely_an_apps = re.compile(
+            rf"(?!{'|'.join(map(re.escape, ours))})/(?:[a-zA-Z0-9_/-]++|\.(?!\.))*+(?:\?|\Z)"
+        ).match
 
     def route(self, client: ClientSide) -> Awaitable[web.StreamResponse]:
+        if self._is_surely_an_apps(client.target):
+            return self._to_app(client, client.target)
         if client.target == "*" and client.method == "OPTIONS" and self._urls.has_root_apps:
-            return self._to_app(client, "*", "")
+            return self._to_app(client, "*")
         whole, query = split_target(client.target)
-        if not whole.startswith(self._maybe_ours):
-            return self._to_app(client, whole, query)
         calls = self._call_routes
         if (template := self._urls.template) is not None:
             found = template.match(client.headers.get("Host", ""), whole)
@@ -93,14 +96,15 @@ class Dispatch:
                 return self._other_route(client, inner)
         if whole in self._at_root:
             return self._other_route(client, whole)
-        return self._to_app(client, whole, query)
+        return self._to_app(client, whole + query)
 
-    def _to_app(self, client: ClientSide, path: str, query: str) -> Awaitable[web.StreamResponse]:
+    def _to_app(self, client: ClientSide, target: str) -> Awaitable[web.StreamResponse]:
         apps, front = self._fleet.apps, self._calls.front
-        app = apps.only or apps.match(client.headers.get("Host", ""), path)
-        flow = front.begin(client, "call", "", path + query)
-        flow.runner = app.runner
-        return front.serve(flow, self._root_call, Call(self._calls, app.runner).run)
+        app = apps.only or apps.match(client.headers.get("Host", ""), target.partition("?")[0])
+        flow = front.begin(client, "call", "", target)
+        flow.runner = runner = app.runner
+        call = Call(self._calls, runner, runner.endpoint.target)
+        return front.serve(flow, self._root_call, call.run)
 
     def _other_route(self, client: ClientSide, path: str) -> Awaitable[web.StreamResponse]:
         if self._urls.api_host and path != "/healthz" and not path.startswith("/ai/trickle/"):

@@ -58,12 +58,12 @@ async def report(calls: Calls, fleet: Fleet, sessions: Sessions) -> dict[str, ob
                 "mode": runner.mode,
                 "static": not runner.heartbeat_id,
                 "ready": not runner.hindrance,
-                "sessions": calls.slots.used(runner),
+                "sessions": runner.used,
                 "capacity": runner.spec.capacity,
             }
             for runner in fleet.runners.values()
         ],
-        "session_count": calls.slots.taken,
+        "session_count": calls.slots.total.used,
         "sessions": [_described(work, progress(work, calls)) for work in listed],
         "earnings": None,
     }

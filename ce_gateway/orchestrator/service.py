@@ -88,7 +88,7 @@ class Orchestrator:
             log.warning("orchestrator.service_url is unset, so clients are sent to %s", url)
 
         blocks = gateway.proxy.blocks
-        slots = Slots(settings.max_sessions, store, replicas)
+        slots = Slots(store, replicas)
         self.fleet = fleet = Fleet(settings, store, clock, slots, metrics)
         sales = Sales(urls.public, gateway.backlog, replicas, hooks, metrics, blocks.require_payer)
         self.copy_charges = sales.copy_charges

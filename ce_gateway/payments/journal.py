@@ -10,8 +10,8 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache, partial
-from operator import add
-from typing import Literal, NamedTuple
+from operator import add, attrgetter
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -82,7 +82,9 @@ COLUMNS = ("calls", "uncharged", "amount", "usd", "received", "costs")
 Heading = tuple[str, str, str, str, str, str, str]
 
 decode = msgspec.json.Decoder(Entry).decode
-_next_number = itertools.count().__next__
+_next_number = itertools.count(10**9).__next__
+_amount, _usd = attrgetter("amount"), attrgetter("usd")
+_heading = attrgetter("rail", "app", "model", "runner", "key", "payer")
 
 
 def now_ms() -> int:
@@ -94,6 +96,7 @@ def name_at(milliseconds: int) -> str:
     return f"{milliseconds:014d}"
 
 
+@lru_cache(4096)
 def folded(payer: str) -> str:
     """A payer as names in the store begin with it: an address is the same in any letter case."""
     return payer.lower().replace("\t", " ")
@@ -104,11 +107,15 @@ def write(tx: Transaction, entry: Entry, copies: Sequence[str] = (), name: str =
     tx.later(_write_all, (entry, encode(entry), copies, name))
 
 
-def row_of(entry: Entry) -> tuple[int, ...] | None:
-    """What it adds to the totals."""
-    if entry.kind == "charge":
-        return bool(entry.amount), not entry.amount, entry.amount, entry.usd, 0, 0
-    return (0, 0, 0, 0, entry.amount, entry.costs) if entry.kind == "receipt" else None
+def row_of(entries: Sequence[Entry]) -> tuple[int, ...] | None:
+    """What entries of one kind add to the totals."""
+    amounts = list(map(_amount, entries))
+    if entries[0].kind == "charge":
+        free = amounts.count(0)
+        return len(amounts) - free, free, sum(amounts), sum(map(_usd, entries)), 0, 0
+    if entries[0].kind == "receipt":
+        return 0, 0, 0, 0, sum(amounts), sum(entry.costs for entry in entries)
+    return None
 
 
 @lru_cache(4)
@@ -157,23 +164,23 @@ def _drop(names: list[str], tx: Transaction) -> None:
 
 
 def _write_all(tx: Transaction, items: list[tuple[Entry, bytes, Sequence[str], str]]) -> None:
-    rows = defaultdict[Heading, list[tuple[int, ...]]](list)
-    owed = Counter[str]()
+    alike = defaultdict[tuple[Any, ...], list[Entry]](list)
     for entry, stored, copies, name in items:
         if entry.kind == "payment":
             name, stored = _shared(tx, entry)
-        name = name or f"{entry.time:014d}-{ID_PREFIX}{_next_number():09d}"
+        name = name or f"{entry.time:014d}-{ID_PREFIX}{_next_number()}"
         tx.put(f"{ENTRIES}/{name}", stored)
         tx.put(f"{OF_PAYER}/{folded(entry.payer)}\t{name}", b"")
         if entry.request_id:
             tx.put(f"{OF_REQUEST}/{entry.request_id}\t{name}", b"")
         for space in copies:
             tx.put(f"{space}/{name}", stored)
-        owed[entry.rail] += SIGNS[entry.kind] * entry.amount
-        if (row := row_of(entry)) is not None:
-            day = date_of(entry.time // DAY_MS)
-            heading = day, entry.rail, entry.app, entry.model, entry.runner, entry.key, entry.payer
-            rows[heading].append(row)
+        alike[entry.kind, entry.time // DAY_MS, *_heading(entry)].append(entry)
+    rows, owed = defaultdict[Heading, list[tuple[int, ...]]](list), Counter[str]()
+    for (kind, day, rail, app, model, runner, key, payer), entries in alike.items():
+        owed[rail] += SIGNS[kind] * sum(map(_amount, entries))
+        if (row := row_of(entries)) is not None:
+            rows[date_of(day), rail, app, model, runner, key, payer].append(row)
     add_totals(tx, rows)
     for rail, amount in owed.items():
         add_to(tx, f"{OWED}/{rail}\t{_SHARE}", amount)

@@ -6,6 +6,7 @@ charged, is held or is in its balance, and money in or out is always an entry in
 
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import lru_cache
 
 import msgspec
 from msgspec.structs import replace
@@ -95,6 +96,7 @@ decode_balance = msgspec.json.Decoder(Balance).decode
 decode_hold = msgspec.json.Decoder(Hold).decode
 
 
+@lru_cache(4096)
 def balance_key(rail: str, payer: str) -> str:
     return f"{BALANCES}/{folded(payer)}\t{rail}\t{payer}"
 
@@ -118,7 +120,7 @@ def bar(tx: Transaction, rail: str, payer: str, barred: bool = True) -> None:
 
 def spendable(tx: Transaction, rail: str, payer: str) -> int:
     """What a payer may have held. Refuses one that is barred."""
-    balance = balance_of(tx, rail, payer)
+    balance = tx.load(balance_key(rail, payer), decode_balance) or _NO_BALANCE
     if balance.barred:
         raise Refusal(403, "this payer is blocked", reason="payer_blocked")
     return balance.available
@@ -126,8 +128,10 @@ def spendable(tx: Transaction, rail: str, payer: str) -> int:
 
 def credit(tx: Transaction, rail: str, payer: str, amount: Exact, usd: int) -> None:
     """Add what a proof is worth. `usd` is in parts."""
-    if units := _whole_units(tx, rail, payer, amount):
-        _move(tx, rail, payer, paid_in=units, available=units)
+    if (units := _whole_units(tx, rail, payer, amount)) < 0:
+        raise Unbalanced(f"a proof cannot be worth {amount}")
+    if units:
+        _move(tx, rail, payer, paid_in=units)
         journal.write(tx, Entry("payment", now_ms(), rail, payer, units, usd))
 
 
@@ -138,7 +142,7 @@ def record_credit(
     if fraction(amount) <= 0:
         raise ValueError("a credit must be more than zero")
     units, parts = _whole_units(tx, rail, payer, amount), usd_parts(fraction(usd))
-    _move(tx, rail, payer, paid_in=units, available=units)
+    _move(tx, rail, payer, paid_in=units)
     journal.write(tx, Entry("credit", now_ms(), rail, payer, units, parts, reference=reference))
 
 
@@ -148,7 +152,7 @@ def record_debit(
     """Take money back, which may leave a debt. Open holds stay. Guard against repeats."""
     if (units := int(fraction(amount))) <= 0 or units != fraction(amount):
         raise ValueError("a debit must be a whole number of units, and more than zero")
-    _move(tx, rail, payer, taken_back=units, available=-units)
+    _move(tx, rail, payer, taken_back=units)
     parts = usd_parts(fraction(usd))
     journal.write(tx, Entry("debit", now_ms(), rail, payer, units, parts, reference=reference))
 
@@ -167,14 +171,14 @@ def bring_forward(
 ) -> None:
     """Add a balance from older accounts. What their entries do not explain is an opening entry."""
     units = _whole_units(tx, rail, payer, paid_in)
-    _move(tx, rail, payer, paid_in=units, charged=charged, available=units - charged)
+    _move(tx, rail, payer, paid_in=units, charged=charged)
     if opening := units - charged - explained:
         journal.write(tx, Entry("opening", now_ms(), rail, payer, opening))
 
 
 def hold(tx: Transaction, key: str, new: Hold) -> None:
     """Set money aside. The caller has seen that the payer can spend it."""
-    _move(tx, new.rail, new.payer, held=new.amount, available=-new.amount, holds=1)
+    _set_aside(tx, new, new.amount, 1)
     tx.save(key, new)
 
 
@@ -184,7 +188,7 @@ def extend(tx: Transaction, key: str, wanted: int) -> Hold | None:
         return None
     if (added := min(wanted, spendable(tx, old.rail, old.payer))) <= 0:
         return old
-    _move(tx, old.rail, old.payer, held=added, available=-added)
+    _set_aside(tx, old, added, 0)
     tx.save(key, new := replace(old, amount=old.amount + added))
     return new
 
@@ -209,12 +213,19 @@ def release(tx: Transaction, key: str) -> None:
 
 
 def _close(tx: Transaction, key: str, charged: int) -> bool:
-    if (old := tx.load(key, decode_hold)) is None:
+    if (hold := tx.load(key, decode_hold)) is None:
         return False
-    if not 0 <= charged <= old.amount:
-        raise Unbalanced(f"a charge of {charged} is not within its hold of {old.amount}")
-    rest = old.amount - charged
-    _move(tx, old.rail, old.payer, charged=charged, held=-old.amount, available=rest, holds=-1)
+    if not 0 <= charged <= hold.amount:
+        raise Unbalanced(f"a charge of {charged} is not within its hold of {hold.amount}")
+    old = tx.load(whose := balance_key(hold.rail, hold.payer), decode_balance) or _NO_BALANCE
+    new = replace(
+        old,
+        charged=old.charged + charged,
+        held=old.held - hold.amount,
+        available=old.available + hold.amount - charged,
+        holds=old.holds - 1,
+    )
+    _write(tx, whose, new)
     tx.delete(key)
     return True
 
@@ -229,30 +240,31 @@ def _whole_units(tx: Transaction, rail: str, payer: str, amount: Exact) -> int:
 
 
 def _move(
-    tx: Transaction,
-    rail: str,
-    payer: str,
-    *,
-    paid_in: int = 0,
-    taken_back: int = 0,
-    charged: int = 0,
-    held: int = 0,
-    available: int = 0,
-    holds: int = 0,
+    tx: Transaction, rail: str, payer: str, paid_in: int = 0, taken_back: int = 0, charged: int = 0
 ) -> None:
-    old = tx.load(key := balance_key(rail, payer), decode_balance) or _NO_BALANCE
-    new = Balance(
-        old.paid_in + paid_in,
-        old.taken_back + taken_back,
-        old.charged + charged,
-        old.held + held,
-        old.available + available,
-        old.holds + holds,
-        old.barred,
-        old.remainder,
+    old = balance_of(tx, rail, payer)
+    new = replace(
+        old,
+        paid_in=old.paid_in + paid_in,
+        taken_back=old.taken_back + taken_back,
+        charged=old.charged + charged,
+        available=old.available + paid_in - taken_back - charged,
     )
+    _write(tx, balance_key(rail, payer), new)
+
+
+def _set_aside(tx: Transaction, hold: Hold, amount: int, holds: int) -> None:
+    old = tx.load(key := balance_key(hold.rail, hold.payer), decode_balance) or _NO_BALANCE
+    if not 0 <= amount <= max(old.available, 0):
+        raise Unbalanced(f"a hold of {amount} is not within a balance of {old.available}")
+    available = old.available - amount
+    _write(
+        tx, key, replace(old, held=old.held + amount, available=available, holds=old.holds + holds)
+    )
+
+
+def _write(tx: Transaction, key: str, new: Balance) -> None:
     adds_up = new.paid_in == new.taken_back + new.charged + new.held + new.available
-    is_overdrawn = held > 0 and new.available < 0
-    if not adds_up or is_overdrawn or paid_in < 0 or new.held < 0 or new.holds < 0:
-        raise Unbalanced(f'the balance of "{payer}" on {rail} would be {new}')
+    if not adds_up or new.held < 0 or new.holds < 0:
+        raise Unbalanced(f"{key} would be {new}")
     tx.save(key, new)

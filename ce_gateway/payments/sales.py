@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Container, Iterable, Mapping
 from fractions import Fraction
+from functools import lru_cache
 from typing import TypeVar
 
 from ce_gateway.errors import Refusal
@@ -15,7 +16,7 @@ from ce_gateway.payments import challenges, ledger, proofs, stored_sale, tokens
 from ce_gateway.payments.challenges import MANIFEST, known_rate
 from ce_gateway.payments.journal import Entry
 from ce_gateway.payments.ledger import Charge, Hold
-from ce_gateway.payments.manifests import LIFETIME, Manifests
+from ce_gateway.payments.manifests import Manifests
 from ce_gateway.payments.meters import Usage
 from ce_gateway.payments.sale import Sale, State
 from ce_gateway.payments.stored_sale import Funded, StoredSale
@@ -23,7 +24,6 @@ from ce_gateway.payments.tariffs import ByUsage, Served, tariff_of
 from ce_gateway.payments.tokens import Tokens
 from ce_gateway.payments.types import Offer, Payment, Quote
 from ce_gateway.plugins.dispatch import Hooks
-from ce_gateway.runtime.ids import random_id
 from ce_gateway.runtime.scope import undo_with_scope
 from ce_gateway.runtime.tasks import shielded
 from ce_gateway.store import StoreUnavailable, Transaction, encode
@@ -65,11 +65,11 @@ class Sales:
         self.timed: dict[str, Sale] = {}
         labels = ("app", "rail")
         counter = metrics.counter
-        self._revenue = counter("revenue_total", "Charges, in the rail's smallest unit.", labels)
-        self._usd = counter("revenue_usd_total", "Charges, in USD as quoted.", labels)
-        self._charges = counter(
-            "charges_total", "Paid calls and sessions that have ended.", (*labels, "outcome")
-        )
+        revenue = counter("revenue_total", "Charges, in the rail's smallest unit.", labels)
+        usd = counter("revenue_usd_total", "Charges, in USD as quoted.", labels)
+        self._revenue_of = lru_cache(1024)(lambda *of: (revenue.labels(*of), usd.labels(*of)))
+        text = "Paid calls and sessions that have ended."
+        self._charges = lru_cache(1024)(counter("charges_total", text, (*labels, "outcome")).labels)
         self._estimates = counter(
             "estimated_charges_total", "Charges for usage that was estimated.", labels
         )
@@ -118,7 +118,9 @@ class Sales:
             raise StoreUnavailable  # Before the 402, so that nobody pays to find that out.
         usd, headers, proof = quote.price.usd, flow.request.headers, ""
         if (payment := _checked(await flow.hooks.accept_payment.ask(flow, quote))) is not None:
-            rate, proof = await known_rate(flow.hooks, payment.terms.rail), proofs.digest(payment)
+            rate, proof = None, proofs.digest(payment)
+            if proof or payment.gives_token:
+                rate = await known_rate(flow.hooks, payment.terms.rail)
             if rate and quote.price.convert(rate) != payment.terms.price:
                 usd = payment.terms.price / Fraction(rate)  # The list price has since changed.
         elif (token := headers.get(tokens.HEADER)) is not None:
@@ -157,18 +159,16 @@ class Sales:
 
     def began(self, sale: Sale) -> None:
         """Its series start at zero, so that a rate over them sees the first charge."""
-        if (labels := (sale.hold.app, sale.hold.rail)) not in self._usd.series:
-            self._revenue.labels(*labels)
-            self._usd.labels(*labels)
+        self._revenue_of(sale.hold.app, sale.hold.rail)
 
     def charged(self, entry: Entry) -> None:
         """Count an entry that has been stored, and tell plugins of it."""
-        labels = entry.app, entry.rail
-        self._revenue.labels(*labels).value += entry.amount
-        self._usd.labels(*labels).value += entry.usd / PARTS_PER_USD
-        self._charges.labels(*labels, entry.outcome).value += 1
+        revenue, usd = self._revenue_of(entry.app, entry.rail)
+        revenue.value += entry.amount
+        usd.value += entry.usd / PARTS_PER_USD
+        self._charges(entry.app, entry.rail, entry.outcome).value += 1
         if entry.estimated:
-            self._estimates.labels(*labels).value += 1
+            self._estimates.labels(entry.app, entry.rail).value += 1
         self._hooks.charged.notify(entry)
 
     async def sell(
@@ -310,9 +310,7 @@ class Sales:
             text = f'the balance token is for the rail "{rail}", which is not on'
             raise Refusal(403, text, reason="bad_balance_token")
         if (manifest_id := flow.request.headers.get(MANIFEST)) is None:
-            name, expiry = f"session_{random_id(16)}", int(time.time()) + LIFETIME
-            price = quote.price.convert(fraction(rate))
-            terms = Terms(rail, name, quote.runner.id, "", price, quote.price.unit, expiry)
+            terms = quote.direct(rail, quote.price.convert(rate))
         else:
             for_payer = self._manifests.read(rail, manifest_id, payer, [quote.runner.id])
             terms = quote.terms(rail, manifest_id, payer if for_payer else "")
@@ -324,6 +322,7 @@ class Sales:
                 sale.funded(stored.held)
 
 
+@lru_cache(1024)
 def label(text: str | None) -> str:
     """A plugin's text as a field of an entry, and of the names of its totals."""
     if not text:

@@ -58,9 +58,11 @@ class ByUsage(Tariff):
     accrues = True
 
     def __init__(self, price: int, usd: Units, meter: Usage, may_grow: bool) -> None:
-        self.price, self.usd, self.meter, self.step = price, usd, meter, price
+        self.price = self.step = price
+        self.usd = usd
+        self.meter = meter
         if may_grow and (first := getattr(meter, "first_hold", None)) is not None:
-            self.step = max(self._in_units(fraction(first)), 1)
+            self.step = max(self._in_units(*fraction(first).as_integer_ratio()), 1)
 
     def opening_hold(self, available: int, earmarked: int) -> int | None:
         return self.step if available >= self.step else None
@@ -70,24 +72,23 @@ class ByUsage(Tariff):
         if served is Served.NOTHING:
             return NO_CHARGE
         cost, used, estimated = self.meter.cost()
-        usd = fraction(cost)
-        amount = self._in_units(usd)
-        parts = usd_parts(usd) if 0 < amount < held else self._capped(usd, min(amount, held))
-        counts = {str(name): ceil(count) for name, count in used.items()}
-        return Charge(min(amount, held), parts, counts, bool(estimated))
+        top, bottom = fraction(cost).as_integer_ratio()
+        amount, parts = self._in_units(top, bottom), usd_parts(top, 1, bottom)
+        if not 0 < amount < held:
+            amount = min(amount, held)
+            parts = max(min(parts, self.in_usd(amount)), 0)
+        counts = dict(zip(map(str, used), map(ceil, used.values()), strict=True))
+        return Charge(amount, parts, counts, bool(estimated))
 
     def lacks(self, held: int) -> int:
         """What must be added to the hold, for it to stay ahead of what has been used."""
-        used = self._in_units(fraction(self.meter.cost()[0]))
+        used = self._in_units(*fraction(self.meter.cost()[0]).as_integer_ratio())
         return min(used + self.step, self.price) - held if 2 * (held - used) < self.step else 0
 
-    def _in_units(self, usd: Units) -> int:
-        """Rounded up, and within the ceiling."""
-        top = usd.numerator * self.usd.denominator * self.price
-        return max(min(-(-top // (usd.denominator * self.usd.numerator)), self.price), 0)
-
-    def _capped(self, usd: Units, amount: int) -> int:
-        return max(min(usd_parts(usd), self.in_usd(amount)), 0)
+    def _in_units(self, top: int, bottom: int) -> int:
+        """Of `top / bottom` dollars: rounded up, and within the ceiling."""
+        ceiling, per = self.usd.as_integer_ratio()
+        return max(min(-(-top * per * self.price // (bottom * ceiling)), self.price), 0)
 
 
 class BySecond(Tariff):

@@ -1,5 +1,6 @@
 """What payment plugins are given, and what they return."""
 
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from fractions import Fraction
 from typing import NamedTuple
@@ -10,7 +11,8 @@ from ce_gateway.errors import Refusal
 from ce_gateway.flow import RunnerView, SessionView
 from ce_gateway.money import Exact, Price, Terms, Units
 from ce_gateway.payments import ledger
-from ce_gateway.payments.manifests import Manifests
+from ce_gateway.payments.manifests import LIFETIME, Manifests
+from ce_gateway.runtime.ids import random_id
 from ce_gateway.store import Store, Transaction
 
 
@@ -43,6 +45,11 @@ class Quote(msgspec.Struct, frozen=True):
     def issue(self, rail: str, price: int, holder: str = "") -> Terms:
         """Make a manifest. Nothing is stored: its id carries the terms, under a MAC."""
         return self._manifests.issue(rail, self.runner, self.price, price, holder)
+
+    def direct(self, rail: str, price: int) -> Terms:
+        """Terms that no client will name, as when a key pays. They need no manifest."""
+        name, expiry = f"session_{random_id(26)}", int(time.time()) + LIFETIME
+        return Terms(rail, name, self.runner.id, "", price, self.price.unit, expiry)
 
     def terms(self, rail: str, manifest_id: str, holder: str = "") -> Terms:
         """The terms of a manifest that a client names. Refuses one issued for anything else."""

@@ -50,17 +50,20 @@ class Implementation:
     def start(self, values: tuple[Any, ...]) -> Any:
         """Call the function. If the result is awaitable, pass it to `finish`."""
         self.calls.value += 1
-        weight = 1 if self._flow_at is None else getattr(values[self._flow_at], "timing", 1)
-        began = weight and perf_counter()
         try:
-            return self.function(*values)
+            weight = 1 if self._flow_at is None else getattr(values[self._flow_at], "timing", 1)
+            return self._timed(values, weight) if weight else self.function(*values)
         except (Refusal, ConfigError):
             raise
         except (Exception, SystemExit) as error:
             raise self.failure(error) from error
+
+    def _timed(self, values: tuple[Any, ...], weight: int) -> Any:
+        began = perf_counter()
+        try:
+            return self.function(*values)
         finally:
-            if weight:
-                self._took(perf_counter() - began, values, weight)
+            self._took(perf_counter() - began, values, weight)
 
     async def finish(
         self, pending: Awaitable[Any], values: tuple[Any, ...], limit: float | None = TIMEOUT

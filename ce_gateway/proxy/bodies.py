@@ -34,6 +34,10 @@ def apply(function: Callable[[bytes], bytes], chunk: bytes) -> bytes:
     return tell(b"".join, [result])
 
 
+def apply_whole(function: Callable[[bytes], bytes], body: bytes) -> bytes:
+    return (body and apply(function, body)) + apply(function, b"")
+
+
 def show(observer: Callable[[bytes], object], body: bytes) -> None:
     """A whole body, for a function that expects chunks and then no bytes."""
     for chunk in (body, b"") if body else (b"",):

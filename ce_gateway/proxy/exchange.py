@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Hashable
+from functools import lru_cache
 from time import perf_counter
 from typing import Any
 
@@ -37,6 +38,11 @@ _OF_A_HINT = frozenset({"link", "content-security-policy"})
 _OF_A_HANDSHAKE = Names(["sec-websocket-"])
 
 
+@lru_cache(256)
+def protocol_of(content_type: str | None) -> str:
+    return "sse" if (content_type or "")[:17].lower() == "text/event-stream" else "http"
+
+
 class Exchange(Flow, kw_only=True):
     """A flow on the data path: what hooks see, and the two sides that carry it."""
 
@@ -65,6 +71,7 @@ class Exchange(Flow, kw_only=True):
     #: Whether the answer's Location is outside the app.
     leads_away: bool = False
     interruption: Exception | None = None
+    is_closed: bool = False
     #: A meter's view of the body that goes to the app, and of WebSocket messages.
     on_upload: Callable[[bytes], object] | None = None
     on_message: Callable[[WebSocketMessage], object] | None = None
@@ -78,7 +85,6 @@ class Exchange(Flow, kw_only=True):
     _kept: int = 0
     _kept_until_sent: int = 0
     _delivered: bool = False
-    _closed: bool = False
 
     @property
     def delivered(self) -> bool:
@@ -108,12 +114,12 @@ class Exchange(Flow, kw_only=True):
 
     def keep(self, size: int) -> None:
         was_counted, self._kept = self._kept > NEGLIGIBLE, self._kept + size
-        if (was_counted or self._kept > NEGLIGIBLE) and not self._closed:
+        if (was_counted or self._kept > NEGLIGIBLE) and not self.is_closed:
             self.client.buffers.count(self._evict, self._kept)
 
     def interrupt(self, cause: Exception) -> None:
         """Stop from outside. The client gets `cause` if nothing has been sent yet."""
-        if self.interruption is None and not self._closed:
+        if self.interruption is None and not self.is_closed:
             self.interruption = cause
             self.client.cancel()
 
@@ -164,15 +170,15 @@ class Exchange(Flow, kw_only=True):
             self._release()
         if self.is_partly_read:
             await self.buffer()
-        proxy, request, upgrade = self.proxy, self.request, self.upgrade
+        proxy, request, client, upgrade = self.proxy, self.request, self.client, self.upgrade
         self.asked_at = now = perf_counter()
         whole = self._whole_body() if body is None else None
-        upload, length = None, None
-        if whole is None or len(whole) > ONE_WRITE or (whole and self.client.trailers):
+        upload = None
+        if whole is None or (whole and (len(whole) > ONE_WRITE or client.trailers)):
             upload, whole = self._new_upload(whole, body), None
             length = upload.length
             extra += upload.announcement()
-        elif whole or self.client.has_body or CONTENT_LENGTH in request.headers:
+        elif whole or client.has_body or CONTENT_LENGTH in request.headers:
             length = len(whole)
         else:
             length = NO_BODY
@@ -228,8 +234,7 @@ class Exchange(Flow, kw_only=True):
         if self._kept_until_sent > NEGLIGIBLE:
             self._let_go_of_body()
         if status != 101:
-            is_sse = response.headers.get(CONTENT_TYPE, "")[:17].lower() == "text/event-stream"
-            self.protocol = "sse" if is_sse else "http"
+            self.protocol = protocol_of(response.headers.get(CONTENT_TYPE))
         self.response = response
         if pending := hooks.responseheaders.edit(self):
             await pending
@@ -255,7 +260,7 @@ class Exchange(Flow, kw_only=True):
         elif app.complete and (wait is None or not app.parts) and not app.trailers:
             body = b"".join(app.take())
             if tap is not None:
-                body = (body and bodies.apply(tap, body)) + bodies.apply(tap, b"")
+                body = bodies.apply_whole(tap, body)
             client.whole(response, body, len(body))
         elif tap is not None:
             await relays.watched(client, response, app, tap, None)
@@ -268,14 +273,15 @@ class Exchange(Flow, kw_only=True):
             self._release()
         self._delivered = False
 
-    def close(self) -> None:
-        """After this, a request that has not gone never will, and nothing can `interrupt`."""
+    def close(self) -> bool:
+        """Returns `delivered`. A request that has not gone never will."""
         if self._kept > NEGLIGIBLE:
             self.keep(-self._kept)
-        self._closed = True
+        self.is_closed = True
         self._body = self.on_upload = self.on_message = None
         if self._app is not None:
             self._release()
+        return self._delivered
 
     def _whole_body(self) -> bytes | None:
         """The request body if all of it is here, so that it can go in one write."""
@@ -288,7 +294,7 @@ class Exchange(Flow, kw_only=True):
             self._body = body
             if self.hooks.request.implementations:
                 self.hooks.request.notify(self)
-        if len(body) > NEGLIGIBLE:
+        if body and len(body) > NEGLIGIBLE:
             self._keep_until_sent(len(body))
         if self.on_upload is not None:
             bodies.show(self.on_upload, body)

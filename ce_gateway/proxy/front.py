@@ -145,7 +145,8 @@ class Front:
         except Exception as error:
             return self._failed(flow, error)
         finally:
-            flow.close()
+            if not flow.is_closed:
+                flow.close()
             del recent.open[flow.serial]
             self._recorder.add(flow, method)
             hook = hooks.response if flow.error is None else hooks.error

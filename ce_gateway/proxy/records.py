@@ -12,7 +12,7 @@ from ce_gateway.proxy.exchange import Exchange
 from ce_gateway.routing.recent import MAX_TEXT, FlowRecord, Recent, masked_headers
 
 #: Records wait to be counted until there are this many, or for a second, or for a scrape.
-FOLD_AT = 4096
+FOLD_AT = 1024
 _began, _ended = attrgetter("began"), attrgetter("ended")
 
 
@@ -95,7 +95,7 @@ def record_of(flow: Exchange, status: int, number: int = 0) -> FlowRecord:
         flow.protocol,
         flow.uploaded,
         client.carried,
-        flow.plugin_seconds,
+        flow.plugin_seconds or None,
         None if runner is None else runner.id,
         flow.rail,
         flow.payer,

@@ -20,9 +20,7 @@ class Watcher(Protocol):
     """A paid call, as its answer passes. While it waits for funds the headers have gone."""
 
     tap: Tap | None
-
-    @property
-    def wait_for_funds(self) -> WaitForFunds | None: ...
+    wait_for_funds: WaitForFunds | None
 
     def before_answer(self, response: Response) -> Awaitable[None] | None:
         """Plugins have seen the head, and nothing has gone to the client."""

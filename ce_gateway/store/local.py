@@ -6,6 +6,7 @@ its group is flushed. In WAL mode a reader waits for no writer, and only recent 
 
 import asyncio
 import logging
+import re
 import sqlite3
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
@@ -63,7 +64,6 @@ _SELECT = f"SELECT value FROM entries WHERE key = {_KEY}"
 _RANGE = f"SELECT CAST(key AS BLOB), value FROM entries WHERE key >= {_KEY} AND key < {_KEY}"
 #: In memory a value is bytes, bytes with their `keep_until`, a struct, or None if there is none.
 _Values = dict[str, Any]
-_UNREAD = object()
 
 
 class _Job(Transaction):
@@ -88,10 +88,13 @@ class _Job(Transaction):
 
     def load(self, key: str, decode: Callable[[bytes], T]) -> T | None:
         values = self.values
-        found: T | None = values[key] if key in values else self._store.value(key, decode)
+        found: T | None = values[key] if key in values else self._store.value(key)
         if found is None or isinstance(found, msgspec.Struct):
             return found
-        return decode(_encoded(found) or b"")
+        decoded = decode(_encoded(found) or b"")
+        if key not in values and type(found) is bytes:
+            self._store.remember(key, decoded)
+        return decoded
 
     def put(self, key: str, value: bytes, keep_until: int | None = None) -> None:
         self.values[key] = bytes(value) if keep_until is None else (bytes(value), int(keep_until))
@@ -201,16 +204,15 @@ class LocalStore(Store):
         self._add(job)
         return result
 
-    def value(self, key: str, decode: Callable[[bytes], object] | None = None) -> Any:
+    def value(self, key: str) -> Any:
         """The newest, in whichever form it has in memory."""
-        found = self._recent.get(key, _UNREAD)
-        if found is _UNREAD:
-            found = self._read(key)
-        elif key in self._unsaved or key in self._saving:
+        if key in self._unsaved or key in self._saving:
             self._saw_unsaved = True
-        if decode is not None and type(found) is bytes and key in self._recent:
-            found = self._recent[key] = decode(found)
-        return found
+        return self._recent[key] if key in self._recent else self._read(key)
+
+    def remember(self, key: str, decoded: object) -> None:
+        if key in self._recent:
+            self._recent[key] = decoded
 
     async def flush(self) -> list[object]:
         """Try once to store all that has run. Returns the subjects of what is still unstored."""
@@ -357,9 +359,9 @@ class LocalStore(Store):
         except Exception as error:
             self._fail(f"cannot write to {FILE}: {error}")
             return self._start_over(group + self._jobs)
-        self._saving, self._saving_since = {}, 0.0
+        saved, self._saving, self._saving_since = self._saving, {}, 0.0
         self._trim_recent()
-        self._announce([*group, deferred])
+        self._announce([*group, deferred], saved)
         for job in group:
             if job.done is not None:
                 deliver(job.done, job.outcome)
@@ -400,12 +402,12 @@ class LocalStore(Store):
         deletes: list[object] = []
         for key, value in values.items():
             name = key.encode("utf-8", "surrogatepass")
-            if value is None:
+            if type(value) is bytes:
+                puts += name, value, None
+            elif value is None:
                 deletes.append(name)
-            elif type(value) is tuple:
-                puts += name, *value
             else:
-                puts += name, value if type(value) is bytes else encode(value), None
+                puts += (name, *value) if type(value) is tuple else (name, encode(value), None)
 
         def save(db: sqlite3.Connection) -> None:
             for count, some in _batches(puts, 3):
@@ -422,14 +424,13 @@ class LocalStore(Store):
             log.error("%s", fault)
         self.fault = fault
 
-    def _announce(self, group: list[_Job]) -> None:
-        watched = tuple(f"{space}/" for space in self._watchers)
-        for job in group:
-            for key in job.values:
-                if key.startswith(watched):
-                    space, _, name = key.partition("/")
-                    for watcher in self._watchers[space]:
-                        _safely(watcher, name, _encoded(job.values[key]))
+    def _announce(self, group: list[_Job], saved: _Values) -> None:
+        is_watched = re.compile(f"(?:{'|'.join(map(re.escape, self._watchers))})/").match
+        for job in group if any(map(is_watched, saved)) else ():
+            for key in filter(is_watched, job.values):
+                space, _, name = key.partition("/")
+                for watcher in self._watchers[space]:
+                    _safely(watcher, name, _encoded(job.values[key]))
 
 
 def _encoded(value: Any) -> bytes | None:

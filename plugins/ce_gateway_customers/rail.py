@@ -1,11 +1,10 @@
 """Takes a key as payment."""
 
-import secrets
 import time
 from collections.abc import Awaitable
 
 from ce_gateway import Flow, Price, hookimpl
-from ce_gateway.payments import Payment, Quote, Terms
+from ce_gateway.payments import Payment, Quote
 from ce_gateway.store import Transaction
 from ce_gateway_customers import limits
 from ce_gateway_customers.keys import HEADERS, Keys, confirmed, key_in, wrong_key
@@ -93,9 +92,7 @@ def _payment(flow: Flow, quote: Quote, customer: Customer) -> Payment:
     def admit(tx: Transaction) -> None:
         limits.admit(tx, confirmed(tx, customer), app, model, now)
 
-    # No client ever names these terms, so they are spared a manifest's three MACs.
-    name, price = f"session_{secrets.token_hex(16)}", quote.price
-    terms = Terms(RAIL, name, quote.runner.id, "", price.convert(PER_USD), price.unit, now // 1000)
+    terms = quote.direct(RAIL, quote.price.convert(PER_USD))
     return Payment(terms, customer.id, 0, "", update=admit, gives_token=False, key=customer.key_id)
 
 

@@ -23,7 +23,7 @@ _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predic
 _CHOICES = ("n", "n_cmpl", "best_of")
 #: Names of what the request's bytes do not bound: media, stored prompts, templates and searches.
 _UNBOUNDED = re.compile(
-    rb'"(?:(?:input_)?(?:image|audio|video|file)(?:s|_url|_data|_embeds|_id)?|document'
+    rb'"(?<!\\")(?:(?:input_)?(?:image|audio|video|file)(?:s|_url|_data|_embeds|_id)?|document'
     rb"|multimodal_data|prompt_embeds|previous_response_id|conversation|item_reference"
     rb'|(?:chat_)?template|mcp(?:_servers)?|(?:web|file)_search\w{0,30})"',
     re.IGNORECASE,
@@ -33,7 +33,8 @@ _ESCAPED_LETTER = re.compile(rb"\\u00[4-7]")
 #: Where an attachment starts. Under any other key, the same characters are text to the model.
 _BASE64 = rb'\s*+"(?:data:[\w/\\.+-]{1,80};base64,)?[\w+/=\\]{1000}'
 _ATTACHMENT = re.compile(
-    rb'"(?:(images)"\s*+:\s*+\[|(?:(?:image_|audio_|video_)?url|(?:file_)?data)"\s*+:)' + _BASE64
+    rb'"(?<!\\")(?:(images)"\s*+:\s*+\[|(?:(?:image_|audio_|video_)?url|(?:file_)?data)"\s*+:)'
+    + _BASE64
 )
 _NEXT_IN_LIST = re.compile(rb'"\s*+,' + _BASE64)
 _ONE_PROMPT = re.compile(rb"[^\[]|\[[\d\s,]*+\]")

@@ -3,10 +3,11 @@
 import asyncio
 from collections.abc import Awaitable
 from fractions import Fraction
+from functools import cache
 from typing import Any, Protocol
 
 from ce_gateway import Flow, Price, Refusal, Response, hookimpl
-from ce_gateway.metrics import Metrics
+from ce_gateway.metrics import Metrics, Series
 from ce_gateway.payments import Entry, Usage
 from ce_gateway.routing import encode_json
 from ce_gateway_llm.catalog import Catalog
@@ -33,9 +34,15 @@ class Seller:
         self._catalog = catalog
         self._max_request = max_request
         self._large_body = asyncio.Lock()
-        self._tokens = metrics.counter(
+        tokens = metrics.counter(
             "llm_tokens_total", "Tokens of metered answers.", ("model", "kind", "estimated")
         )
+
+        @cache
+        def tokens_of(model: str, kind: str, estimated: bool) -> Series:
+            return tokens.labels(model, kind.removesuffix("_tokens"), str(estimated).lower())
+
+        self._tokens = tokens_of
         self._over_hold = metrics.counter(
             "llm_over_hold_total", "Calls that used more than was held for them.", ("model",)
         )
@@ -87,11 +94,8 @@ class Seller:
     @hookimpl
     def charged(self, entry: Entry) -> None:
         if entry.usage and entry.model in self._catalog:
-            estimated = "true" if entry.estimated else "false"
             for kind, count in entry.usage.items():
-                self._tokens.labels(
-                    entry.model, kind.removesuffix("_tokens"), estimated
-                ).value += count
+                self._tokens(entry.model, kind, entry.estimated).value += count
 
     @hookimpl
     def discover(self, runners: list[dict[str, Any]], role: str) -> None:

@@ -47,9 +47,9 @@ async def test_a_rail_that_raises_stop_iteration_strands_no_other_payment(orches
     store.transact, calls = together, []
     for payer in ("stranger", "alice"):
         calls.append(asyncio.create_task(status(payer)))
-        while state.fleet.slots.used(runner) < len(calls):
+        while runner.used < len(calls):
             await asyncio.sleep(0.005)
     both.set()
     answers = await asyncio.gather(*calls)
     assert (answers, len(app.requests)) == ([500, 200], 1)
-    await eventually(lambda: not state.fleet.slots.used(runner))
+    await eventually(lambda: not runner.used)

@@ -74,7 +74,9 @@ class Incoming(Receiver):
         #: Whether another request may follow this one.
         self.reusable = True
         self.stalled_since = 0.0
-        self.ended = self._chunked = self._ends_by_close = self._invited = False
+        self.ended = self._chunked = self._ends_by_close = False
+        #: The last request that was asked for its body.
+        self._invited = 0
         self._unsent = b""
         self._request: web.BaseRequest | None = None
         self._drained: asyncio.Future[None] | None = None
@@ -117,9 +119,9 @@ class Incoming(Receiver):
         return "trailers" if "trailers" in headers.get("TE", "").lower() else ""
 
     def invite(self) -> None:
-        if self._invited:
+        if self._invited == self.serial:
             return
-        self._invited, message = True, self.message
+        self._invited, message = self.serial, self.message
         expects = message.headers.get("Expect", "").lower() == "100-continue"
         if expects and message.version >= HttpVersion11 and not self.status:
             self._send([b"HTTP/1.1 100 Continue\r\n\r\n"])
@@ -159,20 +161,21 @@ class Incoming(Receiver):
 
     def whole(self, response: Response, body: bytes, length: int | None) -> None:
         status = response.status_code
-        if status == 204 or status == 304 or self.method == "HEAD":
-            body = b""
-        head = self._head(response, None if status == 204 else length, "")
-        self.carried += len(body)
+        if status in (204, 304) or self.method == "HEAD":
+            body, length = b"", None if status == 204 else length
+        head = self._head(response, length, "")
+        self.carried = size = len(body)
         self.ended = True
-        if len(body) >= _ONE_WRITE:
+        if size >= _ONE_WRITE:
             return self._send([head, body])
         # It goes at the end of the loop's turn, and before anything that the next request writes.
         self._unsent = head + body
         self._writes.soon(self._flush)
 
     def start(self, response: Response, length: int | None) -> None:
+        self._chunked = length is None and self.message.version >= HttpVersion11
+        self.last_stall = None
         if length is None:
-            self._chunked = self.message.version >= HttpVersion11
             self._ends_by_close = not self._chunked
             self.reusable &= self._chunked
         framing = "Transfer-Encoding: chunked\r\n" if self._chunked else ""
@@ -202,6 +205,7 @@ class Incoming(Receiver):
 
     def end(self, trailers: CIMultiDict[str] | None = None) -> None:
         if self._chunked:
+            self._chunked = False
             lines = serialize(trailers, SET_FOR_CLIENT) if trailers else ""
             self._send([f"0\r\n{lines}\r\n".encode("utf-8", "surrogateescape")])
         self.ended = True

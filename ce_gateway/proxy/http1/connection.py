@@ -140,14 +140,15 @@ class Connection(Incoming):
             self._parser.message_consumed()
         if self._ahead and not self._queue:
             self._queue_emptied()
-        if message.path[0] != "/":
+        self.target = target = message.path
+        if target[0] != "/":
             message = _by_its_target(message)
         self.message = message
-        self.method, self.target, self.headers = message.method, message.path, message.headers
+        self.method = message.method
+        self.headers = message.headers
         self.has_body = has_body = self.body is not EMPTY_PAYLOAD
         self.status = self.carried = 0
-        self.ended = self._chunked = self._ends_by_close = self._invited = False
-        self.last_stall = None
+        self.ended = False
         self.header_edits = ()
         self.serial = serial = next_serial()
         current_request.set(serial)
