@@ -30,7 +30,7 @@ from ce_gateway.proxy.headers import PAYER
 from ce_gateway.proxy.sides import UpstreamFailed
 from ce_gateway.runtime.clock import Clock
 from ce_gateway.runtime.ids import request_id
-from ce_gateway.runtime.tasks import to_the_end
+from ce_gateway.runtime.tasks import next_stage, shielded, to_the_end
 from ce_gateway.store import StoreUnavailable, Transaction
 from ce_gateway.store.backlog import Backlog
 from ce_gateway.store.replicas import Replicas
@@ -115,6 +115,7 @@ class Call(msgspec.Struct, eq=False):
             if not answer.judge(response):
                 await answer.judge_error(response)
             await flow.relay(response, answer)
+            await next_stage()
             if not answer.finished():
                 await to_the_end(answer.secure())
         except (Exception, asyncio.CancelledError) as error:
@@ -150,9 +151,12 @@ class Call(msgspec.Struct, eq=False):
             # So that nobody pays to find that out.
             self._require_runner()
             await self.calls.slots.require_room(runner.counts)
+        await next_stage()
         if (priced := await sales.quote(flow, runner)) is None:
             return
+        await next_stage()
         self.sale = sale = await sales.verify(flow, *priced) or await self._challenge(priced[0])
+        await next_stage()
         if flow.is_partly_read:
             await flow.buffer()
             if sale.meter is not None and (meter := await flow.hooks.meter_usage.ask(flow, runner)):
@@ -200,23 +204,29 @@ class Call(msgspec.Struct, eq=False):
         self.serial = self.flow.serial
         if sale is None or sale.state is State.VERIFIED:
             await self._commit_opening()
-        if sale is not None and sale.state is State.SHORT:
+        if sale is not None and sale.state not in (State.HELD, State.PROMISED):
             self._may_be_stored = False
             raise await calls.sales.refuse_short(self.flow, sale)
 
     async def _commit_opening(self) -> None:
-        def committed(commit: asyncio.Future[Opening | None]) -> None:
-            if (error := commit.exception()) is None:
-                self._opened(commit.result())
-            elif not isinstance(error, StoreUnavailable):
-                self._may_be_stored = False
-
-        if self.calls.backlog.store.fault is not None and self.calls.slots.in_store:
+        store, sale = self.calls.backlog.store, self.sale
+        if store.fault is not None and store.shared:
             raise StoreUnavailable
+
+        # Given to the store at once, so that the closing follows it even if the client leaves now.
+        committing = store.transact(self._opening)
+
+        async def commit() -> None:
+            opening = await committing
+            if opening is not None and sale is not None:
+                sale.opened(opening)
+
         self._may_be_stored = True
-        commit = asyncio.ensure_future(self.calls.backlog.store.transact(self._opening))
-        commit.add_done_callback(committed)
-        await asyncio.shield(commit)
+        try:
+            await shielded(commit())
+        except Exception as error:
+            self._may_be_stored = isinstance(error, StoreUnavailable)
+            raise
 
     def _opening(self, tx: Transaction) -> Opening | None:
         if self.slot is not None and self.calls.slots.in_store:
@@ -235,12 +245,6 @@ class Call(msgspec.Struct, eq=False):
         calls = self.calls
         if calls.slots.in_store and self.slot is not None:
             calls.slots.lease(tx, f"{calls.replicas.id}.{self.serial}", self.slot)
-
-    def _opened(self, opening: Opening | None) -> None:
-        if not self.reason:
-            self._may_be_stored = True
-        if opening is not None and self.sale is not None:
-            self.sale.opened(opening)
 
     # The request and its answer.
 

@@ -63,7 +63,7 @@ class Dispatch:
         ours = ("/",) if urls.template else (*urls.bases, *self._at_root)
         # A plain path: one that needs no decoding, and has no "..".
         self._is_surely_an_apps = re.compile(
-            rf"(?!{'|'.join(map(re.escape, ours))})/(?:[a-zA-Z0-9_/-]++|\.(?!\.))*+(?:\?|\Z)"
+            rf"(?!{'|'.join(map(re.escape, ours))})/(?![^?]*\.\.)[a-zA-Z0-9_./-]*(?:\?|\Z)"
         ).match
 
     def route(self, client: ClientSide) -> Awaitable[web.StreamResponse]:

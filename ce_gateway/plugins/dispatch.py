@@ -140,7 +140,19 @@ class Hook:
         for each in later or self.implementations:
             if (self._until_answered and flow.response) or (message and message.dropped):
                 break
-            result = each.start((flow,) if message is None else (flow, message))
+            if flow.timing:
+                result = each.start((flow,) if message is None else (flow, message))
+            else:
+                # `start`, spelled out: nearly every request and event comes this way.
+                each.calls.value += 1
+                try:
+                    result = (
+                        each.function(flow) if message is None else each.function(flow, message)
+                    )
+                except (Refusal, ConfigError):
+                    raise
+                except (Exception, SystemExit) as error:
+                    raise each.failure(error) from error
             if result is not None and hasattr(result, "__await__"):
                 return self._edit_later(each, result, flow, message)
         return None

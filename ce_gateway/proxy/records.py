@@ -11,7 +11,7 @@ from ce_gateway.metrics import Buckets, Metrics, Series
 from ce_gateway.proxy.exchange import Exchange
 from ce_gateway.routing.recent import MAX_TEXT, FlowRecord, Recent, masked_headers
 
-#: Records wait to be counted until there are this many, or for a second, or for a scrape.
+#: Records wait to be counted until this many are alike, or for a second, or for a scrape.
 FOLD_AT = 1024
 _began, _ended = attrgetter("began"), attrgetter("ended")
 
@@ -48,9 +48,9 @@ class Recorder:
             add_headers(record, flow)
         if operation.is_logged:
             operation.log(record)
-        like = operation, method, status, flow.tally, flow.protocol, flow.result
-        self._waiting[like].append(record)
-        if not record.number % FOLD_AT:
+        alike = self._waiting[operation, method, status, flow.tally, flow.protocol, flow.result]
+        alike.append(record)
+        if len(alike) >= FOLD_AT:
             self.fold()
 
     def fold(self) -> None:

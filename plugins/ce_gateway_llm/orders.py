@@ -87,7 +87,9 @@ def read_order(body: bytes, route: Route, catalog: Catalog, app: str) -> tuple[O
     else:
         raise fields.bad("input", f"a batch may have {model.max_batch} bytes at most; split it")
     body = fields.encoded()
-    estimate = _estimated_input(body, max_input)
+    # A request that may have attachments holds all of the model's input.
+    is_text = max_input < model.max_input
+    estimate = -(-len(body) // BYTES_PER_TOKEN) if is_text else _estimated_input(body, max_input)
     return Order(route, model, max_input, max_output, estimate, hides_usage), body
 
 
@@ -177,7 +179,9 @@ def _input_bound(fields: Fields, body: bytes, model: Model) -> int:
 
 
 def _has_unbounded(body: bytes, within: int) -> bool:
-    return bool(_UNBOUNDED.search(body, 0, within) or _ESCAPED_LETTER.search(body, 0, within))
+    escape = body.find(b"\\u00", 0, within)
+    has_escaped_letter = escape >= 0 and _ESCAPED_LETTER.search(body, escape, within)
+    return bool(has_escaped_letter or _UNBOUNDED.search(body, 0, within))
 
 
 def _ask_for_usage(fields: Fields) -> bool:

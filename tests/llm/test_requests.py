@@ -98,6 +98,7 @@ async def test_the_hold_is_the_worst_case(selling):
 async def test_an_image_of_20_mb_arrives_whole(selling, script):
     seller, image = await selling(), "data:image/png;base64," + "A" * (20 * 2**20 * 4 // 3)
     ask = {"model": "m", "messages": [{"content": [{"image_url": {"url": image}}]}]}
+    script.answers("application/json", b'{"choices": [{"message": {"content": "A cat"}}]}')
     assert (await seller.post(CHAT, io.BytesIO(json.dumps(ask).encode()))).status == 200
     assert json.loads(script.requests[0][1])["messages"] == ask["messages"]
     assert (await seller.charges())[0]["usage"]["input_tokens"] == pytest.approx(1020, abs=20)

@@ -233,7 +233,7 @@ async def test_leaving_before_the_answer_is_free_unless_the_seller_says_otherwis
     [(JSON, b""), (JSON, b'{"choices": []}'), (SSE, b"data: [DONE]\n\n"), ("text/html", b"<p>")],
 )
 async def test_a_200_with_no_output_costs_nothing(selling, script, kind, body):
-    script.answers(kind, [body])
+    script.answers(kind, body)
     seller = await selling()
     assert await (await seller.post(CHAT, {"messages": [{"content": "a" * 400}]})).read() == body
     (entry,) = await seller.charges()

@@ -179,6 +179,9 @@ async def test_a_short_call_by_the_second_costs_one_and_the_rest_serves_the_next
     for _ in range(9):
         assert (await orch.call(headers=token)).status == 200
         await settled_books(orch)
+    assert [(each["outcome"], each["amount"]) for each in await charges(orch.gateway.store)] == [
+        ("served", "100")
+    ] * 10
     assert (await orch.call(headers=token)).status == 402
 
 

@@ -87,7 +87,7 @@ class Upstream(Outlet, asyncio.Protocol):
         super().__init__()
         self._pool = pool
         self.key = key
-        self.status = self._buffered = 0
+        self.status = self.remaining = self._buffered = 0
         self.heard_at = 0.0
         self.timeout, self.keep_for = math.inf, MAX_IDLE_SECONDS
         self._new_future = asyncio.get_running_loop().create_future
@@ -118,15 +118,15 @@ class Upstream(Outlet, asyncio.Protocol):
         body: bytes | None,
     ) -> None:
         if length is None:
-            framing = "Transfer-Encoding: chunked\r\n"
-        else:
-            framing = "" if length == NO_BODY else f"Content-Length: {length}\r\n"
+            fields += "Transfer-Encoding: chunked\r\n"
+        elif length != NO_BODY:
+            fields += f"Content-Length: {length}\r\n"
         if upgrade:
-            framing += _UPGRADES[upgrade]
-        head = f"{method} {path} HTTP/1.1\r\nHost: {host}\r\n{fields}{framing}\r\n"
+            fields += _UPGRADES[upgrade]
+        head = f"{method} {path} HTTP/1.1\r\nHost: {host}\r\n{fields}\r\n"
         self.unsent = head.encode("utf-8", "surrogateescape")
         self._bodiless = method == "HEAD"
-        self.remaining = self._buffered = self.head_bytes = self.status = self._hinted = 0
+        self._buffered = self.head_bytes = self.status = self._hinted = 0
         self.complete = self.reusable = self.chunked = False
         self.length: int | None = None
         self.headers: CIMultiDict[str] = CIMultiDict()
