@@ -17,8 +17,10 @@ _BODIES = {
 
 async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     try:
-        while length := _LENGTH.search(head := await reader.readuntil(b"\r\n\r\n")):
-            await reader.readexactly(int(length[1]))
+        while True:
+            head = await reader.readuntil(b"\r\n\r\n")
+            if length := _LENGTH.search(head):
+                await reader.readexactly(int(length[1]))
             body = _BODIES[head.split(b" ", 2)[1]]
             writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
     except (asyncio.IncompleteReadError, ConnectionError):

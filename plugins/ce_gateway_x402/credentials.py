@@ -7,22 +7,24 @@ import secrets
 import time
 from collections.abc import Callable
 
+from multidict import CIMultiDict
+
 JWT_SECONDS = 120
 _LINE = re.compile(r"([!#$%&'*+.^_`|~0-9A-Za-z-]+):[ \t]*([!-~][ -~]*)")
 _OURS = ("host", "content-length", "content-type", "transfer-encoding", "connection")
 
 
-def header_lines(text: str) -> str:
-    """A file of `Name: value` lines, as they go on the wire. Raises ValueError."""
-    lines = ""
+def parse_headers(text: str) -> CIMultiDict[str]:
+    """A file of `Name: value` lines. Raises ValueError."""
+    headers = CIMultiDict[str]()
     for number, line in enumerate(map(str.strip, text.splitlines()), 1):
         if line and not line.startswith("#"):
             if not (found := _LINE.fullmatch(line)):
                 raise ValueError(f'facilitator_headers: line {number} must be "Name: value"')
             if found[1].lower() in _OURS:
                 raise ValueError(f"facilitator_headers: the gateway sets {found[1]} itself")
-            lines += f"{found[1]}: {found[2]}\r\n"
-    return lines
+            headers.add(found[1], found[2])
+    return headers
 
 
 class CoinbaseKey:

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field, SecretStr, model_validator
 
 from ce_gateway.settings import Amount, AnyCase, BaseUrl, Interval, Section, http_url, written
 from ce_gateway_tickets.settings import Account
-from ce_gateway_x402.credentials import CoinbaseKey, header_lines
+from ce_gateway_x402.credentials import CoinbaseKey, parse_headers
 from ce_gateway_x402.networks import DEV, Token, chain_id, usdc
 
 RAIL = "x402"
@@ -84,12 +84,12 @@ class X402Settings(Section):
     @model_validator(mode="after")
     def _secrets_can_be_used(self) -> Self:
         lines = self.facilitator_headers and self.facilitator_headers.get_secret_value()
-        headers = header_lines(lines or "")
+        headers = parse_headers(lines or "")
         if bool(self.cdp_key_id) != bool(self.cdp_key_secret):
             raise ValueError("cdp_key_id and cdp_key_secret_file need each other")
         if self.cdp_key_id and self.cdp_key_secret:
             CoinbaseKey(self.cdp_key_id, self.cdp_key_secret.get_secret_value())
-            if "\r\nauthorization:" in f"\r\n{headers.lower()}":
+            if "Authorization" in headers:
                 raise ValueError("cdp_key_id sets Authorization; take it from facilitator_headers")
         if self.rpc_url is not None:
             try:

@@ -58,11 +58,18 @@ def paying_v1(proof):
     return {"X-PAYMENT": encoded(envelope | {"payload": proof["payload"]})}
 
 
+def refusal(response):
+    return response.status, response.headers.get("Gateway-Refusal")
+
+
 def answering(status=200, **fields):
     async def answer(request):
         return web.json_response(fields, status=status)
 
     return answer
+
+
+REFUSED = answering(success=False, errorReason="invalid_exact_evm_insufficient_balance")
 
 
 async def hanging_up(request):
@@ -74,6 +81,7 @@ class Facilitator:
     """Approves everything, until a test replaces `verify` or `settle`."""
 
     url = ""
+    has_listed = False
 
     def __init__(self):
         self.asked = {"verify": [], "settle": []}
@@ -82,12 +90,16 @@ class Facilitator:
         self.settle = self.settled
         self.application = web.Application()
         self.application.router.add_post("/x402/{route}", self._handle)
-        kinds = [{"x402Version": 2, "scheme": "exact", "network": "eip155:84532"}]
-        self.application.router.add_get("/x402/supported", answering(kinds=kinds))
+        self.application.router.add_get("/x402/supported", self._supported)
 
     async def settled(self, request):
         self.transactions.append(f"0x{secrets.token_hex(32)}")
         return web.json_response({"success": True, "transaction": self.transactions[-1]})
+
+    async def _supported(self, request):
+        self.has_listed = True
+        kinds = [{"x402Version": 2, "scheme": "exact", "network": "eip155:84532"}]
+        return web.json_response({"kinds": kinds})
 
     async def _handle(self, request):
         self.asked[route := request.match_info["route"]].append(await request.json())

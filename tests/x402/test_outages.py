@@ -129,7 +129,8 @@ async def test_a_facilitator_behind_tls_is_believed_only_with_a_good_certificate
         body = json.dumps({"isValid": True, "success": True, "transaction": HASH}).encode()
         while True:
             head = await reader.readuntil(b"\r\n\r\n")
-            await reader.readexactly(int(re.search(rb"Content-Length: (\d+)", head)[1]))
+            if length := re.search(rb"Content-Length: (\d+)", head):
+                await reader.readexactly(int(length[1]))
             writer.write(b"HTTP/1.1 103 Early Hints\r\n\r\nHTTP/1.1 200 OK\r\n")
             if framing == "until_close":
                 return writer.write(b"\r\n" + body)

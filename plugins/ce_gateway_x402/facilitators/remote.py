@@ -6,14 +6,15 @@ import re
 from time import monotonic
 from typing import TypeVar
 
+import aiohttp
 import msgspec
+from aiohttp.http import HttpProcessingError
 from yarl import URL
 
 from ce_gateway import Refusal
 from ce_gateway.gateway import Gateway
-from ce_gateway.routing import parse_json
-from ce_gateway_x402.credentials import CoinbaseKey, header_lines
-from ce_gateway_x402.facilitators.connections import Connections
+from ce_gateway.routing import parse_json, read_answer
+from ce_gateway_x402.credentials import CoinbaseKey, parse_headers
 from ce_gateway_x402.facilitators.interface import OTHER_CAUSE, Declined, NoVerdict, Request
 from ce_gateway_x402.protocol.wire import SCHEME
 from ce_gateway_x402.settings import X402Settings
@@ -23,6 +24,10 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 VERIFY_SECONDS, SETTLE_SECONDS = 10, 90
+CONNECT_SECONDS = 5
+#: Under the shortest common keep-alive, since a settlement that meets a close has no known outcome.
+IDLE_SECONDS = 1.5
+MAX_ANSWER = 256 << 10
 MAX_SETTLEMENTS = 256
 PENDING_PAUSE = 1.0
 TRANSACTION = re.compile(r"0x[0-9a-fA-F]{64}")
@@ -52,16 +57,12 @@ class _Supported(msgspec.Struct):
 
 class RemoteFacilitator:
     def __init__(self, gateway: Gateway, settings: X402Settings) -> None:
-        url = URL(settings.facilitator_url or "", encoded=True)
-        tls = gateway.config.core.proxy.client_tls() if url.scheme == "https" else None
-        self._connections = Connections(url, tls)
-        gateway.on_close(self._connections.close)
-        self._host, self._path = url.host_port_subcomponent or "", url.raw_path.rstrip("/")
-        headers, secret = settings.facilitator_headers, settings.cdp_key_secret
-        self._lines = (
-            f"Host: {self._host}\r\nUser-Agent: ce-gateway\r\nContent-Type: application/json\r\n"
-            + header_lines(headers.get_secret_value() if headers else "")
-        )
+        self._http = _client(gateway, settings)
+        self._urls = {
+            route: URL(f"{settings.facilitator_url}/{route}", encoded=True)
+            for route in ("verify", "settle", "supported")
+        }
+        secret = settings.cdp_key_secret
         self._key = secret and CoinbaseKey(settings.cdp_key_id or "", secret.get_secret_value())
         self._network = settings.token.network
         self._settling = asyncio.Semaphore(MAX_SETTLEMENTS)
@@ -96,7 +97,7 @@ class RemoteFacilitator:
     async def check_support(self) -> None:
         """Only warns: a facilitator that is down now must not keep other rails from starting."""
         try:
-            _, supported = await self._ask("GET", "supported", b"", _Supported, VERIFY_SECONDS)
+            _, supported = await self._ask("GET", "supported", None, _Supported, VERIFY_SECONDS)
         except NoVerdict as error:
             log.warning("x402.facilitator_url: cannot read /supported: %s", error)
             return
@@ -107,19 +108,56 @@ class RemoteFacilitator:
         return await self._ask("POST", "settle", request.body, _Receipt, deadline - monotonic())
 
     async def _ask(
-        self, method: str, route: str, body: bytes, shape: type[T], seconds: float
+        self, method: str, route: str, body: bytes | None, shape: type[T], seconds: float
     ) -> tuple[int, T]:
-        path, lines = f"{self._path}/{route}", self._lines
-        if self._key:
-            lines += f"Authorization: Bearer {self._key.token(method, self._host, path)}\r\n"
-        head = f"{method} {path} HTTP/1.1\r\n{lines}Content-Length: {len(body)}\r\n\r\n"
-        status, answer = await self._connections.ask(head.encode() + body, seconds)
+        status, answer = await self._send(method, self._urls[route], body, seconds)
         try:
             return status, parse_json(answer, shape)
         except Refusal:
             # With these it has turned the gateway away, and not looked at the proof.
             sent = status not in (401, 403, 404, 429)
             raise NoVerdict(f"it answered {status}, with no verdict", sent) from None
+
+    async def _send(
+        self, method: str, url: URL, body: bytes | None, seconds: float
+    ) -> tuple[int, bytes]:
+        """Raises `NoVerdict`. aiohttp never repeats a POST, so a settlement is sent only once."""
+        headers = None
+        if self._key:
+            token = self._key.token(method, url.host_port_subcomponent or "", url.raw_path)
+            headers = {"Authorization": f"Bearer {token}"}
+        try:
+            async with (
+                asyncio.timeout(seconds),
+                self._http.request(
+                    method, url, data=body, headers=headers, allow_redirects=False
+                ) as response,
+            ):
+                return response.status, await read_answer(response, MAX_ANSWER)
+        except aiohttp.ClientConnectorError as error:
+            raise NoVerdict(f"cannot connect: {error.os_error}", sent=False) from None
+        except aiohttp.ConnectionTimeoutError:
+            raise NoVerdict("cannot connect: timed out", sent=False) from None
+        except TimeoutError:
+            raise NoVerdict("it did not answer in time") from None
+        except (aiohttp.ClientError, HttpProcessingError) as error:
+            # aiohttp's own text quotes the URL and the answer, and either may hold a credential.
+            raise NoVerdict(f"it gave no whole HTTP answer: {type(error).__name__}") from None
+        except ValueError as error:
+            raise NoVerdict(str(error)) from None
+
+
+def _client(gateway: Gateway, settings: X402Settings) -> aiohttp.ClientSession:
+    lines = settings.facilitator_headers
+    headers = parse_headers(lines.get_secret_value() if lines else "")
+    headers.setdefault("User-Agent", "ce-gateway")
+    headers.update({"Content-Type": "application/json", "Accept-Encoding": "identity"})
+    timeout = aiohttp.ClientTimeout(connect=CONNECT_SECONDS)
+    client = gateway.client(headers=headers, timeout=timeout, auto_decompress=False)
+    # `gateway.client` makes the connector, and aiohttp has no public way to change this later.
+    assert client.connector is not None
+    client.connector._keepalive_timeout = IDLE_SECONDS
+    return client
 
 
 def _refusal(status: int, reason: str | None) -> Declined | NoVerdict:
