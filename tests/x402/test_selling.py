@@ -15,13 +15,18 @@ from tests.support.orchestrator import metric
 from tests.support.programs import free_port
 from tests.support.valkey import ValkeyServer
 from tests.support.waiting import eventually
-from tests.x402.parties import PAY_TO, PRICE, USDC, Payer, answering, decoded, paying, paying_v1
-
-REFUSED = answering(success=False, errorReason="invalid_exact_evm_insufficient_balance")
-
-
-def refusal(response):
-    return response.status, response.headers.get("Gateway-Refusal")
+from tests.x402.parties import (
+    PAY_TO,
+    PRICE,
+    REFUSED,
+    USDC,
+    Payer,
+    answering,
+    decoded,
+    paying,
+    paying_v1,
+    refusal,
+)
 
 
 async def test_one_402_has_both_versions_and_the_other_rails(seller, http):
@@ -258,33 +263,6 @@ async def test_an_apps_error_lets_in_no_earlier_signing_of_the_same_nonce(
     for headers, path, status in calls:
         assert (await http.get(gateway.url + path, headers=headers)).status == status
         await settled_books(gateway)
-
-
-async def leave_before_the_headers(gateway, app, payer, http):
-    async def answers_late(request):
-        await asyncio.sleep(0.5)
-        return web.Response(text="started")
-
-    app.handlers["/late"] = answers_late
-    asking = asyncio.ensure_future(http.get(f"{gateway.url}/late", headers=payer.headers()))
-    await eventually(lambda: app.open_requests)
-    asking.cancel()
-    (entry,) = await eventually(lambda: charges(gateway.store))
-    return entry
-
-
-async def test_a_client_that_leaves_just_before_a_good_answer_pays(
-    seller, facilitator, app, payer, http
-):
-    entry = await leave_before_the_headers(await seller(), app, payer, http)
-    assert (entry["outcome"], entry["usd"]) == ("client_left", "0.01")
-    assert [entry["reference"]] == facilitator.transactions
-
-
-async def test_a_client_that_leaves_and_cannot_pay_is_barred(seller, facilitator, app, payer, http):
-    facilitator.settle, gateway = REFUSED, await seller(failures_to_bar=1)
-    assert (await leave_before_the_headers(gateway, app, payer, http))["usd"] == "0"
-    assert refusal(await http.get(gateway.url, headers=payer.headers())) == (403, "payer_barred")
 
 
 async def test_a_reservation_is_settled_before_it_is_given(orchestrator, facilitator, payer):
