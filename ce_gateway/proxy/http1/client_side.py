@@ -125,7 +125,7 @@ class Incoming(Receiver):
         expects = message.headers.get("Expect", "").lower() == "100-continue"
         if expects and message.version >= HttpVersion11 and not self.status:
             self._send([b"HTTP/1.1 100 Continue\r\n\r\n"])
-            self.reusable = not message.should_close and self._upgrade_tail is None
+            self.reusable = not message.should_close and not message.upgrade
 
     def stalled(self) -> Stall:
         return Stall(self)
@@ -183,8 +183,11 @@ class Incoming(Receiver):
 
     def switch(self, response: Response) -> None:
         self.reusable = True  # So that the head has no other word on the connection.
-        self._send([self._head(response, None, "Connection: Upgrade\r\nUpgrade: websocket\r\n")])
-        self.reusable = False
+        try:
+            head = self._head(response, None, "Connection: Upgrade\r\nUpgrade: websocket\r\n")
+        finally:
+            self.reusable = False
+        self._send([head])
 
     def write(self, parts: list[bytes]) -> None:
         if not (size := len(parts[0]) if len(parts) == 1 else sum(map(len, parts))):

@@ -1,6 +1,7 @@
 """A client's HTTP/1.1 connection: one task serves its requests in turn."""
 
 import asyncio
+import logging
 import re
 from collections.abc import Callable
 from time import monotonic
@@ -22,6 +23,8 @@ from ce_gateway.runtime.buffers import Buffers
 from ce_gateway.runtime.ids import next_serial, request_id
 from ce_gateway.runtime.logs import current_request
 from ce_gateway.runtime.writes import Writes
+
+log = logging.getLogger(__name__)
 
 IDLE_TIMEOUT = 90
 LINGER_SECONDS = 10
@@ -129,6 +132,9 @@ class Connection(Incoming):
                     await self.drain()
         except ConnectionError:
             pass
+        except Exception:
+            log.exception("an answer could not be sent")
+            self.break_off()
         finally:
             self._request, self.body = None, EMPTY_PAYLOAD
             if self.connected:
@@ -153,7 +159,7 @@ class Connection(Incoming):
         self.serial = serial = next_serial()
         current_request.set(serial)
         # What follows a refused upgrade is not a request.
-        if message.should_close or (self._upgrade_tail is not None and not self._queue):
+        if message.should_close or message.upgrade:
             self.reusable = False
         elif has_body and "Expect" in message.headers and not self.body.is_eof():
             # Unless it is invited, nobody knows whether the body will come.

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from aiohttp import EMPTY_PAYLOAD, StreamReader, web
 from aiohttp.http import HttpProcessingError, HttpRequestParser, RawRequestMessage
-from aiohttp.http_exceptions import LineTooLong
+from aiohttp.http_exceptions import BadHttpMessage, LineTooLong
 from aiohttp.http_parser import HttpRequestParserPy
 from multidict import CIMultiDict
 
@@ -32,9 +32,23 @@ _OPTIONS: dict[str, Any] = {
 }
 _USUAL_STARTS = frozenset({b"GET ", b"POST", b"PUT ", b"HEAD"})
 _HTTP2_START = b"PRI "
-_OTHER_METHOD = re.compile(rb"(?!(?:GET|POST|PUT|HEAD|DELETE|PATCH|OPTIONS|PRI) )[A-Z_-]{1,32} /")
+_USUAL_METHODS = b"GET", b"POST", b"PUT", b"HEAD", b"DELETE", b"PATCH", b"OPTIONS", b"PRI"
+_METHOD = re.compile(rb"([A-Z_-]{1,32}) /")
+#: The last two come from yarl, for a target such as "http://[]@/".
+_PARSER_ERRORS = HttpProcessingError, IndexError, ValueError
+_NO_CONNECT = "CONNECT is not served; ask for a path with another method"
 #: Reasons not to read, as bits: a body is unread, requests wait, or the app takes no more.
 UNREAD_BODY, QUEUED_REQUESTS, THROTTLED = 1, 2, 4
+
+
+class _AnyMethodParser(HttpRequestParserPy):
+    """aiohttp's Python parser, which would take a CONNECT with a body for an ordinary request."""
+
+    def parse_message(self, lines: list[bytes]) -> RawRequestMessage:
+        message = super().parse_message(lines)
+        if message.method == "CONNECT":
+            raise BadHttpMessage(_NO_CONNECT)
+        return message
 
 
 class Receiver(Outlet, asyncio.Protocol):
@@ -82,7 +96,7 @@ class Receiver(Outlet, asyncio.Protocol):
         #: The last body that announced trailers, and those.
         self._trailers: tuple[StreamReader, CIMultiDict[str]] | None = None
         self.body: StreamReader = EMPTY_PAYLOAD
-        self.body_sink: Callable[[bytes], None] | None = None
+        self.body_sink: Callable[[bytes], object] | None = None
         #: Takes every byte from the client once a WebSocket is open.
         self.tunnel: Callable[[bytes], None] | None = None
         self.connected = False
@@ -163,18 +177,36 @@ class Receiver(Outlet, asyncio.Protocol):
         message, body = self._queue[0]
         if len(self._queue) > 1:
             self._count_ahead(len(data))
+        elif message.upgrade and message.headers.get("Upgrade") == "h2c":
+            self._ignore_upgrade(data)
         if message.chunked and "Trailer" in message.headers:
             reader = TrailerReader()
             self._trailers = body, reader.fields
             self._trailer_reader = reader if reader.feed(data.partition(b"\r\n\r\n")[2]) else None
 
+    def _ignore_upgrade(self, data: bytes) -> None:
+        """Keep the connection of a client that offers h2c with every request, as Java's does.
+
+        The parser drops whatever follows such a request in the same read, so a request that is
+        still marked as an upgrade is its connection's last. Here the parser has dropped nothing,
+        and the rest of the body goes past it.
+        """
+        message, body = self._queue[0]
+        is_alone = data[:1].isalpha() and len(data.partition(b"\r\n\r\n")[2]) == body.total_bytes
+        if is_alone and not message.chunked and self._upgrade_tail is None:
+            self._queue[0] = message._replace(upgrade=False), body
+            self._parser = self._new_parser(HttpRequestParser)
+            if not body.is_eof():
+                self.body_left = int(message.headers["Content-Length"]) - body.total_bytes
+                self.body_sink = body.feed_data
+
     def _take_more(self, data: bytes) -> None:
         """The rest of a body, or requests that are sent ahead of their turn."""
         newest = self._newest_body
-        received = newest.total_bytes
+        before = newest.total_bytes, newest.is_eof()
         if self._trailer_reader is not None and not self._trailer_reader.feed(data):
             self._trailer_reader = None
-        if self._parse(data) or newest.total_bytes != received:
+        if self._parse(data) or (newest.total_bytes, newest.is_eof()) != before:
             self._head_bytes = 0
         else:
             self._count_overhead(len(data))
@@ -187,13 +219,14 @@ class Receiver(Outlet, asyncio.Protocol):
             return False
         try:
             requests, is_upgrade, tail = self._parser.feed_data(data)
-        except HttpProcessingError as error:
+        except _PARSER_ERRORS as error:
             self._refuse(_malformed(error))
             return False
-        except (IndexError, ValueError):  # From yarl, for a target such as "http://[]@/".
-            self._refuse(Refusal(400, "malformed request target", reason="bad_framing"))
-            return False
         if is_upgrade:
+            if requests and requests[-1][0].method == "CONNECT":
+                self._queue += requests[:-1]
+                self._refuse(_malformed(BadHttpMessage(_NO_CONNECT)))
+                return False
             self._upgrade_tail = tail
         if not requests:
             return False
@@ -203,11 +236,12 @@ class Receiver(Outlet, asyncio.Protocol):
         return True
 
     def _queue_emptied(self) -> None:
-        """The parser may have stopped with more requests in hand."""
-        self._ahead = 0
-        self._read_on(QUEUED_REQUESTS)
+        """The parser may have stopped with more requests in hand. Read no more until it has not."""
         if self._upgrade_tail is None and self._parse(b""):
-            self._count_ahead(1)
+            self._stop_reading(QUEUED_REQUESTS)
+        else:
+            self._ahead = 0
+            self._read_on(QUEUED_REQUESTS)
 
     def _pass_body(self, data: bytes) -> None:
         ours, next_request = data[: self.body_left], data[self.body_left :]
@@ -216,24 +250,38 @@ class Receiver(Outlet, asyncio.Protocol):
             self.body_sink(ours)
         if not self.body_left:
             self.body_sink = None
-            self.body.feed_eof()
+            self._newest_body.feed_eof()
             if next_request:
                 self._take_more(next_request)
 
     def _begins_http2(self, data: bytes) -> bool:
-        """HTTP/2 begins with the same bytes whether ALPN chose it or the client just knows."""
+        """ALPN has chosen it, or the client just knows. Either way it begins with PRI."""
         opening = (self._opening or b"") + data
         self._opening = opening if len(opening) < len(_HTTP2_START) else None
-        if not opening.startswith(_HTTP2_START):
+        tls = self.transport.get_extra_info("ssl_object")
+        is_agreed = tls is not None and tls.selected_alpn_protocol() == "h2"
+        if not is_agreed and not opening.startswith(_HTTP2_START):
             return False
         self.become_http2(opening)
         return True
 
     def _admit_any_method(self, data: bytes) -> None:
-        # The C parser knows a fixed list of methods; the Python one takes any.
-        is_fresh = not self._head_bytes and type(self._parser) is HttpRequestParser
-        if is_fresh and _OTHER_METHOD.match(data):
-            self._parser = self._new_parser(HttpRequestParserPy)
+        """The C parser knows a fixed list of methods, and the Python one takes any.
+
+        What looks like a method may go on with a head that began behind the last request. A new
+        parser would take the rest of that head for a request.
+        """
+        parser = self._parser
+        if self._head_bytes or type(parser) is not HttpRequestParser:
+            return
+        found = _METHOD.match(data)
+        if found is None or any(usual.endswith(found[1]) for usual in _USUAL_METHODS):
+            return
+        if _is_between_requests(parser):
+            self._parser = self._new_parser(_AnyMethodParser)
+        else:
+            text = "malformed request: an unusual method cannot be pipelined"
+            self._refuse(Refusal(400, text, reason="bad_framing"))
 
     def _new_parser(self, kind: type[HttpRequestParser]) -> HttpRequestParser:
         return kind(cast(Any, self), self._loop, READ_BUFFER, **_OPTIONS)
@@ -256,7 +304,8 @@ class Receiver(Outlet, asyncio.Protocol):
 
     def _refuse(self, refusal: Refusal) -> None:
         """Parse no more. A request whose body is unfinished must not wait for the rest."""
-        self._parser, self._fault = None, self._fault or refusal
+        self._parser = self._trailer_reader = None
+        self._fault = self._fault or refusal
         if not self._newest_body.is_eof():
             self._newest_body.set_exception(web.RequestPayloadError(refusal.message))
         self._wake()
@@ -277,12 +326,22 @@ class Receiver(Outlet, asyncio.Protocol):
         self._paused_for &= ~reason
 
 
+def _is_between_requests(parser: HttpRequestParser) -> bool:
+    """Asking spoils a parser that is not."""
+    try:
+        return parser.feed_eof() is None
+    except _PARSER_ERRORS:
+        return False
+
+
 def _too_large() -> Refusal:
     text = f"a request has at most {MAX_HEADERS} headers, 64 KiB in a line and 256 KiB in all"
     return Refusal(431, text, reason="headers_too_large")
 
 
-def _malformed(error: HttpProcessingError) -> Refusal:
+def _malformed(error: Exception) -> Refusal:
+    if not isinstance(error, HttpProcessingError):
+        return Refusal(400, "malformed request target", reason="bad_framing")
     if isinstance(error, LineTooLong) or "Too many headers" in error.message:
         return _too_large()
     return Refusal(400, f"malformed request: {parser_cause(error.message)}", reason="bad_framing")

@@ -3,9 +3,11 @@
 import asyncio
 import json
 import random
+import ssl
 from pathlib import Path
 
 from aiohttp import web
+from yarl import URL
 
 from tests.proxy.test_hooks import plugin
 from tests.proxy.test_messages import scripted
@@ -99,3 +101,14 @@ async def test_chromium_holds_fifty_event_streams_and_can_still_ask(start, app, 
     gateway = await start(sections, [plugin(sse_event=shout)])
     seen = await in_browser(Path(__file__).with_name("page.py"), gateway.urls["orchestrator"])
     assert seen == ["h2", [f"EVENT {n}" for n in range(50)], "50"]
+
+
+async def test_a_client_that_chose_http2_and_sends_something_else_gets_no_http1(start, app, tls):
+    gateway = await start({"sidecar": {"app": app.url}, "orchestrator": tls.listener})
+    context = ssl.create_default_context(cafile=tls.ca)
+    context.set_alpn_protocols(["h2"])
+    port = URL(gateway.urls["orchestrator"]).port
+    reader, writer = await asyncio.open_connection("127.0.0.1", port, ssl=context)
+    writer.write(b"INVALID CONNECTION PREFACE\r\n\r\n")
+    assert b"HTTP/1.1" not in await reader.read()
+    writer.close()
