@@ -26,10 +26,14 @@ def request_of(
 
 async def send(side: ClientSide, response: web.StreamResponse) -> None:
     """Send what a handler has returned, or the end of it."""
-    if type(response) is web.Response and type(response.body) is bytes and _is_plain(response):
+    if side.status and not response.prepared:
+        # The handler has begun another answer, whose body this one must not pass for.
+        if not side.ended:
+            side.break_off()
+    elif type(response) is web.Response and type(response.body) is bytes and _is_plain(response):
         response.headers["Date"] = _date(int(time.time()))
         side.whole(Response(response.status, response.headers), response.body, len(response.body))
-    elif response.prepared or not side.status:
+    else:
         await response.prepare(side.request())
         await response.write_eof()
 
@@ -121,7 +125,8 @@ class _Writer(AbstractStreamWriter):
         if self._packer is not None:
             chunk = self._packer.compress(chunk) + self._packer.flush(zlib.Z_SYNC_FLUSH)
         self._put(side, bytes(chunk))
-        await side.drain()
+        # The body of an answer to HEAD is dropped, so no full socket makes its writer wait.
+        await (asyncio.sleep(0) if side.ended else side.drain())
 
     async def write_eof(self, chunk: bytes = b"") -> None:
         side = self._open_side()
