@@ -8,6 +8,7 @@ callback, or a request that outlives its connection is a finding.
 
 import asyncio
 import logging
+import socket
 import sys
 import tempfile
 
@@ -16,6 +17,7 @@ import atheris
 with atheris.instrument_imports(include=["ce_gateway.proxy"]):
     from ce_gateway.gateway import Gateway, load_config
     from ce_gateway.proxy.destinations import Dialer
+    from ce_gateway.proxy.headers import Peer
     from ce_gateway.proxy.http2.connection import Connection
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
@@ -107,9 +109,9 @@ def next_frame(take, from_app):
 
 
 async def connect(dialer, target, new, tls):
-    apps.append(socket := Socket(new()))
-    socket.feed(frame(SETTINGS, 0, 0))
-    return socket.protocol
+    apps.append(app := Socket(new()))
+    app.feed(frame(SETTINGS, 0, 0))
+    return app.protocol
 
 
 async def turns(count):
@@ -118,7 +120,7 @@ async def turns(count):
 
 
 async def play(take):
-    client = Socket(Connection(server, "127.0.0.1", "http"))
+    client = Socket(Connection(server, Peer("127.0.0.1", "http")))
     client.feed(PREFACE + frame(SETTINGS, 0, 0))
     for _ in range(40):
         if not take.remaining_bytes():
@@ -146,10 +148,11 @@ if __name__ == "__main__":
     apps, findings, loop = [], [], asyncio.new_event_loop()
     logging.getLogger().addHandler(Findings(logging.ERROR))
     Dialer.connect = connect
-    with tempfile.TemporaryDirectory() as folder:
+    # The app's port is ours, in case anything but `connect` should dial it.
+    with tempfile.TemporaryDirectory() as folder, socket.create_server(("127.0.0.1", 0)) as port:
         settings = {
             "data_dir": folder,
-            "sidecar": {"app": "h2c://127.0.0.1:9"},
+            "sidecar": {"app": f"h2c://127.0.0.1:{port.getsockname()[1]}"},
             "orchestrator": {"listen": "127.0.0.1:0"},
             "admin": {"listen": "127.0.0.1:0"},
         }
