@@ -41,13 +41,14 @@ class Seller(NamedTuple):
 
 
 @contextmanager
-def seller(folder: Path, app: str) -> Iterator[Seller]:
-    settings = {
+def seller(folder: Path, app: str, **sections: object) -> Iterator[Seller]:
+    settings: dict[str, object] = {
         "sidecar": {"app": app},
         "orchestrator": {"listen": "127.0.0.1:0"},
         "customers": {},
         "llm": {"models": {"bench": PRICES | {"max_input_tokens": 128_000}}},
     }
+    settings |= sections
     with gateway(folder := folder / f"seller{free_port()}", settings) as paid:
         token = (folder / "data" / "admin.token").read_text().strip()
         admin, operator = f"{paid.urls['admin']}/api", {"Authorization": f"Bearer {token}"}

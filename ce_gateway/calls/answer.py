@@ -117,6 +117,7 @@ class Answer:
     def note_progress(self) -> None:
         """Time counts up to the last bytes of an answer that breaks, not through the silence."""
         client = self._flow.client
+        self._count_bytes()
         if self.ending is None and (client.carried != self._carried or client.status == 101):
             self._carried, self._until = client.carried, self._clock.now()
 
@@ -169,6 +170,7 @@ class Answer:
         sale = self._sale
         if self.ending is None or CHARGED_FOR[self.ending] is Served.NOTHING:
             return
+        self._count_bytes()
         with suppress(Exception):
             await sale.collect(self._backlog)
             if (lacking := sale.shortfall(self._until)) > 0:
@@ -234,13 +236,18 @@ class Answer:
         flow = self._flow
         if served is Served.PART and not (self._carried or flow.client.status == 101):
             return NO_CHARGE
+        self._count_bytes()
+        if self.outcome == "meter_failed":
+            return NO_CHARGE
         try:
-            if (count_bytes := getattr(self._meter, "count_bytes", None)) is not None:
-                count_bytes(flow.uploaded, flow.client.carried)
             return self._sale.charge(served, self._until)
         except Exception:
             self._meter_failed()
             return NO_CHARGE
+
+    def _count_bytes(self) -> None:
+        if hasattr(self._meter, "count_bytes"):
+            self._tell_meter("count_bytes", self._flow.uploaded, self._flow.client.carried)
 
     def _tell_meter(self, member: str, *arguments: object) -> None:
         if (function := getattr(self._meter, member, None)) is not None:

@@ -20,6 +20,7 @@ from ce_gateway.flow import Flow
 from ce_gateway.money import Terms
 from ce_gateway.payments import challenges
 from ce_gateway.payments.journal import Entry
+from ce_gateway.payments.ledger import balance_key
 from ce_gateway.payments.sale import Opening, Sale, State
 from ce_gateway.payments.sales import Sales, label
 from ce_gateway.payments.types import Quote
@@ -189,9 +190,9 @@ class Call(msgspec.Struct, eq=False):
     def _open_at_once(self) -> bool:
         """A crash would only release a hold on a balance, so that need not wait for the disk."""
         sale, local = self.sale, self.calls.backlog.local
-        if sale is None or local is None or not (sale.is_from_balance and local.keeps_up):
+        if sale is None or local is None or sale.tariff.is_timed or not sale.is_from_balance:
             return False
-        if sale.tariff.is_timed:
+        if not local.can_apply(balance_key(sale.hold.rail, sale.hold.payer)):
             return False
         sale.opened(local.apply(sale.open))
         self._may_be_stored = sale.state is State.HELD

@@ -86,6 +86,5 @@ class PaymentRoutes:
             funded = await self._sessions.fund(session, payment)
         else:
             funded = await self._sales.top_up(session.id, payment, self._clock.now())
-        if payment.on_credit is not None:
-            payment.on_credit()
+        payment.credited()
         return funded

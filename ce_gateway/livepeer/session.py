@@ -143,7 +143,8 @@ class Session:
         """The latest spans in which its app could not serve it."""
         spans = [self.endpoint.outage(now)]
         if self.failed_at is not None and self.endpoint.failure:
-            spans.append((self.failed_at, now))  # No probe has shown otherwise yet.
+            # No probe has answered these failures yet. One may have answered its earlier ones.
+            spans.append((max(self.failed_at, self.endpoint.failed_at), now))
         if self.runner.departure == "runner_expired" or not self.runner.healthy:
             spans.append((max(self.runner.seen_at, self.served_at), now))
         return sorted(spans)

@@ -20,6 +20,7 @@ def may_charge(hooks: Hooks) -> bool:
         hooks.accept_payment.implementations
         or hooks.quote_price.implementations
         or hooks.meter_usage.implementations
+        or hooks.meter_session_call.implementations
     )
 
 

@@ -250,7 +250,8 @@ def _move(
         charged=old.charged + charged,
         available=old.available + paid_in - taken_back - charged,
     )
-    _write(tx, balance_key(rail, payer), new)
+    _write(tx, key := balance_key(rail, payer), new)
+    tx.mark_tentative(key)
 
 
 def _set_aside(tx: Transaction, hold: Hold, amount: int, holds: int) -> None:

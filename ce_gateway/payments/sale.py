@@ -128,8 +128,8 @@ class Sale:
         if self.state is State.VERIFIED:
             self.state, self.held, self.balance = opening.state, opening.held, opening.balance
             self.headers = balance_headers(opening.balance, opening.held, self.token)
-        if opening.is_new_proof and self.payment.on_credit is not None:
-            self.payment.on_credit()
+        if opening.is_new_proof:
+            self.payment.credited()
 
     def stored(self, held: int, now: int) -> StoredSale:
         # After a crash, a proof that is collected late may have moved money, so it stays spent.

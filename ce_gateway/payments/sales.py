@@ -90,6 +90,8 @@ class Sales:
             price = await challenges.asked_price(flow, runner)
         if price is None and (meter := await hooks.meter_usage.ask(flow, runner)) is not None:
             price = Price(fraction(meter.ceiling), "fixed")
+            if flow.kind == "reservation":  # No meter sees how a session is used.
+                price, meter = runner.price if runner.price.usd else price, None
         has_rail = bool(hooks.accept_payment.implementations)
         # With no rail, a runner's own price counts for nothing: Livepeer's off-chain mode.
         if not (price := price or (runner.price if has_rail else None)) or not price.usd:

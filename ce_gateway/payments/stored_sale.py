@@ -99,6 +99,7 @@ class StoredSale(msgspec.Struct, omit_defaults=True):
             return None
         entry = hold.entry(hold.accrued if charge is None else charge, outcome)
         ledger.charge(tx, self.hold, entry, copies)
+        tx.mark_tentative(ledger.balance_key(hold.rail, hold.payer))
         if self.is_timed:
             tx.delete(f"{OF_CALLS}/{self.terms.manifest_id}")
         if is_unserved:

@@ -1,5 +1,6 @@
 """What payment plugins are given, and what they return."""
 
+import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from fractions import Fraction
@@ -14,6 +15,8 @@ from ce_gateway.payments import ledger
 from ce_gateway.payments.manifests import LIFETIME, Manifests
 from ce_gateway.runtime.ids import random_id
 from ce_gateway.store import Store, Transaction
+
+log = logging.getLogger(__name__)
 
 
 class Offer(msgspec.Struct):
@@ -142,6 +145,14 @@ class Payment(msgspec.Struct, frozen=True):
     gives_token: bool = True
     #: Names the API key that paid, in the entry.
     key: str = ""
+
+    def credited(self) -> None:
+        """The money has moved, so a bug in a rail's metrics must not change what follows."""
+        try:
+            if self.on_credit is not None:
+                self.on_credit()
+        except Exception:
+            log.exception('on_credit failed on the rail "%s"', self.terms.rail)
 
 
 class Unsettled(NamedTuple):

@@ -74,6 +74,9 @@ class Transaction:
         """Put a frozen struct, as JSON. A store may encode only the last of several."""
         self.put(key, encode(value))
 
+    def mark_tentative(self, key: str) -> None:
+        """Nothing may rest on this key's new value until that is durable."""
+
     def later(self, write: Callable[["Transaction", list[T]], None], item: T) -> None:
         """Have `write` store `item` in the same commit. A store may batch a whole group's."""
         write(self, [item])

@@ -8,7 +8,7 @@ import asyncio
 import logging
 import re
 import sqlite3
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing, suppress
 from contextvars import Context
@@ -69,7 +69,17 @@ _Values = dict[str, Any]
 class _Job(Transaction):
     """One change, and what it did. `done` is the caller's future, if a caller waits."""
 
-    __slots__ = ("_store", "change", "deferred", "done", "outcome", "subject", "then", "values")
+    __slots__ = (
+        "_store",
+        "change",
+        "deferred",
+        "done",
+        "outcome",
+        "subject",
+        "tentative",
+        "then",
+        "values",
+    )
     outcome: Outcome
     #: These two are set if nobody waits.
     then: Callable[[Any], object] | None
@@ -79,6 +89,7 @@ class _Job(Transaction):
         self._store = store
         self.change = change
         self.values: _Values = {}
+        self.tentative: tuple[str, ...] = ()
         self.deferred: list[tuple[Any, Any]] = []
         self.done: asyncio.Future[Any] | None = None
 
@@ -108,6 +119,9 @@ class _Job(Transaction):
         else:
             self.values[key] = None
 
+    def mark_tentative(self, key: str) -> None:
+        self.tentative += (key,)
+
     def later(self, write: Callable[[Transaction, list[T]], None], item: T) -> None:
         self.deferred.append((write, item))
 
@@ -128,6 +142,10 @@ class LocalStore(Store):
         self._saving_since = 0.0
         self._saw_unsaved = False
         self._jobs: list[_Job] = []
+        #: Keys that a waiting caller has marked, and the last job to do so.
+        self._tentative: dict[str, _Job] = {}
+        #: After a failed flush, the changes that are yet to be run again. Nothing overtakes them.
+        self._to_replay = deque[_Job]()
         self._callers = self._last_callers = 0
         self._wanted = asyncio.Event()
         self._writer: asyncio.Task[None] | None = None
@@ -168,15 +186,14 @@ class LocalStore(Store):
         with closing(sqlite3.connect(data_dir / FILE)) as copy:
             self._reader.backup(copy)
 
-    @property
-    def keeps_up(self) -> bool:
-        """Whether what `apply` is given now can be expected on the disk in a moment."""
+    def can_apply(self, key: str) -> bool:
+        """Whether a change that rests on `key` can be expected on the disk in a moment."""
         is_slow = self._saving_since and monotonic() - self._saving_since > SLOW_SECONDS
-        return self.fault is None and not is_slow
+        return not (self.fault or is_slow or self._to_replay or key in self._tentative)
 
     def transact(self, change: Change[T]) -> Awaitable[T]:
         done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        if self._closed or len(self._jobs) >= MAX_WAITING:
+        if self._closed or self._to_replay or len(self._jobs) >= MAX_WAITING:
             done.set_exception(StoreUnavailable())
             return done
         job, self._saw_unsaved = _Job(self, change), False
@@ -198,6 +215,8 @@ class LocalStore(Store):
 
         If the flush fails, `change` is run again on what the disk has, until one succeeds.
         """
+        if self._to_replay:
+            raise StoreUnavailable
         job = _Job(self, change)
         result = change(job)
         job.outcome, job.then, job.subject = (result, None), then, subject
@@ -216,12 +235,12 @@ class LocalStore(Store):
 
     async def flush(self) -> list[object]:
         """Try once to store all that has run. Returns the subjects of what is still unstored."""
-        if self._jobs or self._saving_since:
+        if self._jobs or self._saving_since or self._to_replay:
             self._wait_with(job := _Job(self, lambda tx: None), done := asyncio.Future[None]())
             job.outcome = None, None
             with suppress(StoreUnavailable):
                 await done
-        unstored = self._jobs if self.fault else ()
+        unstored = (*self._jobs, *self._to_replay) if self.fault else ()
         return [job.subject for job in unstored if job.done is None and job.subject]
 
     async def scan(self, space: str) -> dict[str, bytes]:
@@ -319,6 +338,7 @@ class LocalStore(Store):
 
     def _wait_with(self, job: _Job, done: asyncio.Future[Any]) -> None:
         job.done = done
+        self._tentative.update(dict.fromkeys(job.tentative, job))
         self._callers += 1
         self._wanted.set()
         self._add(job)
@@ -333,7 +353,7 @@ class LocalStore(Store):
     async def _write(self) -> None:
         loop = asyncio.get_running_loop()
         try:
-            while self._jobs:
+            while self._jobs or self._to_replay:
                 pause = RETRY_SECONDS if self.fault else FLUSH_SECONDS
                 timer = loop.call_later(pause, self._wanted.set)
                 await self._wanted.wait()
@@ -346,6 +366,7 @@ class LocalStore(Store):
             self._writer = None
 
     async def _flush_group(self) -> None:
+        self._replay()
         group, self._jobs = self._jobs, []
         self._last_callers, self._callers = self._callers, 0
         self._wanted.clear()
@@ -364,6 +385,9 @@ class LocalStore(Store):
         self._announce([*group, deferred], saved)
         for job in group:
             if job.done is not None:
+                for key in job.tentative:
+                    if self._tentative.get(key) is job:
+                        del self._tentative[key]
                 deliver(job.done, job.outcome)
             elif job.then is not None:
                 _safely(job.then, job.outcome[0])
@@ -383,19 +407,28 @@ class LocalStore(Store):
     def _start_over(self, jobs: list[_Job]) -> None:
         """Go back to what the disk has. Callers who wait are refused, and the rest is run again."""
         self._recent, self._unsaved, self._saving, self._saving_since = {}, {}, {}, 0.0
-        self._jobs, self._callers = [], 0
+        self._jobs, self._callers, self._tentative = [], 0, {}
         self._wanted.clear()
         for job in jobs:
             if job.done is not None:
                 deliver(job.done, (None, StoreUnavailable()))
-                continue
+        self._to_replay.extendleft(job for job in reversed(jobs) if job.done is None)
+        self._replay()
+
+    def _replay(self) -> None:
+        while self._to_replay:
+            old = self._to_replay[0]
+            job = _Job(self, old.change)
             try:
+                job.outcome, job.then, job.subject = (old.change(job), None), old.then, old.subject
                 # One that cannot be encoded must not fail every flush from now on.
-                job.change(trial := _Job(self, job.change))
-                list(map(_encoded, trial.values.values()))
-                self.apply(job.change, job.then, job.subject)
-            except Exception as error:  # It rested on a write that was lost, or cannot read.
-                log.error("a change is given up (%r): %s", error, job.subject or "a hold")
+                list(map(_encoded, job.values.values()))
+                self._add(job)
+            except StoreUnavailable:
+                return
+            except Exception as error:
+                log.error("a change is given up (%r): %s", error, old.subject or "a hold")
+            self._to_replay.popleft()
 
     async def _save(self, values: _Values) -> None:
         puts: list[object] = []

@@ -6,7 +6,7 @@ from fractions import Fraction
 import pytest
 from aiohttp import web
 
-from ce_gateway import Refusal
+from ce_gateway import Refusal, hookimpl
 from ce_gateway.store import Transaction
 from ce_gateway_customers import limits, management, records
 from tests.customers.shop import Shop, bearer
@@ -71,6 +71,52 @@ async def test_a_credit_counts_once_and_is_in_the_accounts(shop):
     assert await seller.balance(key) == Fraction("1.6")
     entries = await charges(seller.gateway.store, "credit")
     assert {each["reference"]: each["usd"] for each in entries} == {"invoice 7": "1.5", "8": "0.1"}
+
+
+async def test_a_debit_counts_once_and_may_leave_a_debt_that_buys_nothing(shop):
+    seller = await shop()
+    key, refund = await seller.key("1"), {"usd": "1.5", "reference": "refund 7"}
+    stream = await seller.http.get(f"{seller.url}/events?data=a", headers=bearer(key))
+    answers = await asyncio.gather(*(seller.admin("POST", "/ada/debit", refund) for _ in range(5)))
+    assert sorted(body["debited"] for _, body in answers) == [False] * 4 + [True]
+    assert (await seller.admin("POST", "/ada/debit", refund | {"usd": "2"}))[0] == 409
+    await stream.read()
+    await settled_books(seller)
+    assert (await seller.admin("GET", "/ada"))[1]["balance_usd"] == "-0.75"
+    assert (await seller.balance(key), (await seller.get(key)).status) == (Fraction(-3, 4), 402)
+    assert (await seller.admin("POST", "/ada/credit", refund | {"usd": "1"}))[1]["credited"]
+    assert [(await seller.get(key)).status for _ in range(2)] == [200, 402]
+    (entry,) = await charges(seller.gateway.store, "debit")
+    assert (entry["usd"], entry["reference"]) == ("1.5", "refund 7")
+
+
+@on_sqlite
+@pytest.mark.parametrize("usd", ["0", "-1", "1e-19", "1e10", "NaN", None, [1]])
+async def test_a_debit_of_no_proper_amount_takes_nothing(shop, usd):
+    seller = await shop()
+    key = await seller.key("1")
+    assert (await seller.admin("POST", "/ada/debit", {"usd": usd, "reference": "r"}))[0] == 400
+    assert await seller.balance(key) == 1
+
+
+@on_sqlite
+async def test_metadata_is_the_operators_alone_and_an_entry_names_its_key_and_model(shop):
+    class Policy:
+        @hookimpl
+        def requestheaders(self, flow):
+            flow.metadata |= {"customer": "alice", "model": 7, "metered": None}
+            flow.model = "our\tmodel"
+
+        @hookimpl
+        def response(self, flow):
+            seen.append(dict(flow.metadata))
+
+    seller, seen = await shop(Policy()), []
+    assert (await seller.http.get(seller.url)).status == 402
+    assert (await seller.get(await seller.key())).status == 200
+    (entry,) = await seller.charges()
+    assert (entry["model"], entry["key"][:4]) == ("our?model", "key_")
+    assert seen == [{"customer": "alice", "model": 7, "metered": None}]
 
 
 @on_valkey

@@ -6,27 +6,27 @@ Never write them again with a later release. Their keys hold play money.
 import base64
 import json
 import shutil
-import sqlite3
-from contextlib import closing
+from fractions import Fraction
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from ce_gateway.store.local import LocalStore
+from ce_gateway_credits import tabs
 from ce_gateway_signer.state import open_state
 from ce_gateway_tickets.chain.network import network_of
 from ce_gateway_tickets.recipient.winners import decode_winner
+from tests.formats.saved import restored
 from tests.support.books import all_balances
 from tests.support.credits import CREDIT, FIXED, section
 from tests.support.node import Node
 from tests.support.orchestrator import Session
 from tests.support.signer import Signer
-from tests.support.valkey import ValkeyServer
 from tests.tickets.prices import CERTAIN, FACE
 
 SAVED = Path(__file__).with_name("1")
 FACTS = json.loads((SAVED / "facts.json").read_text())
-KEPT_FOR_EVER = "9999999999"
 
 
 @pytest.fixture
@@ -43,20 +43,8 @@ async def open_node(start, http, saved):
 @pytest.fixture(params=["sqlite", "valkey"])
 async def seller(request, stack, orchestrator, start, http, saved):
     node = await open_node(start, http, saved)
-    sections = {"credits": section(node, idle_timeout="36500d"), "data_dir": saved / "data_dir"}
-    # What lapses is put off, so that the test means the same in any year.
-    if request.param == "sqlite":
-        with closing(sqlite3.connect(saved / "data_dir" / "state.sqlite")) as db, db:
-            db.execute(f"UPDATE entries SET keep_until = {KEPT_FOR_EVER} WHERE keep_until")
-    else:
-        server = ValkeyServer(saved / "valkey")
-        stack.push_async_callback(server.kill)
-        await server.start()
-        for command in map(json.loads, (SAVED / "valkey.jsonl").read_text().splitlines()):
-            if command[0] == "ZADD":
-                command[2::2] = [KEPT_FOR_EVER] * len(command[2::2])
-            await server.command(command[0], *(word.encode("latin-1") for word in command[1:]))
-        sections |= server.sections() | {"data_dir": saved / "empty"}
+    sections = await restored(request.param, saved, stack)
+    sections["credits"] = section(node, idle_timeout="36500d")
     seller = await orchestrator(sections=sections, heartbeat_ttl="1h")
     seller.facts = FACTS[request.param]
     secret = seller.facts["heartbeat_secret"]
@@ -149,3 +137,17 @@ async def test_an_open_session_is_charged_for_its_seconds_and_no_longer_for_its_
     assert (balance.paid_in, balance.held) == (100 * CREDIT, 0)
     status = await (await http.get(f"{seller.admin_url}/status")).json()
     assert int(status["earnings"][0]["amount"]) == 3 * CREDIT + balance.charged < 50 * CREDIT
+
+
+async def test_what_a_receipt_promised_beyond_its_calls_is_credited_once(saved):
+    def overpay(tx):
+        tab = tabs.load(tx, FACTS["sqlite"]["channel"])
+        tab.highest += 7 * CREDIT
+        tabs.save(tx, tab)
+
+    await (store := LocalStore(lambda: saved / "data_dir")).open()
+    await store.transact(overpay)
+    for _ in range(2):
+        await tabs.migrate(store, Fraction(100 * CREDIT))
+    assert (await all_balances(store))["credits", FACTS["node"]["buyer"]].available == 7 * CREDIT
+    await store.close()

@@ -3,9 +3,11 @@
 import asyncio
 
 import pytest
+from msgspec.structs import replace
 
 from ce_gateway import hookimpl
 from ce_gateway.payments import Payment
+from tests.support.books import paying, settled_books
 from tests.support.waiting import eventually
 
 
@@ -53,3 +55,17 @@ async def test_a_rail_that_raises_stop_iteration_strands_no_other_payment(orches
     answers = await asyncio.gather(*calls)
     assert (answers, len(app.requests)) == ([500, 200], 1)
     await eventually(lambda: not runner.used)
+
+
+@pytest.mark.parametrize("mode", ["single-shot", "persistent"])
+async def test_a_rail_whose_metrics_fail_still_sells(paid, rail, mode, caplog):
+    class Failing:
+        @hookimpl(tryfirst=True)
+        def accept_payment(self, flow, quote):
+            return replace(rail.accept_payment(flow, quote), on_credit=lambda: 1 / 0)
+
+    orch = await paid({"price": 1, "unit": "fixed"}, mode, Failing())
+    ask = orch.call if mode == "single-shot" else orch.try_reserve
+    assert (await ask(headers=paying(100))).status == 200
+    assert (await settled_books(orch))["test", "alice"].charged == 100
+    assert "on_credit failed" in caplog.text

@@ -153,11 +153,9 @@ def _client(gateway: Gateway, settings: X402Settings) -> aiohttp.ClientSession:
     headers.setdefault("User-Agent", "ce-gateway")
     headers.update({"Content-Type": "application/json", "Accept-Encoding": "identity"})
     timeout = aiohttp.ClientTimeout(connect=CONNECT_SECONDS)
-    client = gateway.client(headers=headers, timeout=timeout, auto_decompress=False)
-    # `gateway.client` makes the connector, and aiohttp has no public way to change this later.
-    assert client.connector is not None
-    client.connector._keepalive_timeout = IDLE_SECONDS
-    return client
+    return gateway.client(
+        idle_seconds=IDLE_SECONDS, headers=headers, timeout=timeout, auto_decompress=False
+    )
 
 
 def _refusal(status: int, reason: str | None) -> Declined | NoVerdict:
