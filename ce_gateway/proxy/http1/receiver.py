@@ -306,8 +306,10 @@ class Receiver(Outlet, asyncio.Protocol):
         """Parse no more. A request whose body is unfinished must not wait for the rest."""
         self._parser = self._trailer_reader = None
         self._fault = self._fault or refusal
-        if not self._newest_body.is_eof():
-            self._newest_body.set_exception(web.RequestPayloadError(refusal.message))
+        if not (body := self._newest_body).is_eof():
+            body.set_exception(error := web.RequestPayloadError(refusal.message))
+            # A reader that the end of a chunk has just woken waits again, and would miss it.
+            self._loop.call_soon(body.set_exception, error)
         self._wake()
 
     def _wake(self) -> None:

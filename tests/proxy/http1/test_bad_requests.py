@@ -140,3 +140,19 @@ async def test_idle_connections_give_way_when_descriptors_run_short(orchestrator
     orch.gateway.proxy.descriptors = 0
     await eventually(lambda: sum(reader.at_eof() for reader in readers) >= 20)
     assert readers[0].at_eof() and (await orch.heartbeat()).status == 200
+
+
+@pytest.mark.parametrize("method", [b"POST", b"PURGE"])
+@pytest.mark.parametrize(
+    "rest", [b"zz\r\n", b"0\r\n" + b"X: a\r\n" * 300], ids=["size", "trailers"]
+)
+async def test_a_fault_right_behind_the_end_of_a_chunk_is_answered_at_once(
+    sidecar, app, method, rest
+):
+    start = POST.replace(b"POST", method) + b"Transfer-Encoding: chunked\r\n\r\n1\r\na"
+    async with connect(await sidecar(app.url)) as (reader, writer):
+        writer.write(start)
+        await eventually(lambda: app.open_requests)
+        writer.write(b"\r\n" + rest)
+        head, _ = await asyncio.wait_for(read_message(reader), 2)
+    assert status(head) == 400
