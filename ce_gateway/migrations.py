@@ -24,7 +24,7 @@ from ce_gateway.store import MIGRATED, Store, Transaction, encode
 
 log = logging.getLogger(__name__)
 
-AT_ONCE = 500
+AT_ONCE = 2000
 _ENTRIES, _TOTALS, _EARNED = "sorted_entry", "sorted_payer_day", "earned"
 #: What each payer's entries add up to, until its balance is converted.
 _EXPLAINED = "migrating"
@@ -58,13 +58,14 @@ async def run(store: Store) -> None:
         "unserved": _unserved,
         _EARNED: _earned,
     }
+    if await store.page(_ENTRIES, "", "~", 1):
+        log.info("migrating the store to format 3, which takes about 10 s for 100,000 entries")
     for space, step in steps.items():
-        if count := await _convert(store, space, step):
-            log.info('migrated %d entries of "%s" to format 3', count, space)
+        await _convert(store, space, step)
     await store.transact(lambda tx: tx.put(MIGRATED, b""))
 
 
-async def _convert(store: Store, space: str, step: _Step) -> int:
+async def _convert(store: Store, space: str, step: _Step) -> None:
     def some(names: list[str], tx: Transaction) -> None:
         for name in names:
             if (stored := tx.get(f"{space}/{name}")) is not None:
@@ -72,16 +73,13 @@ async def _convert(store: Store, space: str, step: _Step) -> int:
                 if space not in (ledger.OF_CALLS, ledger.OF_SESSIONS, "session", "unserved"):
                     tx.delete(f"{space}/{name}")
 
-    count = 0
     if space.startswith("sorted_"):
         while page := await store.page(space, "", "~", AT_ONCE):
             await store.transact(partial(some, [name for name, _ in page]))
-            count += len(page)
-        return count
+        return
     names = list(await store.scan(space))
     for start in range(0, len(names), AT_ONCE):
         await store.transact(partial(some, names[start : start + AT_ONCE]))
-    return len(names)
 
 
 def _entry(tx: Transaction, name: str, stored: bytes) -> None:

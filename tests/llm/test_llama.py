@@ -136,3 +136,18 @@ async def test_embeddings_cost_their_input(selling, stack, tmp_path):
     assert await last(seller) == (answer.usage.prompt_tokens, 0, 0) == (9, 0, 0)
     with pytest.raises(openai.BadRequestError, match="only for embeddings"):
         await seller.openai.chat.completions.create(**ASK)
+
+
+async def test_a_call_that_times_out_in_the_servers_queue_costs_nothing(selling, stack, tmp_path):
+    llama = LlamaServer(tmp_path / "one slot", "--parallel", 1)
+    stack.push_async_callback(llama.kill)
+    await llama.start()
+    models = {MODEL: PRICES | {"max_output_tokens": 1500}}
+    seller = await with_clients(await selling(url=llama.url, models=models), stack)
+    busy = await seller.openai.chat.completions.create(**ASK, **ENDLESS, stream=True)
+    with pytest.raises(openai.APITimeoutError):
+        impatient = seller.openai.with_options(timeout=0.2, max_retries=2)
+        await impatient.chat.completions.create(**ASK)
+    await busy.close()
+    charged = [entry["usd"] != "0" for entry in await seller.charges()]
+    assert sorted(charged) == [False, False, False, True]

@@ -1,4 +1,4 @@
-"""The books against the client's and the app's own tallies, while the store or the process fails."""
+"""The books against the client's and the app's own tallies, while the store or process fails."""
 
 import asyncio
 import random

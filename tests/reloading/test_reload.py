@@ -226,3 +226,17 @@ async def test_watch_reloads_a_plugin_as_it_is_saved(spawn, app, http, tmp_path)
     file.write_text(TAGGER.format(tag="new"))
     await eventually(lambda: "changed: plugin tagger" in process.log)
     assert (await http.get(process.urls["orchestrator"])).headers["X-Tag"] == "new"
+
+
+async def test_an_app_comes_and_goes_while_its_stream_stays_open(running, app, http):
+    running = await running()
+    url, images = running.gateway.urls["orchestrator"], {"paths": ["/events"]}
+    await running.reload(apps={"images": images | {"runners": [{"url": app.url, "capacity": 1}]}})
+    stream = await http.get(f"{url}/events")
+    assert (await http.get(f"{url}/events")).status == 503
+    del running.settings["apps"]
+    await running.reload()
+    assert (await http.get(f"{url}/events?data=a")).status == 200
+    assert await stream.content.readuntil(b"\n\n")
+    stream.close()
+    await eventually(lambda: list(running.gateway.orchestrator.fleet.runners) == ["app"])
