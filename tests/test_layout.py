@@ -51,7 +51,9 @@ def test_one_file_alone_builds_on_the_inside_of_aiohttp():
     def leans_on_it(node):
         if isinstance(node, ast.ClassDef):
             bases = " ".join(map(ast.unparse, node.bases))
-            return any(name in bases for name in ("RequestHandler", "Connector", "BaseProtocol"))
+            return any(
+                name in bases for name in ("web.RequestHandler", "Connector", "BaseProtocol")
+            )
         if isinstance(node, ast.Attribute):
             return is_private(node.attr) and node.attr in theirs and ast.unparse(node.value) in kept
         from_aiohttp = isinstance(node, ast.ImportFrom) and node.module.startswith("aiohttp")

@@ -259,7 +259,8 @@ class Upstream(Outlet, asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._pool.forget(self)
-        del self._parser  # It refers to us.
+        del self._parser  # It refers to us, as these do.
+        self.sink = self.tunnel = None
         self.reusable, self._buffered = False, 0
         self.resume_writing()
         if not self.complete and self.failure is None:

@@ -130,8 +130,8 @@ class Connection(Incoming):
                 if queue or self.full_since:
                     self._flush()
                     await self.drain()
-        except ConnectionError:
-            pass
+        except (ConnectionError, asyncio.CancelledError):
+            pass  # A cancelled task would keep its traceback, and so the last request's bodies.
         except Exception:
             log.exception("an answer could not be sent")
             self.break_off()

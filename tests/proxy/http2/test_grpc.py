@@ -134,10 +134,12 @@ async def test_a_call_that_outlasts_a_shutdown_is_unavailable(service, spawn, di
 @pytest.mark.parametrize(
     ("job", "is_charged"), [("fail_later", False), ("spoil", True), ("spoil_ahead", True)]
 )
-async def test_an_error_is_free_by_the_hour_too_unless_the_client_could_cause_it(
-    service, start, http, job, is_charged
+@pytest.mark.parametrize("unit", ["hour", "fixed"])
+async def test_an_error_after_good_messages_is_free_unless_the_client_could_cause_it(
+    service, start, http, job, is_charged, unit
 ):
-    shop = await Shop.open(start, http, (await service()).url, sidecar={"price": "36"})
+    price = {"price": "0.36", "unit": unit}
+    shop = await Shop.open(start, http, (await service()).url, sidecar=price)
     await calls(shop.url, job, key=await shop.key())
     (charge,) = await eventually(shop.charges)
     assert (charge["outcome"], charge["usd"] != "0") == ("app_error", is_charged)
