@@ -149,8 +149,8 @@ class Flow(_Record):
     def charge_usd(self) -> int | None:
         return None if self.entry is None else self.entry.usd
 
-    def keep(self, size: int) -> None:
-        """Count bytes that are kept for this flow against `proxy.max_buffered_total`."""
+    def keep(self, size: int, drop: Callable[[], object] | None = None) -> None:
+        """Count bytes against `proxy.max_buffered_total`. `drop` frees them if the flow is cut."""
 
     @property
     def id(self) -> str:

@@ -205,6 +205,8 @@ class Sale:
     def close(self, charge: Charge, outcome: str, kind: Kind = "charge") -> Entry:
         """Its one entry. Pass it to `store`."""
         self.state = State.CLOSED
+        if isinstance(self.tariff, ByUsage):
+            del self.tariff.meter  # It may hold a whole answer, and the store may take a while.
         return self.hold.entry(charge, outcome, kind)
 
     def store(

@@ -84,6 +84,7 @@ class Exchange(Flow, kw_only=True):
     #: Bytes in memory: all of them, and those that go once the request is sent.
     _kept: int = 0
     _kept_until_sent: int = 0
+    _drop: Callable[[], object] | None = None
     _delivered: bool = False
 
     @property
@@ -112,7 +113,8 @@ class Exchange(Flow, kw_only=True):
             return True
         return self.client.stalled_within(IN_TRANSIT)
 
-    def keep(self, size: int) -> None:
+    def keep(self, size: int, drop: Callable[[], object] | None = None) -> None:
+        self._drop = drop or self._drop
         was_counted, self._kept = self._kept > NEGLIGIBLE, self._kept + size
         if (was_counted or self._kept > NEGLIGIBLE) and not self.is_closed:
             self.client.buffers.count(self._evict, self._kept)
@@ -278,7 +280,7 @@ class Exchange(Flow, kw_only=True):
         if self._kept > NEGLIGIBLE:
             self.keep(-self._kept)
         self.is_closed = True
-        self._body = self.on_upload = self.on_message = None
+        self._body = self._drop = self.on_upload = self.on_message = None
         if self._app is not None:
             self._release()
         return self._delivered
@@ -417,7 +419,12 @@ class Exchange(Flow, kw_only=True):
         return closed and harmless and not app.head_bytes
 
     def _evict(self) -> None:
-        self.interrupt(buffers_full())
+        """The flow takes a few turns of the loop to end, and each can bring in megabytes."""
+        self.interrupt(cause := buffers_full())
+        if self._app is not None:
+            self._app.fail(cause)
+        if self._drop is not None:
+            self._drop()
 
     def _release(self) -> None:
         app, self._app = self._app, None

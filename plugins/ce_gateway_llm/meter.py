@@ -7,7 +7,7 @@ from ce_gateway import Response
 from ce_gateway.payments import Cost
 from ce_gateway_llm.catalog import PARTS_PER_USD
 from ce_gateway_llm.orders import BYTES_PER_TOKEN, Order
-from ce_gateway_llm.readers import Events, Lines, Reader, Whole
+from ce_gateway_llm.readers import Events, Keep, Lines, Reader, Whole
 
 NOTHING = Cost(Fraction(0), {})
 
@@ -28,9 +28,7 @@ class Ceiling:
 class Meter:
     """`keep` counts the bytes that it holds, and `on_over_hold` is told the model's name, once."""
 
-    def __init__(
-        self, order: Order, keep: Callable[[int], None], on_over_hold: Callable[[str], None]
-    ) -> None:
+    def __init__(self, order: Order, keep: Keep, on_over_hold: Callable[[str], None]) -> None:
         self.order = order
         self.ceiling = order.model.hold(order.max_input, order.max_output)
         self._keep = keep

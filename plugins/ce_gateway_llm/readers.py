@@ -7,6 +7,8 @@ import msgspec
 
 from ce_gateway_llm.tallies import Tally
 
+#: `Flow.keep`.
+Keep = Callable[[int, Callable[[], object]], object]
 #: The most of one event, or of an answer that is not streamed, that is kept to be read.
 MAX_KEPT = 64 << 20
 MAX_UNREAD, MAX_UNREAD_CHUNK = 64, 4096
@@ -22,12 +24,11 @@ _TEXT = re.compile(
 class Reader:
     """By itself, for an answer that cannot be read."""
 
-    __slots__ = ("_keep", "_kept", "_tally", "ended", "size")
+    __slots__ = ("_keep", "_tally", "ended", "size")
 
-    def __init__(self, tally: Tally, keep: Callable[[int], None]) -> None:
+    def __init__(self, tally: Tally, keep: Keep) -> None:
         self._tally = tally
         self._keep = keep
-        self._kept = bytearray()
         self.ended = False
         #: Of an answer that is not read as events.
         self.size = 0
@@ -46,36 +47,46 @@ class Reader:
 
 
 class Whole(Reader):
-    __slots__ = ()
+    """It keeps chunks apart, since many buffers that grow at once would fragment the heap."""
+
+    __slots__ = ("_chunks",)
+
+    def __init__(self, tally: Tally, keep: Keep) -> None:
+        super().__init__(tally, keep)
+        self._chunks: list[bytes] = []
 
     def feed(self, chunk: bytes) -> bytes:
-        super().feed(chunk)
         if not chunk:
+            self.ended = True
             try:
-                self._tally.whole(self._kept)
+                self._tally.whole(self._joined())
             except _UNREADABLE:
                 return chunk
-        elif len(self._kept) < MAX_KEPT:
-            self._kept += chunk
-            self._keep(len(chunk))
+        elif self.size < MAX_KEPT:
+            self.size += len(chunk)
+            self._chunks.append(chunk)
+            self._keep(len(chunk), self._chunks.clear)
         return chunk
 
     def text_bytes(self) -> int:
-        return sum(found.end(1) - found.start(1) for found in _TEXT.finditer(self._kept))
+        return sum(found.end(1) - found.start(1) for found in _TEXT.finditer(self._joined()))
+
+    def _joined(self) -> bytes:
+        self._chunks[:] = [b"".join(self._chunks)]
+        return self._chunks[0]
 
 
 class Lines(Reader):
     """One JSON value a line. The start of one waits for its end, so that it can be dropped."""
 
-    __slots__ = ("_drops_usage", "_unread")
+    __slots__ = ("_drops_usage", "_kept", "_unread")
     _end = _NEW_LINE
     _start, _usual_end = b"", b"\n"
 
-    def __init__(
-        self, tally: Tally, keep: Callable[[int], None], drops_usage: bool = False
-    ) -> None:
+    def __init__(self, tally: Tally, keep: Keep, drops_usage: bool = False) -> None:
         super().__init__(tally, keep)
         self._drops_usage = drops_usage
+        self._kept = bytearray()
         #: Chunks that have gone to the client. Reading many at once takes far less CPU.
         self._unread: list[bytes] = []
 
@@ -113,7 +124,7 @@ class Lines(Reader):
             self.ended = not chunk
             passed.append(self._taken(bytes(kept)))
             kept.clear()
-        self._keep(len(kept) - before)
+        self._keep(len(kept) - before, kept.clear)
         return b"".join(passed)
 
     def _taken(self, piece: bytes) -> bytes:

@@ -25,7 +25,7 @@ class Tally:
         self.deltas = 0
         self.is_final = self.failed = False
 
-    def event(self, data: bytes | bytearray) -> bool:
+    def event(self, data: bytes) -> bool:
         """Says whether it holds nothing but usage. Raises `msgspec.DecodeError`."""
         raise NotImplementedError
 
@@ -33,7 +33,7 @@ class Tally:
         """Count whole events without parsing them, if each is sure to be plain text."""
         return False
 
-    def whole(self, body: bytearray) -> None:
+    def whole(self, body: bytes) -> None:
         self.event(body)
         self.is_final = self.input is not None
 
@@ -89,7 +89,7 @@ class OpenAI(Tally):
 
     __slots__ = ()
 
-    def event(self, data: bytes | bytearray) -> bool:
+    def event(self, data: bytes) -> bool:
         event = _openai(data)
         is_last = True
         for choice in event.choices or ():
@@ -114,7 +114,7 @@ class OpenAI(Tally):
         self.deltas += count
         return True
 
-    def whole(self, body: bytearray) -> None:
+    def whole(self, body: bytes) -> None:
         event = _openai(body)
         self._count(event)
         self.failed, self.is_final = bool(event.error), self.input is not None
@@ -154,7 +154,7 @@ _typed = msgspec.json.Decoder(_TypedEvent).decode
 class Responses(Tally):
     __slots__ = ()
 
-    def event(self, data: bytes | bytearray) -> bool:
+    def event(self, data: bytes) -> bool:
         event = _typed(data)
         answer = event.response or event
         if event.type.endswith(".delta"):
@@ -179,7 +179,7 @@ class Anthropic(Tally):
         self._plain: int | None = None
         self._written = 0
 
-    def event(self, data: bytes | bytearray) -> bool:
+    def event(self, data: bytes) -> bool:
         event = _typed(data)
         if event.type == "content_block_delta":
             self.deltas += 1
@@ -217,7 +217,7 @@ _ollama = msgspec.json.Decoder(_OllamaLine).decode
 class Ollama(Tally):
     __slots__ = ()
 
-    def event(self, data: bytes | bytearray) -> bool:
+    def event(self, data: bytes) -> bool:
         line = _ollama(data)
         if line.response or line.thinking or (line.message and line.message.has_output()):
             self.deltas += 1
@@ -245,7 +245,7 @@ _llama = msgspec.json.Decoder(_LlamaEvent).decode
 class LlamaCpp(Tally):
     __slots__ = ()
 
-    def event(self, data: bytes | bytearray) -> bool:
+    def event(self, data: bytes) -> bool:
         event = _llama(data)
         if event.content:
             self.deltas += 1

@@ -167,7 +167,7 @@ def test_the_usage_event_is_taken_out_wherever_the_chunks_are_cut(newline):
     rng = random.Random(1)
     for count in [0, len(whole) - 1, *[3] * 1000]:
         cuts = [0, *sorted(rng.sample(range(1, len(whole)), count)), len(whole), len(whole)]
-        reader = readers.Events(tally := tallies.OpenAI(), int, drops_usage=True)
+        reader = readers.Events(tally := tallies.OpenAI(), uncounted, drops_usage=True)
         passed = b"".join(reader.feed(whole[a:b]) for a, b in itertools.pairwise(cuts))
         assert passed == b"".join([*kept, DONE]).replace(b"\n", newline)
         assert (tally.input, tally.output, tally.deltas, tally.is_final) == (10, 7, 2, True)
@@ -240,6 +240,10 @@ async def test_a_200_with_no_output_costs_nothing(selling, script, kind, body):
     assert entry["usd"] == "0"
 
 
+def uncounted(size, drop):
+    pass
+
+
 BASE64 = b"QUJD" * 25_000
 
 
@@ -271,7 +275,7 @@ async def test_a_charge_never_passes_its_hold(selling, script):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_long_stream_is_counted_exactly_however_its_events_are_grouped(seed):
-    rng, reader = random.Random(seed), readers.Events(tally := tallies.OpenAI(), int)
+    rng, reader = random.Random(seed), readers.Events(tally := tallies.OpenAI(), uncounted)
     texts = rng.choices(["a", '"delta":{"content":"b\n\n', ""], [100, 5, 1], k=500)
     for text in [*texts, *[""] * (seed % 2)]:
         event = b"data: %s\n\n" % json.dumps(delta(text), separators=(",", ":")).encode()
@@ -296,7 +300,9 @@ TEXTS = [delta("a"), delta("b")]
 )
 def test_events_that_are_read_in_a_group_count_as_they_do_alone(kind, events):
     def counted(alone):
-        reader = (readers.Events if kind == SSE else readers.Lines)(tally := tallies.OpenAI(), int)
+        reader = (readers.Events if kind == SSE else readers.Lines)(
+            tally := tallies.OpenAI(), uncounted
+        )
         for event in events:
             reader.feed(wire(kind, event).replace(b'": ', b'":'))
             if alone:
@@ -310,5 +316,5 @@ def test_events_that_are_read_in_a_group_count_as_they_do_alone(kind, events):
 @pytest.mark.parametrize("cut", [0, 9])
 def test_usage_with_no_counts_is_passed_on_wherever_it_is_cut(cut):
     event = wire(SSE, {"choices": [], "usage": {}})
-    reader = readers.Events(tallies.OpenAI(), int, drops_usage=True)
+    reader = readers.Events(tallies.OpenAI(), uncounted, drops_usage=True)
     assert b"".join(map(reader.feed, filter(None, [event[:cut], event[cut:]]))) == event
