@@ -11,12 +11,12 @@ from ce_gateway.testing import serving
 from tests.payments.test_billing import FIXED, LIVE
 from tests.support.apps import App
 from tests.support.books import Rail, charges, paying, settled_books
-from tests.support.valkey import valkey  # noqa: F401
+from tests.support.valkey import store_sections, valkey  # noqa: F401
 from tests.support.waiting import eventually
 
 
 @pytest.fixture
-def root(start, store_sections):
+def root(start, store_sections):  # noqa: F811
     async def root(apps, *plugins):
         listener = {"orchestrator": {"listen": "127.0.0.1:0"}}
         gateway = await start({**store_sections, **listener, "apps": apps}, plugins)

@@ -11,6 +11,7 @@ from ce_gateway import ConfigError
 from ce_gateway.apps.static import static_runners
 from ce_gateway.gateway import load_config
 from tests.support.orchestrator import Orchestrator
+from tests.support.valkey import store_sections  # noqa: F401
 from tests.support.waiting import eventually
 
 TOML = """

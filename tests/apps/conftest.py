@@ -1,1 +1,0 @@
-from tests.support.valkey import store_sections  # noqa: F401
