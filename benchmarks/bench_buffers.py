@@ -120,7 +120,7 @@ WORK: list[tuple[str, Work, int]] = [
     ("25 MB chats waiting at the app", waiting_at_the_app, 10),
     ("25 MB chats arriving at once", all_at_once, 10),
     ("40 MB answers at once", large_answers, 10),
-    ("HTTP/2 connections of 50 stalled downloads", stalled_http2, 4),
+    ("HTTP/2 connections of 50 stalled downloads", stalled_http2, 10),
 ]
 
 

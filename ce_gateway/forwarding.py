@@ -5,10 +5,12 @@ from ce_gateway.addresses.paths import decodings, split_target
 from ce_gateway.addresses.target import Target
 from ce_gateway.proxy.exchange import Exchange
 from ce_gateway.proxy.front import Front
+from ce_gateway.proxy.shared import NOT_SENT
 from ce_gateway.proxy.sides import UpstreamFailed
 from ce_gateway.routing.incoming import invite_body, read_some
 
 __all__ = [
+    "NOT_SENT",
     "Exchange",
     "Front",
     "Purpose",

@@ -209,19 +209,13 @@ class Gateway:
         self._http2_servers.append(http2)
         self._listeners.attach(role, server, http2)
 
-    def client(
-        self, purpose: Purpose | None = None, idle_seconds: float = 15, **options: Any
-    ) -> aiohttp.ClientSession:
+    def client(self, purpose: Purpose | None = None, **options: Any) -> aiohttp.ClientSession:
         """An HTTP client that is closed for you. Give a `purpose` for URLs that peers supply."""
-        pooling: dict[str, Any] = {
-            "ssl": self._tls(),
-            "limit": 0,
-            "keepalive_timeout": idle_seconds,
-        }
         if purpose is None:
-            connector = aiohttp.TCPConnector(**pooling)
+            connector = aiohttp.TCPConnector(ssl=self._tls(), limit=0)
         else:
-            connector = ResolvingConnector(partial(self._guard.resolved, purpose), **pooling)
+            resolve = partial(self._guard.resolved, purpose)
+            connector = ResolvingConnector(resolve, ssl=self._tls(), limit=0)
         jar = aiohttp.DummyCookieJar()
         session = aiohttp.ClientSession(connector=connector, cookie_jar=jar, **options)
         self.on_close(session.close)

@@ -4,6 +4,9 @@ import asyncio
 import math
 import resource
 from collections.abc import Iterable
+from time import perf_counter
+
+from multidict import CIMultiDict
 
 from ce_gateway.addresses.hosts import is_ours
 from ce_gateway.addresses.target import Target
@@ -16,6 +19,7 @@ from ce_gateway.proxy.headers import (
     Names,
     Origin,
     forwarded_origin,
+    serialize,
     trust_test,
 )
 from ce_gateway.proxy.sides import NO_BODY, Apps, ClientSide, UpstreamFailed
@@ -33,6 +37,8 @@ RELOADED = (
     *("cors", "cors.origins", "cors.credentials"),
 )
 _FRAMING = ("host", "content-length", "expect", "x-request-id")
+_FRAMED = Names([*HOP_BY_HOP, *_FRAMING])
+NOT_SENT = ("upstream_unreachable", "upstream_tls", "too_many_streams")
 _FORWARDED = ("x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-forwarded-prefix")
 
 
@@ -93,6 +99,27 @@ class Proxy:
             if app is not None:
                 app.release(sent_all=False)
         return not for_answer or bool(app.status)
+
+    async def fetch(
+        self, target: Target, method: str, path: str, body: bytes | None, limit: int, **headers: str
+    ) -> tuple[int, bytes]:
+        """The status and body of one request on the pool. It is never repeated or redirected.
+
+        Raises `Refusal`. Nothing was sent if its reason is one of `NOT_SENT`.
+        """
+        fields = CIMultiDict(target.headers)
+        fields.update(headers)
+        lines, length = serialize(fields, _FRAMED), NO_BODY if body is None else len(body)
+        app = self.apps.reuse(target, perf_counter()) or await self.apps.connect(target)
+        try:
+            app.begin(method, target.path + path, target.authority, lines, "", length, body or b"")
+            answer = b""
+            while chunk := await app.read():
+                if len(answer := answer + chunk) > limit:
+                    raise UpstreamFailed("malformed", f"the answer is over {limit} bytes")
+            return app.status, answer
+        finally:
+            app.release(sent_all=True)
 
     def origin_of(self, client: ClientSide) -> Origin:
         peer, headers = client.peer, client.headers

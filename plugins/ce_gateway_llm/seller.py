@@ -112,9 +112,8 @@ class Seller:
         return Meter(order, flow.keep, self._count_over_hold)
 
     async def _large_meter(self, flow: Flow, body: bytes, route: Route, runner: Runner) -> Meter:
-        await require_few_values(body)
-        async with self._large_body:
-            await asyncio.sleep(0.001)  # Other requests get a turn between two large bodies.
+        async with self._large_body:  # One at a time, so that other requests get turns between.
+            await require_few_values(body)
             return self._meter(flow, body, route, runner)
 
     def _count_over_hold(self, model: str) -> None:

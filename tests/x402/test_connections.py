@@ -8,7 +8,8 @@ import socket
 import pytest
 from aiohttp import web
 
-from ce_gateway_x402.facilitators import remote
+from ce_gateway.proxy import destinations
+from ce_gateway.proxy.http1.app_side import MAX_IDLE_SECONDS
 from tests.support.admin import Operator
 from tests.support.apps import raw_app
 from tests.support.waiting import eventually
@@ -42,7 +43,7 @@ async def test_a_settlement_that_cannot_connect_is_not_unknown(
             stack.enter_context(socket.create_connection(address, timeout=1))
         return web.Response()
 
-    monkeypatch.setattr(remote, "CONNECT_SECONDS", 1)
+    monkeypatch.setattr(destinations, "CONNECT_TIMEOUT", 1)
     server = await asyncio.start_server(approve_and_close, "127.0.0.1", 0)
     stack.callback(server.close)
     address = server.sockets[0].getsockname()
@@ -52,7 +53,7 @@ async def test_a_settlement_that_cannot_connect_is_not_unknown(
     assert refusal(await http.get(gateway.url, headers=headers)) == (503, "facilitator_down")
     assert len(app.requests) == 1
     assert "unavailable: cannot connect" in caplog.text
-    assert ("cannot connect: timed out" in caplog.text) == (fault == "timed out")
+    assert ("no answer in time" in caplog.text) == (fault == "timed out")
     assert (await Operator.of(gateway, http).get("x402/unknown"))["unknown"] == []
     assert await gateway.store.scan("collection") == {}
 
@@ -106,7 +107,7 @@ async def test_a_connection_is_reused_only_while_it_is_fresh_and_open(
 
     async def works(request):
         if pause == "long":
-            await asyncio.sleep(remote.IDLE_SECONDS + 0.1)
+            await asyncio.sleep(MAX_IDLE_SECONDS + 0.1)
         elif pause == "the facilitator closes":
             connections[0].close()
         return web.Response()

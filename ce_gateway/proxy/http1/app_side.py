@@ -15,7 +15,7 @@ from ce_gateway.errors import Refusal
 from ce_gateway.proxy.headers import SPELLINGS, spelled
 from ce_gateway.proxy.http1.splice import Splicer
 from ce_gateway.proxy.sides import MAX_HINTS, NO_BODY, Outlet, Side, Upgrade, UpstreamFailed
-from ce_gateway.runtime.buffers import Buffers, buffers_full
+from ce_gateway.runtime.buffers import NEGLIGIBLE, Buffers, buffers_full
 from ce_gateway.runtime.writes import Writes, close_soon
 
 MAX_HEAD = 256 << 10
@@ -230,9 +230,10 @@ class Upstream(Outlet, asyncio.Protocol):
     def take(self) -> list[bytes]:
         parts = self.parts.copy()
         self.parts.clear()
-        was_paused, self._buffered = self._buffered > MAX_BUFFERED, 0
-        if was_paused:
-            self.resume()
+        buffered, self._buffered = self._buffered, 0
+        if buffered > NEGLIGIBLE:
+            if buffered > MAX_BUFFERED:
+                self.resume()
             self._recount()
         return parts
 
@@ -311,8 +312,9 @@ class Upstream(Outlet, asyncio.Protocol):
                 return
         if self.sink is None:
             self._buffered += len(data)
-            if self._buffered > MAX_BUFFERED and not self.complete:
-                self.pause()
+            if self._buffered > NEGLIGIBLE and not self.complete:
+                if self._buffered > MAX_BUFFERED:
+                    self.pause()
                 self._recount()
             return self._wake()
         if self.parts:
@@ -323,10 +325,11 @@ class Upstream(Outlet, asyncio.Protocol):
 
     def _recount(self) -> None:
         unsent = self.transport.get_write_buffer_size() if self._drained else 0
-        unread = self._buffered if self._buffered > MAX_BUFFERED else 0
-        self._pool.buffers.count(self._evict, unsent + unread)
+        self._pool.buffers.count(self._evict, unsent + self._buffered)
 
     def _evict(self) -> None:
+        if not self.complete:
+            self.parts.clear()
         self.fail(buffers_full())
 
     def _count(self, data: bytes) -> None:

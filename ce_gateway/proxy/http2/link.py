@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, Generic, Protocol, TypeVar, cast
 
 import ngh2
@@ -136,6 +137,8 @@ class Link(asyncio.Protocol, Generic[S]):
     def drop(self, stream: int) -> None:
         """End a stream and all that is queued for it, as if its peer had."""
         self.reset(stream, CANCEL)
+        with suppress(ngh2.NGH2Error):
+            self._write_out()  # Its queue is freed only once the reset has gone.
         if (listener := self.streams.get(stream)) is not None:
             listener.on_closed(CANCEL)
 
@@ -174,17 +177,21 @@ class Link(asyncio.Protocol, Generic[S]):
         if self.closed or self.transport.is_closing():
             return
         try:
-            # What the socket cannot take stays queued, where each stream's share is known.
-            while not self.blocked and (data := self._engine.data_to_send(_ONE_WRITE)):
-                self.transport.write(data)
-                if len(data) < _ONE_WRITE or self.transport.is_closing():
-                    break
+            self._write_out()
         except ngh2.NGH2Error:
             return self._close()
         self._dispatch()
         if self.congested:
             for stream in [s for s in self.congested if self.queued(s.id) <= s.low_water]:
                 stream.on_room()
+
+    def _write_out(self) -> None:
+        """What the socket cannot take stays queued, where each stream's share is known."""
+        while not (self.blocked or self.closed or self.transport.is_closing()):
+            if data := self._engine.data_to_send(_ONE_WRITE):
+                self.transport.write(data)
+            if len(data) < _ONE_WRITE:
+                return
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)

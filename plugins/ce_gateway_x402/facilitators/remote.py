@@ -6,14 +6,12 @@ import re
 from time import monotonic
 from typing import TypeVar
 
-import aiohttp
 import msgspec
-from aiohttp.http import HttpProcessingError
-from yarl import URL
 
 from ce_gateway import Refusal
+from ce_gateway.forwarding import NOT_SENT, Purpose, Target
 from ce_gateway.gateway import Gateway
-from ce_gateway.routing import parse_json, read_answer
+from ce_gateway.routing import parse_json
 from ce_gateway_x402.credentials import CoinbaseKey, parse_headers
 from ce_gateway_x402.facilitators.interface import OTHER_CAUSE, Declined, NoVerdict, Request
 from ce_gateway_x402.protocol.wire import SCHEME
@@ -24,9 +22,6 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 VERIFY_SECONDS, SETTLE_SECONDS = 10, 90
-CONNECT_SECONDS = 5
-#: Under the shortest common keep-alive, since a settlement that meets a close has no known outcome.
-IDLE_SECONDS = 1.5
 MAX_ANSWER = 256 << 10
 MAX_SETTLEMENTS = 256
 PENDING_PAUSE = 1.0
@@ -57,11 +52,14 @@ class _Supported(msgspec.Struct):
 
 class RemoteFacilitator:
     def __init__(self, gateway: Gateway, settings: X402Settings) -> None:
-        self._http = _client(gateway, settings)
-        self._urls = {
-            route: URL(f"{settings.facilitator_url}/{route}", encoded=True)
-            for route in ("verify", "settle", "supported")
-        }
+        lines = settings.facilitator_headers
+        headers = parse_headers(lines.get_secret_value() if lines else "")
+        headers.setdefault("User-Agent", "ce-gateway")
+        headers.update({"Content-Type": "application/json", "Accept-Encoding": "identity"})
+        self._target = Target(
+            settings.facilitator_url or "", Purpose("facilitator"), (*headers.items(),)
+        )
+        self._fetch = gateway.proxy.fetch
         secret = settings.cdp_key_secret
         self._key = secret and CoinbaseKey(settings.cdp_key_id or "", secret.get_secret_value())
         self._network = settings.token.network
@@ -110,7 +108,7 @@ class RemoteFacilitator:
     async def _ask(
         self, method: str, route: str, body: bytes | None, shape: type[T], seconds: float
     ) -> tuple[int, T]:
-        status, answer = await self._send(method, self._urls[route], body, seconds)
+        status, answer = await self._send(method, f"/{route}", body, seconds)
         try:
             return status, parse_json(answer, shape)
         except Refusal:
@@ -119,43 +117,22 @@ class RemoteFacilitator:
             raise NoVerdict(f"it answered {status}, with no verdict", sent) from None
 
     async def _send(
-        self, method: str, url: URL, body: bytes | None, seconds: float
+        self, method: str, path: str, body: bytes | None, seconds: float
     ) -> tuple[int, bytes]:
-        """Raises `NoVerdict`. aiohttp never repeats a POST, so a settlement is sent only once."""
-        headers = None
+        """Raises `NoVerdict`."""
+        target, headers = self._target, {}
         if self._key:
-            token = self._key.token(method, url.host_port_subcomponent or "", url.raw_path)
-            headers = {"Authorization": f"Bearer {token}"}
+            token = self._key.token(method, target.authority, target.path + path)
+            headers["Authorization"] = f"Bearer {token}"
         try:
-            async with (
-                asyncio.timeout(seconds),
-                self._http.request(
-                    method, url, data=body, headers=headers, allow_redirects=False
-                ) as response,
-            ):
-                return response.status, await read_answer(response, MAX_ANSWER)
-        except aiohttp.ClientConnectorError as error:
-            raise NoVerdict(f"cannot connect: {error.os_error}", sent=False) from None
-        except aiohttp.ConnectionTimeoutError:
-            raise NoVerdict("cannot connect: timed out", sent=False) from None
+            async with asyncio.timeout(seconds):
+                return await self._fetch(target, method, path, body, MAX_ANSWER, **headers)
         except TimeoutError:
             raise NoVerdict("it did not answer in time") from None
-        except (aiohttp.ClientError, HttpProcessingError) as error:
-            # aiohttp's own text quotes the URL and the answer, and either may hold a credential.
-            raise NoVerdict(f"it gave no whole HTTP answer: {type(error).__name__}") from None
-        except ValueError as error:
-            raise NoVerdict(str(error)) from None
-
-
-def _client(gateway: Gateway, settings: X402Settings) -> aiohttp.ClientSession:
-    lines = settings.facilitator_headers
-    headers = parse_headers(lines.get_secret_value() if lines else "")
-    headers.setdefault("User-Agent", "ce-gateway")
-    headers.update({"Content-Type": "application/json", "Accept-Encoding": "identity"})
-    timeout = aiohttp.ClientTimeout(connect=CONNECT_SECONDS)
-    return gateway.client(
-        idle_seconds=IDLE_SECONDS, headers=headers, timeout=timeout, auto_decompress=False
-    )
+        except Refusal as failure:
+            if failure.reason in NOT_SENT:
+                raise NoVerdict(f"cannot connect: {failure.reason}", sent=False) from None
+            raise NoVerdict(f"it gave no whole HTTP answer: {failure.message}") from None
 
 
 def _refusal(status: int, reason: str | None) -> Declined | NoVerdict:
