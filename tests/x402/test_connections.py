@@ -10,6 +10,7 @@ from aiohttp import web
 
 from ce_gateway.proxy import destinations
 from ce_gateway.proxy.http1.app_side import MAX_IDLE_SECONDS
+from ce_gateway_x402.facilitators import remote
 from tests.support.admin import Operator
 from tests.support.apps import raw_app
 from tests.support.waiting import eventually
