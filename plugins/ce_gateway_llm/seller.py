@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable
 from fractions import Fraction
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Protocol
 
 from ce_gateway import Flow, Price, Refusal, Response, hookimpl
@@ -33,6 +33,7 @@ class Seller:
     def __init__(self, catalog: Catalog, max_request: int, metrics: Metrics) -> None:
         self._catalog = catalog
         self._max_request = max_request
+        self._largest_hold = lru_cache(1024)(self._find_largest_hold)
         self._large_body = asyncio.Lock()
         tokens = metrics.counter(
             "llm_tokens_total", "Tokens of metered answers.", ("model", "kind", "estimated")
@@ -66,7 +67,9 @@ class Seller:
             if request.stream is not False:
                 # Nobody else has asked for the body, so it may go once the app has it.
                 request.stream, request.retained = False, False
-                request.unpaid_limit = MAX_UNPAID_BODY
+                # With no price, nothing would make it be read and checked later.
+                if self._largest_hold(runner.app).ceiling:
+                    request.unpaid_limit = MAX_UNPAID_BODY
             request.limit = self._max_request
 
     @hookimpl
@@ -86,7 +89,8 @@ class Seller:
         if headers.get("Content-Encoding", "identity").lower() != "identity":
             raise bad_field("Content-Encoding", "the body must not be compressed")
         if request.content is None:
-            return self._largest_hold(runner)  # It is too large to be read before it is paid for.
+            # The body is too large to be read before it is paid for.
+            return self._largest_hold(runner.app)
         if len(request.content) > MAX_UNPAID_BODY:
             return self._large_meter(flow, request.content, route, runner)
         return self._meter(flow, request.content, route, runner)
@@ -119,13 +123,13 @@ class Seller:
     def _count_over_hold(self, model: str) -> None:
         self._over_hold.labels(model).value += 1
 
-    def _largest_hold(self, runner: Runner) -> Ceiling:
-        holds = (model.largest_hold for model in self._catalog.of(runner.app))
+    def _find_largest_hold(self, app: str) -> Ceiling:
+        holds = (model.largest_hold for model in self._catalog.of(app))
         return Ceiling(max(holds, default=Fraction(0)))
 
     def _outside_a_call(self, flow: Flow, runner: Runner) -> Usage | None:
         if runner.mode != "persistent":
-            return self._largest_hold(runner)
+            return self._largest_hold(runner.app)
         if flow.kind == "reservation" and not runner.price.usd:
             text = "this app is sold by the token, and a free session of it would not be metered"
             raise Refusal(403, text, reason="not_for_sale")

@@ -236,3 +236,15 @@ async def test_other_apps_are_left_alone_and_a_free_session_is_no_way_round(orch
 def test_a_bad_setting_says_what_to_change(llm, advice):
     with pytest.raises(ConfigError, match=advice):
         load_config(None, {"sidecar": {"app": "http://127.0.0.1:9"}, "llm": llm})
+
+
+@pytest.mark.parametrize("size", [10, 2 << 20])
+async def test_a_free_catalog_checks_a_request_of_any_size(selling, script, size):
+    free = {"usd_per_million_input": "0", "usd_per_million_output": "0"}
+    seller = await selling(models={"m": free})
+    image = {"image_url": {"url": "data:image/png;base64," + "A" * size}}
+    for model, status in (("unlisted", 404), ("m", 200)):
+        body = json.dumps({"model": model, "messages": [{"content": [image]}]}).encode()
+        assert (await seller.post(CHAT, io.BytesIO(body), {})).status == status
+    ((_, sent),) = script.requests
+    assert "max_tokens" in json.loads(sent)
