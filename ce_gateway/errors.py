@@ -35,6 +35,8 @@ class Refusal(Exception):
         self.status = status
         self.message = message
         self.reason = reason or f"http_{status}"
+        #: The outcome in the entry of a call that it ends.
+        self.ending = self.reason
         self.headers = headers
         self.fields = fields
 

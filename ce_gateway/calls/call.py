@@ -319,7 +319,7 @@ class Call(msgspec.Struct, eq=False):
     def _why(self, error: BaseException) -> str:
         cause = self.flow.interruption or error
         if isinstance(cause, Refusal):
-            return cause.reason
+            return cause.ending
         return "client_left" if self.flow.client.closed else "shutdown"
 
     def _close(self, failure: str) -> None:

@@ -104,10 +104,6 @@ class SingleShot(_OpensSession):
         self.flow.tally = self.runner.stats
         return self.urls.session_headers(self.session)
 
-    def _why(self, error: BaseException) -> str:
-        is_ended = isinstance(self.flow.interruption or error, SessionEnded)
-        return self.session.record.reason if is_ended else super()._why(error)
-
     def _free_slot(self) -> None:
         super()._free_slot()
         if self._has_begun:
@@ -252,10 +248,6 @@ class SessionCall(Call, kw_only=True):
             session, now = self.session, self.calls.clock.now()
             session.failed_at = now if session.failed_at is None else session.failed_at
             session.endpoint.failed(outcome, now)
-
-    def _why(self, error: BaseException) -> str:
-        is_ended = isinstance(self.flow.interruption or error, SessionEnded)
-        return self.session.record.reason if is_ended else super()._why(error)
 
     def _free_slot(self) -> None:
         session, flow = self.session, self.flow

@@ -25,6 +25,7 @@ class SessionEnded(Refusal):
         text = f"the session has ended: {reason}"
         fields = {"error": text, "reason": reason}
         super().__init__(404, text, reason="session_ended", fields=fields)
+        self.ending = reason
 
 
 class Stream(Protocol):
