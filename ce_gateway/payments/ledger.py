@@ -194,7 +194,7 @@ def extend(tx: Transaction, key: str, wanted: int) -> Hold | None:
 
 
 def annotate(tx: Transaction, key: str, **fields: Charge | str) -> None:
-    """Set a hold's `accrued` or `reference`, if it is still open."""
+    """Set a hold's fields other than its amount, if it is still open."""
     if (old := tx.load(key, decode_hold)) is not None and (new := replace(old, **fields)) != old:
         tx.save(key, new)
 

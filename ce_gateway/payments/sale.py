@@ -4,12 +4,13 @@ import asyncio
 import logging
 from collections.abc import Sequence
 from enum import Enum
-from math import ceil
+from math import ceil, inf
 
 import msgspec
 from msgspec.structs import replace
 
 from ce_gateway.errors import Refusal
+from ce_gateway.flow import RunnerView
 from ce_gateway.payments import collection, ledger, proofs, stored_sale, tariffs
 from ce_gateway.payments.challenges import balance_headers
 from ce_gateway.payments.collection import Attempt
@@ -100,6 +101,20 @@ class Sale:
         """Then a crash loses nothing of the payer's, so its opening need not wait for the disk."""
         payment = self.payment
         return not (self.proof or payment.replay_keys or payment.records or payment.collect)
+
+    @property
+    def expires_at(self) -> float:
+        """The Unix time by which it must have been opened, and any promise collected."""
+        return min(self.payment.terms.expires_at, self.payment.expires_at or inf)
+
+    def assign(self, runner: RunnerView) -> None:
+        """Its entry names the runner that it was last given to."""
+        if runner.id != self.hold.runner:
+            self.hold = replace(self.hold, app=runner.app, runner=runner.id)
+
+    def store_runner(self, tx: Transaction) -> None:
+        """For the entry that another process writes if this one dies."""
+        ledger.annotate(tx, self.key, app=self.hold.app, runner=self.hold.runner)
 
     def meter_anew(self, meter: Usage, model: str) -> None:
         """The price was quoted before the body had been read."""

@@ -145,6 +145,8 @@ class Payment(msgspec.Struct, frozen=True):
     gives_token: bool = True
     #: Names the API key that paid, in the entry.
     key: str = ""
+    #: The Unix time after which the proof is worth nothing, if that is before its terms expire.
+    expires_at: float | None = None
 
     def credited(self) -> None:
         """The money has moved, so a bug in a rail's metrics must not change what follows."""
