@@ -7,8 +7,9 @@ from ce_gateway import Flow, Price, hookimpl
 from ce_gateway.payments import Payment, Quote
 from ce_gateway.store import Transaction
 from ce_gateway_customers import limits
+from ce_gateway_customers.hiding import hide_keys
 from ce_gateway_customers.keys import HEADERS, Keys, confirmed, key_in, wrong_key
-from ce_gateway_customers.records import KEY_PREFIX, PER_USD, RAIL, Customer, usd_text
+from ce_gateway_customers.records import PER_USD, RAIL, Customer, usd_text
 
 #: What `POST /top-up` sells.
 TOP_UP = "top-up"
@@ -24,14 +25,10 @@ class Rail:
     def requestheaders(self, flow: Flow) -> Awaitable[None] | None:
         if flow.kind not in ("call", "reservation"):
             return None
-        headers = flow.request.headers
-        if (key := key_in(headers)) is None:
+        key = key_in(flow.request.headers)
+        hide_keys(flow.request)
+        if key is None:
             return None
-        # Not with `withhold`, which would take the app's own credentials as well.
-        for name in HEADERS:
-            for value in headers.popall(name, ()):
-                if KEY_PREFIX not in value:
-                    headers.add(name, value)
         if (customer := self._keys.known(key)) is None:
             return self._look_up(flow, key)
         _identified(flow, customer)

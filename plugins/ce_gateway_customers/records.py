@@ -19,6 +19,7 @@ RAIL = "customers"
 PER_USD = 10**18
 MAX_USD = 10**9
 KEY_PREFIX, ID_PREFIX = "sk-ce-", "cus_"
+KEY_FORM = re.compile(rf"{KEY_PREFIX}[0-9a-f]{{48}}")
 SPACE, NAMES = "sorted_customer", "customer_name"
 COUNT = "customer_count/all"
 #: The digest of every key that a customer has ever had.
@@ -70,7 +71,7 @@ def new_key() -> str:
 
 
 def is_well_formed(key: str) -> bool:
-    return re.fullmatch(rf"{KEY_PREFIX}[0-9a-f]{{48}}", key) is not None
+    return KEY_FORM.fullmatch(key) is not None
 
 
 def new_customer(name: str, key: str, limits: Limits) -> Customer:
