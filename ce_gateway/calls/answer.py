@@ -1,5 +1,6 @@
 """Watches the answer to a paid call, and records how the call ended when that happens."""
 
+import asyncio
 import logging
 from collections.abc import Awaitable
 from contextlib import suppress
@@ -18,12 +19,14 @@ from ce_gateway.calls.endings import (
     Ending,
     grpc_error,
 )
+from ce_gateway.calls.growing_hold import GrowingHold
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Response
 from ce_gateway.payments.journal import Entry
 from ce_gateway.payments.ledger import NO_CHARGE, Charge
 from ce_gateway.payments.sale import Sale, State
 from ce_gateway.payments.tariffs import FUNDING_DELAY_MS, Served
+from ce_gateway.proxy.bodies import apply_whole
 from ce_gateway.proxy.exchange import Exchange
 from ce_gateway.proxy.relays import Tap, WaitForFunds
 from ce_gateway.proxy.rewriting import REDIRECTS
@@ -31,6 +34,9 @@ from ce_gateway.runtime.clock import Clock
 from ce_gateway.store.backlog import Backlog
 
 log = logging.getLogger(__name__)
+
+#: How long, and how far, an answer is read on for its counts after its client has left.
+LAST_COUNTS_SECONDS, LAST_COUNTS_BYTES = 0.5, 1 << 20
 
 
 class Answer:
@@ -41,7 +47,9 @@ class Answer:
         "_carried",
         "_clock",
         "_flow",
+        "_growing",
         "_grpc_web",
+        "_last_charge",
         "_meter",
         "_sale",
         "_status",
@@ -63,6 +71,9 @@ class Answer:
         self.tap: Tap | None = None
         self.wait_for_funds: WaitForFunds | None = None
         self._grpc_web: grpc_web.GrpcWebReader | None = None
+        self._growing: GrowingHold | None = None
+        #: What it costs if its balance has run out, since its meter has seen a chunk too many.
+        self._last_charge: Charge | None = None
         #: The app's own status, once it has answered well.
         self._status = 0
         #: How much had reached the client when that last changed, and the time up to which it pays.
@@ -103,6 +114,9 @@ class Answer:
             except Exception as error:
                 self._meter_failed()
                 raise Refusal(500, "the call's meter failed", reason="meter_failed") from error
+            if self._sale.draws and self._status != 101:
+                self._growing = GrowingHold(self._sale, self._backlog.store, self.tap)
+                self.tap, self.wait_for_funds = self._growing.tap, self._cover_chunk
         if (kind := response.headers.get(CONTENT_TYPE, ""))[:20].lower() == grpc_web.TYPE:
             self._grpc_web = reader = grpc_web.GrpcWebReader(kind)
             self.tap = partial(_both, reader.feed, self.tap) if self.tap else reader.feed
@@ -113,6 +127,31 @@ class Answer:
         if self.ending is None and self._sale.state is State.PROMISED:
             return self._sale.collect(self._backlog)
         return None
+
+    async def _cover_chunk(self) -> bool:
+        """The meter has seen a chunk that the client has not. True once the hold is whole."""
+        sale, growing = self._sale, self._growing
+        assert growing is not None
+        self._tell_meter("count_bytes", self._flow.uploaded, growing.size)
+        try:
+            await growing.cover(sale.owed(0))
+        except Refusal as refusal:
+            self._last_charge = growing.covered
+            self._end(Ending.CUT_BY_CLIENT, refusal.ending)
+            self._send_last_words(refusal)
+            raise
+        except Exception:
+            self._meter_failed()
+            return True
+        return sale.held >= sale.tariff.price
+
+    def _send_last_words(self, refusal: Refusal) -> None:
+        flow = self._flow
+        # A body that a plugin has buffered has a length, which these words would not have.
+        is_streamed = flow.response is not None and flow.response.stream is not False
+        if is_streamed and isinstance(words := self._tell_meter("last_words", refusal), bytes):
+            flow.client.write([words])
+            flow.client.end()
 
     def note_progress(self) -> None:
         """Time counts up to the last bytes of an answer that breaks, not through the silence."""
@@ -162,13 +201,21 @@ class Answer:
             self._end(Ending.BROKEN if client.carried else Ending.REFUSED, why)
         elif self._status or (self.ending is None and await self._is_owed_for(target)):
             self._end(Ending.CUT_BY_CLIENT, why)
+            await self._read_last_counts()
         else:
             self._end(Ending.ABANDONED, why)
+
+    async def _read_last_counts(self) -> None:
+        """Clients leave at an answer's last word, and its counts come a moment after that."""
+        if self.tap is not None and not self._last_charge and self._tell_meter("awaits_counts"):
+            with suppress(Refusal, TimeoutError):
+                async with asyncio.timeout(LAST_COUNTS_SECONDS):
+                    apply_whole(self.tap, await self._flow.read(LAST_COUNTS_BYTES))
 
     async def secure(self) -> None:
         """Bring that into the hold. If this fails, it is charged what the hold has."""
         sale = self._sale
-        if self.ending is None or CHARGED_FOR[self.ending] is Served.NOTHING:
+        if self.ending is None or CHARGED_FOR[self.ending] is Served.NOTHING or self._last_charge:
             return
         self._count_bytes()
         with suppress(Exception):
@@ -178,7 +225,9 @@ class Answer:
 
     def entry(self) -> Entry:
         """Close the sale. Ask once."""
-        charge = self._charge(CHARGED_FOR[self.ending or Ending.ABANDONED])
+        charge = self._last_charge or self._charge(CHARGED_FOR[self.ending or Ending.ABANDONED])
+        if getattr(self._meter, "app_failed", False) and self.outcome == "served":
+            self.outcome = "app_error"
         if self.outcome == "meter_failed" and self._flow.error is None:
             self._flow.error = Refusal(500, "the call's meter failed", reason="meter_failed")
         return self._sale.close(charge, self.outcome)
@@ -249,12 +298,13 @@ class Answer:
         if hasattr(self._meter, "count_bytes"):
             self._tell_meter("count_bytes", self._flow.uploaded, self._flow.client.carried)
 
-    def _tell_meter(self, member: str, *arguments: object) -> None:
+    def _tell_meter(self, member: str, *arguments: object) -> object:
         if (function := getattr(self._meter, member, None)) is not None:
             try:
-                function(*arguments)
+                return function(*arguments)
             except Exception:
                 self._meter_failed()
+        return None
 
     def _meter_failed(self) -> None:
         """Its bug must not keep the payer's money held, nor pass for a call that was served."""

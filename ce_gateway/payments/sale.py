@@ -59,6 +59,7 @@ class Sale:
         "headers",
         "held",
         "hold",
+        "is_drawing",
         "key",
         "payment",
         "proof",
@@ -89,6 +90,8 @@ class Sale:
         self.draws = not proof and (
             tariff.is_timed or (isinstance(tariff, ByUsage) and tariff.step < tariff.price)
         )
+        #: Whether its answer is held back until a draw is done.
+        self.is_drawing = False
         self._collecting: asyncio.Task[None] | None = None
         self._funded: asyncio.Event | None = None
 
@@ -143,6 +146,8 @@ class Sale:
         if self.state is State.VERIFIED:
             self.state, self.held, self.balance = opening.state, opening.held, opening.balance
             self.headers = balance_headers(opening.balance, opening.held, self.token)
+            if self.draws and not self.tariff.is_timed:
+                self.draws = opening.held < self.tariff.price
         if opening.is_new_proof:
             self.payment.credited()
 
@@ -185,14 +190,17 @@ class Sale:
         """What it has used beyond its hold, if it may draw that."""
         if not self.draws:
             return 0
+        return self.owed(until).amount - self.held
+
+    def owed(self, until: int) -> Charge:
+        """What it has used, whatever is held. Raises whatever its meter does."""
         most = self.tariff.price * (until - self.started_at + 1 if self.tariff.is_timed else 1)
-        return self.tariff.charge(Served.ALL, until - self.started_at, most).amount - self.held
+        return self.tariff.charge(Served.ALL, until - self.started_at, most)
 
     def is_used_up(self, now: int) -> bool:
         if self.tariff.is_timed:
             return now >= tariffs.cut_off_at(self.runs_out_at, self.answered_at)
-        is_limited = self.held < self.tariff.price and self.draws
-        return is_limited and self.charge(Served.PART, now).amount >= self.held
+        return not self.is_drawing and self.shortfall(now) > 0
 
     def draw(self, tx: Transaction, wanted: int) -> int:
         """Returns what is held then. Pass it to `funded`."""

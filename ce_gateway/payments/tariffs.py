@@ -16,6 +16,8 @@ SECONDS_AHEAD = 10
 DRAW_AHEAD_MS = 5_000
 MAX_OVERDRAFT_MS = 60_000
 FUNDING_DELAY_MS = 5_000
+#: A balance of so many ceilings will not miss one. A whole hold spares the check of each chunk.
+AMPLE_CEILINGS = 20
 
 
 class Served(Enum):
@@ -65,6 +67,8 @@ class ByUsage(Tariff):
             self.step = max(self._in_units(*fraction(first).as_integer_ratio()), 1)
 
     def opening_hold(self, available: int, earmarked: int) -> int | None:
+        if available >= self.price * AMPLE_CEILINGS:
+            return self.price
         return self.step if available >= self.step else None
 
     def charge(self, served: Served, elapsed: int, held: int) -> Charge:

@@ -1,6 +1,7 @@
 """What a meter can see, and how its counts are priced."""
 
 import asyncio
+from contextlib import nullcontext
 from decimal import Decimal
 from fractions import Fraction
 
@@ -130,7 +131,7 @@ async def test_a_call_on_a_session_is_charged_to_the_sessions_payer(paid):
 
 
 @pytest.mark.parametrize(
-    ("balance", "expected"), [(500, ("served", 90)), (55, ("insufficient_funds", 55))]
+    ("balance", "expected"), [(500, ("served", 90)), (55, ("insufficient_funds", 50))]
 )
 async def test_a_hold_grows_from_the_balance_until_that_is_empty(paid, app, balance, expected):
     async def things(request):
@@ -156,6 +157,40 @@ async def test_a_hold_grows_from_the_balance_until_that_is_empty(paid, app, bala
     except aiohttp.ClientPayloadError:
         assert expected[0] == "insufficient_funds"
     assert (await last_charge(orch))[:2] == expected
+
+
+@pytest.mark.parametrize("member", ["read", "count_bytes"])
+@pytest.mark.parametrize("words", [None, b"!"])
+async def test_a_fast_answer_never_gets_ahead_of_its_balance(paid, app, member, words):
+    async def things(request):
+        await (response := web.StreamResponse()).prepare(request)
+        for _ in range(90):
+            await response.write(b"x" * 10)
+            await asyncio.sleep(0.001)
+        return response
+
+    members = {
+        "read": lambda self, response: lambda chunk: (add(self, len(chunk)), chunk)[1],
+        "count_bytes": lambda self, uploaded, downloaded: self.counts.update(things=downloaded),
+    }
+    meter = counter(first_hold="0.25", last_words=lambda *_: words, **{member: members[member]})
+    orch, app.handlers["/things"] = await paid(FIXED, "single-shot", selling(meter)), things
+    token = token_of(await orch.call(headers=paying(1)))
+    await orch.gateway.store.transact(lambda tx: record_credit(tx, "test", "alice", 304, 0))
+    answer, body = await orch.call("/things", headers=token), b""
+    with nullcontext() if words else pytest.raises(aiohttp.ClientPayloadError):
+        async for chunk in answer.content.iter_any():
+            body += chunk
+    outcome, amount, _ = await last_charge(orch)
+    assert (outcome, body) == ("insufficient_funds", b"x" * amount + (words or b""))
+    assert 25 < amount <= 305
+
+
+async def test_an_ample_balance_holds_the_ceiling_at_once(paid):
+    orch = await paid(FIXED, "single-shot", selling(counter(first_hold="0.25")))
+    token = token_of(await orch.call(headers=paying(20_000)))
+    await settled_books(orch)
+    assert (await orch.call(headers=token)).headers["Gateway-Hold"] == "1000"
 
 
 async def test_a_hold_that_grows_covers_bytes_that_are_counted_at_the_end(paid):
