@@ -11,7 +11,14 @@ from multidict import CIMultiDict
 from ce_gateway.errors import Refusal
 from ce_gateway.proxy.http2 import grpc
 from ce_gateway.proxy.http2.fields import decoded, encoded
-from ce_gateway.proxy.http2.link import CANCEL, MAX_STREAMS, REFUSED_STREAM, Fields, Link
+from ce_gateway.proxy.http2.link import (
+    CANCEL,
+    MAX_STREAMS,
+    PROTOCOL_ERROR,
+    REFUSED_STREAM,
+    Fields,
+    Link,
+)
 from ce_gateway.proxy.http2.stream import Stream, Window
 from ce_gateway.proxy.sides import MAX_HINTS, NO_BODY, Side, Upgrade, UpstreamFailed
 from ce_gateway.runtime.buffers import Buffers
@@ -20,14 +27,18 @@ from ce_gateway.runtime.writes import Writes
 _UNSENT = b"head"
 #: Further parts are joined, since tiny ones would take many times their size in memory.
 _MAX_PARTS = 256
+_MALFORMED = "the app's answer is not valid HTTP/2"
 
 
 class AppLink(Link["Outgoing"]):
     """`greeted` says whether the app turned out to speak HTTP/2."""
 
-    def __init__(self, writes: Writes, buffers: Buffers, scheme: str) -> None:
+    def __init__(
+        self, writes: Writes, buffers: Buffers, scheme: str, on_malformed: Callable[[], None]
+    ) -> None:
         super().__init__(writes, buffers, is_server=False)
         self.scheme = scheme
+        self.on_malformed = on_malformed
         self.greeted: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         self.max_streams = MAX_STREAMS
         self.used_at = perf_counter()
@@ -84,6 +95,7 @@ class Outgoing(Stream):
         self.unsent = _UNSENT
         self.deadline = self.heard_at = 0.0
         self.timeout = math.inf
+        self._is_grpc = False
         self._sink: Callable[[list[bytes]], None] | None = None
         self._waiter: asyncio.Future[None] | None = None
 
@@ -98,6 +110,7 @@ class Outgoing(Stream):
         body: bytes | None,
     ) -> None:
         link = self._link
+        self._is_grpc = upgrade == "grpc"
         if upgrade:
             fields += "te: trailers\r\n"
         if length is not None and length != NO_BODY and upgrade != "grpc":
@@ -212,7 +225,9 @@ class Outgoing(Stream):
 
     def on_closed(self, code: int) -> None:
         if not self.complete and self.failure is None:
-            if self.status:
+            if code == PROTOCOL_ERROR:
+                self._end_malformed()
+            elif self.status:
                 self.failure = UpstreamFailed("broken", "the app's answer broke off")
             else:
                 self.failure = UpstreamFailed("closed", "the app closed without answering")
@@ -220,6 +235,22 @@ class Outgoing(Stream):
                     self.unsent = _UNSENT  # The app promises that it has done nothing.
         self._shut()
         self._wake()
+
+    def _end_malformed(self) -> None:
+        """libnghttp2 drops a whole block of fields for one padded value, and the status with it."""
+        self._link.on_malformed()
+        if not self._is_grpc:
+            self.failure = UpstreamFailed("broken" if self.status else "malformed", _MALFORMED)
+            return
+        # The app has run the call, so the client must not get UNAVAILABLE, which it would retry.
+        status = CIMultiDict({grpc.STATUS: str(grpc.INTERNAL), grpc.MESSAGE: _MALFORMED})
+        if self.status:
+            self.trailers, self.length = status, None
+        else:
+            self.status, self.headers = 200, status
+            self.headers[CONTENT_TYPE] = "application/grpc"
+        self.complete = True
+        self.deliver()
 
     def _complete(self) -> None:
         self.complete = True

@@ -12,7 +12,8 @@ from ce_gateway.runtime.writes import Writes, close_soon
 
 Fields = Sequence[tuple[bytes, bytes]]
 
-NO_ERROR, INTERNAL_ERROR, REFUSED_STREAM, CANCEL, ENHANCE_YOUR_CALM = 0, 2, 7, 8, 11
+NO_ERROR, PROTOCOL_ERROR, INTERNAL_ERROR = 0, 1, 2
+REFUSED_STREAM, CANCEL, ENHANCE_YOUR_CALM = 7, 8, 11
 MAX_STREAMS = 256
 #: What peers are told. Twice as much is still read, so that its request alone can be refused.
 MAX_HEAD = 64 << 10

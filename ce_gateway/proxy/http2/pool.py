@@ -87,7 +87,8 @@ class Pool:
 
     async def _dial(self, target: Target) -> None:
         try:
-            new_link = partial(self._new_link, "https" if target.tls else "http")
+            warn = partial(self._warn_of_malformed, target)
+            new_link = partial(self._new_link, "https" if target.tls else "http", warn)
             link = await self._dialer.connect(target, new_link, self._tls)
             try:
                 await asyncio.wait([link.greeted], timeout=CONNECT_TIMEOUT)
@@ -98,6 +99,12 @@ class Pool:
             self._links.setdefault(target.key, []).append(link)
         finally:
             del self._dialing[target.key]
+
+    def _warn_of_malformed(self, target: Target) -> None:
+        self._warnings.warn(
+            f"a stream to {target.socket or target.authority} ended in an HTTP/2 protocol error; "
+            "see that no header or gRPC status message of the app's starts or ends with a space"
+        )
 
     def _require_usable(self, link: AppLink, target: Target) -> None:
         if not link.greeted.done() or not link.greeted.result():

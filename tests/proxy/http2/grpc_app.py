@@ -46,6 +46,21 @@ def fail_later(request, context):
     context.abort(grpc.StatusCode.DATA_LOSS, "the rest is gone")
 
 
+def crash(request, context):
+    """grpcio's status message is then "Exception calling application: ", with that space."""
+    raise ValueError
+
+
+def crash_later(requests, context):
+    yield from requests
+    raise ValueError
+
+
+def pad(request, context):
+    context.send_initial_metadata([("x-first", " 1")])
+    return request
+
+
 def hang(request, context):
     """A generator that is cancelled at its `yield` never goes on, so the callback prints."""
     ended = threading.Event()
@@ -62,6 +77,9 @@ METHODS = {
     "Shout": grpc.stream_stream_rpc_method_handler(shout),
     "Fail": grpc.unary_unary_rpc_method_handler(fail),
     "FailLater": grpc.unary_stream_rpc_method_handler(fail_later),
+    "Crash": grpc.unary_unary_rpc_method_handler(crash),
+    "CrashLater": grpc.stream_stream_rpc_method_handler(crash_later),
+    "Pad": grpc.unary_unary_rpc_method_handler(pad),
     "Hang": grpc.unary_stream_rpc_method_handler(hang),
 }
 

@@ -72,6 +72,20 @@ def fail_later():
     list(call("unary_stream", "FailLater", b""))
 
 
+def crash():
+    call("unary_unary", "Crash", b"")
+
+
+def crash_later():
+    answers = call("stream_stream", "CrashLater", iter([b"a", b"b"]))
+    assert [next(answers), next(answers)] == [b"a", b"b"]
+    next(answers)
+
+
+def pad():
+    call("unary_unary", "Pad", b"")
+
+
 def deadline():
     list(call("unary_stream", "Hang", b"deadline", timeout=1.5))
 

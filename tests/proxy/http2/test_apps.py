@@ -50,6 +50,20 @@ def simply(engine, stream, path):
         engine.send_data(stream, bytes(20 * MIB) if path == b"/long" else b"ok", end_stream=True)
 
 
+async def test_a_padded_header_is_a_502_that_is_logged_and_not_asked_again(
+    h2c, sidecar, http, caplog
+):
+    def padded(engine, stream, path):
+        engine.send_response(stream, [*OK, (b"x-note", b"padded ")], end_stream=True)
+
+    url = await sidecar(await h2c(padded))
+    for _ in range(2):
+        answer = await http.get(f"{url}/a")
+        assert (answer.status, answer.headers["Gateway-Refusal"]) == (502, "upstream_malformed")
+    assert len(h2c.seen(ngh2.RequestReceived)) == 2
+    assert "starts or ends with a space" in caplog.text
+
+
 async def test_nghttpd_serves_by_every_way(via, http, tmp_path, stack):
     async def listening():
         with suppress(OSError):

@@ -94,6 +94,25 @@ async def test_refusals_are_grpc_statuses(sidecar, app, caplog):
     assert "which gRPC calls and h2c:// URLs need" in caplog.text
 
 
+async def test_a_value_with_a_space_at_its_edge_is_internal_and_is_logged(
+    service, start, http, caplog
+):
+    app, jobs = await service(), ("crash", "pad", "crash_later")
+    assert (await calls(app.url, "crash"))[0][1].endswith(" ")
+    shop = await Shop.open(start, http, app.url, sidecar=QUARTER)
+    *failures, answer = await calls(shop.url, *jobs, "unary", key=await shop.key())
+    assert failures == [["INTERNAL", "the app's answer is not valid HTTP/2", None]] * 3
+    assert answer == KINDS["unary"]
+    assert caplog.text.count("starts or ends with a space") == 1
+
+    async def all_charges():
+        return len(found := await shop.charges()) == 4 and found
+
+    # Only the call that got good answers to several messages pays for its error.
+    charged = sorted((each["outcome"], each["usd"]) for each in await eventually(all_charges))
+    assert charged == [*[("app_error", usd) for usd in ("0", "0", "0.25")], ("served", "0.25")]
+
+
 async def test_a_deadline_that_cannot_be_read_is_refused(sidecar, app, dial):
     client = await dial(await sidecar(app.url))
     for values in (["1000000000n"], ["1H", "1S"]):
