@@ -70,7 +70,14 @@ def show_id() -> None:
 @click.option("--max-cpu", type=_U32, metavar="CORES")
 @click.option("--max-mem-mb", type=_U32, metavar="MIB")
 @click.option("--max-credits", type=_U64, metavar="AMOUNT", help="The largest bid, in base units.")
-@click.option("--port", "ports", multiple=True, type=click.IntRange(1, 65535), metavar="PORT")
+@click.option(
+    "--port",
+    "ports",
+    multiple=True,
+    type=click.IntRange(1, 65535),
+    metavar="PORT",
+    help="A port that tunnels may reach. Repeat for each.",
+)
 @click.option("--nonce", type=_U64, metavar="N", help="What revokes it.  [default: random]")
 @click.option("--parent", metavar="GRANT", help="Pass on part of a grant that this node holds.")
 def grant(
@@ -117,6 +124,8 @@ def grant(
             raise click.BadParameter("it was given to another node", param_hint="--parent")
         if widened := link.widens(held):
             raise click.UsageError(f"this would widen the parent's {widened}")
+    if "tunnel" in link.abilities and not link.ports:
+        raise click.UsageError("--can tunnel needs a --port for each port that it may reach")
     click.echo(grants.issue(identity, link, chain))
     click.echo(f'To revoke it, POST {{"nonce": {nonce}}} to /capabilities/revoke.', err=True)
 

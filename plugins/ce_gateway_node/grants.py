@@ -183,7 +183,8 @@ def _require_covered(link: Link, use: Use) -> None:
     ):
         if not _under(asked, most):
             raise Denied(f"the grant allows {name} up to {most}")
-    if use.port is not None and link.ports is not None and use.port not in link.ports:
+    # Loopback ports trust whoever reaches them, so a grant that names none allows none.
+    if use.port is not None and use.port not in (link.ports or ()):
         raise Denied(f"the grant does not allow port {use.port}")
 
 

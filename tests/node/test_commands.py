@@ -114,6 +114,15 @@ async def test_a_grant_is_issued_and_passed_on_but_not_widened(payer, peer):
         assert (refused.exit_code, why in refused.stderr) == (2, True)
 
 
+async def test_a_grant_for_tunnels_names_its_ports(payer, peer):
+    asked = ("grant", peer.id, "--can", "tunnel")
+    refused = await command(payer, *asked)
+    assert (refused.exit_code, refused.stdout, "--port" in refused.stderr) == (2, "", True)
+    root = (await command(payer, *asked, "--port", "22", "--port", "80")).stdout
+    onward = await command(peer, "grant", "ab" * 32, "--can", "tunnel", "--parent", root)
+    assert [list(link.ports) for link, _ in grants.parse(onward.stdout)] == [[22, 80]] * 2
+
+
 async def test_bond_unbond_and_expire_go_through_the_running_node(still, payer):
     assert (await command(payer, "id")).stdout == f"{payer.id}\n"
     assert len((await command(payer, "bond", str(CREDIT))).stdout.strip()) == 64

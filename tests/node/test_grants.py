@@ -90,6 +90,8 @@ def test_a_link_may_widen_nothing(wider):
         (chained(), {"mem_mb": 65}, {}, "mem_mb"),
         (chained(), {"bid": 11}, {}, "bid"),
         (chained(), {"port": 23}, {}, "port 23"),
+        (chained(replace(ROOT, ports=None)), {}, {}, "port 22"),
+        (chained(replace(ROOT, ports=[])), {}, {}, "port 22"),
         (chained(), {}, {"now": 99}, "not valid yet"),
         (chained(), {}, {"now": 201}, "expired"),
         (chained(), {}, {"tags": ["linux"]}, "other hosts"),
@@ -144,7 +146,7 @@ async def through(port, data):
 
 
 async def tunnel(caller, host, port, allowed, **more):
-    link = Link(host.id, caller.id, ("tunnel",), ports=[allowed], nonce=3)
+    link = Link(host.id, caller.id, ("tunnel",), ports=allowed and [allowed], nonce=3)
     asked = {"node_id": host.id, "local_port": 0, "remote_port": port}
     caps = grants.issue(host.identity, link)
     return await caller.call("POST", "/tunnel", asked | {"caps": caps} | more)
@@ -164,6 +166,8 @@ async def test_a_tunnel_is_direct_and_each_connection_needs_the_grant(still, ser
     other = (await tunnel(caller, host, service, service + 1)).json["local_port"]
     assert await through(other, b"ab") == b""
     await eventually(lambda: f"does not allow port {service}" in caplog.text)
+    unnamed = (await tunnel(caller, host, service, None)).json["local_port"]
+    assert await through(unnamed, b"ab") == b""
     await host.post("/capabilities/revoke", {"nonce": 3})
     assert await through(port, b"ab") == b""
     await eventually(lambda: "revoked" in caplog.text)
