@@ -1,12 +1,14 @@
 """Manifest ids that carry their own terms, so that a challenge stores nothing.
 
-Layout: version, nonce (8), expiry (5), unit, runner tag (6), quote tag (8), price, MAC (12).
+Layout: version, nonce (8), expiry (5), unit, runner tag (6), quote tag (8), app tag (4),
+USD rank (8), price, MAC (12). Version 1 has no app tag and no rank.
 """
 
 import base64
 import hashlib
 import hmac
 import re
+import struct
 import time
 from collections.abc import Iterable
 from functools import lru_cache
@@ -18,9 +20,9 @@ from ce_gateway.runtime.ids import ordered_bytes
 
 LIFETIME = 3600
 MAX_PRICE = (1 << 127) - 1
-_VERSION = b"\x01"
+_VERSION = b"\x02"
 _LIST_PRICE = bytes(8)
-_FORM = re.compile(r"session_([A-Za-z0-9_-]{56,76})")
+_FORM = re.compile(r"session_([A-Za-z0-9_-]{56,92})")
 
 
 class Manifests:
@@ -40,6 +42,8 @@ class Manifests:
                 bytes([quoted.unit == "fixed"]),
                 self._runner_tag(runner.id),
                 self._quote_tag(runner, quoted),
+                self._app_tag(runner),
+                _rank(quoted),
                 price.to_bytes((price.bit_length() + 7) // 8),
             )
         )
@@ -56,7 +60,12 @@ class Manifests:
             raise Refusal(403, text, reason="wrong_manifest")
         if time.time() > terms.expires_at:
             raise Refusal(403, "the manifest has expired", reason="manifest_expired")
-        if terms.unit != quoted.unit or body[21:29] != self._quote_tag(runner, quoted):
+        app, rank = body[29:33], body[33:41]
+        is_stale = body[0] > 1 and (app != self._app_tag(runner) or rank > _rank(quoted))
+        if is_stale or terms.unit != quoted.unit:
+            text = "the app or its price has changed since the challenge; ask for a new one"
+            raise Refusal(409, text, reason="stale_manifest")
+        if body[21:29] != self._quote_tag(runner, quoted):
             raise Refusal(403, "the manifest was quoted at another price", reason="wrong_price")
         return terms
 
@@ -76,7 +85,8 @@ class Manifests:
         # Whole ids are compared: Base64 has several spellings of the same bytes.
         if not hmac.compare_digest(manifest_id, self._sealed(body, rail, runner_id, holder)):
             return None
-        price, expires_at = int.from_bytes(body[29:]), int.from_bytes(body[9:14])
+        price = int.from_bytes(body[41:] if body[0] > 1 else body[29:])
+        expires_at = int.from_bytes(body[9:14])
         unit: Unit = "fixed" if body[14] else "seconds"
         return Terms(rail, manifest_id, runner_id, holder, price, unit, expires_at)
 
@@ -85,14 +95,23 @@ class Manifests:
         return "session_" + base64.urlsafe_b64encode(body + mac).decode().rstrip("=")
 
     def _quote_tag(self, runner: RunnerView, quoted: Price) -> bytes:
-        # A list price may change under a challenge. A plugin's price holds for like requests only.
+        # A list price may rise under a challenge. A plugin's price holds for like requests only.
         is_listed = quoted is runner.price or quoted == runner.price
         return _LIST_PRICE if is_listed else self._tag(8, "quote", str(quoted.usd))
+
+    def _app_tag(self, runner: RunnerView) -> bytes:
+        # The mode is in it because the price of one call must not buy a whole session.
+        return self._tag(4, "app", runner.mode, runner.app)
 
     def _tag(self, size: int, *parts: str) -> bytes:
         mac = self._mac.copy()
         mac.update("\0".join(parts).encode(errors="replace"))
         return mac.digest()[:size]
+
+
+def _rank(price: Price) -> bytes:
+    """Bytes of a fixed width that sort as prices do. No amount is ever taken from them."""
+    return struct.pack(">d", min(price.usd, MAX_PRICE))
 
 
 def _body(manifest_id: str) -> bytes:

@@ -11,7 +11,9 @@ from aiohttp import web
 
 from ce_gateway import Price, Refusal, hookimpl
 from ce_gateway.livepeer.session import decode_record
-from tests.support.books import settled_books
+from ce_gateway.payments.manifests import MAX_PRICE, Manifests
+from ce_gateway.payments.types import Offer
+from tests.support.books import paying, settled_books, token_of
 from tests.support.programs import free_port
 from tests.support.waiting import eventually
 
@@ -92,7 +94,59 @@ async def test_a_cheap_quote_cannot_buy_dear_work(paid):
     assert (await orch.call("/cheap", **pay(cheap, 1, 1))).status == 200
 
 
-async def test_a_new_list_price_leaves_a_quote_alone(paid):
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"app": "dearer"},
+        {"price_info": LIVE},
+        {"price_info": FIXED | {"price": "0.999999999999"}},
+        {"mode": "persistent"},
+    ],
+    ids=["app", "unit", "cut", "mode"],
+)
+async def test_a_challenge_is_void_once_its_offer_has_changed(paid, app, change):
+    orch = await paid(FIXED, "single-shot")
+    token = token_of(await orch.call(headers=paying(300)))
+    quoted, before = await manifest(await orch.call()), await settled_books(orch)
+    secret = orch.registration["heartbeat_secret"]
+    await orch.register(secret=secret, **{"price_info": FIXED, "mode": "single-shot"} | change)
+    ask = orch.try_reserve if "mode" in change else orch.call
+    for headers in (paying(100, manifest=quoted), token | {"Gateway-Manifest": quoted}):
+        answer = await ask(headers=headers)
+        assert (answer.status, answer.headers["Gateway-Refusal"]) == (409, "stale_manifest")
+    assert (len(app.requests), await settled_books(orch)) == (1, before)
+    assert (await ask(**pay(await manifest(await ask()), 1, 100))).status == 200
+
+
+async def test_a_challenge_is_void_once_a_plugin_has_cut_its_price(paid):
+    class Discount:
+        @hookimpl
+        def quote_price(self):
+            return prices[-1]
+
+    prices = [None]
+    orch = await paid(FIXED, "single-shot", Discount())
+    for usd in ("0.5", "0.25"):
+        quoted = await manifest(await orch.call())
+        prices.append(Price.of(usd, "fixed"))
+        assert (await orch.call(**pay(quoted, 1, 100))).status == 409
+
+
+@pytest.mark.parametrize("price", [1, 2**64, MAX_PRICE])
+def test_a_manifest_carries_any_price_for_any_id(price):
+    manifests, view = Manifests(b"key"), Offer("~chat", "chat", price=Price.of("1e30", "fixed"))
+    terms = manifests.issue("test", view, view.price, price, "alice")
+    assert manifests.verify("test", terms.manifest_id, view, view.price, "alice") == terms
+
+
+def test_a_manifest_of_version_1_can_still_be_paid(monkeypatch):
+    monkeypatch.setattr("ce_gateway.payments.manifests.time", SimpleNamespace(time=lambda: 0))
+    runner = Offer("r1", "echo", price=Price.of(1, "fixed"))
+    issued = "session_Af3bnMS8C7uoAGs48qoBrA1E02lsAAAAAAAAAABkPjM-eBUPzoeQZ52n"
+    assert Manifests(b"key").verify("test", issued, runner, runner.price, "alice").price == 100
+
+
+async def test_a_higher_list_price_leaves_a_quote_alone(paid):
     orch = await paid(FIXED, "single-shot")
     quoted = await manifest(await orch.call())
     secret = orch.registration["heartbeat_secret"]

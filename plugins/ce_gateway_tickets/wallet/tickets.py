@@ -139,6 +139,10 @@ class _Tickets(Purchase):
         earlier._is_used = True
         return earlier, proof
 
+    def was_taken(self, answer: Answer) -> bool | None:
+        """Tickets for a manifest that is void must not be kept, or each later call would fail."""
+        return True if answer.refusal == "stale_manifest" else None
+
     def too_late(self, answer: Answer) -> bool:
         if expired := answer.refusal == "params_expired":
             self._paid_at = -inf  # The signer may not know yet, so refresh without being told.
