@@ -55,9 +55,12 @@ async def challenge(
     if short is not None:
         text += f"; this needs {usd} USD, and the balance is {decimal_text(short[0], 18)} USD"
         reason = "underpaid"
-        offered |= {"error": text, "reason": reason}
+        offered |= {"error": offered.get("error", text) and text, "reason": reason}
         headers |= short[1]
     fields = {"error": text, **offered, "unit": unit, "price_usd": usd}
+    if fields["error"] is None:
+        del fields["error"]
+        fields["message"] = text
     if quote.full_prices:
         fields["full_prices"] = quote.full_prices
     headers["Cache-Control"] = "no-store"
@@ -88,7 +91,8 @@ async def _merged(hook: Hook, *values: object) -> tuple[dict[str, object], dict[
                 continue
             part = Challenge(refusal.fields or {"error": refusal.message}, refusal.headers or {})
         own_fields, own_headers = part if isinstance(part, Challenge) else (part, {})
-        fields.update(own_fields)
+        # To Livepeer's clients an `error` means "no challenge", so one rail's None drops them all.
+        fields |= {**own_fields, "error": None} if fields.get("error", "") is None else own_fields
         for name, value in own_headers.items():
             known = next((each for each in headers if each.lower() == name.lower()), None)
             headers[known or name] = f"{headers[known]}, {value}" if known else value

@@ -96,7 +96,8 @@ class Rail:
         except ValueError:
             return {"error": f"payment required; for tickets, send your address in {wire.PAYER}"}
         terms = quote.issue(RAIL, wei, checksummed(payer))
-        return await self._challenge(terms, await quote.missing(terms, terms.holder))
+        challenge = await self._challenge(terms, await quote.missing(terms, terms.holder))
+        return challenge | {"error": None}
 
     async def refresh_payment(self, request: web.BaseRequest) -> web.Response:
         asked = await read_json(request, _Refresh)

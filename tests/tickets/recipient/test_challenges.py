@@ -1,6 +1,9 @@
 """Prices, challenges and their refresh, as a payer meets them."""
 
+from ce_gateway import hookimpl
+from ce_gateway_payer.command import paying_proxy
 from ce_gateway_tickets.protocol import wire
+from ce_gateway_tickets.wallet.kind import TICKETS
 from tests.support.anvil import BY_HAND
 from tests.support.tickets import Payer
 from tests.tickets.prices import FEE, FIXED, LIVE, PER_SECOND
@@ -36,6 +39,41 @@ async def test_a_request_with_no_usable_address_gets_an_error_and_no_challenge(d
         assert list(await response.json()) == ["error", "unit", "price_usd"]
     lower = await dev.payer.challenged(await dev.ask({wire.PAYER: dev.payer.address.lower()}))
     assert (await dev.ask(lower.pay())).status == 200
+
+
+async def test_a_challenge_that_can_be_paid_has_no_error_whatever_other_rails_say(dev):
+    class Grumbles:
+        @hookimpl(specname="payment_challenge", tryfirst=True)
+        def payment_challenge_before(self):
+            return {"error": "send a voucher"}
+
+        @hookimpl(specname="payment_challenge", trylast=True)
+        def payment_challenge_after(self):
+            return {"error": "send a coupon"}
+
+    await dev.open(FIXED, "single-shot", Grumbles(), tickets={"ticket_ev": FEE // 2}, customers={})
+    first = await dev.challenge()
+    assert ("error" in first.body, first.body["message"]) == (False, "payment required")
+    short = await dev.payer.challenged(await dev.ask(first.pay(1)))
+    assert ("error" in short.body, short.body["reason"]) == (False, "underpaid")
+    assert "needs 0.001 USD" in short.body["message"]
+    assert (await dev.ask(short.pay())).status == 200
+    assert "error" in await (await dev.ask({})).json()
+
+
+async def test_the_paying_proxy_goes_on_after_an_app_changes_under_its_tickets(
+    dev, signer, start, http
+):
+    class Swaps:
+        @hookimpl
+        async def record_payment(self):
+            await orch.register(secret=dev.secret, app="another", **dev.runner)
+
+    orch, service = await dev.open(FIXED, "single-shot"), await signer(Swaps())
+    flags = {"url": f"{orch.url}/apps/r1/app", "signer": service.url, "budget": "1"}
+    proxy = await start({}, [paying_proxy(flags | {"listen": "127.0.0.1:0"}, [TICKETS])])
+    *_, last = [(await http.get(proxy.urls["pay"])).status for _ in range(2)]
+    assert (last, await orch.metric("refusals_total", reason="stale_manifest")) == (200, 1)
 
 
 async def test_challenges_store_nothing_and_ask_the_node_nothing(ethereum):
