@@ -7,6 +7,7 @@ from ce_gateway.testing import serving
 from ce_gateway_payer.command import paying_proxy
 from ce_gateway_tickets.keystore import write_keystore
 from ce_gateway_tickets.protocol.keys import Key
+from ce_gateway_x402.selling import pause
 from ce_gateway_x402.wallet.kind import X402
 from tests.x402.parties import Facilitator, Payer, answering
 
@@ -21,6 +22,13 @@ async def facilitator(stack):
     facilitator = Facilitator()
     facilitator.url = await stack.enter_async_context(serving(facilitator.application))
     return facilitator
+
+
+@pytest.fixture
+def no_pause(monkeypatch):
+    """Each pause in sales is over at once."""
+    monkeypatch.setattr(pause, "FIRST_SECONDS", 0)
+    monkeypatch.setattr(pause, "TRIAL_SECONDS", 0)
 
 
 @pytest.fixture

@@ -70,6 +70,11 @@ def answering(status=200, **fields):
 
 
 REFUSED = answering(success=False, errorReason="invalid_exact_evm_insufficient_balance")
+OUT_OF_GAS = answering(
+    success=False,
+    errorReason="transaction_failed",
+    errorMessage="insufficient funds for gas * price + value",
+)
 
 
 async def hanging_up(request):

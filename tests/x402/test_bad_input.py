@@ -4,12 +4,10 @@ import asyncio
 import base64
 import time
 
-from aiohttp import web
-
 from ce_gateway import Refusal
 from ce_gateway_x402.selling.verifications import MAX_QUEUED_PER_CLIENT, Verifications
 from tests.support.waiting import eventually
-from tests.x402.parties import PRICE, decoded, encoded, paying
+from tests.x402.parties import PRICE, answering, decoded, encoded, paying
 
 
 def bad_proofs(payer):
@@ -63,7 +61,7 @@ async def test_a_flood_of_false_proofs_makes_few_facilitator_calls_at_once(
         await go.wait()
         await asyncio.sleep(0.002)
         at_once.pop()
-        return web.json_response({"isValid": False, "invalidReason": "bad signature"}, status=400)
+        return await answering(400, isValid=False, invalidReason="invalid_signature")(request)
 
     facilitator.verify, gateway, flood = refuses, await seller(max_verifications=4), []
     proof = payer.proof()

@@ -22,7 +22,7 @@ from tests.support.admin import Operator
 from tests.support.books import charges, settled_books
 from tests.support.process import COMMAND
 from tests.support.waiting import eventually
-from tests.x402.parties import PAY_TO, PRICE, USDC, answering, decoded, encoded
+from tests.x402.parties import OUT_OF_GAS, PAY_TO, PRICE, USDC, answering, decoded, encoded
 
 HELLO = {"model": "parrot", "messages": [{"role": "user", "content": "hi"}]}
 DEV = {"x402": {"network": "dev"}}
@@ -227,9 +227,9 @@ async def test_a_transfer_that_only_named_the_payer_pays_for_a_later_call(
 
 
 async def test_a_facilitator_that_cannot_settle_does_not_use_up_the_budget(
-    seller, facilitator, buyer, http
+    seller, facilitator, buyer, http, no_pause
 ):
-    facilitator.settle = answering(success=False, errorReason="transaction_failed")
+    facilitator.settle = OUT_OF_GAS
     proxy = await buyer((await seller()).url, budget="0.01")
     assert [await reason(http, proxy.url) for _ in range(4)] == ["facilitator_down"] * 4
     facilitator.settle = facilitator.settled

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import itertools
 import json
 import os
 import subprocess
@@ -15,14 +16,16 @@ import aiohttp
 import pytest
 from aiohttp import web
 
+from ce_gateway.testing import serving
 from ce_gateway_tickets.chain.rpc import calldata, to_hex
 from ce_gateway_x402.selling.chain import MARGIN
 from tests.support.admin import Operator
 from tests.support.anvil import Anvil
 from tests.support.books import charges, settled_books
+from tests.support.orchestrator import metric
 from tests.support.programs import TOOLS, free_port, need
 from tests.support.waiting import eventually
-from tests.x402.parties import PAY_TO, PRICE, USDC, Payer, answering, decoded, hanging_up
+from tests.x402.parties import PAY_TO, PRICE, USDC, Payer, answering, decoded, hanging_up, refusal
 
 HERE, INSTALLED = Path(__file__).parent / "official", TOOLS / "x402"
 pytestmark = pytest.mark.timeout(240)
@@ -71,7 +74,7 @@ async def chain(servers, http, payer):
     """`payer` has a dollar. `received()` is what PAY_TO has got in this test."""
     started = servers()
     chain = Anvil(None, started.rpc_url, 84532, http)
-    chain.facilitator_url, chain.contracts["USDC"] = started.url, USDC
+    chain.facilitator_url, chain.contracts["USDC"], chain.http = started.url, USDC, http
 
     async def is_up():
         with suppress(aiohttp.ClientError):
@@ -139,7 +142,9 @@ async def test_the_facilitators_refusals_are_named(chain, seller, app, payer, ht
     assert app.requests == []
 
 
-async def test_a_facilitator_that_is_out_of_gas_bars_nobody(chain, servers, seller, payer, http):
+async def test_a_facilitator_that_is_out_of_gas_bars_nobody(
+    chain, servers, seller, payer, http, no_pause
+):
     gateway = await seller(facilitator_url=chain.facilitator_url, failures_to_bar=1)
     headers, sender = payer.headers(), servers().sender.address
     sent = int(await chain.rpc("eth_getTransactionCount", sender, "latest"), 16)
@@ -189,7 +194,7 @@ async def test_a_settlement_that_outlives_the_gateway_is_found_on_the_chain(
 
 
 async def test_the_chain_credits_only_money_that_came_to_us(
-    chain, seller, facilitator, payer, http, tmp_path, stack
+    chain, seller, facilitator, with_node, payer, http, stack
 ):
     async def settles(request, proof=None):
         body = await request.json()
@@ -208,8 +213,7 @@ async def test_the_chain_credits_only_money_that_came_to_us(
     async def unknown():
         return len((await Operator.of(gateway, http).get("x402/unknown"))["unknown"])
 
-    (tmp_path / "rpc").write_text(chain.url)
-    gateway = await seller(rpc_url_file=str(tmp_path / "rpc"))
+    gateway = await seller(**with_node(chain.url))
     for facilitator.settle in (answering(502), spends_the_nonce_elsewhere, settles):
         assert (await http.get(gateway.url, headers=payer.headers())).status == 503
     await eventually(lambda: charges(gateway.store, "receipt"))
@@ -219,6 +223,119 @@ async def test_the_chain_credits_only_money_that_came_to_us(
     stack.push_async_callback(chain.rpc, "evm_revert", await chain.rpc("evm_snapshot"))
     await chain.rpc("evm_mine", int(time.time()) + 300 + MARGIN + 5)
     await eventually(lambda: has(unknown, 0))
+    (balance,) = (await settled_books(gateway)).values()
+    assert balance.available == await chain.received() == PRICE
+
+
+@pytest.fixture
+def with_node(tmp_path):
+    def with_node(url):
+        (tmp_path / "rpc").write_text(url)
+        return {"rpc_url_file": str(tmp_path / "rpc")}
+
+    return with_node
+
+
+@pytest.fixture
+def official(chain, http):
+    """Passes a request on to the official facilitator."""
+
+    async def official(request):
+        url = f"{chain.facilitator_url}/{request.match_info['route']}"
+        return web.json_response(await (await http.post(url, json=await request.json())).json())
+
+    return official
+
+
+@pytest.mark.parametrize("client", ["x402", "@x402/fetch", "x402-fetch"])
+async def test_a_failure_whose_transfer_is_mined_pays_for_a_stock_clients_next_call(
+    chain, seller, facilitator, official, with_node, payer, client
+):
+    async def settles_and_denies_it(request):
+        await official(request)
+        return web.json_response({"success": False, "errorReason": "settle_exact_node_failure"})
+
+    facilitator.verify, facilitator.settle = official, settles_and_denies_it
+    # The call costs all that the wallet has.
+    gateway = await seller("0.1", failures_to_bar=1, **with_node(chain.url))
+    await empty_wallet(chain, payer, leaving=100_000)
+    assert [status for status, _, _ in await pay_with(client, payer, gateway.url)] == [503]
+    await eventually(lambda: charges(gateway.store, "receipt"))
+    answers = await pay_with(client, payer, gateway.url, gateway.url)
+    assert [status for status, _, _ in answers] == [200, 402]
+    (balance,) = (await settled_books(gateway)).values()
+    assert balance.charged == await chain.received() == 100_000
+
+
+async def transfer(chain, payer, **changes):
+    """The payer sends a transfer by itself, through the official facilitator."""
+    proof = payer.proof(**changes)
+    signed = proof["payload"]["authorization"]
+    offer = proof["accepted"] | {"amount": signed["value"], "payTo": signed["to"]}
+    offer |= {"maxTimeoutSeconds": 300, "extra": {"name": "USDC", "version": "2"}}
+    body = {"paymentPayload": proof | {"accepted": offer}, "paymentRequirements": offer}
+    answer = await chain.http.post(
+        f"{chain.facilitator_url}/settle", json=body | {"x402Version": 2}
+    )
+    assert (await answer.json())["success"]
+
+
+async def empty_wallet(chain, payer, leaving=0):
+    await transfer(chain, payer, to=Payer().address, value=10**6 - leaving)
+
+
+@pytest.mark.parametrize("how", ["empties its wallet", "spends the nonce elsewhere"])
+async def test_a_payer_who_spoils_its_proof_while_the_app_works_is_barred(
+    chain, seller, app, with_node, payer, http, how
+):
+    async def works(request):
+        if how == "empties its wallet":
+            await empty_wallet(chain, payer)
+        else:
+            await transfer(chain, payer, to=payer.address, nonce=nonce)
+        return web.Response()
+
+    app.handlers["/"], nonce = works, "0x" + "22" * 32
+    settings = {"facilitator_url": chain.facilitator_url, **with_node(chain.url)}
+    gateway = await seller(failures_to_bar=1, **settings)
+    answer = await http.get(gateway.url, headers=payer.headers(nonce=nonce))
+    assert refusal(answer) == (503, "collection_unknown")
+    await eventually(lambda: metric(http, gateway.urls["admin"], "x402_bars_total"))
+    assert (await charges(gateway.store, "receipt"), await chain.received()) == ([], 0)
+
+
+@pytest.mark.parametrize(("allowed", "seconds_early"), [(10, 0), (5, 0), (10, 200)])
+async def test_a_node_that_searches_few_blocks_and_limits_its_rate_still_finds_the_money(
+    chain, seller, facilitator, official, with_node, payer, http, stack, allowed, seconds_early
+):
+    async def free_plan(request):
+        body, count = await request.json(), next(asked)
+        if body["method"] == "eth_getLogs":
+            (span,) = body["params"]
+            if int(span["toBlock"], 16) - int(span["fromBlock"], 16) >= allowed:
+                error = {"code": -32600, "message": f"up to a {allowed} block range"}
+                return web.json_response({"error": error}, status=400)
+            if count % 20 < 5:
+                return web.Response(status=429, text="slow down")
+        answer = await (await http.post(chain.url, json=body)).json()
+        if body["method"] == "eth_getBlockByNumber":
+            # As if the transfer had been sent that long before the gateway asked for it.
+            block = answer["result"]
+            block["timestamp"] = hex(int(block["timestamp"], 16) - seconds_early)
+        return web.json_response(answer)
+
+    async def settles_many_blocks_later(request):
+        await chain.rpc("anvil_mine", hex(150), "0x0")
+        await official(request)
+        await chain.rpc("anvil_mine", "0x1", "0x0")
+        return await hanging_up(request)
+
+    node, asked = web.Application(), itertools.count()
+    node.router.add_post("/", free_plan)
+    facilitator.settle = settles_many_blocks_later
+    gateway = await seller(**with_node(await stack.enter_async_context(serving(node))))
+    assert (await http.get(gateway.url, headers=payer.headers())).status == 503
+    await eventually(lambda: charges(gateway.store, "receipt"), within=60)
     (balance,) = (await settled_books(gateway)).values()
     assert balance.available == await chain.received() == PRICE
 

@@ -61,7 +61,7 @@ async def test_a_facilitator_that_gives_no_verdict_is_503_and_the_proof_stays_go
 
 
 async def test_an_unknown_outcome_is_503_and_shown_to_the_operator(
-    seller, facilitator, payer, http, monkeypatch
+    seller, facilitator, payer, http, monkeypatch, no_pause
 ):
     monkeypatch.setattr(remote, "PENDING_PAUSE", 0.01)
     gateway = await seller()

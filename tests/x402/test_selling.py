@@ -199,16 +199,6 @@ async def test_a_payer_whose_settlements_fail_is_limited_and_then_barred_for_a_w
     await eventually(is_let_in)
 
 
-@pytest.mark.parametrize("said", ["transaction_failed", "insufficient funds for gas * price"])
-async def test_a_facilitators_own_failure_bars_nobody(seller, facilitator, payer, http, said):
-    facilitator.settle = answering(success=False, errorReason=said)
-    gateway, headers = await seller(failures_to_bar=1), payer.headers()
-    for _ in range(2):
-        assert refusal(await http.get(gateway.url, headers=headers)) == (503, "facilitator_down")
-    facilitator.settle = facilitator.settled
-    assert (await http.get(gateway.url, headers=headers)).status == 200
-
-
 async def test_a_payer_who_makes_the_transaction_fail_is_barred(seller, facilitator, payer, http):
     async def finds_the_wallet_empty(request):
         facilitator.verify = answering(isValid=False, invalidReason="insufficient_funds")
@@ -216,7 +206,7 @@ async def test_a_payer_who_makes_the_transaction_fail_is_barred(seller, facilita
 
     approves, facilitator.settle = facilitator.verify, finds_the_wallet_empty
     gateway = await seller(failures_to_bar=1)
-    for expected in (402, "settlement_refused"), (403, "payer_barred"):
+    for expected in (503, "collection_unknown"), (403, "payer_barred"):
         facilitator.verify = approves
         assert refusal(await http.get(gateway.url, headers=payer.headers())) == expected
 
@@ -241,6 +231,16 @@ async def seller_who_owes_a_call(seller, facilitator, payer, http):
     await operator.ask("POST", f"x402/unknown/{unknown['id']}", 200, json={"transaction": nonce})
     facilitator.settle = facilitator.settled
     return gateway, nonce
+
+
+async def test_an_empty_wallet_can_still_spend_its_balance(seller, facilitator, app, payer, http):
+    gateway, _ = await seller_who_owes_a_call(seller, facilitator, payer, http)
+    facilitator.verify = answering(isValid=False, invalidReason="insufficient_funds")
+    forged = Payer().headers(**{"from": payer.address})
+    assert refusal(await http.get(gateway.url, headers=forged)) == (402, "insufficient_funds")
+    answers = await asyncio.gather(*(http.get(gateway.url, headers=payer.headers()) for _ in "123"))
+    assert sorted(map(refusal, answers)) == [(200, None)] + [(402, "insufficient_funds")] * 2
+    assert (len(app.requests), len(facilitator.asked["settle"])) == (2, 1)
 
 
 async def test_a_proof_that_only_names_its_payer_cannot_be_copied_but_its_nonce_stays_good(

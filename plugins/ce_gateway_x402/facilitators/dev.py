@@ -10,7 +10,7 @@ class DevFacilitator:
 
     async def verify(self, request: Request) -> None:
         if not request.proof.authorization.is_signed(self._token, request.proof.signature):
-            raise Declined("invalid_exact_evm_payload_signature")
+            raise Declined("invalid_exact_evm_payload_signature", "bad_signature")
 
     async def settle(self, request: Request) -> str:
         return f"0x{request.proof.authorization.digest(self._token).hex()}"

@@ -4,18 +4,6 @@ from typing import NamedTuple, Protocol
 
 from ce_gateway_x402.protocol.wire import PresentedProof
 
-#: Facilitators word their reasons differently. A part of theirs gives ours, which is a label.
-_CAUSES = {
-    # First, since "insufficient funds for gas" is about the facilitator's own wallet.
-    "gas": "transaction_failed",
-    "insufficient": "insufficient_funds",
-    "already_used": "authorization_used",
-    "signature": "bad_signature",
-    "valid_before": "proof_expired",
-    "transaction_failed": "transaction_failed",
-}
-OTHER_CAUSE = "proof_refused"
-
 
 class Request(NamedTuple):
     """A proof, and the body that asks a facilitator about it."""
@@ -25,24 +13,23 @@ class Request(NamedTuple):
 
 
 class Declined(Exception):
-    """The facilitator's verdict is no, and no money has moved."""
+    """The proof is at fault, and nothing was sent. `cause` is our name for what was `said`."""
 
-    def __init__(self, said: str) -> None:
+    def __init__(self, said: str, cause: str) -> None:
         super().__init__(said)
-        self.said = said
-        self.cause = next((ours for part, ours in _CAUSES.items() if part in said), OTHER_CAUSE)
-
-    @property
-    def blames_the_proof(self) -> bool:
-        return self.cause not in ("transaction_failed", OTHER_CAUSE)
+        self.said, self.cause = said, cause
 
 
 class NoVerdict(Exception):
-    """`sent` says whether the facilitator may have acted all the same."""
+    """Any other failure.
 
-    def __init__(self, text: str, sent: bool = True) -> None:
+    `sent` says that a transfer may have gone out all the same, and `lasts` that every settlement
+    will fail like this until someone mends the cause.
+    """
+
+    def __init__(self, text: str, sent: bool = True, lasts: bool = False) -> None:
         super().__init__(text)
-        self.sent = sent
+        self.sent, self.lasts = sent, lasts
 
 
 class Facilitator(Protocol):

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import re
+from contextlib import suppress
 from time import monotonic
-from typing import TypeVar
+from typing import Any
 
 import msgspec
 
@@ -13,13 +14,12 @@ from ce_gateway.forwarding import NOT_SENT, Purpose, Target
 from ce_gateway.gateway import Gateway
 from ce_gateway.routing import parse_json
 from ce_gateway_x402.credentials import CoinbaseKey, parse_headers
-from ce_gateway_x402.facilitators.interface import OTHER_CAUSE, Declined, NoVerdict, Request
+from ce_gateway_x402.facilitators import failures
+from ce_gateway_x402.facilitators.interface import NoVerdict, Request
 from ce_gateway_x402.protocol.wire import SCHEME
 from ce_gateway_x402.settings import X402Settings
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 VERIFY_SECONDS, SETTLE_SECONDS = 10, 90
 MAX_ANSWER = 256 << 10
@@ -27,18 +27,6 @@ MAX_SETTLEMENTS = 256
 PENDING_PAUSE = 1.0
 TRANSACTION = re.compile(r"0x[0-9a-fA-F]{64}")
 _PENDING = "settlement_pending"
-_UNDECIDED = re.compile(r"pending|timed_out|timeout|unexpected")
-
-
-class _Verdict(msgspec.Struct, rename="camel"):
-    is_valid: bool
-    invalid_reason: str | None = None
-
-
-class _Receipt(msgspec.Struct, rename="camel"):
-    success: bool
-    transaction: str | None = None
-    error_reason: str | None = None
 
 
 class _Kind(msgspec.Struct):
@@ -66,55 +54,59 @@ class RemoteFacilitator:
         self._settling = asyncio.Semaphore(MAX_SETTLEMENTS)
 
     async def verify(self, request: Request) -> None:
-        status, verdict = await self._ask("POST", "verify", request.body, _Verdict, VERIFY_SECONDS)
-        if not verdict.is_valid:
-            raise _refusal(status, verdict.invalid_reason)
-        if status >= 300:
-            raise NoVerdict(f"it approved with status {status}")
+        status, fields = await self._ask("verify", request, VERIFY_SECONDS)
+        if status >= 300 or fields.get("isValid") is not True:
+            raise failures.of_verifying(status, fields, request.proof.authorization)
 
     async def settle(self, request: Request) -> str:
         deadline = monotonic() + SETTLE_SECONDS
         async with self._settling:
             if monotonic() > deadline - VERIFY_SECONDS:
                 raise NoVerdict("too many settlements are waiting for it", sent=False)
-            status, receipt = await self._settle(request, deadline)
-            if not receipt.success and receipt.error_reason != _PENDING:
-                raise _refusal(status, receipt.error_reason)
-            # From here a refusal proves nothing: a success that is repeated gets one too.
-            while receipt.error_reason == _PENDING and monotonic() < deadline - 2 * PENDING_PAUSE:
-                await asyncio.sleep(PENDING_PAUSE)
-                try:
-                    status, receipt = await self._settle(request, deadline)
-                except NoVerdict as error:
-                    raise NoVerdict(str(error)) from None
-        transaction = receipt.transaction or ""
-        if receipt.success and status < 300 and TRANSACTION.fullmatch(transaction):
-            return transaction.lower()
-        raise NoVerdict(f"it named no settled transaction: {_printable(receipt.error_reason)}")
+            status, receipt = await self._ask("settle", request, deadline - monotonic())
+            if receipt.get("errorReason") == _PENDING:
+                return await self._wait_for_block(request, deadline)
+        if transaction := _settled(status, receipt):
+            return transaction
+        raise failures.of_settling(status, receipt, request.proof.authorization)
 
     async def check_support(self) -> None:
         """Only warns: a facilitator that is down now must not keep other rails from starting."""
         try:
-            _, supported = await self._ask("GET", "supported", None, _Supported, VERIFY_SECONDS)
+            status, answer = await self._send("GET", "/supported", None, VERIFY_SECONDS)
+            supported = parse_json(answer, _Supported)
         except NoVerdict as error:
             log.warning("x402.facilitator_url: cannot read /supported: %s", error)
-            return
-        if _Kind(SCHEME, self._network) not in supported.kinds:
-            log.warning('x402.facilitator_url: it does not list "%s" on %s', SCHEME, self._network)
+        except Refusal:
+            log.warning("x402.facilitator_url: cannot read /supported: it answered %d", status)
+        else:
+            if _Kind(SCHEME, self._network) not in supported.kinds:
+                text = 'x402.facilitator_url: it does not list "%s" on %s'
+                log.warning(text, SCHEME, self._network)
 
-    async def _settle(self, request: Request, deadline: float) -> tuple[int, _Receipt]:
-        return await self._ask("POST", "settle", request.body, _Receipt, deadline - monotonic())
+    async def _wait_for_block(self, request: Request, deadline: float) -> str:
+        """A transfer is on its way, so no later failure proves that the money has not moved."""
+        while monotonic() < deadline - 2 * PENDING_PAUSE:
+            await asyncio.sleep(PENDING_PAUSE)
+            try:
+                status, receipt = await self._ask("settle", request, deadline - monotonic())
+            except NoVerdict as error:
+                raise NoVerdict(str(error)) from None
+            if transaction := _settled(status, receipt):
+                return transaction
+            if receipt.get("errorReason") != _PENDING:
+                break
+        raise NoVerdict("it did not confirm a pending transaction")
 
     async def _ask(
-        self, method: str, route: str, body: bytes | None, shape: type[T], seconds: float
-    ) -> tuple[int, T]:
-        status, answer = await self._send(method, f"/{route}", body, seconds)
-        try:
-            return status, parse_json(answer, shape)
-        except Refusal:
-            # With these it has turned the gateway away, and not looked at the proof.
-            sent = status not in (401, 403, 404, 429)
-            raise NoVerdict(f"it answered {status}, with no verdict", sent) from None
+        self, route: str, request: Request, seconds: float
+    ) -> tuple[int, dict[str, Any]]:
+        """The status and the fields, of which an answer that is not a JSON object has none."""
+        status, answer = await self._send("POST", f"/{route}", request.body, seconds)
+        with suppress(Refusal):
+            if isinstance(fields := parse_json(answer), dict):
+                return status, fields
+        return status, {}
 
     async def _send(
         self, method: str, path: str, body: bytes | None, seconds: float
@@ -135,13 +127,7 @@ class RemoteFacilitator:
             raise NoVerdict(f"it gave no whole HTTP answer: {failure.message}") from None
 
 
-def _refusal(status: int, reason: str | None) -> Declined | NoVerdict:
-    declined = Declined(said := _printable(reason))
-    is_own_fault = status not in (200, 400, 402) and declined.cause == OTHER_CAUSE
-    if is_own_fault or _UNDECIDED.search(said):
-        return NoVerdict(f"it answered {status}, {said}")
-    return declined
-
-
-def _printable(reason: str | None) -> str:
-    return re.sub(r"[^ -~]", "?", (reason or "no reason given")[:120])
+def _settled(status: int, receipt: dict[str, Any]) -> str | None:
+    """The transaction's hash, if the receipt is a plain success."""
+    named = TRANSACTION.fullmatch(str(receipt.get("transaction")))
+    return named[0].lower() if named and status < 300 and receipt.get("success") is True else None

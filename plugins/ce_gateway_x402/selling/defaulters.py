@@ -1,18 +1,22 @@
 """Limits, and then bars, a payer who empties its wallet while the app works."""
 
+import logging
 import time
 
 from ce_gateway import Refusal
-from ce_gateway.store import Transaction
+from ce_gateway.metrics import Series
+from ce_gateway.store import Store, Transaction
 from ce_gateway_x402.settings import X402Settings
+
+log = logging.getLogger(__name__)
 
 #: Each record is the count of failures, and the Unix time at which they are forgotten.
 _SPACE = "x402_defaulter"
 
 
 class Defaulters:
-    def __init__(self, settings: X402Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: X402Settings, store: Store, bars: Series) -> None:
+        self._settings, self._store, self._bars = settings, store, bars
 
     def admit(self, tx: Transaction, payer: str, open_calls: int) -> None:
         failures, seconds = _standing(tx, payer)
@@ -24,7 +28,12 @@ class Defaulters:
             text = f"this payer may have {most} paid at once{', since one failed' * bool(failures)}"
             raise Refusal(429, text, reason="payer_limited", headers={"Retry-After": "1"})
 
-    def note_failure(self, tx: Transaction, payer: str) -> bool:
+    async def note_failure(self, payer: str, why: str) -> None:
+        if await self._store.transact(lambda tx: self._count_failure(tx, payer)):
+            self._bars.value += 1
+            log.warning("x402: %s is barred; its last settlement failed with %s", payer, why)
+
+    def _count_failure(self, tx: Transaction, payer: str) -> bool:
         """Whether this is the one that bars it."""
         failures = _standing(tx, payer)[0] + 1
         until = int(time.time() + self._settings.bar_time) + 1

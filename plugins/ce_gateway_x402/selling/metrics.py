@@ -21,6 +21,9 @@ class RailMetrics:
         self.unknown = metrics.gauge(
             "x402_unknown_settlements", "Settlements whose outcome is not known."
         ).labels()
+        self.paused = metrics.gauge(
+            "x402_paused", "1 while sales are paused, since settlements are failing."
+        ).labels()
         # They start at zero, so that a rate over them sees the first.
         for outcome in ("valid", "invalid", "unavailable"):
             self.verifications.labels(outcome)

@@ -4,7 +4,6 @@ import logging
 import secrets
 import time
 from collections.abc import Awaitable
-from contextlib import suppress
 from functools import partial
 
 from ce_gateway import Flow, Price, Refusal, hookimpl
@@ -26,6 +25,7 @@ from ce_gateway_x402.protocol.wire import PresentedProof
 from ce_gateway_x402.selling.defaulters import Defaulters
 from ce_gateway_x402.selling.metrics import RailMetrics
 from ce_gateway_x402.selling.offers import Offers
+from ce_gateway_x402.selling.pause import Pause
 from ce_gateway_x402.selling.unknowns import Note, UnknownOutcomes
 from ce_gateway_x402.selling.verifications import Verifications
 from ce_gateway_x402.selling.warnings import SpacedWarnings
@@ -34,6 +34,7 @@ from ce_gateway_x402.settings import RAIL, X402Settings
 log = logging.getLogger(__name__)
 
 WARNING_SECONDS = 10
+_EXPIRED = "invalid_exact_evm_payload_authorization_valid_before"
 
 
 class Rail:
@@ -45,6 +46,8 @@ class Rail:
         store: Store,
         facilitator: Facilitator,
         unknowns: UnknownOutcomes,
+        defaulters: Defaulters,
+        pause: Pause,
         metrics: RailMetrics,
         sells_keys: bool,
     ) -> None:
@@ -53,7 +56,7 @@ class Rail:
         self._metrics, self._sells_keys = metrics, sells_keys
         self._offers = Offers(settings)
         self._verifications = Verifications(settings.max_verifications)
-        self._defaulters = Defaulters(settings)
+        self._defaulters, self._pause = defaulters, pause
         self._claims = f"x402_claim/{self._token.chain_id}:{self._token.address.hex()}"
         self._exact_only = (
             f"x402 pays only a fixed price of {decimal_text(settings.min_price, 18)} USD or more"
@@ -119,15 +122,10 @@ class Rail:
         signed, token = proof.authorization, self._token
         payer, nonce = f"0x{signed.payer.hex()}", signed.nonce.hex()
         claim, request = f"{self._claims}:{payer}:{nonce}", self._offers.request(flow, quote, proof)
-        self._unknowns.require_room()
-        try:
-            await self._verify(flow.client_ip, request)
-        except Declined as declined:
-            # A 402 would have its sender pay again for what may be paid already.
-            if declined.cause != "insufficient_funds" and await self._store.get(claim) is not None:
-                raise _replay() from None
-            text = f"the facilitator refused the proof: {declined.said}"
-            raise self._pay_again(Refusal, flow, quote, declined.cause, text) from None
+        if (obstacle := await self._obstacle(flow, quote, request, claim)) is not None:
+            balance = await self._store.transact(lambda tx: balance_of(tx, RAIL, payer))
+            if balance.available < signed.value:
+                raise obstacle
         # No client ever names these terms, so they are spared a manifest's three MACs.
         name, until = f"session_{secrets.token_hex(16)}", signed.valid_before
         note = Note(token.chain_id, token.address.hex(), signed.to.hex(), nonce, until).text()
@@ -141,6 +139,8 @@ class Rail:
             if tx.get(drew) is not None and tx.get(newest) != this:
                 raise _replay()
             if balance.available < signed.value:
+                if obstacle is not None:
+                    raise obstacle
                 tx.delete(newest)
                 return
             # If the balance pays, the proof is never settled. Its nonce is then left free to be
@@ -159,6 +159,25 @@ class Rail:
             collect=partial(self._collect, flow, quote, request, note, now),
             note=note,
         )
+
+    async def _obstacle(
+        self, flow: Flow, quote: Quote, request: Request, claim: str
+    ) -> Refusal | None:
+        """Why a genuine proof cannot be settled. It can still spend its payer's balance."""
+        try:
+            await self._verify(flow.client_ip, request)
+        except Declined as declined:
+            is_empty, proof = declined.cause == "insufficient_funds", request.proof
+            # A 402 would have its sender pay again for what may be paid already.
+            if not is_empty and await self._store.get(claim) is not None:
+                raise _replay() from None
+            text = f"the facilitator refused the proof: {declined.said}"
+            refusal = self._pay_again(Refusal, flow, quote, declined.cause, text)
+            # Some facilitators look at the wallet before the signature.
+            if is_empty and proof.authorization.is_signed(self._token, proof.signature):
+                return refusal
+            raise refusal from None
+        return self._unknowns.refusal() or self._pause.refusal()
 
     async def _verify(self, client: str, request: Request) -> None:
         await self._verifications.enter(client)
@@ -180,18 +199,18 @@ class Rail:
         self, flow: Flow, quote: Quote, request: Request, note: str, arrived: int
     ) -> Collected:
         proof, began, outcome = request.proof, time.perf_counter(), "unknown"
-        until = proof.authorization.valid_before
+        payer, until = f"0x{proof.authorization.payer.hex()}", proof.authorization.valid_before
         try:
             if time.time() >= until:
-                raise Declined("invalid_exact_evm_payload_authorization_valid_before")
-            transaction = await self._settle(request)
+                raise Declined(_EXPIRED, "proof_expired")
+            transaction = await self._facilitator.settle(request)
             outcome = "settled"
         except Declined as declined:
             # A slow app is not the fault of a payer who gave it the time that was asked for.
             is_late = declined.cause == "proof_expired"
             outcome = "expired" if is_late else "refused"
             if not (is_late and until - arrived > self._offers.lifetime / 2):
-                await self._note_failure(f"0x{proof.authorization.payer.hex()}", declined)
+                await self._defaulters.note_failure(payer, declined.said)
             text = f"the payment could not be settled: {declined.said}"
             refusal = self._pay_again(NotCollected, flow, quote, "settlement_refused", text)
             receipt = self._offers.receipt(proof, "", declined.said)
@@ -200,31 +219,31 @@ class Rail:
         except NoVerdict as error:
             if error.sent:
                 self._unknowns.add(note)
+                await self._find_fault(request, payer, error)
                 raise
             outcome = "unavailable"
+            self._pause.note_failure(error)
             raise self._facilitator_down(NotCollected, error) from None
         finally:
             self._metrics.settlements.labels(outcome).value += 1
             self._metrics.settle_seconds.observe(time.perf_counter() - began)
+        self._pause.note_success()
         return Collected(transaction, self._offers.receipt(proof, transaction))
 
-    async def _settle(self, request: Request) -> str:
-        """`Declined` means that the proof is at fault, and not the facilitator."""
-        try:
-            return await self._facilitator.settle(request)
-        except Declined as declined:
-            if declined.blames_the_proof:
-                raise
-            # An empty wallet and a facilitator that is out of gas get the same words. Only the
-            # first spoils the proof.
-            with suppress(NoVerdict):
-                await self._facilitator.verify(request)
-            raise NoVerdict(f"it could not settle a good proof: {declined}", sent=False) from None
+    async def _find_fault(self, request: Request, payer: str, error: NoVerdict) -> None:
+        """An emptied wallet and a broken facilitator can get the same words from /settle.
 
-    async def _note_failure(self, payer: str, declined: Declined) -> None:
-        if await self._store.transact(partial(self._defaulters.note_failure, payer=payer)):
-            self._metrics.bars.value += 1
-            log.warning("x402: %s is barred; its last settlement failed with %s", payer, declined)
+        Only the first spoils the proof. Neither shows where the money is, so that stays unknown.
+        """
+        try:
+            await self._facilitator.verify(request)
+        except Declined as declined:
+            if declined.cause in ("insufficient_funds", "bad_signature"):
+                await self._defaulters.note_failure(payer, declined.said)
+        except NoVerdict:
+            pass  # While verifying fails too, no call reaches the app.
+        else:
+            self._pause.note_failure(error)
 
     def _pay_again(
         self, kind: type[Refusal], flow: Flow, quote: Quote, reason: str, text: str
@@ -236,7 +255,7 @@ class Rail:
 
     def _facilitator_down(self, kind: type[Refusal], error: NoVerdict) -> Refusal:
         self._warnings.warn(f"x402: the facilitator is unavailable: {error}")
-        text = "the x402 facilitator is unavailable, and nothing was charged; try again"
+        text = f"the x402 facilitator is unavailable, and nothing was charged; try again ({error})"
         return kind(503, text, reason="facilitator_down", headers={"Retry-After": "1"})
 
 

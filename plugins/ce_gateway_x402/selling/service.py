@@ -13,7 +13,9 @@ from ce_gateway_x402.facilitators.remote import RemoteFacilitator
 from ce_gateway_x402.networks import Token
 from ce_gateway_x402.protocol import wire
 from ce_gateway_x402.selling.chain import Chain
+from ce_gateway_x402.selling.defaulters import Defaulters
 from ce_gateway_x402.selling.metrics import RailMetrics
+from ce_gateway_x402.selling.pause import Pause
 from ce_gateway_x402.selling.rail import Rail
 from ce_gateway_x402.selling.unknowns import UnknownOutcomes
 from ce_gateway_x402.settings import X402Settings
@@ -35,11 +37,15 @@ async def take_x402(gateway: Gateway, settings: X402Settings) -> None:
     url = settings.rpc_url
     chain = Chain(gateway.client(), url.get_secret_value(), token.chain_id) if url else None
     metrics = RailMetrics(gateway.metrics)
-    unknowns = UnknownOutcomes(gateway, chain, settings.is_dev, metrics.unknown)
+    defaulters, pause = Defaulters(settings, gateway.store, metrics.bars), Pause(metrics.paused)
+    unknowns = UnknownOutcomes(gateway, chain, defaulters, settings.is_dev, metrics.unknown)
     facilitator = _facilitator(gateway, settings)
     sells_keys = dict(gateway.config.core).get("customers") is not None
-    gateway.register(Rail(settings, gateway.store, facilitator, unknowns, metrics, sells_keys))
+    gateway.register(
+        Rail(settings, gateway.store, facilitator, unknowns, defaulters, pause, metrics, sells_keys)
+    )
     gateway.register(unknowns)
+    gateway.register(pause)
 
 
 def _facilitator(gateway: Gateway, settings: X402Settings) -> Facilitator:

@@ -15,7 +15,8 @@ from ce_gateway.payments import Attempt, open_attempts, resolve_attempt
 from ce_gateway.routing import json_response, read_json
 from ce_gateway_x402.facilitators.remote import SETTLE_SECONDS, TRANSACTION
 from ce_gateway_x402.protocol.authorization import Authorization
-from ce_gateway_x402.selling.chain import Chain, ChainError
+from ce_gateway_x402.selling.chain import Chain, ChainError, Search
+from ce_gateway_x402.selling.defaulters import Defaulters
 from ce_gateway_x402.selling.warnings import SpacedWarnings
 from ce_gateway_x402.settings import RAIL
 
@@ -52,14 +53,21 @@ class _Resolution(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class UnknownOutcomes:
-    def __init__(self, gateway: Gateway, chain: Chain | None, is_dev: bool, gauge: Series) -> None:
-        self._store, self._leads = gateway.store, gateway.leads
+    def __init__(
+        self,
+        gateway: Gateway,
+        chain: Chain | None,
+        defaulters: Defaulters,
+        is_dev: bool,
+        gauge: Series,
+    ) -> None:
+        self._store, self._leads, self._defaulters = gateway.store, gateway.leads, defaulters
         self._chain, self._is_dev, self._gauge = chain, is_dev, gauge
         #: Alone on its store, a process knows that earlier attempts died with another.
         self._started = 0 if gateway.store.shared else _now_ms()
         #: The notes of those that this process has given up on.
         self._given_up: set[str] = set()
-        self._looked_at: dict[str, float] = {}
+        self._searches: dict[str, Search] = {}
         self._warnings = SpacedWarnings(log, WARNING_SECONDS)
         if gateway.admin_api is not None:
             gateway.admin_api.add("GET", "/api/x402/unknown", self.list_unknown)
@@ -68,10 +76,11 @@ class UnknownOutcomes:
     def add(self, note: str) -> None:
         self._given_up.add(note)
 
-    def require_room(self) -> None:
-        if self._gauge.value >= MAX_UNKNOWN:
-            text = "x402 is paused, since too many settlements have an unknown outcome"
-            raise Refusal(503, text, reason="too_many_unknown", headers={"Retry-After": "60"})
+    def refusal(self) -> Refusal | None:
+        if self._gauge.value < MAX_UNKNOWN:
+            return None
+        text = "x402 is paused, since too many settlements have an unknown outcome"
+        return Refusal(503, text, reason="too_many_unknown", headers={"Retry-After": "60"})
 
     @hookimpl
     def status_fields(self) -> dict[str, object]:
@@ -87,8 +96,8 @@ class UnknownOutcomes:
         elif self._chain is None:
             self._warn(len(unknown), "see GET /api/x402/unknown, or set rpc_url_file")
         elif await self._leads("x402"):
-            self._looked_at = {each.id: self._looked_at.get(each.id, 0) for each in unknown}
-            unknown.sort(key=lambda each: self._looked_at[each.id])
+            self._searches = {each.id: self._searches.get(each.id) or Search() for each in unknown}
+            unknown.sort(key=lambda each: self._searches[each.id].looked_at)
             try:
                 for attempt in unknown[:LOOKUPS_A_ROUND]:
                     await self._look_up(self._chain, attempt)
@@ -121,14 +130,17 @@ class UnknownOutcomes:
         return unknown
 
     async def _look_up(self, chain: Chain, attempt: Attempt) -> None:
-        self._looked_at[attempt.id], note = time.monotonic(), Note.of(attempt)
+        search, note = self._searches[attempt.id], Note.of(attempt)
+        search.looked_at = time.monotonic()
         if note.chain_id != chain.id:
             return
         payer, to, nonce = map(bytes.fromhex, (attempt.payer[2:], note.to, note.nonce))
         began = attempt.time // 1000
         signed = Authorization(payer, to, attempt.amount, began, note.valid_before, nonce)
-        if (outcome := await chain.outcome(f"0x{note.asset}", signed)) is not None:
+        if (outcome := await chain.outcome(f"0x{note.asset}", signed, search)) is not None:
             await self._resolve(attempt, outcome.transaction)
+            if outcome.was_withdrawn:
+                await self._defaulters.note_failure(attempt.payer, "a nonce spent elsewhere")
 
     async def _resolve(self, attempt: Attempt, transaction: str | None) -> None:
         await self._store.transact(partial(resolve_attempt, attempt=attempt, reference=transaction))
