@@ -28,6 +28,11 @@ class Order(NamedTuple):
     state: bytes
     state_signature: bytes
 
+    @property
+    def full_price(self) -> Fraction:
+        """What ceilings are for. `price` may leave out what our balance at the seller covers."""
+        return max(self.price, Fraction(self.info.full_price))
+
 
 def read_order(body: bytes) -> Order:
     try:

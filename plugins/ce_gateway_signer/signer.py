@@ -121,11 +121,11 @@ class Signer:
                 ceiling = read_ceiling(order.max_price, order.kind)
             except ValueError as error:
                 raise invalid(str(error)) from None
-            if order.price > ceiling:
+            if order.full_price > ceiling:
                 raise too_dear("the request's maxPrice")
         wei_per_usd = self._rate.wei_per_usd()
         usd = self._usd_ceilings[order.kind]
-        if usd is not None and order.price > usd * wei_per_usd:
+        if usd is not None and order.full_price > usd * wei_per_usd:
             raise too_dear("the signer's ceiling in USD")
         return wei_per_usd
 
@@ -165,7 +165,7 @@ class Signer:
             if answer is False:
                 raise Refusal(403, "the payment was not authorized", reason="not_authorized")
             if isinstance(answer, Approval):
-                if answer.max_price is not None and order.price > answer.max_price:
+                if answer.max_price is not None and order.full_price > answer.max_price:
                     raise too_dear("the authorized ceiling")
                 granted = granted or answer.auth_id
             elif answer is not None and answer is not True:

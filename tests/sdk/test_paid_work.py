@@ -14,6 +14,7 @@ from tests.support.anvil import running_anvil
 from tests.support.sdk import sdk_script
 from tests.support.signer import SIGNER, Recorder
 from tests.support.waiting import eventually
+from tests.tickets.prices import FEE
 
 
 @pytest.fixture
@@ -92,6 +93,18 @@ async def test_a_call_is_paid_and_its_winner_redeemed_over_json_rpc(
     assert (await sdk("fixed", service, orchestrator=orch.url))["method"] == "POST"
     await anvil.mine(41)
     assert await eventually(lambda: anvil.fees(payee.address), within=40) == worth
+
+
+async def test_the_sdks_ceiling_holds_while_its_payer_has_change(paid, signer, app):
+    async def fails(request):
+        return web.Response(status=500)
+
+    app.handlers["/fails"] = fails
+    orch, service = await paid(), await signer(recorder := Recorder())
+    await offer(orch, "fixed", "0.001", "fixed", mode="single-shot")
+    assert await sdk("with_change", service, orchestrator=orch.url) == [500, 481, 200]
+    assert [event["data"]["computed_fee"] for event in recorder.events] == [str(FEE), "1"]
+    assert await eventually(lambda: orch.metric("revenue_total")) == FEE
 
 
 class LosesOnePayment:

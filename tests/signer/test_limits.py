@@ -5,6 +5,7 @@ from fractions import Fraction
 import pytest
 
 from ce_gateway import hookimpl
+from ce_gateway_signer import Approval
 from ce_gateway_tickets.chain.rate import Rate
 from tests.support.signer import WEI_PER_USD, Recorder, challenge
 
@@ -27,6 +28,22 @@ async def test_a_requests_ceiling_is_read_as_an_exact_decimal(signer, price, sta
     ceiling = {"Price": price, "CURRENCY": " Wei ", "unit": "Seconds"}
     answer = await (await signer()).pay(challenge(2001, per=2), "live", MAXPRICE=ceiling)
     assert answer.status == status
+
+
+@pytest.mark.parametrize("whose", ["request", "signer", "plugin"])
+async def test_every_ceiling_is_for_the_whole_price_though_change_pays_most_of_it(signer, whose):
+    class Approves:
+        @hookimpl
+        def authorize_signing(self):
+            return Approval(max_price=most if whose == "plugin" else None)
+
+    most, offers = WEI_PER_USD // 1000, [challenge(price=1), challenge(price=1)]
+    offers[0].full_price, offers[1].full_price = most, most + 1
+    service = await signer(Approves(), max_fixed_price="0.001" if whose == "signer" else "1")
+    ceiling = {"price": most, "currency": "wei", "unit": "fixed"} if whose == "request" else None
+    within, above = [await service.pay(each, maxPrice=ceiling) for each in offers]
+    assert (within.state["FeeWei"], within.payment.checked_full_price) == ("1", True)
+    assert above.status == 481
 
 
 async def test_the_price_may_fall_but_not_pass_the_sessions_first(signer):

@@ -40,6 +40,8 @@ class Challenge:
         key, params = self.payer.key, wire.read_params(self.info.ticket_params)
         tickets = [(nonce, key.sign(params.ticket_hash(key.address, nonce))) for nonce in nonces]
         signature = key.sign(segment_message(self.info.auth_token.session_id))
+        # Like Livepeer's own signers, it knows nothing of that field.
+        self.info.ClearField("full_price")
         return self.payer.headers | {
             wire.PAYMENT: wire.payment_header(self.info, key.address, tickets),
             wire.SEGMENT: wire.segment_header(self.info, signature),

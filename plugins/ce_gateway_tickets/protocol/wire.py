@@ -83,12 +83,13 @@ def write_params(params: Params) -> pb.TicketParams:
 def payment_header(
     info: pb.OrchestratorInfo, sender: bytes, tickets: Iterable[tuple[int, bytes]]
 ) -> str:
-    """`tickets` are pairs of nonce and signature."""
+    """`tickets` are pairs of nonce and signature. The caller has agreed to any `full_price`."""
     payment = pb.Payment(
         ticket_params=info.ticket_params,
         sender=sender,
         expiration_params=info.ticket_params.expiration_params,
         expected_price=info.price_info,
+        checked_full_price=bool(info.full_price),
     )
     for nonce, signature in tickets:
         payment.ticket_sender_params.add(sender_nonce=nonce, sig=signature)

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&ce_gateway_tickets/protocol/wire.proto\x12\x12\x63\x65_gateway_tickets\"\xd6\x01\n\x10OrchestratorInfo\x12\x12\n\ntranscoder\x18\x01 \x01(\t\x12\x37\n\rticket_params\x18\x02 \x01(\x0b\x32 .ce_gateway_tickets.TicketParams\x12\x31\n\nprice_info\x18\x03 \x01(\x0b\x32\x1d.ce_gateway_tickets.PriceInfo\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\x0c\x12\x31\n\nauth_token\x18\x06 \x01(\x0b\x32\x1d.ce_gateway_tickets.AuthToken\"\xd3\x01\n\x0cTicketParams\x12\x11\n\trecipient\x18\x01 \x01(\x0c\x12\x12\n\nface_value\x18\x02 \x01(\x0c\x12\x10\n\x08win_prob\x18\x03 \x01(\x0c\x12\x1b\n\x13recipient_rand_hash\x18\x04 \x01(\x0c\x12\x0c\n\x04seed\x18\x05 \x01(\x0c\x12\x18\n\x10\x65xpiration_block\x18\x06 \x01(\x0c\x12\x45\n\x11\x65xpiration_params\x18\x07 \x01(\x0b\x32*.ce_gateway_tickets.TicketExpirationParams\"S\n\x16TicketExpirationParams\x12\x16\n\x0e\x63reation_round\x18\x01 \x01(\x03\x12!\n\x19\x63reation_round_block_hash\x18\x02 \x01(\x0c\"8\n\tPriceInfo\x12\x14\n\x0cpricePerUnit\x18\x01 \x01(\x03\x12\x15\n\rpixelsPerUnit\x18\x02 \x01(\x03\"B\n\tAuthToken\x12\r\n\x05token\x18\x01 \x01(\x0c\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x12\n\nexpiration\x18\x03 \x01(\x03\"\x96\x02\n\x07Payment\x12\x37\n\rticket_params\x18\x01 \x01(\x0b\x32 .ce_gateway_tickets.TicketParams\x12\x0e\n\x06sender\x18\x02 \x01(\x0c\x12\x45\n\x11\x65xpiration_params\x18\x03 \x01(\x0b\x32*.ce_gateway_tickets.TicketExpirationParams\x12\x44\n\x14ticket_sender_params\x18\x04 \x03(\x0b\x32&.ce_gateway_tickets.TicketSenderParams\x12\x35\n\x0e\x65xpected_price\x18\x05 \x01(\x0b\x32\x1d.ce_gateway_tickets.PriceInfo\"7\n\x12TicketSenderParams\x12\x14\n\x0csender_nonce\x18\x01 \x01(\x04\x12\x0b\n\x03sig\x18\x02 \x01(\x0c\"k\n\x07SegData\x12\x12\n\nmanifestId\x18\x01 \x01(\x0c\x12\x0c\n\x04hash\x18\x03 \x01(\x0c\x12\x0b\n\x03sig\x18\x05 \x01(\x0c\x12\x31\n\nauth_token\x18\x08 \x01(\x0b\x32\x1d.ce_gateway_tickets.AuthTokenb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&ce_gateway_tickets/protocol/wire.proto\x12\x12\x63\x65_gateway_tickets\"\xeb\x01\n\x10OrchestratorInfo\x12\x12\n\ntranscoder\x18\x01 \x01(\t\x12\x37\n\rticket_params\x18\x02 \x01(\x0b\x32 .ce_gateway_tickets.TicketParams\x12\x31\n\nprice_info\x18\x03 \x01(\x0b\x32\x1d.ce_gateway_tickets.PriceInfo\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\x0c\x12\x31\n\nauth_token\x18\x06 \x01(\x0b\x32\x1d.ce_gateway_tickets.AuthToken\x12\x13\n\nfull_price\x18\xe8\x07 \x01(\x04\"\xd3\x01\n\x0cTicketParams\x12\x11\n\trecipient\x18\x01 \x01(\x0c\x12\x12\n\nface_value\x18\x02 \x01(\x0c\x12\x10\n\x08win_prob\x18\x03 \x01(\x0c\x12\x1b\n\x13recipient_rand_hash\x18\x04 \x01(\x0c\x12\x0c\n\x04seed\x18\x05 \x01(\x0c\x12\x18\n\x10\x65xpiration_block\x18\x06 \x01(\x0c\x12\x45\n\x11\x65xpiration_params\x18\x07 \x01(\x0b\x32*.ce_gateway_tickets.TicketExpirationParams\"S\n\x16TicketExpirationParams\x12\x16\n\x0e\x63reation_round\x18\x01 \x01(\x03\x12!\n\x19\x63reation_round_block_hash\x18\x02 \x01(\x0c\"8\n\tPriceInfo\x12\x14\n\x0cpricePerUnit\x18\x01 \x01(\x03\x12\x15\n\rpixelsPerUnit\x18\x02 \x01(\x03\"B\n\tAuthToken\x12\r\n\x05token\x18\x01 \x01(\x0c\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x12\n\nexpiration\x18\x03 \x01(\x03\"\xb3\x02\n\x07Payment\x12\x37\n\rticket_params\x18\x01 \x01(\x0b\x32 .ce_gateway_tickets.TicketParams\x12\x0e\n\x06sender\x18\x02 \x01(\x0c\x12\x45\n\x11\x65xpiration_params\x18\x03 \x01(\x0b\x32*.ce_gateway_tickets.TicketExpirationParams\x12\x44\n\x14ticket_sender_params\x18\x04 \x03(\x0b\x32&.ce_gateway_tickets.TicketSenderParams\x12\x35\n\x0e\x65xpected_price\x18\x05 \x01(\x0b\x32\x1d.ce_gateway_tickets.PriceInfo\x12\x1b\n\x12\x63hecked_full_price\x18\xe8\x07 \x01(\x08\"7\n\x12TicketSenderParams\x12\x14\n\x0csender_nonce\x18\x01 \x01(\x04\x12\x0b\n\x03sig\x18\x02 \x01(\x0c\"k\n\x07SegData\x12\x12\n\nmanifestId\x18\x01 \x01(\x0c\x12\x0c\n\x04hash\x18\x03 \x01(\x0c\x12\x0b\n\x03sig\x18\x05 \x01(\x0c\x12\x31\n\nauth_token\x18\x08 \x01(\x0b\x32\x1d.ce_gateway_tickets.AuthTokenb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,19 +32,19 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'ce_gateway_tickets.protocol
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_ORCHESTRATORINFO']._serialized_start=63
-  _globals['_ORCHESTRATORINFO']._serialized_end=277
-  _globals['_TICKETPARAMS']._serialized_start=280
-  _globals['_TICKETPARAMS']._serialized_end=491
-  _globals['_TICKETEXPIRATIONPARAMS']._serialized_start=493
-  _globals['_TICKETEXPIRATIONPARAMS']._serialized_end=576
-  _globals['_PRICEINFO']._serialized_start=578
-  _globals['_PRICEINFO']._serialized_end=634
-  _globals['_AUTHTOKEN']._serialized_start=636
-  _globals['_AUTHTOKEN']._serialized_end=702
-  _globals['_PAYMENT']._serialized_start=705
-  _globals['_PAYMENT']._serialized_end=983
-  _globals['_TICKETSENDERPARAMS']._serialized_start=985
-  _globals['_TICKETSENDERPARAMS']._serialized_end=1040
-  _globals['_SEGDATA']._serialized_start=1042
-  _globals['_SEGDATA']._serialized_end=1149
+  _globals['_ORCHESTRATORINFO']._serialized_end=298
+  _globals['_TICKETPARAMS']._serialized_start=301
+  _globals['_TICKETPARAMS']._serialized_end=512
+  _globals['_TICKETEXPIRATIONPARAMS']._serialized_start=514
+  _globals['_TICKETEXPIRATIONPARAMS']._serialized_end=597
+  _globals['_PRICEINFO']._serialized_start=599
+  _globals['_PRICEINFO']._serialized_end=655
+  _globals['_AUTHTOKEN']._serialized_start=657
+  _globals['_AUTHTOKEN']._serialized_end=723
+  _globals['_PAYMENT']._serialized_start=726
+  _globals['_PAYMENT']._serialized_end=1033
+  _globals['_TICKETSENDERPARAMS']._serialized_start=1035
+  _globals['_TICKETSENDERPARAMS']._serialized_end=1090
+  _globals['_SEGDATA']._serialized_start=1092
+  _globals['_SEGDATA']._serialized_end=1199
 # @@protoc_insertion_point(module_scope)

@@ -7,18 +7,20 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class OrchestratorInfo(_message.Message):
-    __slots__ = ("transcoder", "ticket_params", "price_info", "address", "auth_token")
+    __slots__ = ("transcoder", "ticket_params", "price_info", "address", "auth_token", "full_price")
     TRANSCODER_FIELD_NUMBER: _ClassVar[int]
     TICKET_PARAMS_FIELD_NUMBER: _ClassVar[int]
     PRICE_INFO_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     AUTH_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    FULL_PRICE_FIELD_NUMBER: _ClassVar[int]
     transcoder: str
     ticket_params: TicketParams
     price_info: PriceInfo
     address: bytes
     auth_token: AuthToken
-    def __init__(self, transcoder: _Optional[str] = ..., ticket_params: _Optional[_Union[TicketParams, _Mapping[str, object]]] = ..., price_info: _Optional[_Union[PriceInfo, _Mapping[str, object]]] = ..., address: _Optional[bytes] = ..., auth_token: _Optional[_Union[AuthToken, _Mapping[str, object]]] = ...) -> None: ...
+    full_price: int
+    def __init__(self, transcoder: _Optional[str] = ..., ticket_params: _Optional[_Union[TicketParams, _Mapping[str, object]]] = ..., price_info: _Optional[_Union[PriceInfo, _Mapping[str, object]]] = ..., address: _Optional[bytes] = ..., auth_token: _Optional[_Union[AuthToken, _Mapping[str, object]]] = ..., full_price: _Optional[int] = ...) -> None: ...
 
 class TicketParams(_message.Message):
     __slots__ = ("recipient", "face_value", "win_prob", "recipient_rand_hash", "seed", "expiration_block", "expiration_params")
@@ -65,18 +67,20 @@ class AuthToken(_message.Message):
     def __init__(self, token: _Optional[bytes] = ..., session_id: _Optional[str] = ..., expiration: _Optional[int] = ...) -> None: ...
 
 class Payment(_message.Message):
-    __slots__ = ("ticket_params", "sender", "expiration_params", "ticket_sender_params", "expected_price")
+    __slots__ = ("ticket_params", "sender", "expiration_params", "ticket_sender_params", "expected_price", "checked_full_price")
     TICKET_PARAMS_FIELD_NUMBER: _ClassVar[int]
     SENDER_FIELD_NUMBER: _ClassVar[int]
     EXPIRATION_PARAMS_FIELD_NUMBER: _ClassVar[int]
     TICKET_SENDER_PARAMS_FIELD_NUMBER: _ClassVar[int]
     EXPECTED_PRICE_FIELD_NUMBER: _ClassVar[int]
+    CHECKED_FULL_PRICE_FIELD_NUMBER: _ClassVar[int]
     ticket_params: TicketParams
     sender: bytes
     expiration_params: TicketExpirationParams
     ticket_sender_params: _containers.RepeatedCompositeFieldContainer[TicketSenderParams]
     expected_price: PriceInfo
-    def __init__(self, ticket_params: _Optional[_Union[TicketParams, _Mapping[str, object]]] = ..., sender: _Optional[bytes] = ..., expiration_params: _Optional[_Union[TicketExpirationParams, _Mapping[str, object]]] = ..., ticket_sender_params: _Optional[_Iterable[_Union[TicketSenderParams, _Mapping[str, object]]]] = ..., expected_price: _Optional[_Union[PriceInfo, _Mapping[str, object]]] = ...) -> None: ...
+    checked_full_price: bool
+    def __init__(self, ticket_params: _Optional[_Union[TicketParams, _Mapping[str, object]]] = ..., sender: _Optional[bytes] = ..., expiration_params: _Optional[_Union[TicketExpirationParams, _Mapping[str, object]]] = ..., ticket_sender_params: _Optional[_Iterable[_Union[TicketSenderParams, _Mapping[str, object]]]] = ..., expected_price: _Optional[_Union[PriceInfo, _Mapping[str, object]]] = ..., checked_full_price: _Optional[bool] = ...) -> None: ...
 
 class TicketSenderParams(_message.Message):
     __slots__ = ("sender_nonce", "sig")

@@ -24,6 +24,7 @@ from ce_gateway_tickets.protocol.keys import checksummed, parse_address
 from ce_gateway_tickets.protocol.ticket import M, Params, Ticket, worth
 from ce_gateway_tickets.recipient.affordability import advice_for
 from ce_gateway_tickets.recipient.batch import RAIL, Batch, read_batch
+from ce_gateway_tickets.recipient.consent import Consents
 from ce_gateway_tickets.recipient.issuer import Issuer
 from ce_gateway_tickets.recipient.offer import Offer
 from ce_gateway_tickets.recipient.winners import Winners, is_revealed, spend_nonces
@@ -60,6 +61,7 @@ class Rail:
         self._issuer = issuer
         self._winners = winners
         self._offer = offer
+        self._consents = Consents(gateway.store, self._chain.name)
         self._long_batches = asyncio.Lock()
         self._orchestrator.withhold(wire.PAYMENT, wire.SEGMENT, wire.PAYER)
         self._orchestrator.routes.add("POST", "/refresh-payment", self.refresh_payment)
@@ -96,8 +98,9 @@ class Rail:
         except ValueError:
             return {"error": f"payment required; for tickets, send your address in {wire.PAYER}"}
         terms = quote.issue(RAIL, wei, checksummed(payer))
-        challenge = await self._challenge(terms, await quote.missing(terms, terms.holder))
-        return challenge | {"error": None}
+        if await self._consents.allow_change(terms):
+            wei = await quote.missing(terms, terms.holder)
+        return await self._challenge(terms, wei) | {"error": None}
 
     async def refresh_payment(self, request: web.BaseRequest) -> web.Response:
         asked = await read_json(request, _Refresh)
@@ -111,7 +114,10 @@ class Rail:
         if terms is None:
             raise Refusal(404, "this payer has no such manifest", reason="unknown_manifest")
         self._offer.require_collectable(unpaid=502)
-        return json_response(await self._challenge(terms, await missing(self._store, terms, payer)))
+        wei = terms.price
+        if await self._consents.allow_change(terms):
+            wei = await missing(self._store, terms, payer)
+        return json_response(await self._challenge(terms, wei))
 
     @hookimpl
     async def accept_payment(self, flow: Flow, quote: Quote) -> Payment | None:
@@ -128,6 +134,8 @@ class Rail:
         _check_against_chain(batch.params, head, funds)
         if (late := head.block - batch.params.expiration_block) >= 0:
             raise params_expired(retry=admitted and late < JUST_EXPIRED_BLOCKS)
+        if not await self._consents.confirm(batch.terms, batch.payment):
+            return None
         nonces = batch.nonces()
         won = await batch.draw_in_turns(self._long_batches)
         return self._payment(batch, quote, head, funds, nonces, won)
@@ -152,13 +160,17 @@ class Rail:
                 text = "the payer's deposit and reserve do not cover its tickets"
                 raise Refusal(400, text, reason="payer_overdrawn")
             self._winners.add(tx, won)
+            if terms.unit == "fixed":
+                self._consents.note(tx, terms, batch.payment)
 
         def on_credit() -> None:
             self._accepted.value += count
             self._won.value += len(won)
 
         # Only a top-up has a reply: the challenge that it pays.
-        reply = self._body(terms, wire.write_params(params), batch.token) if quote.session else {}
+        reply: dict[str, object] = {}
+        if quote.session is not None:
+            reply = self._body(terms, terms.price, wire.write_params(params), batch.token)
         proof = f"{params.rand_hash.hex()} {nonces:x}"
         amount = worth(params.face_value, params.win_prob, count)
         return Payment(
@@ -180,22 +192,22 @@ class Rail:
 
     async def _challenge(self, terms: Terms, asked: int) -> dict[str, object]:
         face_value = await self._offer.face_value(parse_address(terms.holder))
-        head, terms = (
-            self._offer.require_collectable(unpaid=502),
-            msgspec.structs.replace(terms, price=asked),
-        )
-        return self._body(terms, *self._issuer.issue(terms, head, int(time.time()), face_value))
+        head = self._offer.require_collectable(unpaid=502)
+        part = msgspec.structs.replace(terms, price=asked)
+        issued = self._issuer.issue(part, head, int(time.time()), face_value)
+        return self._body(terms, asked, *issued)
 
     def _body(
-        self, terms: Terms, params: pb.TicketParams, token: pb.AuthToken
+        self, terms: Terms, asked: int, params: pb.TicketParams, token: pb.AuthToken
     ) -> dict[str, object]:
         url = self._orchestrator.service_url
         info = pb.OrchestratorInfo(
             transcoder=url,
             ticket_params=params,
-            price_info=pb.PriceInfo(pricePerUnit=terms.price, pixelsPerUnit=1),
+            price_info=pb.PriceInfo(pricePerUnit=asked, pixelsPerUnit=1),
             address=params.recipient,
             auth_token=token,
+            full_price=terms.price if terms.unit == "fixed" else 0,
         )
         return {
             "payment_params": wire.encode(info),

@@ -109,6 +109,7 @@ class _Offer:
             text = f"the runner's challenge is malformed: {error}"
             raise Unsuitable(502, text, reason="bad_challenge") from None
         self.price = Fraction(info.price_info.pricePerUnit, info.price_info.pixelsPerUnit)
+        self.full_price = info.full_price
         self.manifest_id = info.auth_token.session_id
 
 
@@ -163,10 +164,16 @@ class _Tickets(Purchase):
             raise _refused(answer)
         headers = {
             wire.PAYER: self._wallet.address,
-            wire.PAYMENT: _header(answer, "payment"),
+            wire.PAYMENT: self._vouched_for(_header(answer, "payment")),
             wire.SEGMENT: _header(answer, "segCreds"),
         }
         return Proof(headers, value, {"offer": self._offer.text, "payment_url": self.payment_url})
+
+    def _vouched_for(self, header: str) -> str:
+        """The proxy holds the whole price to its own ceiling, whatever the signer does."""
+        payment = wire.decode(Payment, header)
+        payment.checked_full_price = bool(self._offer.full_price)
+        return wire.encode(payment)
 
     def _most_it_can_cost(self, now: float, ceiling: Units) -> Fraction:
         offer, budget, units = self._offer, self._wallet.budget, 1
@@ -184,12 +191,13 @@ class _Tickets(Purchase):
     async def _order(self, ceiling: Units) -> tuple[Answer, Fraction]:
         offer, budget, began = self._offer, self._wallet.budget, monotonic()
         most = self._most_it_can_cost(began, ceiling)
+        price = max(ceil(offer.price), offer.full_price)
         order = {
             "orchestrator": offer.text,
             "type": "live" if self.unit == "seconds" else "fixed",
             "ManifestID": offer.manifest_id,
             "app": self._seller.app,
-            "maxPrice": {"price": ceil(offer.price), "currency": "wei", "unit": self.unit},
+            "maxPrice": {"price": price, "currency": "wei", "unit": self.unit},
             **({} if self._state is None else {"state": self._state}),
         }
         budget.take(most)

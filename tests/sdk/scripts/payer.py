@@ -3,8 +3,10 @@
 import asyncio
 import json
 import sys
+from dataclasses import replace
 
 from livepeer_gateway import remote_signer
+from livepeer_gateway.errors import LivepeerHTTPError
 from livepeer_gateway.live_runner import call_runner
 from livepeer_gateway.selection import reserve_session, runner_selector
 
@@ -32,6 +34,21 @@ async def hurried():
 
 async def fixed():
     return (await (await runner_selector(app="fixed", body={"prompt": "hi"}, **where)).next()).data
+
+
+async def with_change():
+    """Fail a call, which leaves its price as change. Then call under each ceiling."""
+    (runner,) = (await runner_selector(app="fixed", **where)).candidates
+
+    async def status(path, share):
+        price = replace(runner.price_info, price=runner.price_info.price * share)
+        try:
+            await call_runner(runner.url + path, runner=replace(runner, price_info=price), **signer)
+        except LivepeerHTTPError as error:
+            return error.status_code
+        return 200
+
+    return [await status(*each) for each in (("/fails", 1), ("/", 0.5), ("/", 1))]
 
 
 async def fixed_and_live():
