@@ -28,6 +28,12 @@ def live_seconds(elapsed: timedelta, prepaid_micros: int) -> tuple[int, int]:
     return seconds, seconds * MICROS - owed
 
 
+def seconds_in_a_batch(price: Fraction, ev: Fraction, balance: str, max_batch_ev: int) -> int:
+    """The most time that one payment can pay for, and at least a second."""
+    count = min(MAX_BATCH, max_batch_ev // ev)
+    return max((Fraction(balance) + count * ev) // price, 1)
+
+
 def tickets_for(fee: Fraction, ev: Fraction, balance: str) -> tuple[int, Fraction]:
     """How many tickets to sign, and the balance after them and the fee."""
     # In whole parts of one denominator, as each step on fractions takes a 256-bit gcd.

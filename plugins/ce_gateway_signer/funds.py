@@ -47,7 +47,7 @@ class OwnFunds:
             self._deposit.value, self._reserve.value = funds.deposit, funds.reserve
 
     async def _funds(self, recipient: bytes) -> Funds:
-        """A failed read is a 400, which ends a client's funding, so a recent answer stands in."""
+        """A session has only seconds paid ahead, so a recent answer stands in for a failed read."""
         try:
             funds = await self._chain.funds(self._account, recipient)
         except ChainUnavailable:

@@ -1,7 +1,7 @@
 """Makes one payment: limits, then authorization, signatures and the record."""
 
 import os
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from fractions import Fraction
 from math import ceil
 from typing import NamedTuple
@@ -72,8 +72,23 @@ class Signer:
         # New parameters are taken to their last block, or short-lived ones could never be paid.
         in_use = state is not None and state.pm_session_id == f"0x{params.rand_hash.hex()}"
         state, units = _advanced(state, order, now)
+        if units > OPENING_SECONDS:
+            most = fees.seconds_in_a_batch(
+                order.price, ev, state.balance, self._settings.max_batch_ev
+            )
+            if units > most:
+                # A gap this long is an outage, which the seller does not bill. A refusal would
+                # end the session, since each later try would owe still more.
+                units, state.prepaid_micros = most, 0
+                previous = state.last_update - timedelta(seconds=most)
         fee = order.price if units == 1 else order.price * units
-        await self._precheck(params, ev, REFRESH_BLOCKS if in_use else 1)
+        try:
+            await self._precheck(params, ev, REFRESH_BLOCKS if in_use else 1)
+        except ChainUnavailable:
+            # Livepeer's signer answers 400, after which the SDK never pays for its session again.
+            status = 503 if state.sequence_number else 400
+            text = "the signer cannot read its chain"
+            raise Refusal(status, text, reason="chain_unavailable") from None
 
         try:
             count, balance = fees.tickets_for(fee, ev, state.balance)
@@ -144,13 +159,10 @@ class Signer:
         return state
 
     async def _precheck(self, params: Params, ev: Fraction, margin: int) -> None:
-        try:
-            if params.expiration_block - self._chain.head().block <= margin:
-                raise refresh_required("the ticket parameters are about to expire")
-            if fault := await self._funds.shortcoming(params):
-                raise invalid(fault, "insufficient_funds")
-        except ChainUnavailable:
-            raise invalid("the signer cannot read its chain", "chain_unavailable") from None
+        if params.expiration_block - self._chain.head().block <= margin:
+            raise refresh_required("the ticket parameters are about to expire")
+        if fault := await self._funds.shortcoming(params):
+            raise invalid(fault, "insufficient_funds")
         if _above(ev, self._settings.max_ticket_ev):
             text = f"a ticket is worth {ceil(ev)} wei, more than the signer's max_ticket_ev"
             raise invalid(text, "exposure")

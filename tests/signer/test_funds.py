@@ -64,14 +64,17 @@ async def test_an_orchestrator_that_can_claim_no_reserve_is_not_paid(funded):
     assert (await service.pay()).status == 400
 
 
-async def test_a_short_chain_fault_stops_no_session_and_a_long_one_is_a_400(funded, monkeypatch):
+async def test_a_short_chain_fault_stops_no_payment_and_a_long_one_ends_no_session(
+    funded, monkeypatch
+):
     service = await funded()
-    await service.pay()
+    first = await service.pay(type="live")
     service.funds = ChainUnavailable("http://rpc.invalid/secret is down")
     assert await service.statuses(challenge(), challenge(recipient=b"n" * 20)) == [200, 400]
     monkeypatch.setattr("ce_gateway_signer.funds.monotonic", lambda: float("inf"))
     answer = await service.pay()
     assert (answer.status, answer.message) == (400, "the signer cannot read its chain")
+    assert (await service.pay(type="live", after=first)).status == 503
 
 
 async def test_funds_that_go_during_authorization_are_a_500(funded):

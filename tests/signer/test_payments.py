@@ -144,6 +144,33 @@ async def test_ten_minutes_cost_ten_minutes_and_the_opening_credit(signer, signe
     assert sum(event["data"]["billable_secs"] for event in recorder.events) == 10 + elapsed
 
 
+@pytest.mark.parametrize("gap", [60, 600, 3599.5])
+@pytest.mark.parametrize(
+    ("offer", "tickets", "seconds"),
+    [
+        ({"price": 5 * 10**11, "ev": 10**12}, 20, 40),
+        ({"price": 1000, "ev": 300}, 100, 30),
+        ({"price": 10**13, "per": 7, "ev": 3 * 10**12}, 6, 13),
+    ],
+    ids=["max_batch_ev", "a hundred tickets", "with credit"],
+)
+async def test_after_an_outage_a_session_catches_up_by_one_batch_and_no_more(
+    signer, signer_clock, gap, offer, tickets, seconds
+):
+    service = await signer(recorder := Recorder())
+    first = await service.pay(challenge(**offer), "live")
+    signer_clock(gap)
+    renewed = challenge(**offer, auth_lasts=7200)
+    caught_up = await service.pay(renewed, "live", first)
+    assert len(caught_up.nonces) == tickets
+    signer_clock(3)
+    await service.pay(renewed, "live", caught_up)
+    events, price = [each["data"] for each in recorder.events], Fraction(offer["price"])
+    assert [each["billable_secs"] for each in events] == [10, seconds, 3]
+    fees = [round(count * price / offer.get("per", 1)) for count in (10, seconds, 3)]
+    assert [int(each["computed_fee"]) for each in events] == fees
+
+
 async def test_a_gap_of_over_an_hour_is_not_billed(signer, signer_clock):
     service, info = await signer(), challenge(price=1, ev=100, auth_lasts=10_000)
     first = await service.pay(info, "live")
