@@ -71,5 +71,6 @@ async def startup(gateway: Gateway) -> None:
     await tabs.migrate(gateway.store, settings.credits_per_usd * CREDIT)
     ledger = LedgerView(gateway, settings)
     await ledger.protect_node()
-    gateway.register(Rail(gateway, settings, ledger))
-    gateway.register(await Settlement.start(gateway, settings, ledger))
+    settlement = await Settlement.start(gateway, settings, ledger)
+    gateway.register(Rail(gateway, settings, ledger, settlement))
+    gateway.register(settlement)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from contextlib import suppress
-from time import monotonic
+from time import monotonic, time
 
 from ce_gateway import Refusal
 from ce_gateway.gateway import Gateway
@@ -43,7 +43,7 @@ class LedgerView:
         self.close_fault: str | None = None
         self._moved_at = monotonic()
         self._token_works = False
-        self._good_until = 0.0
+        self._good_until = self._read_at = 0.0
         self._wanted = asyncio.Event()
         self._next_poll = asyncio.Event()
         gateway.spawn(self._follow)
@@ -74,6 +74,12 @@ class LedgerView:
     def near_expiry(self, channel: Channel) -> bool:
         return channel.expiry_height - self.greatest_height <= self._settings.expiry_margin
 
+    def nears_expiry_at(self, channel: Channel) -> float:
+        """A Unix time before which `near_expiry` stays false. A slot has one block at most."""
+        blocks = channel.expiry_height - self._settings.expiry_margin - self.greatest_height
+        # The next block may come at once, and the last may not have reached our node yet.
+        return self._read_at + (blocks - 2) * self.block_seconds
+
     def doubt_token(self) -> None:
         """Take no payment that could not be redeemed."""
         self._token_works, self._good_until = False, 0
@@ -97,7 +103,7 @@ class LedgerView:
                 await asyncio.wait_for(self._wanted.wait(), interval - MIN_POLL_GAP)
 
     async def _poll(self) -> None:
-        began, settings = monotonic(), self._settings
+        began, asked_at, settings = monotonic(), time(), self._settings
         if not self._token_works:
             token = settings.token(self._gateway.config.core.data_dir / TOKEN_FILE)
             self.node = NodeClient(self._http, settings.node_url, token)
@@ -112,6 +118,7 @@ class LedgerView:
         self.burn_bps = next(rate for rate in rates if rate is not None)
         self.host, self.height = status.node_id, status.height
         self.greatest_height = max(self.greatest_height, status.height)
+        self._read_at = asked_at
         self._good_until = began + MAX_AGE + settings.poll_interval
 
     def _note_pace(self, status: Status, now: float) -> None:

@@ -12,16 +12,20 @@ from ce_gateway_credits.client import Channel
 from ce_gateway_credits.identity import receipt_message, verify
 from ce_gateway_credits.ledger_view import LedgerView, unavailable
 from ce_gateway_credits.settings import CreditSettings
+from ce_gateway_credits.settlement import Settlement
 from ce_gateway_credits.values import CREDIT, MAX_AMOUNT
 from ce_gateway_credits.wire import RAIL, Receipt, refused
 
 
 class Rail:
-    def __init__(self, gateway: Gateway, settings: CreditSettings, ledger: LedgerView) -> None:
+    def __init__(
+        self, gateway: Gateway, settings: CreditSettings, ledger: LedgerView, settlement: Settlement
+    ) -> None:
         assert gateway.orchestrator is not None
         gateway.orchestrator.withhold(*wire.HEADERS)
         self._store = gateway.store
         self._ledger = ledger
+        self._settlement = settlement
         self._per_usd = settings.credits_per_usd * CREDIT
 
     @hookimpl
@@ -95,7 +99,8 @@ class Rail:
 
         # Anyone may open an ended channel's id again, so the proof says who signed.
         proof = f"{payer}/{receipt.cumulative}"
-        return Payment(terms, payer, 0, proof, update=spend, source=channel_id)
+        until = None if channel is None else self._settlement.stays_open_until(channel)
+        return Payment(terms, payer, 0, proof, update=spend, source=channel_id, expires_at=until)
 
     async def _look_up(self, channel_id: str) -> tuple[Channel | None, str]:
         """A channel that the last poll did not list has ended, or is newer than that poll."""

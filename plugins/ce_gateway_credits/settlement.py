@@ -11,7 +11,7 @@ from ce_gateway import hookimpl
 from ce_gateway.gateway import Gateway
 from ce_gateway.store import Transaction
 from ce_gateway_credits import tabs
-from ce_gateway_credits.client import NodeError
+from ce_gateway_credits.client import Channel, NodeError
 from ce_gateway_credits.ledger_view import LedgerView
 from ce_gateway_credits.payouts import Payouts
 from ce_gateway_credits.settings import CreditSettings
@@ -82,6 +82,13 @@ class Settlement:
         confirm = partial(self._payouts.confirm, gone, ledger.height)
         await self._run([*self._closes(closing), confirm])
 
+    def stays_open_until(self, channel: Channel) -> float:
+        """A Unix time before which it is closed neither for its expiry nor for being idle."""
+        now, stored = time.time(), self._stored.get(channel.channel_id)
+        # One that has not paid yet is idle no sooner than if another receipt paid now.
+        idle_at = self._idle_at(tabs.decode(stored)) if stored else now + self._idle_timeout
+        return max(min(idle_at, self._ledger.nears_expiry_at(channel)), now)
+
     def _is_final(self, tab: Tab) -> bool:
         """Whether it can be closed with no write. Other replicas may still take its receipts."""
         return tab.closing or (not self._store.shared and self._ledger.near_expiry(tab.channel))
@@ -141,7 +148,10 @@ class Settlement:
         return tab.exhausted or self._ledger.near_expiry(tab.channel)
 
     def _is_idle(self, tab: Tab, now: float) -> bool:
-        return now - max(tab.used_at, self._serving_since) > self._idle_timeout
+        return now > self._idle_at(tab)
+
+    def _idle_at(self, tab: Tab) -> float:
+        return max(tab.used_at, self._serving_since) + self._idle_timeout
 
     async def _funding_sessions(self) -> set[str]:
         """The channels of running sessions. One that was paid far ahead is quiet, but not idle."""

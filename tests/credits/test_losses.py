@@ -2,7 +2,9 @@
 
 import asyncio
 import dataclasses
+import math
 import os
+import time
 
 import pytest
 
@@ -11,6 +13,7 @@ from ce_gateway_credits.identity import Identity
 from tests.credits.careless import buried, ended, reason
 from tests.support.credits import CREDIT, FIXED
 from tests.support.programs import free_port
+from tests.support.proofs import lifetimes
 from tests.support.waiting import eventually
 
 
@@ -30,6 +33,20 @@ async def test_whoever_reopens_a_channels_id_cannot_take_its_unserved_fee(carele
     assert (await seller.call(headers=node.open(5).receipt(1))).status == 200
     answer = await seller.call(runner_id="late", headers=stranger.receipt(1))
     assert (answer.status, len(app.requests)) == (403, 1)
+
+
+async def test_a_receipt_may_wait_only_until_its_channel_could_be_closed(careless, monkeypatch):
+    node, seller = careless.node, await careless.seller()
+    seen, expiring, lasting = lifetimes(seller), node.open(5), node.open(5)
+    node.channels[expiring.id]["expiry_height"] = node.height + 60 + 12
+    node.channels[lasting.id]["expiry_height"] = 10_000
+    for receipt in (expiring.receipt(1), lasting.receipt(1)):
+        assert (await seller.call(headers=receipt)).status == 200
+    now = time.time
+    monkeypatch.setattr(time, "time", lambda: now() + 200)
+    assert (await seller.call(headers=lasting.receipt(2))).status == 200
+    # Twelve blocks of ten seconds less two, and then what is left of `idle_timeout`.
+    assert [math.ceil(each / 10) * 10 for each in seen] == [100, 600, 400]
 
 
 async def test_a_node_that_replays_its_ledger_revives_no_expired_channel(careless):

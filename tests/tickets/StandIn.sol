@@ -24,6 +24,8 @@ contract Controller {
 contract Rounds {
     uint256 public currentRound = 100;
     uint256 public lastInitializedRound;
+    uint256 public roundLength = 6377;
+    uint256 public currentRoundStartBlock = block.number;
     mapping(uint256 => bytes32) public blockHashForRound;
 
     constructor() {
@@ -42,6 +44,15 @@ contract Rounds {
 
     function setRoundsAhead(uint256 count) external {
         currentRound += count;
+        if (count > 0) currentRoundStartBlock = block.number;
+    }
+
+    function blockNum() external view returns (uint256) {
+        return block.number;
+    }
+
+    function setBlocksLeft(uint256 count) external {
+        roundLength = block.number + count - currentRoundStartBlock;
     }
 
     function setHashToZero() external {

@@ -69,8 +69,14 @@ class DevChain(Chain):
         if block != self._head.block or self._head.active != self.watched:
             number, active = block // ROUND_LENGTH, frozenset(self.watched)
             round_hash = dev_rules.round_hash(number)
-            self._head = Head(block, number, round_hash, number, VALIDITY, False, active)
+            deadline = (number + VALIDITY) * ROUND_LENGTH
+            self._head = Head(
+                block, number, round_hash, number, VALIDITY, False, active, deadline=deadline
+            )
         return self._head
+
+    def earliest_time(self, block: int) -> float:
+        return block - self._ahead
 
     async def refresh(self) -> None:
         """The head is always up to date."""

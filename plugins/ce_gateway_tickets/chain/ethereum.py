@@ -30,6 +30,10 @@ from ce_gateway_tickets.settings import ChainSettings
 
 #: Arbitrum makes several blocks a second, so a node whose newest is this old has fallen behind.
 MAX_BLOCK_AGE = 600
+#: Ethereum makes at most one block in this many seconds.
+L1_SECONDS = 12
+#: Arbitrum's L1 number follows Ethereum's in steps, of about this many blocks.
+L1_STEP = 5
 #: A transaction that is stuck at this multiple of today's fee is not stuck for want of a fee.
 MAX_OVERBID = 4
 AT_A_LOSS = "its gas could cost more than it pays"
@@ -75,7 +79,8 @@ class EthereumChain(Chain):
         self._contracts: dict[str, bytes] = {}
         self._head: Head | None = None
         self._head_hash = b""
-        self._fresh_until = self._moved_at = 0.0
+        self._fresh_until = self._moved_at = self._read_at = 0.0
+        self._block_seconds = 0
         self._cause = "the node has not answered yet"
 
     def head(self) -> Head:
@@ -83,8 +88,11 @@ class EthereumChain(Chain):
             raise ChainUnavailable(self._cause)
         return self._head
 
+    def earliest_time(self, block: int) -> float:
+        return self._read_at + (block - self.head().block - L1_STEP) * self._block_seconds
+
     async def refresh(self) -> None:
-        began = monotonic()
+        began, asked_at = monotonic(), time.time()
         try:
             if not self._contracts:
                 await self._connect()
@@ -103,6 +111,9 @@ class EthereumChain(Chain):
             raise
         stalled = began - self._moved_at > self._settings.max_stall
         self.stall = "the L1 block has stood still for over chain.max_stall" if stalled else None
+        self._read_at = asked_at
+        # The pace of a chain that counts its own blocks is unknown, so it is taken to be fast.
+        self._block_seconds = 1 if block.l1_block_number is None else L1_SECONDS
         self._fresh_until = began + self._settings.max_head_age
         self._cause = "the node has not answered within chain.max_head_age"
 
@@ -269,7 +280,18 @@ class EthereumChain(Chain):
             active=frozenset(compress(watched, flags[::2])),
             unregistered=frozenset(watched).difference(compress(watched, flags[1::2])),
             initialized=initialized == current,
+            deadline=await self._deadline(usable, usable + validity - current, number, at),
         )
+
+    async def _deadline(self, created: int, rounds_left: int, number: int, at: At) -> int:
+        """It is read once a round, and at every block of the tickets' last round."""
+        if rounds_left > 1 and self._head is not None and self._head.round == created:
+            return self._head.deadline
+        views = ("currentRoundStartBlock()", "roundLength()", "blockNum()")
+        start, length, now = await asyncio.gather(
+            *(self._word(self._contract(ROUNDS), view, at=at) for view in views)
+        )
+        return number + start + rounds_left * length - now
 
     async def _read_gas(self, block: _Block) -> None:
         if self.watched:

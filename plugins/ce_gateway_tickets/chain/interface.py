@@ -54,6 +54,8 @@ class Head(NamedTuple):
     unregistered: frozenset[bytes] = frozenset()
     #: Whether `current_round` is. Until then nothing can be redeemed.
     initialized: bool = True
+    #: The L1 block at which the tickets of `round` expire.
+    deadline: int = 0
 
     def expired(self, creation_round: int) -> bool:
         return creation_round + self.validity <= self.current_round
@@ -140,6 +142,10 @@ class Chain(ABC):
     @abstractmethod
     def head(self) -> Head:
         """From memory."""
+
+    @abstractmethod
+    def earliest_time(self, block: int) -> float:
+        """A Unix time before which `head` will not reach this L1 block."""
 
     @abstractmethod
     async def refresh(self) -> None:

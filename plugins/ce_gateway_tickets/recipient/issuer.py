@@ -29,7 +29,7 @@ class Issuer:
         self._rand_key = _mac(secret, b"rand")
 
     def issue(
-        self, terms: Terms, head: Head, now: int, face_value: int
+        self, terms: Terms, head: Head, now: int, face_value: int, expiration_block: int
     ) -> tuple[pb.TicketParams, pb.AuthToken]:
         settings, expiration = self._settings, now + TOKEN_LIFETIME
         token = self._token(terms.manifest_id, expiration)
@@ -41,7 +41,7 @@ class Issuer:
                 win_prob,
                 rand_hash,
                 seed,
-                head.block + settings.params_lifetime_blocks,
+                expiration_block,
                 head.round,
                 head.round_hash,
             )

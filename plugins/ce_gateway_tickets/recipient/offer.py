@@ -15,6 +15,10 @@ GAS_SHARE = 20
 GAS_MARGIN = 3
 #: A raised face value leaves the payer's deposit good for this many winners.
 WINNERS_COVERED = 4
+#: A winner waits for its parameters to expire, and then has at least this long to be redeemed.
+REDEMPTION_BLOCKS = 25
+#: A signer takes no parameters with fewer blocks left.
+SHORTEST_PARAMS = 3
 
 
 class CannotCollect(Refusal):
@@ -67,11 +71,19 @@ class Offer:
             raise CannotCollect("winners_full", "tickets.max_winners winners await redemption")
         return head
 
+    def expiration_block(self, head: Head) -> int:
+        """That of new parameters, or a `Refusal` if their winners would have no time left."""
+        last = head.deadline - REDEMPTION_BLOCKS
+        if last < head.block + SHORTEST_PARAMS:
+            text = "new tickets would expire with this round; try again in the next"
+            raise Refusal(503, text, reason="round_ending")
+        return min(head.block + self._settings.params_lifetime_blocks, last)
+
     def fault(self) -> str | None:
         try:
             # The chain has a check of its own.
             with suppress(ChainUnavailable):
-                self.require_collectable()
+                self.expiration_block(self.require_collectable())
         except Refusal as refusal:
             return refusal.cause if isinstance(refusal, CannotCollect) else refusal.message
         return None

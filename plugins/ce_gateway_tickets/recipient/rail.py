@@ -84,7 +84,7 @@ class Rail:
 
     @hookimpl
     def advertise_price(self, price: Price) -> dict[str, object]:
-        self._offer.require_collectable()
+        self._offer.expiration_block(self._offer.require_collectable())
         usd = Decimal(decimal_text(price.usd, 36))
         info = {"price": self._wei(price), "currency": "wei", "unit": price.unit, "price_usd": usd}
         return {"price_info": info}
@@ -173,6 +173,8 @@ class Rail:
             reply = self._body(terms, terms.price, wire.write_params(params), batch.token)
         proof = f"{params.rand_hash.hex()} {nonces:x}"
         amount = worth(params.face_value, params.win_prob, count)
+        # Once the parameters expire, redeeming any of their winners makes the rest worthless.
+        expires_at = min(self._chain.earliest_time(params.expiration_block), batch.token.expiration)
         return Payment(
             terms,
             checksummed(sender),
@@ -181,6 +183,7 @@ class Rail:
             update=update,
             reply=reply,
             on_credit=on_credit,
+            expires_at=max(expires_at, time.time()),
         )
 
     def _wei(self, price: Price, too_dear: int = 503) -> int:
@@ -194,7 +197,8 @@ class Rail:
         face_value = await self._offer.face_value(parse_address(terms.holder))
         head = self._offer.require_collectable(unpaid=502)
         part = msgspec.structs.replace(terms, price=asked)
-        issued = self._issuer.issue(part, head, int(time.time()), face_value)
+        expiration_block = self._offer.expiration_block(head)
+        issued = self._issuer.issue(part, head, int(time.time()), face_value, expiration_block)
         return self._body(terms, asked, *issued)
 
     def _body(

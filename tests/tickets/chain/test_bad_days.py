@@ -81,6 +81,36 @@ async def test_a_round_whose_hash_is_zero_uses_the_round_before(ethereum, signer
     assert (await ethereum.ask(ethereum.payer.headers)).status == 503
 
 
+@pytest.mark.parametrize("cause", ["zero hash", "not initialized", "valid for one round"])
+async def test_no_ticket_is_sold_that_its_last_round_leaves_no_time_to_redeem(ethereum, cause):
+    orch, anvil = await ethereum.open(tickets=CERTAIN, chain=BY_HAND), ethereum.anvil
+    if cause == "valid for one round":
+        await anvil.send("TicketBroker", "setValidity(uint256)", 1)
+    else:
+        await anvil.next_round(initialize=cause == "zero hash")
+    if cause == "zero hash":
+        await anvil.send("RoundsManager", "setHashToZero()")
+    await anvil.send("RoundsManager", "setBlocksLeft(uint256)", 35)
+    await ethereum.look()
+    challenge = await ethereum.session()
+    assert challenge.params.expiration_block == ethereum.chain.head().block + 10
+
+    await ethereum.blocks(8)
+    refused = await ethereum.ask(ethereum.payer.headers)
+    assert (refused.status, refused.headers["Gateway-Refusal"]) == (503, "round_ending")
+    assert "expire with this round" in await ethereum.readiness()
+    assert await orch.runners() == []
+    assert (await ethereum.top_up(challenge, challenge.pay())).status == 200
+    if cause == "not initialized":
+        await anvil.send("RoundsManager", "initializeRound()")
+    await ethereum.blocks(2)
+    assert await outcomes(ethereum, 2) == [("confirmed", FACE)] * 2
+    await ethereum.rounds(1)
+    await anvil.send("RoundsManager", "setBlocksLeft(uint256)", 6000)
+    await ethereum.look()
+    assert (await ethereum.challenge()).params.expiration_block == ethereum.chain.head().block + 40
+
+
 async def test_an_l1_number_that_stands_still_stops_the_selling(ethereum):
     await ethereum.open(chain=BY_HAND | {"max_stall": "200ms"})
 

@@ -12,8 +12,10 @@ from ce_gateway_tickets.protocol import wire
 from ce_gateway_tickets.protocol import wire_pb2 as pb
 from ce_gateway_tickets.protocol.keys import Key
 from ce_gateway_tickets.protocol.ticket import M, minimal
+from tests.support.anvil import BY_HAND
 from tests.support.books import all_balances, exactly_paid_in
 from tests.support.programs import free_port
+from tests.support.proofs import lifetimes
 from tests.support.tickets import Payer
 from tests.tickets.prices import CERTAIN, FEE, FIXED, PER_SECOND
 
@@ -182,6 +184,35 @@ async def test_parameters_end_at_their_expiration_block(world):
     response = await world.top_up(challenge, challenge.pay())
     assert response.status == 503
     assert "parameters have expired" in await response.text()
+
+
+async def test_tickets_may_wait_only_until_their_parameters_expire(dev):
+    seen = lifetimes(await dev.open(FIXED, "single-shot", tickets={"params_lifetime_blocks": 500}))
+    early, late = await dev.challenge(), await dev.challenge()
+    await dev.ask(early.pay())
+    await dev.blocks(400)
+    await dev.ask(late.pay())
+    assert 490 < seen[0] <= 500 and 90 < seen[1] <= 100
+
+
+@pytest.mark.parametrize(("is_arbitrum", "seconds"), [(True, 420), (False, 35)])
+async def test_the_time_that_tickets_have_left_allows_for_a_step_of_blocks(
+    ethereum, is_arbitrum, seconds
+):
+    async def with_l1_number(call, forward):
+        reply = await forward()
+        reply["result"]["l1BlockNumber"] = reply["result"]["number"]
+        return reply
+
+    if is_arbitrum:
+        ethereum.relay.intercept["eth_getBlockByNumber"] = with_l1_number
+    seen = lifetimes(await ethereum.open(FIXED, "single-shot", chain=BY_HAND))
+    await ethereum.look()
+    early, late = await ethereum.challenge(), await ethereum.challenge()
+    await ethereum.ask(early.pay())
+    await ethereum.blocks(38)
+    assert (await ethereum.ask(late.pay())).status == 200
+    assert seconds - 10 < seen[0] <= seconds and -5 < seen[1] <= 0
 
 
 async def test_an_auth_token_lasts_an_hour_though_the_chain_stands_still(ethereum, monkeypatch):
