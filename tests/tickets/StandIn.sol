@@ -212,6 +212,13 @@ contract Broker {
         announce(t, rand);
     }
 
+    function batch(bytes[] calldata calls) external {
+        for (uint256 i = 0; i < calls.length; i++) {
+            (bool succeeded,) = address(this).call(calls[i]);
+            require(succeeded);
+        }
+    }
+
     function setFunds(address who, uint256 deposit, uint256 reserve) external {
         (payers[who].deposit, payers[who].reserve) = (deposit, reserve);
     }

@@ -10,14 +10,12 @@ from ce_gateway_tickets.chain.interface import (
     WithdrawFees,
 )
 from ce_gateway_tickets.chain.rpc import calldata
-from ce_gateway_tickets.protocol.keys import keccak
 from ce_gateway_tickets.protocol.ticket import Ticket
 
 BROKER, ROUNDS, BONDING = "TicketBroker", "RoundsManager", "BondingManager"
 REDEEM = (
     "redeemWinningTicket((address,address,uint256,uint256,uint256,bytes32,bytes),bytes,uint256)"
 )
-TRANSFER = keccak(b"WinningTicketTransfer(address,address,uint256)")
 
 
 def redeem_calldata(ticket: Ticket) -> bytes:

@@ -28,6 +28,7 @@ from ce_gateway_tickets.chain.interface import (
     Signed,
 )
 from ce_gateway_tickets.protocol.keys import Sender, keccak
+from ce_gateway_tickets.protocol.ticket import Ticket
 
 T = TypeVar("T")
 
@@ -92,8 +93,11 @@ class DevChain(Chain):
     async def earned_fees(self, address: bytes) -> int:
         return (await self._account(address)).fees
 
-    async def is_used(self, ticket_hash: bytes, final: bool = False) -> bool:
+    async def is_used(self, ticket_hash: bytes) -> bool:
         return await self._run(lambda db: _is_used(db, ticket_hash))
+
+    async def redemption(self, ticket: Ticket) -> Receipt | None:
+        return await self.receipt(ticket.hash)
 
     async def nonce(self, address: bytes, at: str = "latest") -> int:
         return (await self._account(address)).nonce
@@ -125,7 +129,10 @@ class DevChain(Chain):
             except Reverted:
                 succeeded, paid = False, 0
             if succeeded and isinstance(transaction.call, Redeem):
-                db.execute("INSERT INTO used_tickets VALUES (?)", [transaction.call.ticket.hash])
+                # Its receipt is also kept under the ticket's hash, in place of a log.
+                used = transaction.call.ticket.hash
+                db.execute("INSERT INTO used_tickets VALUES (?)", [used])
+                db.execute("INSERT INTO receipts VALUES (?, 1, ?)", (used, str(paid)))
             db.executemany(
                 "REPLACE INTO accounts VALUES (?, ?)",
                 [(address, msgspec.json.encode(account)) for address, account in touched.items()],
@@ -140,7 +147,7 @@ class DevChain(Chain):
     async def receipt(self, transaction_hash: bytes) -> Receipt | None:
         query = "SELECT succeeded, paid FROM receipts WHERE hash = ?"
         row = await self._run(lambda db: db.execute(query, [transaction_hash]).fetchone())
-        return Receipt(bool(row[0]), True, int(row[1])) if row else None
+        return Receipt(transaction_hash, bool(row[0]), True, int(row[1])) if row else None
 
     async def close(self) -> None:
         await self._database.close()

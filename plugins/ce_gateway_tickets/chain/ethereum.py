@@ -11,7 +11,7 @@ from typing import Any, cast
 import aiohttp
 import msgspec
 
-from ce_gateway_tickets.chain.contracts import BONDING, BROKER, ROUNDS, TRANSFER, encode_call
+from ce_gateway_tickets.chain.contracts import BONDING, BROKER, ROUNDS, encode_call
 from ce_gateway_tickets.chain.interface import (
     Call,
     Chain,
@@ -23,9 +23,11 @@ from ce_gateway_tickets.chain.interface import (
     Signed,
     WrongChain,
 )
+from ce_gateway_tickets.chain.logs import Log, LogSearch, payouts
 from ce_gateway_tickets.chain.rate import Observation
 from ce_gateway_tickets.chain.rpc import At, Data, Node, NodeRefused, Quantity, to_hex
 from ce_gateway_tickets.protocol.keys import Sender, checksummed, keccak
+from ce_gateway_tickets.protocol.ticket import Ticket
 from ce_gateway_tickets.settings import ChainSettings
 
 #: Arbitrum makes several blocks a second, so a node whose newest is this old has fallen behind.
@@ -48,21 +50,19 @@ class _Block(msgspec.Struct, rename="camel"):
     l1_block_number: Quantity | None = None
 
     @property
+    def l1_number(self) -> int:
+        return int(self.number if self.l1_block_number is None else self.l1_block_number)
+
+    @property
     def pin(self) -> At:
         return {"blockHash": to_hex(self.hash), "requireCanonical": True}
-
-
-class _Log(msgspec.Struct):
-    address: Data
-    topics: list[Data]
-    data: Data
 
 
 class _Receipt(msgspec.Struct, rename="camel"):
     status: Quantity
     block_hash: Data
     block_number: Quantity
-    logs: list[_Log]
+    logs: list[Log]
     gas_used: Quantity
     effective_gas_price: Quantity
 
@@ -76,6 +76,9 @@ class EthereumChain(Chain):
         self._chain_id = settings.chain_id
         self._controller = settings.controller
         self._node = Node(settings.rpc_url.get_secret_value(), http)
+        self._logs = LogSearch(self._node)
+        #: By ticket hash: the transaction that redeemed it, or the block that its search is at.
+        self._searches: dict[bytes, bytes | int] = {}
         self._contracts: dict[str, bytes] = {}
         self._head: Head | None = None
         self._head_hash = b""
@@ -132,14 +135,26 @@ class EthereumChain(Chain):
     async def earned_fees(self, address: bytes) -> int:
         return await self._word(self._contract(BONDING), "pendingFees(address,uint256)", address, 0)
 
-    async def is_used(self, ticket_hash: bytes, final: bool = False) -> bool:
-        broker, at = self._contract(BROKER), "finalized" if final else "latest"
-        try:
-            return bool(await self._word(broker, "usedTickets(bytes32)", ticket_hash, at=at))
-        except NodeRefused:
-            if final:
-                return False  # A pruning node may no longer have the finalized block's state.
-            raise
+    async def is_used(self, ticket_hash: bytes) -> bool:
+        return bool(await self._word(self._contract(BROKER), "usedTickets(bytes32)", ticket_hash))
+
+    async def redemption(self, ticket: Ticket) -> Receipt | None:
+        place = self._searches.get(ticket.hash) or (await self._block("latest")).number
+        if isinstance(place, int):
+            place = await self._logs.back_from(place, self._contract(BROKER), ticket)
+        receipt = None
+        if isinstance(place, bytes):
+            receipt = await self.receipt(place, ticket)
+            goes_on = receipt is not None and not receipt.final
+        else:
+            # Its secret was not out before its parameters expired, so no older block has it.
+            oldest = ticket.params.expiration_block
+            goes_on = place > 0 and (await self._block(hex(place))).l1_number >= oldest
+        if goes_on:
+            self._searches[ticket.hash] = place
+        else:
+            self._searches.pop(ticket.hash, None)
+        return receipt
 
     async def nonce(self, address: bytes, at: str = "latest") -> int:
         return int(await self._node.ask(Quantity, "eth_getTransactionCount", to_hex(address), at))
@@ -195,7 +210,10 @@ class EthereumChain(Chain):
         known = await self._node.ask(msgspec.Raw, "eth_getTransactionByHash", to_hex(signed.hash))
         return bytes(known) != b"null"
 
-    async def receipt(self, transaction_hash: bytes) -> Receipt | None:
+    async def receipt(
+        self, transaction_hash: bytes, ticket: Ticket | None = None
+    ) -> Receipt | None:
+        """With `ticket`, only its part: one transaction may redeem many."""
         shape = cast(type[_Receipt | None], _Receipt | None)
         found = await self._node.ask(shape, "eth_getTransactionReceipt", to_hex(transaction_hash))
         if found is None:
@@ -204,10 +222,16 @@ class EthereumChain(Chain):
         final = found.block_number <= (await self._block("finalized")).number
         if (await self._block(hex(found.block_number))).hash != found.block_hash:
             return None
-        transfer = self._contract(BROKER), [TRANSFER]
-        logs = [log for log in found.logs if (log.address, log.topics[:1]) == transfer]
-        paid = sum(int.from_bytes(log.data) for log in logs)
-        return Receipt(found.status == 1, final, paid, found.gas_used * found.effective_gas_price)
+        redeemed = payouts(found.logs, self._contract(BROKER))
+        paid = [amount for log, amount in redeemed if ticket is None or log.redeems(ticket)]
+        gas = found.gas_used * found.effective_gas_price
+        if ticket is not None:
+            if not paid:
+                return None
+            # The first takes the remainder, so that the shares add up.
+            share, rest = divmod(gas, len(redeemed))
+            gas = share + rest * redeemed[0][0].redeems(ticket)
+        return Receipt(transaction_hash, found.status == 1, final, sum(paid), gas)
 
     async def close(self) -> None:
         """The HTTP client is the caller's."""
@@ -266,7 +290,7 @@ class EthereumChain(Chain):
             if usable <= max(current - validity, 0):
                 break
             usable -= 1
-        number = int(block.number if block.l1_block_number is None else block.l1_block_number)
+        number = block.l1_number
         if self._head is not None:
             # What has expired stays expired, even if a lagging node answers.
             number, current = max(number, self._head.block), max(current, self._head.current_round)

@@ -113,6 +113,7 @@ class Signed(msgspec.Struct, frozen=True):
 
 
 class Receipt(NamedTuple):
+    transaction: bytes
     succeeded: bool
     #: Whether no reorganisation can undo it.
     final: bool
@@ -163,7 +164,11 @@ class Chain(ABC):
         """What redemptions have paid it, less what it has withdrawn."""
 
     @abstractmethod
-    async def is_used(self, ticket_hash: bytes, final: bool = False) -> bool: ...
+    async def is_used(self, ticket_hash: bytes) -> bool: ...
+
+    @abstractmethod
+    async def redemption(self, ticket: Ticket) -> Receipt | None:
+        """A used ticket's part of the transaction that redeemed it. None if not found yet."""
 
     @abstractmethod
     async def nonce(self, address: bytes, at: str = "latest") -> int:

@@ -110,7 +110,7 @@ def show(statement: dict[str, Any]) -> None:
 
 
 def _detail(winner: dict[str, Any], block: int) -> str:
-    if winner["state"] == "confirmed":
+    if winner["state"] in ("confirmed", "used"):
         return f"paid {ether(int(winner['paid']))}"
     blocks = winner["redeemable_from_block"] - block
     return f"due in {blocks} blocks" if blocks > 0 else str(winner["note"])

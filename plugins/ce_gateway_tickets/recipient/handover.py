@@ -7,7 +7,7 @@ from typing import Any
 from ce_gateway import Refusal
 from ce_gateway.gateway import Gateway
 from ce_gateway_tickets.chain.contracts import redeem_calldata
-from ce_gateway_tickets.chain.interface import ChainUnavailable, Reverted
+from ce_gateway_tickets.chain.interface import ChainUnavailable
 from ce_gateway_tickets.protocol.accounts import Account
 from ce_gateway_tickets.protocol.keys import checksummed
 from ce_gateway_tickets.protocol.ticket import Ticket
@@ -20,16 +20,15 @@ HANDED_OVER = "a plugin is redeeming it"
 class Handover(Settler):
     """A winner counts against its payer until the chain shows it used, or it expires."""
 
+    pays_all_gas = True
+
     async def _pass(self) -> None:
         await self._store.sync()
         head = self._chain.head()
         for winner in self._due(head):
             ticket = winner.ticket
             self._look_again[ticket.signature] = monotonic() + self._retry_after
-            try:
-                if await self._is_over(winner, head) or winner.note == HANDED_OVER:
-                    continue
-            except Reverted:
+            if await self._is_over(winner, head) or winner.note == HANDED_OVER:
                 continue
             await self._store.transact(partial(reveal, params=ticket.params))
             try:

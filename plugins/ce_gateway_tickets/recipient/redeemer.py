@@ -18,7 +18,14 @@ from time import monotonic
 
 from ce_gateway.gateway import Gateway
 from ce_gateway.store import Transaction
-from ce_gateway_tickets.chain.interface import Chain, ChainUnavailable, Head, Redeem, Reverted
+from ce_gateway_tickets.chain.interface import (
+    Chain,
+    ChainUnavailable,
+    Head,
+    Receipt,
+    Redeem,
+    Reverted,
+)
 from ce_gateway_tickets.protocol.keys import Sender
 from ce_gateway_tickets.recipient.settler import Settler, label, receipt_of
 from ce_gateway_tickets.recipient.winners import Superseded, Winner, Winners, reveal
@@ -27,6 +34,7 @@ from ce_gateway_tickets.settings import TicketSettings
 log = logging.getLogger(__name__)
 
 MAX_REVERTS = 5
+MAX_GIVEN_UP = 32
 #: In periods of `fee_bump_after`.
 ABANDONED_AFTER = 10
 
@@ -95,13 +103,11 @@ class Redeemer(Settler):
             if not receipt.final:
                 return False
             if receipt.succeeded:
-                await self._end(
-                    winner, "confirmed", receipt.gas_cost, paid=receipt.paid, attempts=(attempt,)
-                )
-            elif winner.reverts + 1 >= MAX_REVERTS:
-                await self._end(winner, "reverted", receipt.gas_cost)
+                await self._end(winner, "confirmed", receipt, attempts=(attempt,))
+            elif winner.reverts + 1 < MAX_REVERTS or await self._chain.is_used(winner.ticket.hash):
+                await self._requeue(winner, receipt)
             else:
-                await self._requeue(winner, reverts=1, gas=receipt.gas_cost)
+                await self._end(winner, "reverted", receipt)
             return True
         # A node can count a transaction a little before it shows the receipt.
         if self._has_waited(winner):
@@ -203,12 +209,15 @@ class Redeemer(Settler):
         if winner.state != "submitted":
             await self._change(winner, state="submitted")
 
-    async def _requeue(self, winner: Winner, reverts: int = 0, gas: int = 0) -> None:
-        log.warning("%s was not redeemed by its transaction, and is queued again", label(winner))
+    async def _requeue(self, winner: Winner, reverted: Receipt | None = None) -> None:
+        log.warning(
+            "%s is not shown as redeemed by its transaction, and is queued again", label(winner)
+        )
         await self._change(
             winner,
-            receipt_of(winner, 0, gas),
+            receipt_of(winner, 0, 0 if reverted is None else reverted.gas_cost),
             state="queued",
             attempts=(),
-            reverts=winner.reverts + reverts,
+            given_up=winner.unbooked(reverted)[-MAX_GIVEN_UP:],
+            reverts=winner.reverts + (reverted is not None),
         )

@@ -12,7 +12,7 @@ from ce_gateway import hookimpl
 from ce_gateway.gateway import Gateway
 from ce_gateway.payments import record_receipt
 from ce_gateway.store import Transaction
-from ce_gateway_tickets.chain.interface import Chain, ChainUnavailable, Head, Reverted
+from ce_gateway_tickets.chain.interface import Chain, ChainUnavailable, Head, Receipt
 from ce_gateway_tickets.protocol.keys import checksummed
 from ce_gateway_tickets.recipient.batch import RAIL
 from ce_gateway_tickets.recipient.winners import Outcome, Superseded, Winner, Winners
@@ -26,6 +26,9 @@ FAILING_AFTER = 10
 
 class Settler(ABC):
     """One replica at a time holds `duty`. A winner that must wait does so for `retry_after`."""
+
+    #: Whether the gas of a redemption that this process did not sign is the operator's too.
+    pays_all_gas = False
 
     def __init__(
         self, gateway: Gateway, chain: Chain, winners: Winners, duty: str, retry_after: float
@@ -92,30 +95,49 @@ class Settler(ABC):
         due.sort(key=lambda winner: (winner.ticket.params.creation_round, winner.won_at))
         return due[:MAX_TRIES_PER_PASS]
 
-    async def _hold(self, winner: Winner, reason: str) -> None:
+    async def _hold(self, winner: Winner, reason: str, level: int = logging.WARNING) -> None:
         self._look_again[winner.ticket.signature] = monotonic() + self._retry_after
         if reason != winner.note:
-            log.warning("%s waits: %s", label(winner), reason)
+            log.log(level, "%s waits: %s", label(winner), reason)
             await self._change(winner, note=reason)
 
     async def _is_over(self, winner: Winner, head: Head) -> bool:
-        ticket = winner.ticket
-        expired = head.expired(ticket.params.creation_round)
-        if await self._chain.is_used(ticket.hash):
-            if not expired and not await self._chain.is_used(ticket.hash, final=True):
-                raise Reverted("another transaction has redeemed it, and is not final yet")
-            await self._end(winner, "used")
+        """Whether it is past redeeming. If so, it is settled as soon as its result is known."""
+        if await self._chain.is_used(winner.ticket.hash):
+            await self._follow_redemption(winner)
             return True
-        if expired:
+        if expired := head.expired(winner.ticket.params.creation_round):
             await self._end(winner, "expired")
         return expired
 
-    async def _end(self, winner: Winner, outcome: Outcome, gas: int = 0, **fields: Any) -> None:
+    async def _follow_redemption(self, winner: Winner) -> None:
+        """The contract pays us whoever sends a ticket, but only what its payer still has."""
+        try:
+            receipt = await self._chain.redemption(winner.ticket)
+        except ChainUnavailable as error:
+            # A node that searches no logs must not hold up the other winners.
+            return await self._hold(winner, f"it is redeemed, but {error.cause}")
+        if receipt is None:
+            await self._hold(winner, "it is redeemed, but the node has not shown what it paid")
+        elif not receipt.final:
+            await self._hold(winner, "its redemption is not final yet", logging.INFO)
+        elif receipt.transaction in winner.unbooked():
+            await self._end(winner, "confirmed", receipt)
+        else:
+            own = receipt if self.pays_all_gas else receipt._replace(gas_cost=0)
+            await self._end(winner, "used", own)
+
+    async def _end(
+        self, winner: Winner, outcome: Outcome, receipt: Receipt | None = None, **fields: Any
+    ) -> None:
         face_value = winner.ticket.params.face_value
-        # The contract pays us, whoever sends a ticket.
-        lost = 0 if outcome == "used" else face_value - fields.get("paid", 0)
-        receipts = receipt_of(winner, face_value - lost, gas, lost)
-        winner = await self._change(winner, receipts, state=outcome, **fields)
+        paid, gas = (0, 0) if receipt is None else (receipt.paid, receipt.gas_cost)
+        for transaction in winner.unbooked(receipt):
+            if (late := await self._chain.receipt(transaction)) is not None:
+                gas += late.gas_cost
+        lost = face_value - paid
+        receipts = receipt_of(winner, paid, gas, lost)
+        winner = await self._change(winner, receipts, state=outcome, paid=paid, note="", **fields)
         self._chain.forget_funds()
         self._outcomes[outcome].value += 1
         self._paid.value += winner.paid

@@ -12,7 +12,7 @@ import msgspec
 from ce_gateway import ConfigError, Refusal
 from ce_gateway.payments import CLOCK_MARGIN, Unsettled
 from ce_gateway.store import Store, Transaction
-from ce_gateway_tickets.chain.interface import Head, Signed
+from ce_gateway_tickets.chain.interface import Head, Receipt, Signed
 from ce_gateway_tickets.protocol.keys import checksummed
 from ce_gateway_tickets.protocol.ticket import Params, Ticket, minimal
 from ce_gateway_tickets.recipient.batch import RAIL
@@ -45,7 +45,14 @@ class Winner(msgspec.Struct, frozen=True):
     #: Why it is still queued.
     note: str = ""
     paid: int = 0
+    #: Hashes of earlier transactions that showed no receipt. They may have run all the same.
+    given_up: tuple[bytes, ...] = ()
     format: int = FORMAT
+
+    def unbooked(self, receipt: Receipt | None = None) -> tuple[bytes, ...]:
+        """Our transactions for it whose gas is not in the accounts, once this one's is."""
+        sent = dict.fromkeys((*self.given_up, *(each.hash for each in self.attempts)))
+        return tuple(each for each in sent if receipt is None or each != receipt.transaction)
 
 
 def decode_winner(value: bytes) -> Winner:

@@ -66,7 +66,7 @@ async def test_a_winner_that_someone_else_redeemed_costs_no_gas(world):
     await world.win(tickets=IMPATIENT | {"params_lifetime_blocks": 500})
     await world.transact(await world.account(), Redeem((await the_winner(world)).ticket))
     await world.blocks(500)
-    assert await outcomes(world) == [("used", 0)]
+    assert await outcomes(world) == [("used", FACE)]
     assert await world.chain.nonce(world.key.address) == 0
 
 
