@@ -1,27 +1,29 @@
 """`POST /top-up?usd=N`: a payment on another rail buys credit for a key, or a new key."""
 
 import asyncio
+from collections.abc import Callable
 from fractions import Fraction
+from typing import Any
 
 from aiohttp import web
+from msgspec.structs import replace
 
-from ce_gateway import Refusal
+from ce_gateway import Flow, Refusal
 from ce_gateway.gateway import Gateway
 from ce_gateway.money import decimal_text
 from ce_gateway.payments import balance_of
 from ce_gateway.routing import json_response
 from ce_gateway.store import Transaction
-from ce_gateway_customers import records
+from ce_gateway_customers import records, unused_keys
 from ce_gateway_customers.keys import Keys, confirmed, key_in, wrong_key
 from ce_gateway_customers.rail import TOP_UP
-from ce_gateway_customers.records import KEY_PREFIX, RAIL, Limits, usd_text
+from ce_gateway_customers.records import KEY_PREFIX, RAIL, Customer, Limits, usd_text
 from ce_gateway_customers.settings import CustomerSettings
 
 
 class TopUp:
     def __init__(self, gateway: Gateway, settings: CustomerSettings, keys: Keys) -> None:
-        assert gateway.orchestrator is not None
-        self._sell = gateway.orchestrator.sell
+        self._orchestrator: Any = gateway.orchestrator
         self._store, self._hooks = gateway.store, gateway.hooks
         self._settings = settings
         self._keys = keys
@@ -33,15 +35,10 @@ class TopUp:
         usd, most = self._amount(request), self._settings.max_customers
         sent = key_in(request.headers)
         key = sent or records.new_key()
-        if request.query.get("new") == "true":
-            _require_own_key(sent)
-            await self._store.sync()  # Another replica may have given out the key a moment ago.
-            customer = self._keys.known(key) or records.new_customer("", key, Limits())
-        elif sent:
-            customer = await self._keys.owner(key)
-        else:
-            customer = records.new_customer("", key, Limits())
-        has_left = False
+        customer = await self._customer(request, sent, key)
+        recovers, has_left = request.query.get("recover") == "true", False
+        if recovers and sent:
+            raise Refusal(400, "with recover=true, send no key", reason="bad_key")
 
         def check(tx: Transaction) -> None:
             if records.exists(tx, customer):
@@ -51,25 +48,50 @@ class TopUp:
             else:
                 records.require_room(tx, most)
 
-        def deliver(tx: Transaction) -> dict[str, str]:
+        def deliver(tx: Transaction, flow: Flow) -> dict[str, object]:
             if has_left and not sent:
                 # Nobody would learn the key. The money stays in the payer's balance on its rail.
                 raise ConnectionResetError
             check(tx)
-            if not records.exists(tx, customer):
-                records.insert(tx, customer, most)
-            records.credit(tx, customer.id, usd, TOP_UP)
-            balance = usd_text(balance_of(tx, RAIL, customer.id).available)
-            return {"id": customer.id, **({} if sent else {"key": key}), "balance_usd": balance}
+            credited = customer if sent else _link_to_wallet(tx, flow, customer, recovers)
+            if not records.exists(tx, credited):
+                records.insert(tx, credited, most)
+            records.credit(tx, credited.id, usd, TOP_UP)
+            return {
+                "id": credited.id,
+                **({} if sent else {"key": key}),
+                "balance_usd": usd_text(balance_of(tx, RAIL, credited.id).available),
+                **({"recovered": credited.id != customer.id} if recovers else {}),
+            }
 
         # Whatever can be refused is refused before any money moves.
         await self._store.transact(check)
         try:
-            answer, headers = await self._sell(request, TOP_UP, usd, deliver)
+            answer, headers = await self._sell(request, usd, deliver)
         except asyncio.CancelledError:
             has_left = True
             raise
         return json_response(answer, headers=headers)
+
+    async def _customer(self, request: web.BaseRequest, sent: str | None, key: str) -> Customer:
+        """The owner of the key that was `sent`, or a customer that is not stored yet."""
+        if request.query.get("new") == "true":
+            _require_own_key(sent)
+            await self._store.sync()  # Another replica may have given out the key a moment ago.
+            return self._keys.known(key) or records.new_customer("", key, Limits())
+        return await self._keys.owner(key) if sent else records.new_customer("", key, Limits())
+
+    async def _sell(
+        self,
+        request: web.BaseRequest,
+        usd: Fraction,
+        deliver: Callable[[Transaction, Flow], dict[str, object]],
+    ) -> tuple[dict[str, object], dict[str, str]]:
+        """Like `OrchestratorView.sell`, which does not tell `deliver` who has paid."""
+        calls = self._orchestrator.calls
+        flow = calls.front.open(request, "payment", "", "/")
+        answer, headers = await calls.sales.sell(flow, TOP_UP, usd, lambda tx: deliver(tx, flow))
+        return answer, headers | {"Cache-Control": "no-store"}
 
     def _amount(self, request: web.BaseRequest) -> Fraction:
         least, most = self._settings.min_top_up, self._settings.max_top_up
@@ -78,6 +100,22 @@ class TopUp:
             text = f"give ?usd= once, from {decimal_text(least, 18)} to {decimal_text(most, 18)}"
             raise Refusal(400, text, reason="bad_amount")
         return usd
+
+
+def _link_to_wallet(tx: Transaction, flow: Flow, new: Customer, recovers: bool) -> Customer:
+    """Whom a top-up with no key credits: `new`, or a recovered customer, which takes its key."""
+    if flow.rail not in unused_keys.WALLET_RAILS:
+        return new
+    wallet = f"{flow.rail}:{flow.payer}"
+    unused = unused_keys.of(tx, wallet)
+    if not (recovers and unused):
+        unused_keys.save(tx, wallet, [new, *unused])
+        return new
+    recovered = replace(unused[0], digest=new.digest)
+    records.save(tx, recovered)
+    # Last, so that asking again reaches each of the others, and then this one.
+    unused_keys.save(tx, wallet, [*unused[1:], recovered])
+    return recovered
 
 
 def _require_own_key(sent: str | None) -> None:

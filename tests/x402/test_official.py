@@ -133,6 +133,17 @@ async def test_a_stock_client_pays_and_the_tokens_arrive(chain, seller, payer, c
     assert (await chain.rpc("eth_getTransactionReceipt", transaction))["status"] == "0x1"
 
 
+@pytest.mark.parametrize("client", ["x402", "@x402/fetch", "x402-fetch"])
+async def test_a_stock_client_recovers_a_key_that_it_never_read(chain, seller, payer, client):
+    gateway = await seller(sections={"customers": {}}, facilitator_url=chain.facilitator_url)
+    url = f"{gateway.url}/_ce/top-up?usd="
+    _, (_, _, text) = await pay_with(client, payer, f"{url}0.05", f"{url}0.01&recover=true")
+    balance = await chain.http.get(
+        f"{gateway.url}/_ce/balance", headers={"X-Api-Key": json.loads(text)["key"]}
+    )
+    assert ((await balance.json())["balance_usd"], await chain.received()) == ("0.06", 60_000)
+
+
 async def test_the_facilitators_refusals_are_named(chain, seller, app, payer, http):
     gateway = await seller(facilitator_url=chain.facilitator_url)
     forged = Payer().headers(**{"from": payer.address})

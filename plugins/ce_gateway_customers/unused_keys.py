@@ -1,0 +1,31 @@
+"""Links a wallet to the keys that the gateway made for it, in case an answer with one was lost.
+
+Each function runs inside a transaction.
+"""
+
+from ce_gateway.payments import balance_of
+from ce_gateway.store import Transaction
+from ce_gateway_customers import records
+from ce_gateway_customers.records import RAIL, Customer
+
+SPACE = "customer_wallet"
+MAX_A_WALLET = 16
+#: Rails on which a payer is one buyer. On tickets it is a signer, whose users share that name.
+WALLET_RAILS = ("x402", "credits")
+
+
+def of(tx: Transaction, wallet: str) -> list[Customer]:
+    """In the order in which they are recovered. A key that has paid for a call has arrived."""
+    unused = []
+    for line in (tx.get(f"{SPACE}/{wallet}") or b"").decode().splitlines():
+        customer_id, digest = line.split()
+        customer, balance = records.find(tx, customer_id), balance_of(tx, RAIL, customer_id)
+        # A key that the operator has revoked or replaced is no longer the wallet's to recover.
+        if customer.digest == digest and not (customer.revoked or balance.charged or balance.holds):
+            unused.append(customer)
+    return unused
+
+
+def save(tx: Transaction, wallet: str, unused: list[Customer]) -> None:
+    lines = (f"{each.id} {each.digest}" for each in unused[:MAX_A_WALLET])
+    tx.put(f"{SPACE}/{wallet}", "\n".join(lines).encode())
