@@ -159,6 +159,8 @@ class Signer:
         return state
 
     async def _precheck(self, params: Params, ev: Fraction, margin: int) -> None:
+        if self._chain.is_foreign(params):
+            raise invalid("this signer has play money, and the seller is on a real chain")
         if params.expiration_block - self._chain.head().block <= margin:
             raise refresh_required("the ticket parameters are about to expire")
         if fault := await self._funds.shortcoming(params):

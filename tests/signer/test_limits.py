@@ -53,6 +53,12 @@ async def test_the_price_may_fall_but_not_pass_the_sessions_first(signer):
     assert await service.statuses(*later, after=cheaper) == [200, 481]
 
 
+async def test_a_signer_on_play_money_signs_no_ticket_that_a_real_chain_would_pay(signer):
+    service = await signer()
+    offers = challenge(), challenge(round_hash=b"r" * 32), challenge(creation_round=8)
+    assert await service.statuses(*offers) == [200, 400, 400]
+
+
 async def test_the_default_ticket_limits(signer):
     service = await signer()
     tickets = challenge(ev=3 * TRILLION), challenge(ev=3 * TRILLION + 1)

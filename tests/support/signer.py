@@ -9,6 +9,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from ce_gateway import hookimpl
+from ce_gateway_tickets.chain.dev_rules import round_hash
 from ce_gateway_tickets.protocol import wire, wire_pb2
 from ce_gateway_tickets.protocol.ticket import M, Params
 from tests.support.orchestrator import metric
@@ -32,7 +33,7 @@ def challenge(price=1000, ev=1000, per=1, auth_lasts=3600, manifest="manifest-1"
         "seed": os.urandom(32),
         "expiration_block": 2**40,
         "creation_round": 7,
-        "round_hash": b"\x07" * 32,
+        "round_hash": round_hash(7),
     } | params
     return wire_pb2.OrchestratorInfo(
         transcoder="https://orch.example.com:8935",

@@ -28,7 +28,7 @@ from ce_gateway_tickets.chain.interface import (
     Signed,
 )
 from ce_gateway_tickets.protocol.keys import Sender, keccak
-from ce_gateway_tickets.protocol.ticket import Ticket
+from ce_gateway_tickets.protocol.ticket import Params, Ticket
 
 T = TypeVar("T")
 
@@ -78,6 +78,10 @@ class DevChain(Chain):
 
     def earliest_time(self, block: int) -> float:
         return block - self._ahead
+
+    def is_foreign(self, params: Params) -> bool:
+        """A ticket names no chain, but a real broker pays only for one of its own round hashes."""
+        return params.round_hash != dev_rules.round_hash(params.creation_round)
 
     async def refresh(self) -> None:
         """The head is always up to date."""

@@ -9,7 +9,7 @@ import msgspec
 
 from ce_gateway import Refusal
 from ce_gateway_tickets.protocol.keys import Sender
-from ce_gateway_tickets.protocol.ticket import Ticket
+from ce_gateway_tickets.protocol.ticket import Params, Ticket
 
 MAX_CACHED_FUNDS = 10_000
 MAX_FUNDS_READS = 256
@@ -203,6 +203,10 @@ class Chain(ABC):
 
     @abstractmethod
     async def close(self) -> None: ...
+
+    def is_foreign(self, params: Params) -> bool:
+        """Whether tickets on these parameters are known to be another chain's."""
+        return False
 
     @property
     def fault(self) -> str | None:
