@@ -18,6 +18,8 @@ BALANCE, HOLD, SECONDS_LEFT = "Gateway-Balance", "Gateway-Hold", "Gateway-Second
 RETRY_SECONDS = 0.5
 # The reasons for which a request got no further than the orchestrator.
 _RUNNER_DOWN = ("unknown_runner", "runner_down", "upstream_unreachable")
+# The reasons for which a full seller turns a request away with a 429, before it takes any proof.
+_QUEUE_REFUSED = ("queue_full", "queue_timeout")
 _SESSION_OVER = ("session_ended", "unknown_session", "unknown_proxy")
 
 
@@ -70,6 +72,11 @@ class Answer(NamedTuple):
     @property
     def runner_down(self) -> bool:
         return self.refusal in _RUNNER_DOWN
+
+    @property
+    def has_no_room(self) -> bool:
+        """Whether a gateway says that it cannot serve the request now."""
+        return self.refusal in _QUEUE_REFUSED or (self.status == 503 and bool(self.refusal))
 
     @property
     def session_over(self) -> bool:

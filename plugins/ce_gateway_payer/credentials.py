@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable
+from urllib.parse import unquote_plus
 
 from multidict import CIMultiDict, MultiMapping
 
@@ -11,6 +12,10 @@ _SECRET = re.compile(
 )
 #: These look like secrets, and are not the client's own.
 _HARMLESS = re.compile(r"[cx]srf|idempotency|^sec-websocket-key$")
+#: A parameter with an API key, by its name or by a vendor's form. Apps have their own `token`.
+_KEY_PARAMETER = re.compile(
+    r"[^=]*(?i:api[-_]?key|subscription-key)=|[^=]*=(Bearer )?(sk-|AIza)[\w-]{20,}$"
+)
 _PROTOCOLS = "Sec-WebSocket-Protocol"
 
 
@@ -34,6 +39,18 @@ class Credentials:
             if plain := [each for each in offered if "api-key" not in each.lower()]:
                 kept[_PROTOCOLS] = ", ".join(plain)
         return kept
+
+    def without_keys(self, target: str) -> str:
+        """Some clients send their API key in the query."""
+        path, _, query = target.partition("?")
+        pairs = query.split("&")
+        kept = [
+            pair
+            for pair in pairs
+            if pair.partition("=")[0].lower() in self._passed
+            or not _KEY_PARAMETER.match(unquote_plus(pair))
+        ]
+        return target if kept == pairs else f"{path}?{'&'.join(kept)}".removesuffix("?")
 
     def note_cookies(self, answer: MultiMapping[str], origin: str) -> None:
         for line in answer.getall("Set-Cookie", ()):

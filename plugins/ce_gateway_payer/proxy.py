@@ -14,11 +14,12 @@ from ce_gateway import ConfigError, Refusal, Response, hookimpl
 from ce_gateway.forwarding import Exchange, Target, UpstreamFailed, split_target
 from ce_gateway.gateway import Gateway
 from ce_gateway_payer import grpc
-from ce_gateway_payer.answers import MANIFEST, MAX_ANSWER, TOKEN, Answer
+from ce_gateway_payer.answers import MANIFEST, MAX_ANSWER, TOKEN, Answer, base_of
 from ce_gateway_payer.credentials import Credentials
 from ce_gateway_payer.local_only import require_local
 from ce_gateway_payer.plain_http import PlainHttp
 from ce_gateway_payer.runners import Runner, Runners, purpose_of
+from ce_gateway_payer.seller_routes import SellerRoutes, is_for_seller
 from ce_gateway_payer.sessions import Session, Sessions
 from ce_gateway_payer.settings import PaySettings
 from ce_gateway_payer.spending.budget import Budget, Unsuitable
@@ -32,7 +33,7 @@ log = logging.getLogger(__name__)
 
 CHALLENGE_SECONDS = 15
 _ABOUT_THE_CALL = ("content-", "accept", "sec-", "if-", "host", "range")
-_WORTH_READING = (402, 403, 404, 502, 503)
+_WORTH_READING = (402, 403, 404, 429, 502, 503)
 
 
 class PayingProxy:
@@ -68,6 +69,7 @@ class PayingProxy:
         self._buyer = Buyer(self.kind.name, wallet, budget, ceilings, saved, http, remembered)
         self._runners = Runners(gateway, settings, wallet)
         self._sessions = Sessions(gateway, self._buyer, settings.idle_timeout)
+        self._seller_routes = SellerRoutes(self._buyer, self.kind.currency)
         # OpenAI's clients show an error's text only if it has this shape.
         self._router = gateway.router("pay", body=lambda text: {"error": {"message": text}})
         self._operation = self._router.operation("pay")
@@ -85,7 +87,10 @@ class PayingProxy:
         return await self._front.serve(exchange, self._operation, self._forward)
 
     async def _forward(self, exchange: Exchange) -> None:
+        if is_for_seller(exchange.request):
+            return await self._ask_seller(exchange)
         sent = exchange.request.headers
+        exchange.request.path = self._credentials.without_keys(exchange.request.path)
         with closing(Upload(exchange.client.request())) as upload:
             if session := self._sessions.current:
                 self._address(exchange, sent, session.runner)
@@ -105,6 +110,18 @@ class PayingProxy:
                     fault = fault or unsuitable
             assert fault is not None
             raise fault
+
+    async def _ask_seller(self, exchange: Exchange) -> None:
+        runner, *others = await self._runners.candidates()
+        if any(base_of(other.url) != base_of(runner.url) for other in others):
+            text = (
+                "discovery lists several sellers, each with its own balances; name one with --url"
+            )
+            raise Refusal(409, text, reason="several_sellers")
+        await self._require_safe(runner)
+        request = exchange.request
+        headers = _about_the_client(self._credentials.for_seller(request.headers, runner.origin))
+        exchange.answer(await self._seller_routes.answer(request, runner, headers))
 
     async def _require_safe(self, runner: Runner) -> None:
         try:
@@ -144,6 +161,8 @@ class PayingProxy:
             answer = await order.place()
             if has_spare and not order.sent_proof and _is_down(answer, runner, order.is_priced):
                 raise Unsuitable(answer.status, answer.error, reason="runner_down")
+            if answer.has_no_room:
+                self._runners.shun(runner)  # The client's next try then goes to another seller.
             try:
                 await self._relay(exchange, response, runner)
             except BaseException:
@@ -154,12 +173,7 @@ class PayingProxy:
 
     async def _start_session(self, exchange: Exchange, upload: Upload, runner: Runner) -> None:
         # The operator's policy sees the reservation first, so it gets the client's headers.
-        headers = {
-            name: value
-            for name, value in exchange.request.headers.items()
-            if not name.lower().startswith(_ABOUT_THE_CALL)
-        }
-        session = await self._sessions.reserve(runner, headers)
+        session = await self._sessions.reserve(runner, _about_the_client(exchange.request.headers))
         await self._try_session(exchange, upload, session, new=True)
 
     async def _try_session(
@@ -219,9 +233,13 @@ class PayingProxy:
 def _is_down(answer: Answer, runner: Runner, was_paid: bool) -> bool:
     """Whether another runner may have the request, since this one's app has not acted on it."""
     if answer.refusal or was_paid:
-        return answer.runner_down or (answer.status == 503 and bool(answer.refusal))
+        return answer.runner_down or answer.has_no_room
     # An older seller gives no reason, but a priced app there gets no request without a proof.
     return answer.status == 503 or (answer.status in (404, 502) and runner.priced)
+
+
+def _about_the_client(headers: MultiMapping[str]) -> dict[str, str]:
+    return {n: value for n, value in headers.items() if not n.lower().startswith(_ABOUT_THE_CALL)}
 
 
 def _lines(headers: Mapping[str, str]) -> str:

@@ -14,7 +14,7 @@ from ce_gateway import Refusal
 from ce_gateway.forwarding import Purpose, Target
 from ce_gateway.gateway import Gateway
 from ce_gateway.settings import Address, Grants, base_url, http_url
-from ce_gateway_payer.answers import Answer, call, origin
+from ce_gateway_payer.answers import Answer, base_of, call, origin
 from ce_gateway_payer.settings import PaySettings
 from ce_gateway_payer.spending.budget import Unsuitable
 from ce_gateway_payer.wallet import Wallet
@@ -51,6 +51,18 @@ class Runner:
             advice = "only its own origin is paid, so use the URL that discovery lists"
             raise Unsuitable(502, f"{text}; {advice}", reason="foreign_origin")
         return checked
+
+
+class TopUp(Runner):
+    """A seller's `/top-up`. It shares the balance of `runner`, and has terms of its own.
+
+    `worth` is the credit that it buys, in the wallet's unit, if that is one of dollars.
+    """
+
+    def __init__(self, runner: Runner, worth: int | None) -> None:
+        url = f"{base_of(runner.url)}/apps/top-up/app"
+        super().__init__(url, runner.target.purpose, {"app": "top-up"})
+        self.worth = worth
 
 
 def records(listing: Answer) -> Iterator[dict[str, Any]]:

@@ -127,6 +127,10 @@ class Wallet(ABC):
         """Headers for a request that carries no proof."""
         return {}
 
+    async def key_at(self, api: str) -> Mapping[str, str]:
+        """The headers of a key that it has bought at `{api}/top-up`, to ask for its balance."""
+        return {}
+
     def listed(self, record: Mapping[str, Any]) -> Listed | None:
         """This rail's price in a discovery record."""
         return None

@@ -7,6 +7,7 @@ import pytest
 from aiohttp import web
 
 from ce_gateway.gateway import Gateway, load_config
+from ce_gateway.testing import serving
 from ce_gateway_credits.wallet.kind import CREDITS
 from ce_gateway_payer.command import paying_proxy
 from ce_gateway_tickets.wallet.kind import TICKETS
@@ -85,6 +86,21 @@ def ways_to_fail(app):
         return response
 
     app.handlers |= {"/status": status, "/silent": silent, "/slow": slow, "/breaks": breaks}
+
+
+@pytest.fixture
+def listing(stack):
+    """A discovery service that lists these records."""
+
+    async def listing(*records):
+        async def discovery(request):
+            return web.json_response([7, {"runners": [None, {"app": "echo"}, *records]}])
+
+        service = web.Application()
+        service.router.add_get("/discovery", discovery)
+        return {"app": "echo", "discovery": await stack.enter_async_context(serving(service))}
+
+    return listing
 
 
 @pytest.fixture

@@ -1,8 +1,9 @@
 """A seller's side of the money, and a price list with every kind of price."""
 
+import asyncio
 from fractions import Fraction
 
-from ce_gateway import Price, hookimpl
+from ce_gateway import Price, Refusal, hookimpl
 from ce_gateway.payments import Cost
 from ce_gateway_tickets.chain.network import network_of
 from tests.support.books import all_balances, exactly_paid_in, settled_books
@@ -34,6 +35,22 @@ class Prices:
     @hookimpl
     def meter_usage(self, flow):
         return Meter() if flow.request.query.get("price") == "usage" else None
+
+
+class FullQueue:
+    """Turns paid requests away as a seller's queue does, before their proofs are spent."""
+
+    reason, seconds = "queue_full", 0
+
+    def __init__(self, *proof_headers):
+        self._proof_headers = proof_headers
+
+    @hookimpl(tryfirst=True)
+    async def accept_payment(self, flow, quote):
+        is_paid = flow.payer or any(name in flow.request.headers for name in self._proof_headers)
+        if self.reason and is_paid and flow.kind == "call":
+            await asyncio.sleep(self.seconds)
+            raise Refusal(429, "no room", reason=self.reason, headers={"Retry-After": "2"})
 
 
 def without_luck(rail):

@@ -2,30 +2,13 @@ import asyncio
 import hashlib
 import tracemalloc
 
-import pytest
 from aiohttp import web
 
 from ce_gateway import hookimpl
-from ce_gateway.testing import serving
 from tests.payer.money import earned, paid_out
 from tests.support.credits import payouts
 from tests.support.programs import free_port
 from tests.support.waiting import eventually
-
-
-@pytest.fixture
-def listing(stack):
-    """A discovery service that lists these records."""
-
-    async def listing(*records):
-        async def discovery(request):
-            return web.json_response([7, {"runners": [None, {"app": "echo"}, *records]}])
-
-        service = web.Application()
-        service.router.add_get("/discovery", discovery)
-        return {"app": "echo", "discovery": await stack.enter_async_context(serving(service))}
-
-    return listing
 
 
 async def test_http_sse_and_websocket_are_each_paid_for_once(rail, http, app):

@@ -38,6 +38,18 @@ async def test_the_clients_secrets_go_to_a_seller_only_if_named(tickets, http, m
         assert leaked == ({"sk-2", "other_app=sk-7"} if passed else set())
 
 
+async def test_an_api_key_in_the_query_goes_to_a_seller_only_if_named(tickets, app, http):
+    url, harmless = (await tickets.seller()).runner_url, "token=abc&key=left&q=sk-short+x&flag"
+    keys = f"api_key=1&key=AIza{'a' * 35}&auth=Bearer%20sk-{'b' * 40}"
+    for passed, query, seen in [
+        ((), f"?{keys}&{harmless}", f"/a?{harmless}"),
+        ((), f"?{keys}", "/a"),
+        (("API_key",), f"?{keys}", "/a?api_key=1"),
+    ]:
+        await http.get(f"{(await tickets.proxy(url, pass_header=passed)).url}/a{query}")
+        assert app.requests[-1].raw_path == seen
+
+
 async def test_a_seller_gets_back_the_cookies_that_it_set(tickets, app):
     async def log_in(request):
         return web.Response(headers={"Set-Cookie": "session=abc; HttpOnly"})

@@ -18,6 +18,7 @@ from ce_gateway_tickets.keystore import write_keystore
 from ce_gateway_tickets.protocol.keys import Key
 from ce_gateway_x402.wallet import api_keys
 from ce_gateway_x402.wallet.kind import X402
+from tests.payer.money import FullQueue
 from tests.support.admin import Operator
 from tests.support.books import charges, settled_books
 from tests.support.process import COMMAND
@@ -234,6 +235,16 @@ async def test_a_facilitator_that_cannot_settle_does_not_use_up_the_budget(
     assert [await reason(http, proxy.url) for _ in range(4)] == ["facilitator_down"] * 4
     facilitator.settle = facilitator.settled
     assert ((await http.get(proxy.url)).status, proxy.budget.spent) == (200, PRICE)
+
+
+@pytest.mark.parametrize(("price", "spent"), [("0.01", PRICE), ("0.0005", 250_000)])
+async def test_a_full_queue_does_not_use_up_the_budget(start, selling, buyer, http, price, spent):
+    queue = FullQueue("PAYMENT-SIGNATURE", "Gateway-Balance-Token")
+    gateway = await start(selling(price, "fixed", {"customers": {}}), [queue])
+    proxy = await buyer(gateway.urls["orchestrator"])
+    assert [await reason(http, proxy.url) for _ in range(4)] == ["queue_full"] * 4
+    queue.reason = None
+    assert ((await http.get(proxy.url)).status, proxy.budget.spent) == (200, spent)
 
 
 async def test_a_first_top_up_whose_answer_is_lost_is_not_lost(

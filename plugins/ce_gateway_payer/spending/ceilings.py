@@ -10,7 +10,7 @@ import aiohttp
 
 from ce_gateway.money import Unit, Units
 from ce_gateway_payer.answers import NoAnswer, base_of, call
-from ce_gateway_payer.runners import FRESH_SECONDS, MAX_LISTING, Runner, records
+from ce_gateway_payer.runners import FRESH_SECONDS, MAX_LISTING, Runner, TopUp, records
 from ce_gateway_payer.spending.budget import Unsuitable
 from ce_gateway_payer.wallet import Listed, Purchase, Wallet
 
@@ -37,6 +37,9 @@ class Ceilings:
 
     async def of(self, runner: Runner, purchase: Purchase) -> Units | None:
         """Also fills in the purchase's unit. None if nothing is known of this runner's prices."""
+        if isinstance(runner, TopUp):
+            limits = (self._max_price, runner.worth)
+            return min((each for each in limits if each is not None), default=None)
         if runner.url not in self._first or purchase.unit is None:
             await self._read_listing(runner, purchase)
         first = self._first[runner.url]
@@ -49,7 +52,8 @@ class Ceilings:
         return self._max_price or listed.price * (1 if listed.unit == unit else SECONDS_IN_A_FEE)
 
     def note_paid(self, runner: Runner, unit: Unit, price: Units) -> None:
-        self._first[runner.url].paid.setdefault(unit, price)
+        if not isinstance(runner, TopUp):
+            self._first[runner.url].paid.setdefault(unit, price)
 
     async def _read_listing(self, runner: Runner, purchase: Purchase) -> None:
         if purchase.payment_url and (self._looked_at or not runner.record):

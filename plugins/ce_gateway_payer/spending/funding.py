@@ -64,7 +64,7 @@ class Funding:
                 drawn, _ = await self._post({TOKEN: self._account.token})
                 if drawn.status == 404:
                     return True
-            if self._due_in > 0 or not can_sign:
+            if self._due_in > 0 or not can_sign or await self._is_queued():
                 continue
             try:
                 signed = await self._sign()
@@ -76,6 +76,16 @@ class Funding:
             if signed and (status := await self._deliver(signed)) >= 300:
                 return status == 404
         return False
+
+    async def _is_queued(self) -> bool:
+        """A call that waits in a seller's queue is not charged, and may never be served."""
+        if self.opened:
+            return False
+        try:
+            answer = await call(self._http, "POST", self._purchase.payment_url)
+        except NoAnswer:
+            return False
+        return answer.session_over
 
     async def _deliver(self, signed: Signed) -> int:
         """A payment is delivered before the next is signed, so an outage wastes none."""

@@ -38,9 +38,7 @@ class SellersKey:
     async def cover(self, least: int, wanted: int, spent: int) -> dict[str, str]:
         """Have `wanted` in the balance, or `least` if the budget ends. `spent` may now go."""
         async with self._lock:
-            if not self._key:
-                self._key = (await self._context.gateway.store.get(self._name) or b"").decode()
-            if not self._key:
+            if not await self.saved():
                 await self._make_key()
             try:
                 await self._reach(least, wanted)
@@ -48,6 +46,12 @@ class SellersKey:
                 await self._reach(least, wanted)
             self._surely_left -= spent
             return self._headers
+
+    async def saved(self) -> dict[str, str]:
+        """Its headers, or none if no run has made a key yet."""
+        if not self._key and (stored := await self._context.gateway.store.get(self._name)):
+            self._key = stored.decode()
+        return self._headers if self._key else {}
 
     def count(self, spent: int) -> None:
         """The seller may have taken this much more, or less if it is negative."""

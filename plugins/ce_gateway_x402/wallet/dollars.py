@@ -55,6 +55,9 @@ class Dollars(Wallet):
                 return KeyedCall(key, usd, unit, payment_url)
         raise Unsuitable(502, "the seller's challenge has no price_usd", reason="bad_challenge")
 
+    async def key_at(self, api: str) -> Mapping[str, str]:
+        return await self._key_at(f"{api}/top-up").saved()
+
     def listed(self, record: Mapping[str, Any]) -> Listed | None:
         own = record.get(RAIL)
         if isinstance(own, dict) and self._purse.is_ours(own.get("network"), own.get("asset")):
