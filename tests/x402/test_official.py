@@ -263,8 +263,8 @@ async def test_a_failure_whose_transfer_is_mined_pays_for_a_stock_clients_next_c
     chain, seller, facilitator, official, with_node, payer, client
 ):
     async def settles_and_denies_it(request):
-        await official(request)
-        return web.json_response({"success": False, "errorReason": "settle_exact_node_failure"})
+        receipt = json.loads((await official(request)).body)
+        return web.json_response(receipt | {"success": False, "errorReason": "transaction_failed"})
 
     facilitator.verify, facilitator.settle = official, settles_and_denies_it
     # The call costs all that the wallet has.
@@ -295,15 +295,33 @@ async def empty_wallet(chain, payer, leaving=0):
     await transfer(chain, payer, to=Payer().address, value=10**6 - leaving)
 
 
-@pytest.mark.parametrize("how", ["empties its wallet", "spends the nonce elsewhere"])
-async def test_a_payer_who_spoils_its_proof_while_the_app_works_is_barred(
-    chain, seller, app, with_node, payer, http, how
+async def test_a_cent_that_is_promised_to_many_calls_leaves_nothing_unknown(
+    chain, seller, app, payer, http
 ):
     async def works(request):
-        if how == "empties its wallet":
-            await empty_wallet(chain, payer)
-        else:
-            await transfer(chain, payer, to=payer.address, nonce=nonce)
+        await together.wait()
+        await in_turn.acquire()
+        return web.Response()
+
+    async def call():
+        answer = await http.get(gateway.url, headers=payer.headers())
+        in_turn.release()
+        return refusal(answer)
+
+    app.handlers["/"], together, in_turn = works, asyncio.Barrier(4), asyncio.Lock()
+    gateway = await seller(facilitator_url=chain.facilitator_url)
+    await empty_wallet(chain, payer, leaving=PRICE)
+    answers = await asyncio.gather(*(call() for _ in range(4)))
+    assert sorted(answers) == [(200, None)] + [(402, "settlement_refused")] * 3
+    assert (await Operator.of(gateway, http).get("x402/unknown"))["unknown"] == []
+    assert await metric(http, gateway.urls["admin"], "x402_bars_total") == 1
+
+
+async def test_a_payer_who_spends_its_nonce_elsewhere_while_the_app_works_is_barred(
+    chain, seller, app, with_node, payer, http
+):
+    async def works(request):
+        await transfer(chain, payer, to=payer.address, nonce=nonce)
         return web.Response()
 
     app.handlers["/"], nonce = works, "0x" + "22" * 32

@@ -49,6 +49,10 @@ _OF_THE_FACILITATOR = {
     *("invalid_request", "invalid_payment_requirements", "amount_too_low"),
     *("authorization_to_address_kyt", "request_blocked_by_location"),
 }
+#: These say that a transaction was mined and reverted, but are also used for other failures.
+_REVERTED = ("transaction_failed", "settle_exact_failed_onchain")
+#: Given only once the nonce is found unused. `insufficient_funds` may come before that check.
+SHORT_AND_UNUSED = "invalid_exact_evm_insufficient_balance"
 #: Coinbase's answer once an account has used up its free settlements.
 _UNPAID_BILL = "payment_method_required"
 #: A node's words for a transaction that it rejects because its sender cannot pay for gas.
@@ -84,6 +88,10 @@ def of_settling(status: int, fields: dict[str, Any], signed: Authorization) -> E
     if status in _TURNED_AWAY and "success" not in fields:
         return NoVerdict(text, sent=False, lasts=status == 401)
     return NoVerdict(text, sent=_name(said) not in _OF_THE_FACILITATOR)
+
+
+def may_have_reverted(receipt: dict[str, Any]) -> bool:
+    return _names_a_transaction(receipt) and _name(_reason(receipt, "errorReason")) in _REVERTED
 
 
 def _fault_of_proof(said: str, signed: Authorization) -> str | None:

@@ -13,7 +13,7 @@ class Request(NamedTuple):
 
 
 class Declined(Exception):
-    """The proof is at fault, and nothing was sent. `cause` is our name for what was `said`."""
+    """The proof is at fault, and no money moved. `cause` is our name for what was `said`."""
 
     def __init__(self, said: str, cause: str) -> None:
         super().__init__(said)

@@ -15,7 +15,7 @@ from ce_gateway.gateway import Gateway
 from ce_gateway.routing import parse_json
 from ce_gateway_x402.credentials import CoinbaseKey, parse_headers
 from ce_gateway_x402.facilitators import failures
-from ce_gateway_x402.facilitators.interface import NoVerdict, Request
+from ce_gateway_x402.facilitators.interface import Declined, NoVerdict, Request
 from ce_gateway_x402.protocol.wire import SCHEME
 from ce_gateway_x402.settings import X402Settings
 
@@ -68,6 +68,8 @@ class RemoteFacilitator:
                 return await self._wait_for_block(request, deadline)
         if transaction := _settled(status, receipt):
             return transaction
+        if failures.may_have_reverted(receipt) and await self._is_short_and_unused(request):
+            raise Declined(failures.SHORT_AND_UNUSED, "insufficient_funds")
         raise failures.of_settling(status, receipt, request.proof.authorization)
 
     async def check_support(self) -> None:
@@ -83,6 +85,14 @@ class RemoteFacilitator:
             if _Kind(SCHEME, self._network) not in supported.kinds:
                 text = 'x402.facilitator_url: it does not list "%s" on %s'
                 log.warning(text, SCHEME, self._network)
+
+    async def _is_short_and_unused(self, request: Request) -> bool:
+        """Proves a revert. Or one cent, promised to many calls, would leave many unknown."""
+        try:
+            _, verdict = await self._ask("verify", request, VERIFY_SECONDS)
+        except NoVerdict:
+            return False
+        return verdict.get("invalidReason") == failures.SHORT_AND_UNUSED
 
     async def _wait_for_block(self, request: Request, deadline: float) -> str:
         """A transfer is on its way, so no later failure proves that the money has not moved."""
