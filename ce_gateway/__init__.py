@@ -2,7 +2,7 @@
 
 from ce_gateway.addresses.destination import Destination
 from ce_gateway.errors import ConfigError, Refusal
-from ce_gateway.flow import Flow, Request, Response, SseEvent, WebSocketMessage
+from ce_gateway.flow import Flow, Request, Response, ServerView, SseEvent, WebSocketMessage
 from ce_gateway.hookspecs import hookimpl, hookspec
 from ce_gateway.money import Price
 
@@ -14,6 +14,7 @@ __all__ = [
     "Refusal",
     "Request",
     "Response",
+    "ServerView",
     "SseEvent",
     "WebSocketMessage",
     "hookimpl",

@@ -1,6 +1,6 @@
 """One client request and its answer, as hooks see them. Names follow mitmproxy's."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 from urllib.parse import parse_qsl, unquote
@@ -25,6 +25,17 @@ class RunnerView(Protocol):
     mode: str
     price: Price
     metadata: str
+
+
+class ServerView(RunnerView, Protocol):
+    """A runner that a call may be given to. `facts` are from the `inspect_runner` hooks."""
+
+    facts: Mapping[str, object]
+
+    @property
+    def used(self) -> int: ...
+    @property
+    def free(self) -> int: ...
 
 
 class SessionView(Protocol):
@@ -132,6 +143,20 @@ class Flow(_Record):
     rail: str | None = None
     payer: str | None = None
     model: str | None = None
+    #: Its app, if it is a call at the root.
+    app: str | None = None
+    #: The apps and the models that its payer may use. Empty is all.
+    apps: tuple[str, ...] = ()
+    models: tuple[str, ...] = ()
+    #: In the queue, the highest goes first.
+    priority: int = 0
+    #: Calls with an equal one go to the same runner, unless that is much busier than another.
+    affinity: Hashable = None
+    #: Whether a second runner may get the request, after one has had it and failed.
+    repeatable: bool = False
+    #: The seconds that it has spent in the queue, and each runner that it has left, with why.
+    waited: float = 0.0
+    tries: tuple[tuple[str, str], ...] = ()
     #: A paid call's entry, once it has ended.
     entry: EntryView | None = None
     #: The operator's alone. Packaged plugins use `notes`, with an object of their own as the key.

@@ -15,6 +15,7 @@ from aiohttp import web
 
 from ce_gateway import migrations
 from ce_gateway.addresses.destination import Purpose
+from ce_gateway.apps.configured.layout import configured_apps, require_known_apps
 from ce_gateway.config import Config, load_config
 from ce_gateway.errors import ConfigError, DataDirInUse
 from ce_gateway.metrics import Metrics
@@ -48,7 +49,14 @@ from ce_gateway.store.horizon import Horizon
 from ce_gateway.store.local import FILE, LocalStore
 from ce_gateway.store.replicas import Cluster, Replicas
 
-__all__ = ["Config", "Gateway", "load_config", "undo_with_scope"]
+__all__ = [
+    "Config",
+    "Gateway",
+    "configured_apps",
+    "load_config",
+    "require_known_apps",
+    "undo_with_scope",
+]
 
 T = TypeVar("T")
 NOTHING_TO_RUN = "nothing to run: give --app URL, or add a section such as [orchestrator]"
@@ -110,7 +118,7 @@ class Gateway:
         self._pool = Pool(dialer, self._tls, writes, buffers)
         self._http2_pool = Http2Pool(dialer, config.core.proxy.client_tls, writes, buffers)
         self._http2_servers: list[Http2Server] = []
-        self.proxy = Proxy(config.core, self._dispatcher, self._pool, self._http2_pool)
+        self.proxy = Proxy(config.core, self._dispatcher, dialer, self._pool, self._http2_pool)
         self._listeners = Listeners(config.core.proxy.write_timeout)
         self._recorder = Recorder(self.proxy.recent, self.metrics)
         #: How many changes, such as charges, a failing store has lost at shutdown.
@@ -119,6 +127,8 @@ class Gateway:
         self.urls = self._listeners.urls
         self.addresses = self._listeners.addresses
         self._checks: dict[str, Callable[[], str | None]] = {}
+        #: Each app that has no runner up, with why. The gateway may be ready all the same.
+        self.apps_down: Callable[[], dict[str, str]] = dict
         self._on_reload, self._on_drained = Moment(), Moment()
         self._locks = AsyncExitStack()
 

@@ -4,7 +4,7 @@ arguments. The `declare_*` hooks and `check_settings` run before the event loop,
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pluggy
@@ -16,7 +16,15 @@ if TYPE_CHECKING:
     from ce_gateway.commands import Flag
     from ce_gateway.config import Config
     from ce_gateway.demo import Scene
-    from ce_gateway.flow import EntryView, Flow, RunnerView, SessionView, SseEvent, WebSocketMessage
+    from ce_gateway.flow import (
+        EntryView,
+        Flow,
+        RunnerView,
+        ServerView,
+        SessionView,
+        SseEvent,
+        WebSocketMessage,
+    )
     from ce_gateway.gateway import Gateway
     from ce_gateway.money import Exact, Price
     from ce_gateway.payments import Challenge, Payment, Quote, Unsettled, Usage
@@ -78,6 +86,42 @@ def discover(runners: list[dict[str, Any]], address: str, role: str) -> list[dic
     """One orchestrator's runner records are about to be published by `role`.
 
     Edit the list in place or return another.
+    """
+
+
+@hookspec
+def choose_runners(flow: Flow, runners: list[ServerView]) -> Sequence[ServerView] | None:
+    """A call at the root needs a runner. These are up, the best first. Narrow or reorder them."""
+
+
+@hookspec
+def runner_chosen(flow: Flow) -> None:
+    """A single-shot call is about to be sent to `flow.runner`. It fires again after a failover."""
+
+
+@hookspec
+def declare_model_routes(config: Config) -> Mapping[str, Sequence[str]] | None:
+    """Return the paths at the root that go by model, each with the apps that have models."""
+
+
+@hookspec
+def choose_model(flow: Flow) -> str | None:
+    """Name the model of a call at the root, before it is priced. With one runner, nobody asks."""
+
+
+@hookspec
+def runners_of_model(model: str, runners: list[ServerView]) -> Sequence[ServerView] | None:
+    """Say which runners serve a model. It must be `def`: the answer is kept until they change."""
+
+
+@hookspec
+def inspect_runner(
+    runner: ServerView, fetch: Callable[[str], Awaitable[tuple[int, bytes]]]
+) -> Mapping[str, object] | None:
+    """Return a single-shot runner's `facts`. `fetch(path)` gives the status and body of a GET.
+
+    It is asked before the runner gets work, and then at each `heartbeat_interval`. A `Refusal`
+    keeps one that is new, or coming back, from getting work.
     """
 
 

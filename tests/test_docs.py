@@ -11,7 +11,7 @@ from typing import get_args
 import pytest
 from pydantic import TypeAdapter
 
-from ce_gateway.apps.static import static_runners
+from ce_gateway.apps.configured.static import static_runners
 from ce_gateway.gateway import load_config
 from ce_gateway.settings import Section
 from tests.support.manual import PAGES, blocks

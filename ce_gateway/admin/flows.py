@@ -115,7 +115,9 @@ class FlowRoutes:
 
 
 def _open_record(exchange: Exchange) -> FlowRecord:
-    return record_of(exchange, exchange.client.status)
+    record = record_of(exchange, exchange.client.status)
+    record.waited += exchange.waiting_since and record.ended - exchange.waiting_since
+    return record
 
 
 def _serial(flow_id: str) -> int:
@@ -162,6 +164,9 @@ def _shown(flow: FlowRecord) -> dict[str, object]:
         "failed": flow.failed,
         "reason": flow.reason and masked_text(flow.reason),
         "message": flow.message and masked_text(flow.message),
+        "wait_ms": _ms(flow.waited),
+        "tries": len(flow.tries) + bool(flow.asked_at),
+        "failovers": [{"runner": runner, "reason": reason} for runner, reason in flow.tries],
         "headers_ms": _ms(flow.headers_at - flow.began) if flow.headers_at else None,
         "duration_ms": _ms(flow.ended - flow.began),
         "plugins_ms": {name: _ms(each) for name, each in (flow.plugin_seconds or {}).items()},

@@ -14,6 +14,7 @@ from ce_gateway.admin.plugins import PluginRoutes
 from ce_gateway.admin.traffic import STEP_SECONDS, TrafficRoutes
 from ce_gateway.gateway import Gateway
 from ce_gateway.routing import json_response
+from ce_gateway.runtime.logs import without_secrets
 from ce_gateway.settings.core import AdminSettings
 
 LAG_PROBE_SECONDS = 0.1
@@ -60,8 +61,9 @@ class Admin:
         return web.Response(text="ok\n")
 
     async def readyz(self, request: web.BaseRequest) -> web.Response:
-        failing = self._failing()
-        return json_response({"ready": not failing, "failing": failing}, 503 if failing else 200)
+        is_ready = not any(self._gateway.faults().values())
+        body = {"ready": is_ready, "failing": self._failing()}
+        return json_response(body, 200 if is_ready else 503)
 
     async def metrics(self, request: web.BaseRequest) -> web.Response:
         await self._gateway.backlog.catch_up()  # A charge is counted once it is stored.
@@ -73,6 +75,7 @@ class Admin:
         status: dict[str, object] = {
             "version": self._version,
             "listeners": gateway.urls,
+            "ready": not any(gateway.faults().values()),
             "failing": self._failing(),
         }
         for fields in await gateway.hooks.status_fields.each():
@@ -80,7 +83,9 @@ class Admin:
         return json_response(status)
 
     def _failing(self) -> dict[str, str]:
-        return {name: fault for name, fault in self._gateway.faults().items() if fault}
+        failing = {name: fault for name, fault in self._gateway.faults().items() if fault}
+        down = self._gateway.apps_down().items()
+        return failing | {f"app {name}": without_secrets(why) for name, why in down}
 
     def _refresh(self) -> None:
         self._streams.value = self._gateway.proxy.streams

@@ -9,9 +9,9 @@ import aiohttp
 from yarl import URL
 
 from ce_gateway.addresses.destination import Grant, Purpose
+from ce_gateway.apps.configured.static import StaticRunner
 from ce_gateway.apps.endpoint import Endpoint
 from ce_gateway.apps.runner import Runner
-from ce_gateway.apps.static import StaticRunner
 from ce_gateway.errors import Refusal
 from ce_gateway.proxy.rewriting import REDIRECTS
 from ce_gateway.proxy.shared import Proxy

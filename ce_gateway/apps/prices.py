@@ -1,17 +1,20 @@
 """Says what is charged, and refuses a price that is missing or that nothing can collect."""
 
 import logging
+from collections.abc import Container
 from itertools import product
 
 from multidict import CIMultiDict
 
-from ce_gateway.apps.spec import PERSISTENT, RunnerSpec
-from ce_gateway.apps.static import StaticRunner
+from ce_gateway.apps.configured.layout import Layout, app_id
+from ce_gateway.apps.configured.static import StaticRunner, app_spec
+from ce_gateway.apps.rules import check_fit
+from ce_gateway.apps.spec import PERSISTENT, SINGLE_SHOT, InvalidRunner, RunnerSpec
 from ce_gateway.errors import ConfigError, Refusal
 from ce_gateway.flow import Flow, Kind, Request
 from ce_gateway.payments.types import Offer
 from ce_gateway.plugins.dispatch import Hooks
-from ce_gateway.settings.core import CoreSettings
+from ce_gateway.settings.core import CoreSettings, OrchestratorSettings, SidecarSettings
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +30,30 @@ def require_no_price(settings: CoreSettings) -> None:
     for place, app in settings.root_apps().items():
         if app.price:
             raise ConfigError(NO_RAIL.format(place))
+
+
+def takes_apps_price(spec: RunnerSpec, apps: Container[str]) -> bool:
+    """Whether it joins one of the `apps` at the root, and has no price of its own."""
+    return not spec.states_price and spec.mode == SINGLE_SHOT and spec.app in apps
+
+
+async def check_layout(
+    hooks: Hooks, layout: Layout, registered: dict[str, RunnerSpec], settings: OrchestratorSettings
+) -> None:
+    """Check every app and runner against these settings and hooks. Raises `ConfigError`."""
+    place = ""
+    try:
+        for name, app in layout.apps.items():
+            place = "sidecar" if isinstance(app, SidecarSettings) else f"apps.{name}"
+            await check_price(hooks, app_id(name, app), app_spec(name, app))
+        others = {each.id: each.spec for each in layout.runners if not each.granted} | registered
+        for runner_id, spec in others.items():
+            place = f'runner "{runner_id}"'
+            check_fit(runner_id, spec, settings)
+            if not takes_apps_price(spec, layout.apps):
+                await check_price(hooks, runner_id, spec)
+    except (Refusal, InvalidRunner) as error:
+        raise ConfigError(f"{place}: {error}") from None
 
 
 async def check_price(hooks: Hooks, runner_id: str, spec: RunnerSpec) -> None:

@@ -1,17 +1,18 @@
 """A runner as the gateway knows it now."""
 
 import logging
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Literal
 
 from ce_gateway.addresses.destination import Purpose
 from ce_gateway.addresses.paths import strip_prefix
 from ce_gateway.addresses.target import Target
+from ce_gateway.apps.configured.static import StaticRunner
 from ce_gateway.apps.endpoint import Endpoint
 from ce_gateway.apps.rules import slot_limits
 from ce_gateway.apps.slots import Slots, free
 from ce_gateway.apps.spec import DRAINING, RunnerSpec
-from ce_gateway.apps.static import StaticRunner
 from ce_gateway.apps.stats import RunnerStats
 from ce_gateway.errors import Refusal
 from ce_gateway.metrics import Metrics
@@ -22,7 +23,15 @@ log = logging.getLogger(__name__)
 
 FAILURES_TO_HIDE = 3
 #: Why a runner takes no new work, or "" if it does. One that is draining still serves its sessions.
-Hindrance = Literal["", "draining", "not ready", "unhealthy", "gone"]
+Hindrance = Literal["", "draining", "not ready", "unhealthy", "gone", "down", "starting"]
+#: With these, a call that names the runner is still tried, since that is the quickest way to know.
+UNPROVEN = ("", "down", "starting")
+_REASONS = {
+    "draining": "it finishes its work, and takes no more",
+    "not ready": "it says that it is not ready",
+    "gone": "its heartbeats have stopped",
+    "starting": "it has not yet said what it serves",
+}
 _purpose = lru_cache(Purpose)
 
 
@@ -40,33 +49,6 @@ class PathNotAllowed(Exception):
 class Runner:
     """Plugins see it as a `RunnerView`."""
 
-    __slots__ = (
-        "_clock",
-        "_metrics",
-        "_slots",
-        "_stated",
-        "app",
-        "counts",
-        "departure",
-        "drained",
-        "endpoint",
-        "expires_at",
-        "failed_checks",
-        "healthy",
-        "heartbeat_id",
-        "id",
-        "is_confirmed",
-        "metadata",
-        "mode",
-        "moves_alone",
-        "price",
-        "retired",
-        "seen_at",
-        "settings",
-        "spec",
-        "static",
-        "stats",
-    )
     stats: RunnerStats
     endpoint: Endpoint
     spec: RunnerSpec
@@ -78,7 +60,10 @@ class Runner:
         clock: Clock,
         slots: Slots,
         metrics: Metrics,
+        on_change: Callable[[], None],
     ) -> None:
+        """`on_change` is told when it has been described anew."""
+        self._on_change = on_change
         self.id = runner_id
         self.settings = settings
         self._clock = clock
@@ -102,6 +87,13 @@ class Runner:
         #: Why its sessions must end, once it has gone.
         self.departure = ""
         self._stated: Hindrance = "not ready"
+        #: Why it cannot be reached, and why its last health check failed.
+        self.outage = self._check_fault = ""
+        #: Whether a call has broken since it was last probed.
+        self.is_suspect = False
+        #: What plugins have learnt by asking it, and whether they are yet to.
+        self.facts: Mapping[str, object] = {}
+        self.is_starting = False
 
     @property
     def hindrance(self) -> Hindrance:
@@ -110,7 +102,36 @@ class Runner:
             return "unhealthy"
         if self.departure or (self.expires_at is not None and self._clock.now() > self.expires_at):
             return "gone"
-        return self._stated or ("draining" if self.drained or self.retired else "")
+        if self._stated or self.drained or self.retired:
+            return self._stated or "draining"
+        return "down" if self.outage else "starting" if self.is_starting else ""
+
+    @property
+    def reason(self) -> str:
+        """Its hindrance, for the operator."""
+        if (hindrance := self.hindrance) == "unhealthy":
+            return f"its health check fails: {self._check_fault or 'no answer yet'}"
+        return self.outage if hindrance == "down" else _REASONS.get(hindrance, "")
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether discovery lists it, and Livepeer's routes take calls for it."""
+        return self.hindrance in UNPROVEN
+
+    @property
+    def has_room(self) -> bool:
+        for count in self.counts:  # noqa: SIM110
+            if count.used >= count.limit:
+                return False
+        return True
+
+    @property
+    def is_available(self) -> bool:
+        return self.has_room and not self.hindrance
+
+    @property
+    def has_restrictions(self) -> bool:
+        return self.static is not None and (self.static.methods, self.static.paths) != (None, None)
 
     @property
     def used(self) -> int:
@@ -138,7 +159,9 @@ class Runner:
 
     def describe(self, spec: RunnerSpec) -> None:
         is_new = not hasattr(self, "spec")
-        has_moved = is_new or (self.moves_alone and self.spec.runner_url != spec.runner_url)
+        has_moved = is_new or self.spec.runner_url != spec.runner_url
+        if has_moved:
+            self.outage, self.facts, self.is_starting = "", {}, True
         self.spec = spec
         self.app, self.mode, self.metadata = spec.app, spec.mode, spec.metadata
         self.price = spec.price
@@ -150,7 +173,7 @@ class Runner:
                 "draining" if self.moves_alone or spec.status == DRAINING else "not ready"
             )
         target, now = self.target_at(spec.runner_url), self._clock.now()
-        if has_moved:
+        if is_new or (has_moved and self.moves_alone):
             self.endpoint = Endpoint(target, now)
         self.endpoint.target = target
         self.endpoint.withdraw(self._stated == "not ready", now)
@@ -159,6 +182,17 @@ class Runner:
             if not is_new:
                 self.stats.drop()
             self.stats = RunnerStats(self._metrics, *labels)
+        self._on_change()
+
+    def went_down(self, why: str) -> None:
+        if not self.outage:
+            log.warning('runner "%s" is down: %s', self.id, why)
+        self.outage = why
+
+    def came_up(self, facts: Mapping[str, object]) -> None:
+        if self.outage:
+            log.info('runner "%s" is back', self.id)
+        self.outage, self.facts, self.is_starting = "", facts, False
 
     def target_at(self, url: str) -> Target:
         purpose = _purpose("runner", "orchestrator.runner_grants", self.settings.runner_grants)
@@ -170,7 +204,7 @@ class Runner:
     def checked(self, fault: str) -> None:
         """Take the result of a health check."""
         self.stats["runner_health_checks_total", "failure" if fault else "success"].value += 1
-        self.failed_checks = self.failed_checks + 1 if fault else 0
+        self.failed_checks, self._check_fault = self.failed_checks + 1 if fault else 0, fault
         if not fault:
             self.seen_at = self.endpoint.seen_at = self._clock.now()
         if not fault and not self.healthy:

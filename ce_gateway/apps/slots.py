@@ -1,18 +1,21 @@
 """Capacity. A call or session takes a slot in its runner's count, and in those of its pools."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import Protocol
 from weakref import WeakValueDictionary
 
 import msgspec
 
-from ce_gateway.store import Store, Transaction
+from ce_gateway.store import Store, Transaction, encode
 from ce_gateway.store.replicas import Replicas
 
 #: On a shared store: the counts, and the calls that have a slot in them, by their replica.
 COUNTS, LEASES = "slots", "lease"
 #: How long another replica may take to free the slot of a call that it has just answered.
 RELEASE_LAG = 0.03
+#: Its caller, and then the names of its counts.
+_decode_lease = msgspec.json.Decoder(list[str]).decode
 
 
 class CapacityExhausted(Exception):
@@ -23,11 +26,21 @@ class CapacityExhausted(Exception):
 class Count:
     """How many slots of a runner, a pool or the whole gateway are taken."""
 
-    __slots__ = ("__weakref__", "limit", "name", "used")
+    __slots__ = ("__weakref__", "limit", "name", "turn", "used", "watchers")
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.used = self.limit = 0
+        #: `turn` is higher for a runner that was given a call more recently.
+        self.used = self.limit = self.turn = 0
+        #: Told when a runner's own count changes.
+        self.watchers: list[Callable[[], None]] = []
+
+
+class Waiting(Protocol):
+    """The queue, as slots tell it of their changes."""
+
+    def serve(self) -> None: ...
+    def held_changed(self, caller: str) -> None: ...
 
 
 def free(counts: tuple[Count, ...]) -> int:
@@ -37,7 +50,10 @@ def free(counts: tuple[Count, ...]) -> int:
 class Slot(msgspec.Struct, eq=False):
     """A lease on a runner's capacity. On a shared store it is also claimed, in a transaction."""
 
+    slots: "Slots"
     counts: tuple[Count, ...]
+    #: The payer or the address that holds it.
+    caller: str
     is_held: bool = True
 
     @property
@@ -45,10 +61,20 @@ class Slot(msgspec.Struct, eq=False):
         return tuple(count.name for count in self.counts if count.name)
 
     def release(self) -> None:
-        if self.is_held:
-            self.is_held = False
-            for count in self.counts:
-                count.used -= 1
+        if not self.is_held:
+            return
+        self.is_held, slots, caller = False, self.slots, self.caller
+        for count in self.counts:
+            count.used -= 1
+        for watcher in self.counts[0].watchers:
+            watcher()
+        # Its caller still counts as holding it, so that a lone slot changes hands too.
+        if slots.queue is not None:
+            slots.queue.serve()
+        if rest := slots.held.pop(caller) - 1:
+            slots.held[caller] = rest
+        if slots.queue is not None:
+            slots.queue.held_changed(caller)
 
 
 class Slots:
@@ -57,6 +83,11 @@ class Slots:
     def __init__(self, store: Store, replicas: Replicas) -> None:
         self.total = Count("")
         self.in_store = store.shared
+        #: How many each caller has, on all replicas.
+        self.held: dict[str, int] = {}
+        #: Set while any call waits.
+        self.queue: Waiting | None = None
+        self._turn = 0
         self._store = store
         self._replicas = replicas
         self._counts = WeakValueDictionary[str, Count]()
@@ -71,19 +102,21 @@ class Slots:
             count.limit = limits[count.name]
         return counts
 
-    def take(self, counts: tuple[Count, ...]) -> Slot | None:
-        for count in counts:
-            if count.used >= count.limit:
-                return None
+    def take(self, counts: tuple[Count, ...], caller: str) -> Slot:
+        """The caller has seen that there is room."""
         for count in counts:
             count.used += 1
-        return Slot(counts)
+        counts[0].turn = self._turn = self._turn + 1
+        for watcher in counts[0].watchers:
+            watcher()
+        self.held[caller] = self.held.get(caller, 0) + 1
+        if self.queue is not None:
+            self.queue.held_changed(caller)
+        return Slot(self, counts, caller)
 
-    def adopt(self, names: Iterable[str]) -> Slot:
+    def adopt(self, names: Iterable[str], caller: str) -> Slot:
         """Count a slot that another process has taken."""
-        for count in (counts := self._named(names)):
-            count.used += 1
-        return Slot(counts)
+        return self.take(self._named(names), caller)
 
     async def require_room(self, counts: tuple[Count, ...]) -> None:
         """Raise `CapacityExhausted`, unless a release that is under way makes room."""
@@ -109,11 +142,11 @@ class Slots:
     def lease(self, tx: Transaction, name: str, slot: Slot) -> None:
         """Claim the slot of a call. `name` starts with its replica's id and a dot."""
         self.claim(tx, slot.names)
-        tx.put(f"{LEASES}/{name}", "\n".join(slot.names).encode())
+        tx.put(f"{LEASES}/{name}", encode((slot.caller, *slot.names)))
 
     def end_lease(self, tx: Transaction, name: str) -> None:
         if (names := tx.get(f"{LEASES}/{name}")) is not None:
-            self.claim(tx, names.decode().split("\n"), -1)
+            self.claim(tx, _decode_lease(names)[1:], -1)
             tx.delete(f"{LEASES}/{name}")
 
     async def end_orphans(self) -> None:
@@ -133,4 +166,5 @@ class Slots:
         if (slot := self._of_others.pop(name, None)) is not None:
             slot.release()
         if names is not None and not name.startswith(self._replicas.id):
-            self._of_others[name] = self.adopt(names.decode().split("\n"))
+            caller, *counts = _decode_lease(names)
+            self._of_others[name] = self.adopt(counts, caller)

@@ -10,6 +10,8 @@ from ce_gateway.routing.recent import FlowRecord
 _LABELS = ("app", "runner_id", "mode")
 _COUNTERS = {
     "app_calls_total": ("Calls to apps.", "protocol", "outcome"),
+    "app_failovers_total": ("Calls that have moved from this runner to another.", "reason"),
+    "runner_revenue_usd_total": ("Charges, in USD as quoted.",),
     "upstream_requests_total": ("Requests sent to apps.", "destination", "outcome"),
     "runner_events_total": ("Registrations and heartbeats.", "event"),
     "runner_health_checks_total": ("Health checks of static runners.", "outcome"),
@@ -22,6 +24,7 @@ _GAUGES = {
     "app_calls_in_flight": ("Calls under way.",),
     "runner_registered": ("1 while the runner is known.",),
     "runner_ready": ("1 while the runner takes sessions.",),
+    "runner_hindered": ("1 while it takes no work, and why.", "state"),
     "runner_capacity": ("Sessions that the runner can hold.",),
     "runner_capacity_available": ("Free slots, pools considered.",),
     "runner_sessions": ("Open sessions.", "state"),
@@ -48,6 +51,7 @@ class RunnerStats(dict[tuple[str, ...], Series]):
 
     __slots__ = (
         "_bound",
+        "_hindrance",
         "_levels",
         "_metrics",
         "_releases",
@@ -69,6 +73,7 @@ class RunnerStats(dict[tuple[str, ...], Series]):
         self._releases = metrics.counter(
             "session_releases_total", "Sessions released, of departed runners too.", ("reason",)
         )
+        self._hindrance = ""
         self.admitted = self["session_reservations_total", "success"]
         self["app_calls_in_flight",].value = 0
         self["runner_registered",].value = 1
@@ -87,9 +92,13 @@ class RunnerStats(dict[tuple[str, ...], Series]):
         series = self[key] = self._bind(declare(name, text, (*_LABELS, *labels)), *values)
         return series
 
-    def publish(self, ready: bool, capacity: int, available: int, sessions: int) -> None:
-        for series, value in zip(self._levels, (ready, capacity, available, sessions), strict=True):
+    def publish(self, hindrance: str, capacity: int, available: int, sessions: int) -> None:
+        values = not hindrance, capacity, 0 if hindrance else available, sessions
+        for series, value in zip(self._levels, values, strict=True):
             series.value = value
+        for state in filter(None, {self._hindrance, hindrance}):
+            self["runner_hindered", state].value = state == hindrance
+        self._hindrance = hindrance
 
     def ended(self, reason: str, count: int = 1) -> None:
         self["session_ends_total", reason].value += count

@@ -2,21 +2,23 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable
 from contextlib import suppress
 from functools import partial
-from typing import Any, NoReturn, Protocol, cast
+from typing import Any, Protocol, cast
 from urllib.parse import quote
 
 import msgspec
 from multidict import CIMultiDict
 
 from ce_gateway.addresses.target import Target
+from ce_gateway.apps.fleet import Fleet
 from ce_gateway.apps.runner import Runner
 from ce_gateway.apps.slots import CapacityExhausted, Slot, Slots
 from ce_gateway.apps.spec import PERSISTENT
 from ce_gateway.calls.answer import Answer
 from ce_gateway.errors import Refusal
-from ce_gateway.flow import Flow
+from ce_gateway.flow import Flow, Response, RunnerView
 from ce_gateway.money import Terms
 from ce_gateway.payments import challenges
 from ce_gateway.payments.journal import Entry
@@ -38,7 +40,8 @@ from ce_gateway.store.replicas import Replicas
 
 log = logging.getLogger(__name__)
 
-PROBE_SECONDS = 1
+#: A body up to this size must have come before its call takes a slot.
+SMALL_BODY = 256 << 10
 #: How long a refusal waits for its refund to reach a shared store.
 REFUND_SECONDS = 2
 _FOR_SHARED_CACHES = ("public", "private", "s-maxage")
@@ -51,23 +54,26 @@ class Shared(Protocol):
     backlog: Backlog
     clock: Clock
     replicas: Replicas
+    fleet: Fleet
     slots: Slots
     sales: Sales
     front: Front
     open: set["Call"]
     accruing: set["Call"]
+    promised: set["Call"]
 
 
 class Call(msgspec.Struct, eq=False):
-    """A call at the root. Hooks see it as `flow.session`. Livepeer's routes have subclasses.
+    """A call to one runner. Subclasses choose that runner, or give the call a session.
 
     It makes two transactions at most. One claims its slot and opens its sale's hold, and the other
     closes both. The second follows however the first has gone, and does nothing if that did not.
     """
 
     calls: Shared
-    runner: Runner
-    target: Target
+    #: At the root, these are None until it has a slot.
+    runner: Runner = cast(Runner, None)
+    target: Target = cast(Target, None)
     #: Set while it runs.
     flow: Exchange = cast(Exchange, None)
     slot: Slot | None = None
@@ -82,6 +88,8 @@ class Call(msgspec.Struct, eq=False):
     reason: str = ""
     _may_be_stored: bool = False
     _has_begun: bool = False
+    #: How many slots it has given back in the store, to move to another runner.
+    _moves: int = 0
     #: Its entry, and whether its proof may be sent again.
     _entry: Entry | None = None
     _is_unserved: bool = False
@@ -105,12 +113,13 @@ class Call(msgspec.Struct, eq=False):
                 return await self._preflight()
             if challenges.may_charge(flow.hooks):
                 await self._price()
+            if flow.client.has_body and (pending := flow.gather(self._gathered())):
+                await pending
             if not self._take_slot():
                 await self._wait_for_slot()
             if (self.sale is not None or self.calls.slots.in_store) and not self._open_at_once():
                 await self._open()
-            response = await flow.ask(self.target, self._begin())
-            self._answered()
+            response = await self._ask(self._begin())
             if (answer := self.answer) is None:
                 return await flow.relay(response)
             if not answer.judge(response):
@@ -140,52 +149,52 @@ class Call(msgspec.Struct, eq=False):
 
     async def _preflight(self) -> None:
         flow, runner = self.flow, self.runner
-        self._require_runner()
         runner.check_request(flow.client.headers[cors.ASKED_METHOD], flow.request.path)
         await self.calls.front.preflight(flow, runner.endpoint.target)
 
     # The price, the 402 and the proof.
 
+    @property
+    def _offer(self) -> RunnerView:
+        return self.runner
+
     async def _price(self) -> None:
-        flow, runner, sales = self.flow, self.runner, self.calls.sales
-        if runner.hindrance or not runner.free:
-            # So that nobody pays to find that out.
-            self._require_runner()
-            await self.calls.slots.require_room(runner.counts)
+        flow, offer, sales = self.flow, self._offer, self.calls.sales
         await next_stage()
-        if (priced := await sales.quote(flow, runner)) is None:
+        if (priced := await sales.quote(flow, offer)) is None:
             return
+        if self._may_be_unservable():
+            await self._require_servable()  # So that nobody pays to find that out.
         await next_stage()
-        self.sale = sale = await sales.verify(flow, *priced) or await self._challenge(priced[0])
+        if (sale := await sales.verify(flow, *priced)) is None:
+            raise await self._challenge(priced[0])
+        self.sale = sale
         await next_stage()
         if flow.is_partly_read:
             await flow.buffer()
-            if sale.meter is not None and (meter := await flow.hooks.meter_usage.ask(flow, runner)):
+            if sale.meter is not None and (meter := await flow.hooks.meter_usage.ask(flow, offer)):
                 sale.meter_anew(meter, label(flow.model))
 
-    async def _challenge(self, price: Quote) -> NoReturn:
-        endpoint = self.runner.endpoint
-        if endpoint.failure == "unreachable":
-            if not await self.flow.proxy.probe(endpoint.target, PROBE_SECONDS):
-                raise _down("the app cannot be reached")
-            endpoint.answered(self.calls.clock.now())
-        raise await challenges.challenge(self.flow, price)
+    async def _challenge(self, quote: Quote) -> Refusal:
+        return await challenges.challenge(self.flow, quote)
 
-    def _require_runner(self) -> None:
-        if hindrance := self.runner.hindrance:
-            raise _down(f"the app is {hindrance}")
+    def _may_be_unservable(self) -> bool:
+        raise NotImplementedError
+
+    async def _require_servable(self) -> None:
+        raise NotImplementedError
 
     # The slot and the hold.
 
+    def _gathered(self) -> int:
+        return SMALL_BODY
+
     def _take_slot(self) -> bool:
-        if self.runner.hindrance:
-            self._require_runner()
-        self.slot = slot = self.calls.slots.take(self.runner.counts)
-        return slot is not None
+        """If False, await `_wait_for_slot`."""
+        raise NotImplementedError
 
     async def _wait_for_slot(self) -> None:
-        await self.calls.slots.require_room(self.runner.counts)
-        self._take_slot()
+        raise NotImplementedError
 
     def _open_at_once(self) -> bool:
         """A crash would only release a hold on a balance, so that need not wait for the disk."""
@@ -245,7 +254,11 @@ class Call(msgspec.Struct, eq=False):
     def _claim_slot(self, tx: Transaction, held: int) -> None:
         calls = self.calls
         if calls.slots.in_store and self.slot is not None:
-            calls.slots.lease(tx, f"{calls.replicas.id}.{self.serial}", self.slot)
+            calls.slots.lease(tx, self._lease, self.slot)
+
+    @property
+    def _lease(self) -> str:
+        return f"{self.calls.replicas.id}.{self.serial}.{self._moves}"
 
     # The request and its answer.
 
@@ -279,14 +292,15 @@ class Call(msgspec.Struct, eq=False):
             calls.sales.timed[terms.manifest_id] = sale
         if tariff.accrues:
             calls.accruing.add(self)
+        elif sale.state is State.PROMISED:
+            calls.promised.add(self)
         self.answer = Answer(flow, sale, calls.backlog, calls.clock)
 
-    def _answered(self) -> None:
-        if (endpoint := self.runner.endpoint).failure:
-            endpoint.answered(self.calls.clock.now())
+    def _ask(self, extra: str) -> Awaitable[Response]:
+        return self.flow.ask(self.target, extra)
 
-    def _unanswered(self, outcome: str) -> None:
-        self.runner.endpoint.failed(outcome, self.calls.clock.now())
+    def _unanswered(self, failure: UpstreamFailed) -> None:
+        self.calls.fleet.failed(self.runner, failure)
 
     # Its end.
 
@@ -294,12 +308,13 @@ class Call(msgspec.Struct, eq=False):
         """Returns how it failed, for the metrics."""
         failure = "refused" if isinstance(error, Refusal) else "cancelled"
         if isinstance(error, UpstreamFailed):
-            self._unanswered(failure := error.outcome)
-        elif self.flow.session is None:
+            failure = error.outcome
+            self._unanswered(error)
+        elif self.flow.session is None and isinstance(runner := self.flow.runner, Runner):
             outcome = "full" if isinstance(error, CapacityExhausted) else "failed"
             if isinstance(error, Refusal):
                 outcome = "payment_required" if error.status == 402 else "refused"
-            self.runner.stats["session_reservations_total", outcome].value += 1
+            runner.stats["session_reservations_total", outcome].value += 1
         if self._may_be_stored:
             await to_the_end(self._settle(error))
         return failure
@@ -330,7 +345,8 @@ class Call(msgspec.Struct, eq=False):
             failure = "success" if client.status < 500 else "app_error"
         # A session counts its own end.
         reason = self.reason if flow.session is self else ""
-        flow.result = self.target.purpose.name, failure, not client.ended and client.status, reason
+        purpose = self.target.purpose.name if self.target else "runner"
+        flow.result = purpose, failure, not client.ended and client.status, reason
         # The flow refers to this call, and a cycle would keep their bodies in memory.
         del self.flow
 
@@ -351,6 +367,7 @@ class Call(msgspec.Struct, eq=False):
         self.flow.entry = self._entry = answer.entry()
         self._is_unserved = bool(sale.proof) and answer.leaves_proof_unspent
         calls.accruing.discard(self)
+        calls.promised.discard(self)
         if sale.tariff.is_timed and calls.sales.timed.get(sale.payment.terms.manifest_id) is sale:
             del calls.sales.timed[sale.payment.terms.manifest_id]
 
@@ -363,7 +380,7 @@ class Call(msgspec.Struct, eq=False):
         """Returns its entry, unless the hold had been closed."""
         calls, sale, entry = self.calls, self.sale, self._entry
         if calls.slots.in_store:
-            calls.slots.end_lease(tx, f"{calls.replicas.id}.{self.serial}")
+            calls.slots.end_lease(tx, self._lease)
         if sale is None or entry is None:
             return None
         return entry if sale.store(tx, entry, calls.sales.copies, self._is_unserved) else None
@@ -385,7 +402,7 @@ class Call(msgspec.Struct, eq=False):
             flow.hooks.session_ended.notify(self, self.reason, charged)
 
 
-def _down(text: str) -> Refusal:
+def runner_down(text: str) -> Refusal:
     return Refusal(503, f"{text}; try again", reason="runner_down", headers={"Retry-After": "1"})
 
 

@@ -1,14 +1,17 @@
 """The calls that this process is serving, and what must be done for them as time passes."""
 
+import asyncio
+import time
 from contextlib import suppress
 
+from ce_gateway.apps.fleet import Fleet
 from ce_gateway.apps.runner import Runner
-from ce_gateway.apps.slots import Slots
 from ce_gateway.calls.call import Call
 from ce_gateway.errors import Refusal
 from ce_gateway.payments.ledger import NO_CHARGE, Charge
 from ce_gateway.payments.sale import Sale
 from ce_gateway.payments.sales import Sales
+from ce_gateway.proxy.exchange import Exchange
 from ce_gateway.proxy.front import Front
 from ce_gateway.runtime.clock import Clock
 from ce_gateway.runtime.tasks import all_of, until
@@ -18,6 +21,10 @@ from ce_gateway.store.replicas import Replicas
 
 #: How long a shutdown waits for the calls that it has cut, such as one whose payment is settling.
 LAST_CALLS_SECONDS = 3
+#: A promised price is collected this long before its proof expires, even with no answer yet.
+COLLECT_AHEAD = 9
+#: While calls wait, an upload keeps its slot only if it sends so many bytes a second after a start.
+MIN_UPLOAD_RATE, UPLOAD_GRACE = 1024, 5
 
 
 class Calls:
@@ -27,18 +34,21 @@ class Calls:
         backlog: Backlog,
         clock: Clock,
         replicas: Replicas,
-        slots: Slots,
+        fleet: Fleet,
         sales: Sales,
     ) -> None:
         self.front = front
         self.backlog = backlog
         self.clock = clock
         self.replicas = replicas
-        self.slots = slots
+        self.fleet, self.slots = fleet, fleet.slots
         self.sales = sales
         #: Those that have a slot of their own, and those whose charge grows as they go.
         self.open: set[Call] = set()
         self.accruing: set[Call] = set()
+        #: Those whose price is collected only once their app has answered.
+        self.promised: set[Call] = set()
+        self._collecting: set[asyncio.Task[None]] = set()
         self._noted: dict[str, Charge] = {}
 
     async def review(self) -> None:
@@ -52,6 +62,28 @@ class Calls:
                     if (lacking := call.sale.lacks(now)) > 0 or call.sale.is_used_up(now):
                         work.append(self._fund(call, call.sale, lacking))
         await all_of(work)
+
+    async def collect_expiring(self) -> None:
+        """An app may work for longer than a proof lasts, and that work must not go unpaid."""
+        soon = time.time() + COLLECT_AHEAD
+        for call in [each for each in self.promised if each.sale and each.sale.expires_at < soon]:
+            self.promised.remove(call)
+            assert call.sale is not None
+            self._collecting.add(task := asyncio.create_task(self._collect(call.sale, call.flow)))
+            task.add_done_callback(self._collecting.discard)
+
+    async def evict_stalled(self) -> None:
+        """A client that promises a body and sends none pays nothing, so it must not keep a slot."""
+        if not (wanted := self.fleet.wanted_runners()):
+            return
+        for call in self.open:
+            flow = call.flow
+            if call.runner in wanted and flow.awaits_body and flow.upgrade != "grpc":
+                late = time.perf_counter() - flow.asked_at - UPLOAD_GRACE
+                # A body of no stated length may be a live feed, which sets its own pace.
+                if flow.uploaded < (late * MIN_UPLOAD_RATE if flow.client.length else late > 0):
+                    text = "the body came too slowly, while other calls were waiting"
+                    flow.interrupt(Refusal(408, text, reason="body_timeout"))
 
     async def note_progress(self) -> None:
         so_far = {c.sale.key: c.answer.so_far() for c in self.accruing if c.sale and c.answer}
@@ -69,9 +101,20 @@ class Calls:
     async def cut(self, reason: str, runner: Runner | None = None) -> None:
         await all_of([call.cut(reason) for call in self.open if runner in (None, call.runner)])
 
+    async def cut_expired(self) -> None:
+        """Calls on a runner whose heartbeats have stopped. One that unregisters may finish them."""
+        while self.fleet.expired:
+            await self.cut("runner_expired", self.fleet.expired.pop())
+
     async def finish(self) -> None:
         """At shutdown, once they have been cut."""
         await until(lambda: not self.open, LAST_CALLS_SECONDS)
+
+    async def _collect(self, sale: Sale, flow: Exchange) -> None:
+        try:
+            await sale.collect(self.backlog)
+        except Refusal as refusal:
+            flow.interrupt(refusal)
 
     async def _fund(self, call: Call, sale: Sale, lacking: int) -> None:
         store = self.backlog.store

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from ce_gateway.apps.static import static_runners
+from ce_gateway.apps.configured.static import static_runners
 from ce_gateway.commands import config_flags, read_config
 from ce_gateway.errors import ConfigError
 from ce_gateway.gateway import NOTHING_TO_RUN

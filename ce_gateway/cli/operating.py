@@ -17,14 +17,12 @@ from ce_gateway.commands import (
     read_config,
     run_async,
 )
-from ce_gateway.commands.flags import config_file
 from ce_gateway.errors import ConfigError
 from ce_gateway.runtime.logs import printable
-from ce_gateway.settings.line_numbers import located
 
 _FLOW_COLUMNS = (
     *("id", "time", "client", "method", "path", "status", "reason", "duration_ms"),
-    *("payer", "charge_usd"),
+    *("wait_ms", "tries", "payer", "charge_usd"),
 )
 _as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -49,11 +47,7 @@ def _print_all(name: str, as_json: bool, **query: str | None) -> None:
 @config_flags
 def reload() -> None:
     """Apply the configuration and plugin files to the running gateway."""
-    try:
-        config = read_config()
-    except ConfigError as error:
-        raise ConfigError(located(str(error), config_file())) from None
-    outcome = run_async(ask_admin(config, "POST", "/api/reload"))
+    outcome = _ask("POST", "reload")
     click.echo(f"Reloaded. Changed: {', '.join(outcome['changed']) or 'no setting'}.")
     if outcome["needs_restart"]:
         click.echo(f"These need a restart: {', '.join(outcome['needs_restart'])}.")

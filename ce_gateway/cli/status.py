@@ -24,17 +24,19 @@ async def fetch(config: Config, url: str | None) -> dict[str, Any]:
     ):
         with suppress(ValueError):
             report = await response.json()
-    if not isinstance(report, dict) or "listeners" not in report:
+    if not isinstance(report, dict) or not {"listeners", "ready"} <= report.keys():
         raise ConfigError(f"{url} is not a gateway's admin listener")
     return report
 
 
 def show(report: dict[str, Any]) -> None:
-    click.echo(f"ce-gateway {report['version']}: {'NOT READY' if report['failing'] else 'ready'}")
+    click.echo(f"ce-gateway {report['version']}: {'ready' if report['ready'] else 'NOT READY'}")
     for name, text in (*report["failing"].items(), *report["listeners"].items()):
         click.echo(printable(f"  {name}: {text}"))
     if "runners" not in report:
         return
+    if report["apps"]:
+        print_table(f"Apps ({len(report['apps'])})", report["apps"], MAX_ROWS)
     print_table(f"Runners ({len(report['runners'])})", report["runners"], MAX_ROWS)
     print_table(f"Sessions ({report['session_count']})", report["sessions"], MAX_ROWS)
     if report["earnings"] is None:

@@ -11,6 +11,7 @@ from ce_gateway.config import Config, load_config
 from ce_gateway.errors import ConfigError
 from ce_gateway.plugins.loader import Plugins
 from ce_gateway.settings import sources
+from ce_gateway.settings.line_numbers import located
 
 C = TypeVar("C", bound=Callable[..., Any])
 
@@ -73,12 +74,6 @@ def config_flags(command: C) -> C:
     return command
 
 
-def config_file() -> Path | None:
-    """What a command was given as `--config`."""
-    file: Path | None = click.get_current_context().meta.get(_GIVEN, {}).get("file")
-    return file
-
-
 def read_config(*sections: str, to_run: bool = False) -> Config:
     """The configuration that a command's `config_flags` name, with `sections` present."""
     given = dict(click.get_current_context().meta.get(_GIVEN, {}))
@@ -88,7 +83,10 @@ def read_config(*sections: str, to_run: bool = False) -> Config:
     overrides = sources.merged({name: {} for name in sections}, *layers)
     if file is None and "app" not in (sidecar := overrides.get("sidecar", {"app": ""})):
         raise click.UsageError(f"--{next(iter(sidecar))} needs --app URL")
-    return load_config(file, overrides, plugins, onlooker=not to_run)
+    try:
+        return load_config(file, overrides, plugins, onlooker=not to_run)
+    except ConfigError as error:
+        raise ConfigError(located(str(error), file)) from None
 
 
 def _setting(text: str) -> tuple[str, str]:

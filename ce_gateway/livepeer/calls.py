@@ -1,12 +1,14 @@
 """Calls on Livepeer's routes. Each differs from a `Call` at the root by its session."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Coroutine
 from functools import partial
 from typing import Any
 
 from ce_gateway.apps.fleet import UnknownRunner
-from ce_gateway.calls.call import Call, tell_payer
+from ce_gateway.apps.runner import UNPROVEN
+from ce_gateway.calls.call import Call, runner_down, tell_payer
+from ce_gateway.errors import Refusal
 from ce_gateway.flow import Flow, Response
 from ce_gateway.livepeer.session import Session, SessionEnded, SessionRecord
 from ce_gateway.livepeer.sessions import Sessions
@@ -16,14 +18,17 @@ from ce_gateway.payments.challenges import may_charge
 from ce_gateway.payments.journal import Entry
 from ce_gateway.payments.sale import Sale
 from ce_gateway.payments.tariffs import Served
+from ce_gateway.payments.types import Quote
 from ce_gateway.proxy.cors import is_preflight
 from ce_gateway.proxy.exchange import Exchange
+from ce_gateway.proxy.sides import UpstreamFailed
 from ce_gateway.routing import encode_json
 from ce_gateway.runtime.tasks import to_the_end
 from ce_gateway.store import StoreUnavailable, Transaction
 
 #: A reservation whose commit takes longer than this does not pay for the wait.
 SLOW_COMMIT_MS = 250
+_SERVES_SESSIONS = (*UNPROVEN, "draining")
 
 
 class _OpensSession(Call, kw_only=True):
@@ -31,14 +36,35 @@ class _OpensSession(Call, kw_only=True):
     urls: Urls
     session: Any = None
 
-    def _require_runner(self) -> None:
-        if self.runner.hindrance:
+    def _may_be_unservable(self) -> bool:
+        return not self.runner.is_available
+
+    async def _require_servable(self) -> None:
+        runner = self.runner
+        if not runner.is_listed:
             raise UnknownRunner
+        if not runner.has_room:
+            await self.calls.slots.require_room(runner.counts)
+
+    async def _challenge(self, quote: Quote) -> Refusal:
+        if self.runner.outage:
+            await self.calls.fleet.recheck([self.runner])
+        if self.runner.outage:
+            return runner_down("the app cannot be reached")
+        return await super()._challenge(quote)
+
+    async def _wait_for_slot(self) -> None:
+        """Livepeer's clients go to another orchestrator, so these routes have no queue."""
+        await self.calls.slots.require_room(self.runner.counts)
+        self._take_slot()
 
     def _take_slot(self) -> bool:
-        if not super()._take_slot():
+        flow, runner = self.flow, self.runner
+        if not runner.is_listed:
+            raise UnknownRunner
+        if not runner.has_room:
             return False
-        assert self.slot is not None
+        self.slot = self.calls.slots.take(runner.counts, flow.payer or flow.client_ip)
         sale = None if self.sale is None else self.sale.stored(0, self.calls.clock.now())
         self.session = self.sessions.new(self.runner, self.slot, sale)
         self.session.client_ip = self.flow.client_ip
@@ -94,6 +120,24 @@ class SingleShot(_OpensSession):
         if not (flow.has_special_headers and is_preflight(flow.client)):
             self.runner.check_request(flow.request.method, flow.request.path)
         return super().run(flow)
+
+    async def _price(self) -> None:
+        if self.runner.is_starting:
+            await self.calls.fleet.recheck([self.runner])
+        await super()._price()
+        self.calls.fleet.require_model(self.runner, self.flow)
+
+    async def _require_servable(self) -> None:
+        self.calls.fleet.require_model(self.runner, self.flow)
+        await super()._require_servable()
+
+    def _may_be_unservable(self) -> bool:
+        return self.flow.model is not None or not self.runner.is_available
+
+    async def _ask(self, extra: str) -> Response:
+        if self.flow.hooks.runner_chosen.implementations:
+            await self.flow.hooks.runner_chosen.each(flow=self.flow)
+        return await self.flow.ask(self.target, extra)
 
     def _begin(self) -> str:
         super()._begin()
@@ -195,7 +239,7 @@ class SessionCall(Call, kw_only=True):
 
     def run(self, flow: Exchange) -> Coroutine[Any, Any, None]:
         session, runner = self.session, self.runner
-        if runner.hindrance not in ("", "draining") and not session.record.reason:
+        if runner.hindrance not in _SERVES_SESSIONS and not session.record.reason:
             raise UnknownRunner("the runner is not ready")
         if self.calls.backlog.store.fault is not None and self.sessions.is_cut_off(session):
             raise StoreUnavailable
@@ -217,7 +261,12 @@ class SessionCall(Call, kw_only=True):
         if hook.implementations and (meter := await hook.ask(flow, self.session)) and meter.ceiling:
             price = Price(fraction(meter.ceiling), "fixed")
             quote = await sales.quote_at(flow, self.runner, price, by_usage=True)
-            self.sale = await sales.verify(flow, quote, meter) or await self._challenge(quote)
+            if (sale := await sales.verify(flow, quote, meter)) is None:
+                raise await self._challenge(quote)
+            self.sale = sale
+
+    def _gathered(self) -> int:
+        return 0
 
     def _take_slot(self) -> bool:
         return True
@@ -237,17 +286,24 @@ class SessionCall(Call, kw_only=True):
             session.headers = self.urls.session_headers(session)
         return session.headers
 
-    def _answered(self) -> None:
-        if (session := self.session).is_hourly and self._is_to_its_app:
-            session.failed_at = None
-            session.served_at = now = self.calls.clock.now()
-            session.endpoint.answered(now)
+    def _ask(self, extra: str) -> Awaitable[Response]:
+        asking = self.flow.ask(self.target, extra)
+        return self._timed(asking) if self.session.is_hourly and self._is_to_its_app else asking
 
-    def _unanswered(self, outcome: str) -> None:
+    async def _timed(self, asking: Awaitable[Response]) -> Response:
+        response, session = await asking, self.session
+        session.failed_at = None
+        session.served_at = now = self.calls.clock.now()
+        session.endpoint.answered(now)
+        return response
+
+    def _unanswered(self, failure: UpstreamFailed) -> None:
         if self._is_to_its_app:
             session, now = self.session, self.calls.clock.now()
             session.failed_at = now if session.failed_at is None else session.failed_at
-            session.endpoint.failed(outcome, now)
+            session.endpoint.failed(failure.outcome, now)
+            if session.endpoint is self.runner.endpoint:
+                super()._unanswered(failure)
 
     def _free_slot(self) -> None:
         session, flow = self.session, self.flow

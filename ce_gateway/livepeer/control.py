@@ -99,8 +99,8 @@ class ControlRoutes:
         flow = self._front.open(request, "discovery", "", "/")
         records = []
         # The SDK tries runners in the order listed, so that order is the load balancing.
-        listed = (each for each in self._fleet.runners.values() if not each.hindrance)
-        for runner in sorted(listed, key=lambda r: (-r.free, r.id)):
+        listed = (each for each in self._fleet.runners.values() if each.is_listed)
+        for runner in sorted(listed, key=lambda r: (bool(r.outage), -r.free, r.id)):
             with suppress(Refusal):
                 records.append(await self._record(flow, runner) | {"observed_at": now})
         address = self._urls.public

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from operator import attrgetter
 
 from ce_gateway.apps.fleet import Fleet, UnknownRunner
-from ce_gateway.apps.prices import check_price
+from ce_gateway.apps.prices import check_price, takes_apps_price
 from ce_gateway.apps.rules import check_fit, generated_id
 from ce_gateway.apps.spec import InvalidRunner, RunnerSpec
 from ce_gateway.errors import Refusal
@@ -126,7 +126,8 @@ class Heartbeats:
             raise StaticRunnerId("that id belongs to a static runner")
         check_fit(member_id, spec, self._fleet.settings)
         priced = attrgetter("price_info", "states_price", "app")
-        if known is None or priced(known.spec) != priced(spec):
+        is_new_price = known is None or priced(known.spec) != priced(spec)
+        if is_new_price and not takes_apps_price(spec, self._fleet.apps.by_name):
             await check_price(self._hooks, member_id, spec)
 
     def _busy(self, registration: Registration, now: int) -> set[str]:

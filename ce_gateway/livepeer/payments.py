@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from aiohttp import web
 
 from ce_gateway.apps.fleet import Fleet
-from ce_gateway.apps.runner import Runner
 from ce_gateway.apps.spec import PERSISTENT, SINGLE_SHOT
 from ce_gateway.calls.calls import Calls
 from ce_gateway.errors import Refusal
-from ce_gateway.flow import Flow
+from ce_gateway.flow import Flow, RunnerView
 from ce_gateway.livepeer.control import OK
 from ce_gateway.livepeer.session import Session, UnknownSession
 from ce_gateway.livepeer.sessions import Sessions
@@ -29,7 +28,7 @@ class _RootCall:
     """A call by the hour at any replica's root, as a `SessionView`."""
 
     id: str
-    runner: Runner
+    runner: RunnerView
     rail: str
     payer: str
     terms: Terms
@@ -74,7 +73,7 @@ class PaymentRoutes:
         except UnknownSession:
             sale, runner = (
                 await self._sales.timed_sale(session_id),
-                self._fleet.runners.get(runner_id),
+                self._fleet.offers.get(runner_id),
             )
             if sale is None or runner is None or sale.terms.runner_id != runner_id:
                 raise

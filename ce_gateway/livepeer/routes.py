@@ -62,7 +62,7 @@ class CallRoutes:
 
     def single_shot(self, client: ClientSide, runner_id: str, prefix: str, path: str) -> _Answer:
         runner = self._fleet.runners.get(runner_id)
-        if runner is None or runner.mode != SINGLE_SHOT or runner.hindrance:
+        if runner is None or runner.mode != SINGLE_SHOT or not runner.is_listed:
             again = partial(self.single_shot, client, runner_id, prefix, path)
             return _after(self._fleet.available(runner_id, SINGLE_SHOT), again)
         flow = self._front.begin(client, "call", prefix, path)

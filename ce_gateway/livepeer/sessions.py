@@ -305,7 +305,8 @@ class Sessions:
         now, endpoint = self._clock.now(), runner.endpoint
         if record.runner_url not in ("", runner.spec.runner_url):
             endpoint = Endpoint(runner.target_at(record.runner_url), now)
-        session = Session(record, runner, endpoint, self._calls.slots.adopt(record.slots), True)
+        slot = self._calls.slots.adopt(record.slots, record.sale.payer if record.sale else "")
+        session = Session(record, runner, endpoint, slot, True)
         session.began -= max(now - record.started_at, 0) / 1000
         if record.owner == self._calls.replicas.id:
             self.unclaimed.add(session)

@@ -1,7 +1,7 @@
 """The orchestrator's listener: the apps at its root, and Livepeer's routes."""
 
+from ce_gateway.apps.configured.layout import read_layout
 from ce_gateway.apps.prices import require_no_price
-from ce_gateway.apps.static import static_runners
 from ce_gateway.gateway import Config, Gateway
 from ce_gateway.hookspecs import hookimpl
 from ce_gateway.orchestrator.service import Orchestrator
@@ -9,7 +9,7 @@ from ce_gateway.orchestrator.service import Orchestrator
 
 @hookimpl
 def check_settings(config: Config) -> None:
-    static_runners(config.core)
+    read_layout(config)
     if not config.may_take_payments():
         require_no_price(config.core)
 

@@ -7,7 +7,9 @@ from urllib.parse import unquote
 
 from aiohttp import web
 
-from ce_gateway.apps.fleet import DRAINED, Fleet
+from ce_gateway.apps.activity import Activity
+from ce_gateway.apps.fleet import DRAINED
+from ce_gateway.apps.prices import takes_apps_price
 from ce_gateway.apps.runner import Runner
 from ce_gateway.calls.call import Call
 from ce_gateway.calls.calls import Calls
@@ -15,23 +17,31 @@ from ce_gateway.errors import Refusal
 from ce_gateway.livepeer.session import Session
 from ce_gateway.livepeer.sessions import Sessions
 from ce_gateway.livepeer.sweep import SESSIONS_PER_TURN
-from ce_gateway.orchestrator.report import open_work, progress
+from ce_gateway.orchestrator.report import app_row, open_work, progress, runner_row
 from ce_gateway.routing import Router, json_response, pages
+from ce_gateway.runtime.logs import without_secrets
 
 log = logging.getLogger(__name__)
 
 
 class AdminRoutes:
-    def __init__(self, api: Router, calls: Calls, fleet: Fleet, sessions: Sessions) -> None:
+    def __init__(self, api: Router, calls: Calls, activity: Activity, sessions: Sessions) -> None:
         self._store = calls.backlog.store
         self._calls = calls
-        self._fleet = fleet
+        self._fleet = calls.fleet
+        self._activity = activity
         self._sessions = sessions
+        api.add("GET", "/api/apps", self.list_apps)
         api.add("GET", "/api/runners", self.list_runners)
         api.add("POST", "/api/runners/{runner_id}/drain", self.drain_runner)
         api.add("POST", "/api/runners/{runner_id}/resume", self.resume_runner)
         api.add("GET", "/api/sessions", self.list_sessions)
         api.add("DELETE", "/api/sessions/{handle}", self.stop_session)
+
+    async def list_apps(self, request: web.BaseRequest) -> web.Response:
+        pages.require_known(request, "limit", "next")
+        shown, more = pages.page(request, self._fleet.apps.by_name.values())
+        return json_response({"apps": list(map(app_row, shown)), "next": more})
 
     async def list_runners(self, request: web.BaseRequest) -> web.Response:
         pages.require_known(request, "q", "limit", "next")
@@ -87,27 +97,16 @@ class AdminRoutes:
         raise Refusal(404, "no open session has that id", reason="unknown_session")
 
     def _runner(self, runner: Runner) -> dict[str, object]:
-        price = runner.spec.price_info
-        return {
-            "id": runner.id,
-            "app": runner.app,
-            "mode": runner.mode,
-            "state": self._state(runner),
+        spec = runner.spec
+        if takes_apps_price(spec, self._fleet.apps.by_name):
+            spec = self._fleet.apps.by_name[runner.app].spec
+        return runner_row(runner, self._activity) | {
             "drained": runner.drained,
-            "static": not runner.heartbeat_id,
-            "sessions": runner.used,
-            "capacity": runner.spec.capacity,
-            "price_usd": f"{price.price:f}" if runner.spec.states_price else None,
+            "url": without_secrets(runner.spec.runner_url),
+            "price_usd": f"{spec.price_info.price:f}" if spec.states_price else None,
             "unit": "fixed" if runner.price.unit == "fixed" else "hour",
+            "facts": runner.facts,
         }
-
-    def _state(self, runner: Runner) -> str:
-        hindrance = runner.hindrance
-        if hindrance != "unhealthy" and runner.drained:
-            return "draining"
-        if hindrance:
-            return "not ready" if hindrance == "gone" else hindrance
-        return "ready" if runner.free else "full"
 
     def _session(self, work: Session | Call) -> dict[str, object]:
         so_far = progress(work, self._calls)

@@ -8,8 +8,8 @@ from aiohttp import web
 from ce_gateway.addresses.hosts import same_authority
 from ce_gateway.addresses.paths import split_target, strip_prefix
 from ce_gateway.apps.fleet import Fleet
-from ce_gateway.calls.call import Call
 from ce_gateway.calls.calls import Calls
+from ce_gateway.calls.routed import RoutedCall
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Response
 from ce_gateway.livepeer.routes import CallRoutes
@@ -102,9 +102,10 @@ class Dispatch:
         apps, front = self._fleet.apps, self._calls.front
         app = apps.only or apps.match(client.headers.get("Host", ""), target.partition("?")[0])
         flow = front.begin(client, "call", "", target)
-        flow.runner = runner = app.runner
-        call = Call(self._calls, runner, runner.endpoint.target)
-        return front.serve(flow, self._root_call, call.run)
+        flow.app, flow.runner = app.name, app.face
+        call = RoutedCall(self._calls, app=app)
+        has_choice = self._fleet.has_choice and flow.hooks.choose_model.implementations
+        return front.serve(flow, self._root_call, call.run_by_model if has_choice else call.run)
 
     def _other_route(self, client: ClientSide, path: str) -> Awaitable[web.StreamResponse]:
         if self._urls.api_host and path != "/healthz" and not path.startswith("/ai/trickle/"):

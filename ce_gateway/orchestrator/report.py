@@ -4,14 +4,18 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from ce_gateway.apps.fleet import Fleet
+from ce_gateway.apps.activity import Activity
+from ce_gateway.apps.app import App
+from ce_gateway.apps.runner import Runner
 from ce_gateway.calls.call import Call
 from ce_gateway.calls.calls import Calls
 from ce_gateway.livepeer.calls import SingleShot
 from ce_gateway.livepeer.session import Session
 from ce_gateway.livepeer.sessions import Sessions
+from ce_gateway.money import usd_text
 from ce_gateway.payments import reports
 from ce_gateway.runtime.ids import abridged
+from ce_gateway.runtime.logs import without_secrets
 from ce_gateway.store import StoreUnavailable
 
 MAX_SESSIONS_LISTED = 1000
@@ -48,21 +52,47 @@ def progress(work: Session | Call, calls: Calls) -> Progress:
     )
 
 
-async def report(calls: Calls, fleet: Fleet, sessions: Sessions) -> dict[str, object]:
+def app_row(app: App) -> dict[str, object]:
+    up = [runner for runner in app.candidates.runners if not runner.hindrance]
+    app.waits.fold()
+    return {
+        "name": app.name,
+        "runners": len(app.candidates.runners),
+        "up": len(up),
+        "calls": sum(runner.used for runner in app.candidates.runners),
+        "capacity": sum(runner.spec.capacity for runner in up),
+        "waiting": app.waiting,
+        "waited": app.waits.observed,
+        "mean_wait_ms": round(1000 * app.waits.total / (app.waits.observed or 1)),
+        "failovers": app.failovers,
+    }
+
+
+def runner_row(runner: Runner, activity: Activity) -> dict[str, object]:
+    busy, usd = activity.last_hour(runner)
+    state: str = runner.hindrance or ("ready" if runner.has_room else "full")
+    if runner.drained and state != "unhealthy":
+        state = "draining"
+    return {
+        "id": runner.id,
+        "app": runner.app,
+        "mode": runner.mode,
+        "static": not runner.heartbeat_id,
+        "ready": not runner.hindrance,
+        "state": "not ready" if state == "gone" else state,
+        "sessions": runner.used,
+        "capacity": runner.spec.capacity,
+        "busy_percent": round(100 * busy),
+        "usd_per_hour": usd_text(usd),
+        "reason": without_secrets(runner.reason) or None,
+    }
+
+
+async def report(calls: Calls, activity: Activity, sessions: Sessions) -> dict[str, object]:
     listed = islice(open_work(calls, sessions), MAX_SESSIONS_LISTED)
     fields: dict[str, object] = {
-        "runners": [
-            {
-                "id": runner.id,
-                "app": runner.app,
-                "mode": runner.mode,
-                "static": not runner.heartbeat_id,
-                "ready": not runner.hindrance,
-                "sessions": runner.used,
-                "capacity": runner.spec.capacity,
-            }
-            for runner in fleet.runners.values()
-        ],
+        "apps": [app_row(app) for app in calls.fleet.apps.by_name.values()],
+        "runners": [runner_row(runner, activity) for runner in calls.fleet.runners.values()],
         "session_count": calls.slots.total.used,
         "sessions": [_described(work, progress(work, calls)) for work in listed],
         "earnings": None,

@@ -10,13 +10,14 @@ from typing import TypeVar
 
 from aiohttp import web
 
+from ce_gateway.apps.activity import Activity
+from ce_gateway.apps.configured.layout import read_layout
 from ce_gateway.apps.fleet import Fleet
-from ce_gateway.apps.health import Health
-from ce_gateway.apps.prices import check_price, describe_prices, require_no_price
-from ce_gateway.apps.rules import check_fit
+from ce_gateway.apps.health import PROBE_PAUSE, Health
+from ce_gateway.apps.prices import check_layout, describe_prices, require_no_price
+from ce_gateway.apps.queue import Queue
+from ce_gateway.apps.rivals import Rivals
 from ce_gateway.apps.slots import Slots
-from ce_gateway.apps.spec import InvalidRunner
-from ce_gateway.apps.static import static_runners
 from ce_gateway.calls.calls import Calls
 from ce_gateway.config import Config
 from ce_gateway.errors import REFUSAL, ConfigError, Refusal
@@ -89,10 +90,13 @@ class Orchestrator:
 
         blocks = gateway.proxy.blocks
         slots = Slots(store, replicas)
-        self.fleet = fleet = Fleet(settings, store, clock, slots, metrics)
+        self._rivals = Rivals(store, replicas, slots)
+        queue = Queue(slots, self._rivals)
+        self.fleet = fleet = Fleet(settings, store, clock, slots, queue, gateway.proxy, metrics)
         sales = Sales(urls.public, gateway.backlog, replicas, hooks, metrics, blocks.require_payer)
         self.copy_charges = sales.copy_charges
-        self.calls = calls = Calls(front, gateway.backlog, clock, replicas, slots, sales)
+        self.calls = calls = Calls(front, gateway.backlog, clock, replicas, fleet, sales)
+        self.activity = activity = Activity(fleet, sales.earned, metrics)
         on_lost = partial(calls.cut, "runner_unhealthy")
         self._health = Health(gateway.client, gateway.proxy, clock, on_lost)
 
@@ -114,9 +118,11 @@ class Orchestrator:
         dispatch = Dispatch(urls, cors, routes, calls, fleet, self._call_routes, trickle)
         gateway.serve("orchestrator", dispatch.route, routes)
         if gateway.admin_api is not None:
-            AdminRoutes(gateway.admin_api, calls, fleet, sessions)
+            AdminRoutes(gateway.admin_api, calls, activity, sessions)
 
         replicas.timing = lambda: bool(sessions.stored or sales.timed or heartbeats.registrations)
+        gateway.readiness("apps", activity.fault)
+        gateway.apps_down = activity.apps_down
         gateway.before_serving(self._start)
         gateway.reloads(RELOADED, self._prepare)
         gateway.on_reload(self.check_health)
@@ -129,7 +135,7 @@ class Orchestrator:
         if (session := self.sessions.open.get(manifest_id)) is not None:
             sale = session.record.sale
         elif (sale := await sales.timed_sale(manifest_id)) is None:
-            return await sales.unspent_terms(rail, manifest_id, holder, self.fleet.runners)
+            return await sales.unspent_terms(rail, manifest_id, holder, self.fleet.offers)
         if sale is None or sale.terms.rail != rail or holder not in (sale.terms.holder, sale.payer):
             return None
         return sale.terms
@@ -147,7 +153,7 @@ class Orchestrator:
 
     @hookimpl
     async def status_fields(self) -> dict[str, object]:
-        return await report(self.calls, self.fleet, self.sessions)
+        return await report(self.calls, self.activity, self.sessions)
 
     async def sweep(self) -> None:
         self.hub.sweep()
@@ -155,16 +161,19 @@ class Orchestrator:
         with suppress(StoreUnavailable):
             await self._heartbeats.sweep()
         self.fleet.sweep()
+        await self.calls.cut_expired()
         await self._sweeper.sweep()
 
     async def check_health(self, wait: float = 0) -> None:
-        await self._health.check(list(self.fleet.runners.values()), wait)
+        checks = self._health.check(list(self.fleet.runners.values()), wait)
+        await asyncio.gather(checks, self.fleet.probe_idle(wait))
 
     async def _start(self) -> None:
         """After the other plugins, whose hooks check the stored runners' prices."""
         gateway, calls, fleet = self._gateway, self.calls, self.fleet
         await calls.sales.start()
         await calls.slots.start()
+        await self._rivals.start()
         await self._o2r.start()
         (await self._prepare(gateway.config, gateway.hooks))()
         describe_prices(
@@ -175,12 +184,17 @@ class Orchestrator:
         await self._o2r.follow()
         await self.sessions.start()
         gateway.on_close(self._health.close)
+        gateway.on_close(fleet.probes.close)
         # Wait briefly, so that a runner that is up is usable from the first request.
         await self.check_health(wait=1)
         gateway.every(fleet.settings.heartbeat_interval, self.check_health, delay=True)
         gateway.every(SWEEP_SECONDS, self.sweep)
         gateway.every(SWEEP_SECONDS, calls.review)
+        gateway.every(PROBE_PAUSE, fleet.probe_absent, delay=True)
         gateway.every(1, calls.note_progress)
+        gateway.every(1, calls.collect_expiring)
+        gateway.every(1, calls.evict_stalled)
+        gateway.every(1, self.activity.look)
         gateway.every(1, self._cut_unmetered)
         gateway.every(1, self._sweeper.end_blocked)
         gateway.every(EXPIRY_SECONDS, self._expire_entries, delay=True)
@@ -190,7 +204,8 @@ class Orchestrator:
     async def _prepare(self, config: Config, hooks: Hooks) -> Commit:
         """Check every runner against these settings and hooks. Raises `ConfigError`."""
         core, known = config.core, self.fleet.runners
-        statics, settings = await asyncio.to_thread(static_runners, core), core.orchestrator
+        layout, settings = await asyncio.to_thread(read_layout, config), core.orchestrator
+        statics = layout.runners
         assert settings is not None
         if bool(core.root_apps()) != bool(self._gateway.config.core.root_apps()):
             raise ConfigError(
@@ -199,18 +214,13 @@ class Orchestrator:
         if not hooks.accept_payment.implementations:
             require_no_price(core)
         registered = {each.id: each.spec for each in known.values() if each.heartbeat_id}
-        for runner_id, spec in (*((each.id, each.spec) for each in statics), *registered.items()):
-            try:
-                check_fit(runner_id, spec, settings)
-                await check_price(hooks, runner_id, spec)
-            except (Refusal, InvalidRunner) as error:
-                raise ConfigError(f'runner "{runner_id}": {error}') from None
+        await check_layout(hooks, layout, registered, settings)
         for static in statics:
             if static.id in known and known[static.id].heartbeat_id:
                 raise ConfigError(f'runner "{static.id}": a registered runner has this id')
 
         def commit() -> None:
-            self.fleet.configure(settings, statics)
+            self.fleet.configure(settings, layout)
             self.hub.settings = core.trickle
             self._health.use(settings.health_grants)
             self._call_routes.configure(settings)
@@ -235,6 +245,7 @@ class Orchestrator:
             await self.calls.slots.end_orphans()
             if not self._gateway.store.shared:
                 return
+            await self._rivals.review()
             await asyncio.sleep(1)
 
     async def _expire_entries(self) -> None:
@@ -247,6 +258,7 @@ class Orchestrator:
 
     async def _end_calls(self) -> None:
         """At shutdown. Reserved sessions stay in the store for the next start."""
+        self.fleet.queue.refuse_all(Refusal(503, "the gateway is shutting down", reason="draining"))
         await self.calls.cut("shutdown")
         await self.calls.finish()
         await asyncio.sleep(0.01)  # For their clients and runners to be told.

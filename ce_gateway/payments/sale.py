@@ -106,6 +106,11 @@ class Sale:
         return not (self.proof or payment.replay_keys or payment.records or payment.collect)
 
     @property
+    def rests_on_proof(self) -> bool:
+        """Whether its proof is yet to be spent or collected."""
+        return self.state is not State.HELD and not self.is_from_balance
+
+    @property
     def expires_at(self) -> float:
         """The Unix time by which it must have been opened, and any promise collected."""
         return min(self.payment.terms.expires_at, self.payment.expires_at or inf)
@@ -140,6 +145,12 @@ class Sale:
             return Opening(State.SHORT, 0, available, is_new)
         ledger.hold(tx, self.key, replace(self.hold, amount=amount))
         return Opening(state, amount, available - amount, is_new)
+
+    def forecast(self, tx: Transaction) -> Opening | None:
+        """A short opening, if the balance will not do even once its other calls have ended."""
+        balance = ledger.balance_of(tx, self.hold.rail, self.hold.payer)
+        is_short = self.tariff.opening_hold(balance.available + balance.held, 0) is None
+        return Opening(State.SHORT, 0, balance.available, False) if is_short else None
 
     def opened(self, opening: Opening) -> None:
         """After the commit of `open`, which may come after its client has left."""

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping
 from fractions import Fraction
 from functools import lru_cache
@@ -63,6 +64,8 @@ class Sales:
         self.copies: list[str] = []
         #: This process's calls by the second, by manifest id.
         self.timed: dict[str, Sale] = {}
+        #: Parts of a dollar by runner, until they are taken away.
+        self.earned = Counter[str]()
         labels = ("app", "rail")
         counter = metrics.counter
         revenue = counter("revenue_total", "Charges, in the rail's smallest unit.", labels)
@@ -168,6 +171,7 @@ class Sales:
         revenue, usd = self._revenue_of(entry.app, entry.rail)
         revenue.value += entry.amount
         usd.value += entry.usd / PARTS_PER_USD
+        self.earned[entry.runner] += entry.usd
         self._charges(entry.app, entry.rail, entry.outcome).value += 1
         if entry.estimated:
             self._estimates.labels(entry.app, entry.rail).value += 1

@@ -38,6 +38,18 @@ def apply_whole(function: Callable[[bytes], bytes], body: bytes) -> bytes:
     return (body and apply(function, body)) + apply(function, b"")
 
 
+def chained(
+    first: Callable[[bytes], bytes], second: Callable[[bytes], bytes]
+) -> Callable[[bytes], bytes]:
+    """`second` gets no bytes only at the end, even if `first` holds a chunk back."""
+
+    def both(chunk: bytes) -> bytes:
+        mapped = apply(first, chunk)
+        return (mapped and second(mapped)) if chunk else apply_whole(second, mapped)
+
+    return both
+
+
 def show(observer: Callable[[bytes], object], body: bytes) -> None:
     """A whole body, for a function that expects chunks and then no bytes."""
     for chunk in (body, b"") if body else (b"",):

@@ -1,7 +1,7 @@
 """One request on its way to an upstream, and the answer on its way back."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Hashable
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from functools import lru_cache
 from time import perf_counter
 from typing import Any
@@ -61,12 +61,18 @@ class Exchange(Flow, kw_only=True):
     began: float = 0.0
     asked_at: float = 0.0
     headers_at: float = 0.0
+    #: When its present wait in the queue began.
+    waiting_since: float = 0.0
     #: The `Tally` that counts it beside its route, and how it is to be counted there.
     tally: Any = None
     result: Hashable = None
     #: Whether the body is to be buffered, and the rest of it is still to be read.
     is_partly_read: bool = False
-    #: Whether the `response` hook has fired.
+    #: Whether its body must stay until an answer is relayed, and whether some has gone for good.
+    may_repeat: bool = False
+    has_streamed: bool = False
+    #: Whether the `request` and `response` hooks have fired.
+    _requested: bool = False
     responded: bool = False
     #: Whether the answer's Location is outside the app.
     leads_away: bool = False
@@ -95,6 +101,21 @@ class Exchange(Flow, kw_only=True):
     @property
     def is_uploading(self) -> bool:
         return self._upload is not None and not self._upload.done
+
+    @property
+    def awaits_body(self) -> bool:
+        """Whether the app has not answered, and would take more of the request if it came."""
+        app = self._app
+        return (
+            self.is_uploading
+            and app is not None
+            and not (app.status or app.last_stall or app.full_since)
+        )
+
+    @property
+    def is_answering(self) -> bool:
+        """Whether the app has sent more than a head."""
+        return self._app is not None and bool(self._app.parts or self._app.complete)
 
     @property
     def uploaded(self) -> int:
@@ -158,6 +179,19 @@ class Exchange(Flow, kw_only=True):
         if self.hooks.request.implementations and (pending := self.hooks.request.edit(self)):
             await pending
 
+    def gather(self, limit: int) -> Awaitable[None] | None:
+        """Read a body of a stated length up to `limit`. Await the result unless it is None."""
+        request, client = self.request, self.client
+        if request.stream is not True or self._body is not None or self.has_streamed:
+            return None
+        if (body := client.arrived()) is not None:
+            self._body = body
+            if len(body) > NEGLIGIBLE:
+                self._keep_until_sent(len(body))
+            return None
+        is_wanted = request.content is None and 0 < (client.length or 0) <= limit
+        return self._gather(limit) if is_wanted else None
+
     async def ask(
         self,
         target: Target,
@@ -199,6 +233,7 @@ class Exchange(Flow, kw_only=True):
                 app.deadline = now + proxy.header_timeout + target.extra_timeout
             else:
                 self._upload = upload
+                self.has_streamed = upload.is_clients
                 upload.start(app, proxy.header_timeout + target.extra_timeout)
             while not app.status and app.failure is None:
                 await app.changed()
@@ -208,6 +243,21 @@ class Exchange(Flow, kw_only=True):
                 return self._response(app, target)
             self._release()
             pooled = None
+
+    async def first_bytes(self) -> None:
+        """After `ask`: wait for the body to begin, since until then another app could answer."""
+        app = self._app
+        assert app is not None
+        while not self.is_answering and app.failure is None and app.status < 300:
+            await app.changed()
+        if app.failure is not None and not self.is_answering:
+            raise app.failure
+
+    def give_up(self, cause: UpstreamFailed) -> bool:
+        """Make `ask` fail. False if it is not waiting for an app."""
+        if self._app is not None:
+            self._app.fail(cause)
+        return self._app is not None
 
     async def answer_within(self, seconds: float, target: Target) -> Response | None:
         """After `ask` was cancelled: the head of its answer, if that comes in time."""
@@ -273,7 +323,7 @@ class Exchange(Flow, kw_only=True):
         """Drop the attempt so far, so that `delivered` tells of the next one alone."""
         if self._app is not None:
             self._release()
-        self._delivered = False
+        self._delivered, self._uploaded, self.headers_at = False, 0, 0.0
 
     def close(self) -> bool:
         """Returns `delivered`. A request that has not gone never will."""
@@ -288,19 +338,27 @@ class Exchange(Flow, kw_only=True):
     def _whole_body(self) -> bytes | None:
         """The request body if all of it is here, so that it can go in one write."""
         request, client = self.request, self.client
-        if (body := request.content) is None and (body := self._body) is None:
-            if not client.has_body:
-                body = bodies.apply(request.stream, b"") if callable(request.stream) else b""
-            elif request.stream is not True or (body := client.arrived()) is None:
-                return None
-            self._body = body
-            if self.hooks.request.implementations:
+        if (body := request.content) is None:
+            if (body := self._body) is None:
+                if not client.has_body:
+                    body = bodies.apply(request.stream, b"") if callable(request.stream) else b""
+                elif request.stream is not True or (body := client.arrived()) is None:
+                    return None
+                self._body = body
+            if self.hooks.request.implementations and not self._requested:
+                self._requested = True
                 self.hooks.request.notify(self)
         if body and len(body) > NEGLIGIBLE:
             self._keep_until_sent(len(body))
         if self.on_upload is not None:
-            bodies.show(self.on_upload, body)
+            observer, self.on_upload = self.on_upload, None  # A second try must not count again.
+            bodies.show(observer, body)
         return body
+
+    async def _gather(self, limit: int) -> None:
+        seconds = self.proxy.settings.buffered_body_timeout
+        self._body = await gather_body(self.client, self.client.read, limit, seconds)
+        self._keep_until_sent(len(self._body))
 
     def _new_upload(
         self, whole: bytes | None, given: tuple[AsyncIterator[bytes], int | None] | None
@@ -316,7 +374,7 @@ class Exchange(Flow, kw_only=True):
 
     def _sent(self) -> None:
         """The app has all of a large body. An unbuffered one stays, for a caller that asks anew."""
-        if self.request.content is not None:
+        if self.request.content is not None and not self.may_repeat:
             self._let_go_of_body()
 
     def _let_go_of_body(self) -> None:
@@ -388,6 +446,10 @@ class Exchange(Flow, kw_only=True):
         self, response: Response, app: AppSide, wait: WaitForFunds | None, tap: Tap | None
     ) -> None:
         limit = self.proxy.settings.max_buffered_body
+        has_event_hooks = self.protocol == "sse" and self.hooks.sse_event.implementations
+        if wait is None and callable(response.stream) and not has_event_hooks:
+            both = response.stream if tap is None else bodies.chained(tap, response.stream)
+            return await relays.watched(self.client, response, app, both, None)
         if wait is None and relays.takes_events_directly(self, response):
             return await relays.watched(self.client, response, app, tap, sse.Events(self, limit))
         body = relays.edited(self, response, app, self.protocol == "sse", limit, tap)

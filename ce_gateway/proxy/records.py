@@ -100,6 +100,8 @@ def record_of(flow: Exchange, status: int, number: int = 0) -> FlowRecord:
         flow.rail,
         flow.payer,
         None if flow.entry is None else flow.entry.usd,
+        flow.waited,
+        flow.tries,
     )
 
 

@@ -13,6 +13,7 @@ from ce_gateway.addresses.target import Target
 from ce_gateway.plugins.dispatch import Dispatcher
 from ce_gateway.proxy import rewriting
 from ce_gateway.proxy.cors import Cors
+from ce_gateway.proxy.destinations import Dialer
 from ce_gateway.proxy.headers import (
     HOP_BY_HOP,
     RESERVED,
@@ -44,9 +45,15 @@ _FORWARDED = ("x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-for
 
 class Proxy:
     def __init__(
-        self, core: CoreSettings, dispatcher: Dispatcher, apps: Apps, http2_apps: Apps
+        self,
+        core: CoreSettings,
+        dispatcher: Dispatcher,
+        dialer: Dialer,
+        apps: Apps,
+        http2_apps: Apps,
     ) -> None:
         self.dispatcher = dispatcher
+        self.dialer = dialer
         self.apps = apps
         self.http2_apps = http2_apps
         self.cors = Cors()

@@ -90,6 +90,7 @@ class Side(Protocol):
 
     carried: int
     full_since: float
+    last_stall: int | None
 
     def filled(self) -> None: ...
     def emptied(self) -> None: ...

@@ -44,7 +44,7 @@ class Upload:
         self._rules = rules
         self._flow = flow
         self._client = client
-        self._is_clients = given is None
+        self.is_clients = given is None
         self._observer = observer
         self._interrupt = interrupt
         self.done = False
@@ -107,7 +107,7 @@ class Upload:
             return
         self.done = True
         app.end(self._trailers())
-        if self._is_clients:
+        if self.is_clients:
             self._flow.hooks.request.notify(self._flow)
         app.heard_from_client()
 

@@ -222,6 +222,10 @@ class AppKeys(Section):
     price: Amount = written("0")
     unit: Annotated[Literal["hour", "fixed"], AnyCase] = "hour"
     health_url: str | None = None
+    max_wait: Duration = written("30s")
+    max_queue: int = Field(10_000, ge=1, le=1_000_000)
+    max_queue_per_payer: int = Field(1000, ge=1, le=1_000_000)
+    repeatable: bool = False
     hosts: tuple[Annotated[str, AnyCase, AfterValidator(_host_name)], ...] = Field(
         (), max_length=100
     )
@@ -236,12 +240,10 @@ class SidecarSettings(AppKeys, _RunnerKeys):
 
 
 class AppSettings(AppKeys):
-    runners: tuple[AppRunner, ...]
+    runners: tuple[AppRunner, ...] = Field((), max_length=10_000)
 
     @model_validator(mode="after")
-    def _can_be_served(self) -> Self:
-        if len(self.runners) != 1:
-            raise ValueError('runners must list one runner, such as [{ url = "http://..." }]')
+    def _price_has_a_unit(self) -> Self:
         if self.price and "unit" not in self.model_fields_set:
             price = decimal_text(self.price, MAX_DIGITS)
             raise ValueError(f'price = "{price}" needs a unit: "fixed" for each call, or "hour"')

@@ -25,14 +25,18 @@ def located(fault: str, file: Path | None) -> str:
 def _line_of(wanted: list[str], lines: list[str]) -> int:
     """The line that spells out the most of `wanted`, or 0. tomllib keeps no positions."""
     table, counts, best = list[str](), dict[str, int](), (0, 0)
+    keys, listed = list[str](), list[str]()
     for number, line in enumerate(lines, 1):
-        if header := re.match(r"\s*(\[\[?)([^][]+)\]", line):
+        if line.lstrip().startswith("{") and listed:
+            keys = listed = [*listed[:-1], str(int(listed[-1]) + 1)]
+        elif header := re.match(r"\s*(\[\[?)([^][]+)\]", line):
             table = keys = _keys(header[2])
             if header[1] == "[[":
                 counts[header[2]] = counts.get(header[2], -1) + 1
                 table.append(str(counts[header[2]]))
         else:
             keys = [*table, *_keys(line.partition("=")[0])] if "=" in line else []
+            listed = [*keys, "-1"] if keys and "{" not in line else listed * (not keys)
         if keys == wanted[: len(keys)] and len(keys) > best[0]:
             best = len(keys), number
     return best[1]

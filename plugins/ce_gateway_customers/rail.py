@@ -84,10 +84,10 @@ class Rail:
 
 
 def _payment(flow: Flow, quote: Quote, customer: Customer) -> Payment:
-    app, model, now = quote.runner.app, flow.model, time.time_ns() // 10**6
+    app, model = quote.runner.app, flow.model
 
     def admit(tx: Transaction) -> None:
-        limits.admit(tx, confirmed(tx, customer), app, model, now)
+        limits.admit(tx, confirmed(tx, customer), app, model, time.time_ns() // 10**6)
 
     terms = quote.direct(RAIL, quote.price.convert(PER_USD))
     return Payment(terms, customer.id, 0, "", update=admit, gives_token=False, key=customer.key_id)
@@ -95,6 +95,7 @@ def _payment(flow: Flow, quote: Quote, customer: Customer) -> Payment:
 
 def _identified(flow: Flow, customer: Customer) -> None:
     flow.notes[Customer] = customer
+    flow.apps, flow.models = customer.limits.apps, customer.limits.models
     if flow.payer is None:
         flow.rail, flow.payer = RAIL, customer.id
 

@@ -1,9 +1,10 @@
 """Sells an LLM server by the token, on any rail."""
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ce_gateway import ConfigError, hookimpl
-from ce_gateway.gateway import Config, Gateway
+from ce_gateway.gateway import Config, Gateway, require_known_apps
 from ce_gateway.settings import Section
 from ce_gateway_llm.settings import LlmSettings
 
@@ -36,8 +37,22 @@ def restarts_on_reload() -> bool:
 @hookimpl
 def check_settings(config: Config) -> None:
     settings = config.section(LlmSettings)
-    if settings and settings.has_a_price and not config.may_take_payments():
+    if settings is None:
+        return
+    if settings.has_a_price and not config.may_take_payments():
         raise ConfigError(NO_RAIL)
+    named = [(f"llm.models.{name}.apps", each.apps) for name, each in settings.models.items()]
+    require_known_apps(config, [("llm.apps", settings.apps), *named])
+
+
+@hookimpl
+def declare_model_routes(config: Config) -> dict[str, list[str]] | None:
+    if (settings := config.section(LlmSettings)) is None:
+        return None
+    from ce_gateway_llm.catalog import Catalog
+    from ce_gateway_llm.routes import LISTINGS, METERED
+
+    return dict.fromkeys((*METERED, *LISTINGS), Catalog(settings, config).root_apps)
 
 
 @hookimpl
@@ -47,10 +62,16 @@ def startup(gateway: Gateway) -> None:
     if gateway.orchestrator is None:
         raise ConfigError("llm: there is nothing to charge for; add [orchestrator] or --app")
     from ce_gateway_llm.catalog import Catalog
+    from ce_gateway_llm.names import Names
+    from ce_gateway_llm.placement import Placement
     from ce_gateway_llm.seller import Seller
 
-    catalog = Catalog(settings)
-    gateway.register(Seller(catalog, settings.max_request, gateway.metrics))
+    catalog = Catalog(settings, gateway.config)
+    gateway.register(seller := Seller(catalog, settings, gateway.metrics))
+    gateway.register(Placement(catalog))
+    if catalog.has_public_names:
+        gateway.register(Names(catalog))
+    gateway.reloads((), lambda config, _: partial(seller.configure, config))
 
     async def announce() -> None:
         if settings.has_a_price and not gateway.hooks.accept_payment.implementations:

@@ -2,9 +2,12 @@
 
 import logging
 from fractions import Fraction
+from functools import lru_cache
 
 from ce_gateway import Refusal
+from ce_gateway.gateway import Config, configured_apps
 from ce_gateway.money import decimal_text
+from ce_gateway_llm.routes import METERED
 from ce_gateway_llm.settings import LlmSettings, ModelSettings
 
 log = logging.getLogger(__name__)
@@ -14,6 +17,7 @@ PARTS_PER_USD = 10**18
 _PARTS_PER_RATE = PARTS_PER_USD // 10**6
 #: The bytes of a batch of embeddings, if the model's output has no price.
 MAX_BATCH = 1 << 20
+ROOT = ""
 _EPOCH = "1970-01-01T00:00:00Z"
 
 
@@ -22,6 +26,7 @@ class Model:
 
     def __init__(self, name: str, settings: ModelSettings) -> None:
         self.name, self.settings = name, settings
+        self.upstream_name = settings.upstream_name or name
         plain, cached = settings.usd_per_million_input, settings.usd_per_million_cached_input
         self.input = int(plain * _PARTS_PER_RATE)
         self.cached = self.input if cached is None else int(cached * _PARTS_PER_RATE)
@@ -60,23 +65,54 @@ class Model:
 
 
 class Catalog:
-    def __init__(self, settings: LlmSettings) -> None:
+    """In its methods, the app `ROOT` stands for all the apps at the gateway's root."""
+
+    def __init__(self, settings: LlmSettings, config: Config | None = None) -> None:
         self._apps = settings.apps
         self._models = {name: Model(name, each) for name, each in settings.models.items()}
+        self.has_public_names = any(each.upstream_name for each in settings.models.values())
+        #: Whether it matters which models each server has.
+        self.needs_lists = self.has_public_names or len(self._models) > 1
+        self.covers = lru_cache(4096)(self._covers)
+        self.configure(config)
+
+    def configure(self, config: Config | None) -> None:
+        apps = configured_apps(config) if config else {}
+        self._elsewhere = {name for name, app in apps.items() if not _may_be_llm(app.paths)}
+        self.covers.cache_clear()
+        #: The apps at the root that have models.
+        self.root_apps = [name for name in apps if self.covers(name)]
+        self._at_root = {
+            name: model
+            for name, model in self._models.items()
+            if any(self.goes_to(model, app) for app in self.root_apps)
+        }
 
     def __contains__(self, name: str) -> bool:
         return name in self._models
 
-    def covers(self, app: str) -> bool:
-        return not self._apps or app in self._apps
+    def __len__(self) -> int:
+        return len(self._models)
+
+    def get(self, name: str) -> Model | None:
+        return self._models.get(name)
+
+    def goes_to(self, model: Model, app: str) -> bool:
+        if named := model.settings.apps or self._apps:
+            return app in named
+        return app not in self._elsewhere
 
     def of(self, app: str) -> list[Model]:
-        return [model for model in self._models.values() if _is_on(model, app)]
+        if app == ROOT:
+            return list(self._at_root.values())
+        return [model for model in self._models.values() if self.goes_to(model, app)]
 
     def find(self, app: str, name: str) -> Model:
-        # To Ollama, a name with no tag has the tag "latest".
-        for spelling in (name, name.removesuffix(":latest"), f"{name}:latest"):
-            if (model := self._models.get(spelling)) is not None and _is_on(model, app):
+        if app == ROOT and (model := self._at_root.get(name)) is not None:
+            return model
+        for spelling in spellings(name):
+            model = (self._at_root if app == ROOT else self._models).get(spelling)
+            if model is not None and (app == ROOT or self.goes_to(model, app)):
                 return model
         text = f'model: "{name[:100]}" is not for sale here; /v1/models lists those that are'
         raise Refusal(404, text, reason="model_not_found")
@@ -89,9 +125,19 @@ class Catalog:
                 *(model.name, plain, cached),
                 f", {output} of output" if model.generates else "; it only embeds",
             )
-        apps = f"the app {' and '.join(self._apps)}" if self._apps else "every app"
-        log.info("on %s, a route with no meter and no price rule is refused", apps)
+        log.info("on an app that has a model, a route with no meter and no price rule is refused")
+
+    def _covers(self, app: str) -> bool:
+        return app in self._apps or any(self.goes_to(each, app) for each in self._models.values())
 
 
-def _is_on(model: Model, app: str) -> bool:
-    return not model.settings.apps or app in model.settings.apps
+def spellings(name: str) -> tuple[str, ...]:
+    """To Ollama, a name with no tag has the tag "latest"."""
+    return name, name.removesuffix(":latest"), f"{name}:latest"
+
+
+def _may_be_llm(paths: tuple[str, ...]) -> bool:
+    """Not so if an app takes only some paths, and no model is called on any of them."""
+    return not paths or any(
+        f"{route}/".startswith(f"{path}/") for path in paths for route in METERED
+    )

@@ -59,10 +59,13 @@ class Order(NamedTuple):
     hides_usage: bool
 
 
-def read_order(body: bytes, route: Route, catalog: Catalog, app: str) -> tuple[Order, bytes]:
+def read_order(
+    body: bytes, route: Route, catalog: Catalog, app: str, fields: Fields | None = None
+) -> tuple[Order, bytes]:
     """Also returns the body that the app gets. Raises a `Refusal` that names the field."""
-    fields = Fields(body)
-    model = _model(fields, route, catalog, app)
+    fields = fields or Fields(body)
+    model = model_of(fields, route, catalog, app)
+    fields.values["model"] = model.upstream_name
     if fields.get("background", bool):
         raise fields.bad("background", "is not offered, since its usage is reported too late")
     if "response_fields" in fields.values:
@@ -110,7 +113,7 @@ def _estimated_input(body: bytes, max_input: int) -> int:
     return min(-(-(weight + len(body) - at) // BYTES_PER_TOKEN), max_input)
 
 
-def _model(fields: Fields, route: Route, catalog: Catalog, app: str) -> Model:
+def model_of(fields: Fields, route: Route, catalog: Catalog, app: str) -> Model:
     if name := fields.get("model", str):
         model = catalog.find(app, name)
     elif route.needs_model or len(models := catalog.of(app)) != 1:
@@ -119,7 +122,6 @@ def _model(fields: Fields, route: Route, catalog: Catalog, app: str) -> Model:
         (model,) = models
     if route.limit and not model.generates:
         raise fields.bad("model", f'"{model.name}" is sold only for embeddings')
-    fields.values["model"] = model.name
     return model
 
 

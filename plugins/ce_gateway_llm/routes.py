@@ -93,4 +93,6 @@ METERED = {
     "/embedding": _LLAMA_EMBEDDINGS,
     "/embeddings": _LLAMA_EMBEDDINGS,
 }
+#: Each covers all below it.
+LISTINGS = ("/v1/models", "/models", "/api/tags")
 HEALTH = frozenset({"/", "/health", "/v1/health", "/ping", "/api/version"})

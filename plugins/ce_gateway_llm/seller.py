@@ -7,14 +7,17 @@ from functools import cache, lru_cache
 from typing import Any, Protocol
 
 from ce_gateway import Flow, Price, Refusal, Response, hookimpl
+from ce_gateway.gateway import Config
 from ce_gateway.metrics import Metrics, Series
 from ce_gateway.payments import Entry, Usage
 from ce_gateway.routing import encode_json
-from ce_gateway_llm.catalog import Catalog
-from ce_gateway_llm.fields import bad_field, require_few_values
+from ce_gateway_llm.catalog import ROOT, Catalog, Model
+from ce_gateway_llm.fields import Fields, bad_field, require_few_values
 from ce_gateway_llm.meter import Ceiling, Meter
-from ce_gateway_llm.orders import read_order
+from ce_gateway_llm.orders import model_of, read_order
+from ce_gateway_llm.placement import conversation
 from ce_gateway_llm.routes import HEALTH, METERED, Route, error_shape
+from ce_gateway_llm.settings import LlmSettings
 
 #: The most that is read of a request whose payer is not known, just to tell it the price.
 MAX_UNPAID_BODY = 1 << 20
@@ -30,9 +33,10 @@ class Runner(Protocol):
 
 
 class Seller:
-    def __init__(self, catalog: Catalog, max_request: int, metrics: Metrics) -> None:
+    def __init__(self, catalog: Catalog, settings: LlmSettings, metrics: Metrics) -> None:
         self._catalog = catalog
-        self._max_request = max_request
+        self._max_request = settings.max_request
+        self._has_affinity = settings.affinity
         self._largest_hold = lru_cache(1024)(self._find_largest_hold)
         self._large_body = asyncio.Lock()
         tokens = metrics.counter(
@@ -48,6 +52,10 @@ class Seller:
             "llm_over_hold_total", "Calls that used more than was held for them.", ("model",)
         )
 
+    def configure(self, config: Config) -> None:
+        self._catalog.configure(config)
+        self._largest_hold.cache_clear()
+
     @hookimpl
     def requestheaders(self, flow: Flow) -> None:
         runner, request = flow.runner, flow.request
@@ -55,9 +63,10 @@ class Seller:
         if flow.kind != "call" or flow.session or not (runner and self._catalog.covers(runner.app)):
             return
         path, headers = request.path.partition("?")[0], request.headers
+        app = runner.app if flow.app is None else ROOT
         flow.error_body = error_shape(path, "Anthropic-Version" in headers)
         if request.method in _READS:
-            if (listed := self._listed(request.path_components, runner.app)) is not None:
+            if (listed := self._listed(request.path_components, app)) is not None:
                 flow.response = Response.make(200, encode_json(listed), {"Content-Type": _JSON})
         elif request.method == "POST" and path in METERED:
             length = headers.get("Content-Length", "")
@@ -68,9 +77,18 @@ class Seller:
                 # Nobody else has asked for the body, so it may go once the app has it.
                 request.stream, request.retained = False, False
                 # With no price, nothing would make it be read and checked later.
-                if self._largest_hold(runner.app).ceiling:
+                if self._largest_hold(app).ceiling:
                     request.unpaid_limit = MAX_UNPAID_BODY
-            request.limit = self._max_request
+            request.limit, flow.repeatable = self._max_request, True
+
+    @hookimpl
+    def choose_model(self, flow: Flow) -> str | Awaitable[str | None] | None:
+        body, route = flow.request.content, METERED.get(flow.request.path.partition("?")[0])
+        if not (body and route and flow.app and self._catalog.covers(flow.app)):
+            return None
+        if len(body) > MAX_UNPAID_BODY:
+            return self._large_model(flow, body, route)
+        return self._model(flow, body, route)
 
     @hookimpl
     def meter_usage(self, flow: Flow, runner: Runner) -> Usage | Awaitable[Usage] | None:
@@ -88,12 +106,13 @@ class Seller:
             raise Refusal(403, text, reason="not_for_sale")
         if headers.get("Content-Encoding", "identity").lower() != "identity":
             raise bad_field("Content-Encoding", "the body must not be compressed")
+        app = runner.app if flow.app is None else ROOT
         if request.content is None:
             # The body is too large to be read before it is paid for.
-            return self._largest_hold(runner.app)
+            return self._largest_hold(app)
         if len(request.content) > MAX_UNPAID_BODY:
-            return self._large_meter(flow, request.content, route, runner)
-        return self._meter(flow, request.content, route, runner)
+            return self._large_meter(flow, request.content, route, app)
+        return self._meter(flow, request.content, route, app)
 
     @hookimpl
     def charged(self, entry: Entry) -> None:
@@ -107,18 +126,36 @@ class Seller:
             if record.get("mode") == "single-shot" and self._catalog.covers(app := record["app"]):
                 record["llm"] = {model.name: model.rates() for model in self._catalog.of(app)}
 
-    def _meter(self, flow: Flow, body: bytes, route: Route, runner: Runner) -> Meter:
-        request = flow.request
+    def _model(self, flow: Flow, body: bytes, route: Route) -> str | None:
+        try:
+            fields = Fields(body)
+            model = model_of(fields, route, self._catalog, ROOT)
+        except Refusal:
+            return None  # The meter refuses it, unless a price rule lets it pass unchecked.
+        flow.notes[Fields] = body, fields
+        if self._has_affinity and route.limit:
+            flow.affinity = conversation(fields)
+        return model.name
+
+    async def _large_model(self, flow: Flow, body: bytes, route: Route) -> str | None:
+        async with self._large_body:
+            await require_few_values(body)
+            return self._model(flow, body, route)
+
+    def _meter(self, flow: Flow, body: bytes, route: Route, app: str) -> Meter:
+        request, (parsed, fields) = flow.request, flow.notes.pop(Fields, (None, None))
         # The app must read the body as we did, and we must be able to read its answer.
-        order, request.content = read_order(body, route, self._catalog, runner.app)
+        order, request.content = read_order(
+            body, route, self._catalog, app, fields if parsed is body else None
+        )
         request.headers["Content-Type"], request.headers["Accept-Encoding"] = _JSON, "identity"
-        flow.model = order.model.name
+        flow.model, flow.notes[Model] = order.model.name, order.model
         return Meter(order, flow.keep, self._count_over_hold)
 
-    async def _large_meter(self, flow: Flow, body: bytes, route: Route, runner: Runner) -> Meter:
+    async def _large_meter(self, flow: Flow, body: bytes, route: Route, app: str) -> Meter:
         async with self._large_body:  # One at a time, so that other requests get turns between.
             await require_few_values(body)
-            return self._meter(flow, body, route, runner)
+            return self._meter(flow, body, route, app)
 
     def _count_over_hold(self, model: str) -> None:
         self._over_hold.labels(model).value += 1

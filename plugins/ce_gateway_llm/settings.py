@@ -26,12 +26,14 @@ class ModelSettings(Section):
     max_choices: int = Field(1, ge=1, le=128)
     chat_limit_name: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
     apps: tuple[str, ...] = ()
+    upstream_name: str | None = Field(None, min_length=1, max_length=1000)
 
 
 class LlmSettings(Section):
     apps: tuple[str, ...] = ()
     models: dict[str, ModelSettings] = Field(min_length=1, max_length=1000)
     max_request: Size = written("32MiB")
+    affinity: bool = True
 
     @property
     def has_a_price(self) -> bool:

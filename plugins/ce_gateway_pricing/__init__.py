@@ -1,7 +1,7 @@
 """Prices by path, method and app."""
 
 from ce_gateway import ConfigError, hookimpl
-from ce_gateway.gateway import Config, Gateway
+from ce_gateway.gateway import Config, Gateway, require_known_apps
 from ce_gateway.settings import Section
 from ce_gateway_pricing.settings import PricingSettings
 
@@ -24,8 +24,12 @@ def restarts_on_reload() -> bool:
 @hookimpl
 def check_settings(config: Config) -> None:
     settings = config.section(PricingSettings)
-    if settings and settings.has_a_price and not config.may_take_payments():
+    if settings is None:
+        return
+    if settings.has_a_price and not config.may_take_payments():
         raise ConfigError(NO_RAIL)
+    rules = enumerate(settings.rules)
+    require_known_apps(config, [(f"pricing.rules.{n}.apps", rule.apps) for n, rule in rules])
 
 
 @hookimpl

@@ -1,3 +1,4 @@
+import asyncio
 import socket
 from contextlib import suppress
 
@@ -8,7 +9,7 @@ from aiohttp import web
 from tests.support.programs import free_port
 from tests.support.signer import Signer
 from tests.support.valkey import valkey  # noqa: F401
-from tests.x402.parties import PAY_TO, Payer
+from tests.x402.parties import PAY_TO, Payer, answering
 
 
 class Busy:
@@ -39,6 +40,11 @@ class Busy:
         assert answer.status == 200, await answer.text()
         answer = await orchestrator.call("/", "paid", headers=Payer().headers(value=1900))
         assert answer.status == 200, await answer.text()
+        # More calls than slots, and a runner that turns them all away.
+        root = (
+            http.get(self.urls["orchestrator"], headers=Payer().headers(value=1900)) for _ in "abc"
+        )
+        assert [each.status for each in await asyncio.gather(*root)] == [200] * 3
 
 
 @pytest.fixture
@@ -62,6 +68,7 @@ async def busy(orchestrator, app, http, stack, tmp_path):
     app.handlers["/approve"] = answers({"status": 200})
     app.handlers["/sources"] = answers([{"address": f"{url}/discovery"}])
     app.handlers["/broken"] = broken
+    app.handlers["/unwell/"] = answering(503)
     runners = tmp_path / "runners.toml"
     runners.write_text(
         f'[[runners]]\nid = "static"\napp = "echo"\nrunner_url = "{app.url}"\n'
@@ -74,6 +81,13 @@ async def busy(orchestrator, app, http, stack, tmp_path):
     sections = {
         "data_dir": str(tmp_path / "busy"),
         "settle_interval": "200ms",
+        "apps": {
+            "root": {
+                "runners": [{"url": app.url + path, "capacity": 1} for path in ("/unwell", "")],
+                "price": "0.0019",
+                "unit": "fixed",
+            }
+        },
         "chain": {"network": "dev"},
         "tickets": {"face_value": 10**12, "ticket_ev": 10**12, "params_lifetime_blocks": 8},
         "x402": {"network": "dev", "pay_to": PAY_TO},
@@ -96,6 +110,7 @@ async def busy(orchestrator, app, http, stack, tmp_path):
     started = await orchestrator(
         sections=sections, listen=f"127.0.0.1:{port}", runners_file=runners, heartbeat_ttl="10m"
     )
+    started.url += "/_ce"
     await started.register(runner_id="free", mode="single-shot")
     await started.register(runner_id="video", app="video")
     price = {"price": "0.0019", "unit": "fixed"}

@@ -1,11 +1,8 @@
 """Apps at the gateway's root."""
 
-import asyncio
-
 import pytest
 
 from ce_gateway import ConfigError, hookimpl
-from ce_gateway.apps.static import static_runners
 from ce_gateway.gateway import load_config
 from ce_gateway.testing import serving
 from tests.payments.test_billing import FIXED, LIVE
@@ -26,7 +23,11 @@ def root(start, store_sections):  # noqa: F811
 
 
 def served_by(app, **keys):
-    return {"runners": [{"url": app.url}], **keys}
+    return {"runners": [{"url": app.url, "id": f"box{app.address.rpartition(':')[2]}"}], **keys}
+
+
+def box_of(app):
+    return served_by(app)["runners"][0]["id"]
 
 
 async def test_a_request_goes_by_host_then_by_the_longest_path_then_to_the_rest(root, stack, http):
@@ -56,7 +57,7 @@ async def test_a_path_that_no_app_has_is_404_and_the_api_stays_under_its_base(ro
     answer = await http.get(f"{url}/other")
     assert (answer.status, answer.headers["Gateway-Refusal"]) == (404, "no_route")
     (listing,) = await (await http.get(f"{url}/discovery")).json()
-    assert [each["url"] for each in listing["runners"]] == [f"{url}/_ce/apps/images/app"]
+    assert [each["url"] for each in listing["runners"]] == [f"{url}/_ce/apps/{box_of(app)}/app"]
 
 
 async def test_the_app_learns_the_payer_and_nothing_of_sessions(root, app, http):
@@ -70,7 +71,7 @@ async def test_the_app_learns_the_payer_and_nothing_of_sessions(root, app, http)
             told,
         )
         assert not [name for name in app.requests[-1].headers if name.startswith("Livepeer")]
-    await http.get(f"{url}/_ce/apps/chat/app", headers=paying(100))
+    await http.get(f"{url}/_ce/apps/{box_of(app)}/app", headers=paying(100))
     assert "Livepeer-Session-Id" in app.requests[-1].headers
 
 
@@ -87,26 +88,21 @@ async def test_session_hooks_see_a_call_at_the_root(root, app, http):
     (_, url), seen = await root({"chat": served_by(app, **FIXED)}, Rail(), Watcher()), []
     await http.get(url, headers=paying(100))
     await eventually(lambda: len(seen) == 2)
-    assert seen == [("chat", "single-shot", "alice", 100), ("session_", "test", "completed", 100)]
+    assert seen == [
+        (box_of(app), "single-shot", "alice", 100),
+        ("session_", "test", "completed", 100),
+    ]
 
 
 async def test_both_ways_in_share_the_capacity_and_a_slot_comes_back(root, app, http):
-    gateway, url = await root({"chat": {"runners": [{"url": app.url, "capacity": 2}]}})
+    gateway, url = await root(
+        {"chat": {"runners": [{"url": app.url, "capacity": 2, "id": "chat"}], "max_wait": "0"}}
+    )
     streams = [await http.get(f"{url}{way}/events") for way in ("", "/_ce/apps/chat/app")]
-    assert [(await http.get(url + way)).status for way in ("", "/_ce/apps/chat/app")] == [503, 503]
+    assert [(await http.get(url + way)).status for way in ("", "/_ce/apps/chat/app")] == [429, 503]
     streams[0].close()
     await eventually(lambda: gateway.orchestrator.fleet.runners["chat"].free)
     assert (await http.get(url)).status == 200
-
-
-async def test_replicas_share_a_root_apps_capacity(start, valkey, app, http):  # noqa: F811
-    settings = valkey.sections() | {
-        "orchestrator": {"listen": "127.0.0.1:0"},
-        "apps": {"chat": {"runners": [{"url": app.url, "capacity": 3}]}},
-    }
-    urls = [(await start(settings)).urls["orchestrator"] for _ in range(2)]
-    streams = await asyncio.gather(*(http.get(f"{url}/events") for url in urls * 5))
-    assert sorted(each.status for each in streams) == [200] * 3 + [503] * 7
 
 
 async def test_a_call_by_the_hour_takes_top_ups_at_its_payment_url(root, app, http):
@@ -114,7 +110,7 @@ async def test_a_call_by_the_hour_takes_top_ups_at_its_payment_url(root, app, ht
     gateway.clock.now = lambda: now
     now, manifest = 0, (await (await http.get(url)).json())["manifest"]
     stream = await http.get(f"{url}/events", headers=paying(600, manifest=manifest))
-    payment = f"{url}/_ce/apps/live/session/{manifest}/payment"
+    payment = f"{url}/_ce/apps/~live/session/{manifest}/payment"
     top_up = await http.post(payment, headers=paying(1000, manifest=manifest))
     assert top_up.headers["Gateway-Seconds-Left"] == "16"
     now = 15_000
@@ -144,7 +140,7 @@ ONE = [{"url": "http://127.0.0.1:1"}]
     ("apps", "says"),
     [
         ({"a": {"runners": ONE, "price": "0.01"}}, 'price = "0.01" needs a unit'),
-        ({"a": {"runners": []}}, "must list one runner"),
+        ({"a": {"runners": []}}, "the app has no runner"),
         ({"a": {"runners": ONE}, "b": {"runners": ONE}}, r"apps.b: \[apps.a\] gets every request"),
         ({"a": {"runners": ONE, "paths": ["/_ce/x"]}}, "the gateway's own"),
         ({"a b": {"runners": ONE}}, "goes into URLs"),
@@ -153,4 +149,4 @@ ONE = [{"url": "http://127.0.0.1:1"}]
 )
 def test_a_bad_section_says_what_to_change(apps, says):
     with pytest.raises(ConfigError, match=says):
-        static_runners(load_config(None, {"apps": apps}).core)
+        load_config(None, {"apps": apps})

@@ -8,7 +8,7 @@ from aiohttp import web
 from yarl import URL
 
 from ce_gateway import ConfigError
-from ce_gateway.apps.static import static_runners
+from ce_gateway.apps.configured.static import static_runners
 from ce_gateway.gateway import load_config
 from tests.support.orchestrator import Orchestrator
 from tests.support.valkey import store_sections  # noqa: F401

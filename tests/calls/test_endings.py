@@ -65,7 +65,10 @@ async def test_a_seller_can_charge_every_abandoned_call(orchestrator, rail, app)
 
 @pytest.mark.parametrize(
     ("framing", "most"),
-    [("Content-Length: 11", b"0123456789"), ("Transfer-Encoding: chunked", b"a\r\n0123456789\r\n")],
+    [
+        ("Content-Length: 300000", b"0123456789"),
+        ("Transfer-Encoding: chunked", b"a\r\n0123456789\r\n"),
+    ],
 )
 async def test_holding_back_the_last_byte_of_an_upload_does_not_make_its_results_free(
     paid, app, framing, most

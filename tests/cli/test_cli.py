@@ -28,7 +28,18 @@ async def test_the_demo_checks_what_it_shows_and_leaves_nothing(tmp_path):
 
 async def test_a_sidecar_keeps_three_paths_and_gives_the_app_the_rest(spawn, app, http):
     plugin = EXAMPLES / "redact_sse.py"
-    process = await spawn({}, "--app", app.url, *FREE, "--capacity", 1, "--plugin", plugin)
+    process = await spawn(
+        {},
+        "--app",
+        app.url,
+        *FREE,
+        "--capacity",
+        1,
+        "--plugin",
+        plugin,
+        "--set",
+        "sidecar.max_wait=0",
+    )
     url = process.urls["orchestrator"]
     for path in ("/", "/apps/app/app", "/metrics", "/discovery/more", "/_cell"):
         assert (await (await http.get(url + path)).json())["path"] == path
@@ -38,14 +49,14 @@ async def test_a_sidecar_keeps_three_paths_and_gives_the_app_the_rest(spawn, app
     assert (await http.post(f"{url}/refresh-payment")).status == 404
     assert await (await http.get(f"{url}/events?data=a@b.example")).text() == "data: [email]\n\n"
     async with http.get(f"{url}/events"):
-        assert (await http.get(url)).status == 503
+        assert (await http.get(url)).status == 429
     assert not list(process.folder.glob("data/*.sqlite"))
 
 
 async def test_an_app_that_is_down_is_named_in_the_log_once(spawn, http):
     address = f"127.0.0.1:{free_port()}"
     process = await spawn({}, "--app", f"http://{address}", *FREE)
-    assert [(await http.get(process.urls["orchestrator"])).status for _ in range(3)] == [502] * 3
+    assert [(await http.get(process.urls["orchestrator"])).status for _ in range(3)] == [503] * 3
     assert process.log.count(f"cannot reach {address}: Connection refused") == 1
 
 

@@ -134,7 +134,7 @@ async def test_only_the_model_list_health_and_priced_routes_are_open(selling, sc
     assert (listed["id"], listed["pricing"]) == ("m", PRICES)
     assert (await (await http.get(f"{seller.url}/api/tags")).json())["models"] == [listed]
     assert await (await http.get(f"{seller.url}/v1/models/m")).json() == listed
-    assert script.requests == []
+    assert [body for _, body in script.requests] == [b""]  # The gateway's own, for its models.
     assert (await http.get(f"{seller.url}/health")).status == 200
     assert (await seller.post("/v1/images", {})).status == 200
     assert [each["usd"] for each in await seller.charges()] == ["0.5"]

@@ -193,7 +193,7 @@ async def test_tls_works_on_both_sides_and_the_app_is_verified(start, raw, http,
     seen = []
     upstream = (await raw(scripted(seen, OK), ssl=server)).replace("127.0.0.1", "localhost")
     listener = {"listen": "127.0.0.1:0", "tls_cert_file": tmp_path / "cert.pem"}
-    for proxy, expected in (({"ca_file": tmp_path / "ca.pem"}, 200), ({}, 502)):
+    for proxy, expected in (({"ca_file": tmp_path / "ca.pem"}, 200), ({}, 503)):
         gateway = await start(
             {"sidecar": {"app": upstream}, "orchestrator": listener, "proxy": proxy}
         )

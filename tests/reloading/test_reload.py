@@ -175,7 +175,7 @@ async def test_routes_grants_pools_and_secrets_apply(running, app, http, tmp_pat
     edge = one.gateway.urls["edge"]
     assert [(await http.get(edge + path)).status for path in ("/", "/p/events")] == [404, 200]
     stream = await http.get(f"{one.url}/events")
-    assert (stream.status, (await http.get(one.url)).status) == (200, 503)
+    assert (stream.status, (await http.get(f"{one.url}/_ce/apps/app/app")).status) == (200, 503)
 
 
 async def test_reloads_under_load_drop_nothing_and_leave_nothing(running, request):
@@ -230,10 +230,10 @@ async def test_watch_reloads_a_plugin_as_it_is_saved(spawn, app, http, tmp_path)
 
 async def test_an_app_comes_and_goes_while_its_stream_stays_open(running, app, http):
     running = await running()
-    url, images = running.gateway.urls["orchestrator"], {"paths": ["/events"]}
+    url, images = running.gateway.urls["orchestrator"], {"paths": ["/events"], "max_wait": "0"}
     await running.reload(apps={"images": images | {"runners": [{"url": app.url, "capacity": 1}]}})
     stream = await http.get(f"{url}/events")
-    assert (await http.get(f"{url}/events")).status == 503
+    assert (await http.get(f"{url}/events")).status == 429
     del running.settings["apps"]
     await running.reload()
     assert (await http.get(f"{url}/events?data=a")).status == 200

@@ -16,12 +16,12 @@ WEIGHTS = TOOLS / "models" / "smollm2.gguf"
 class LlamaServer:
     """`start` again after `kill` brings it back at the same URL. `options` are its flags."""
 
-    def __init__(self, folder, *options):
+    def __init__(self, folder, *options, alias=MODEL):
         self._program = need("llama-server")
         if not WEIGHTS.exists():
             pytest.skip("the model is not installed; run .ci/install.d/llm.sh")
         folder.mkdir(exist_ok=True)
-        self._log, self._options = folder / "log", options
+        self._log, self._options = folder / "log", ("--alias", alias, *options)
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.process = None
@@ -30,7 +30,7 @@ class LlamaServer:
         with self._log.open("ab") as log:
             self.process = await asyncio.create_subprocess_exec(
                 *("setpriv", "--pdeathsig=KILL", self._program, "--offline", "--no-webui"),
-                *("--model", WEIGHTS, "--alias", MODEL, "--host", "127.0.0.1"),
+                *("--model", WEIGHTS, "--host", "127.0.0.1"),
                 # One thread, since its threads spin while they wait for a core that others use.
                 *("--port", str(self.port), "--ctx-size", "2048", "--threads", "1"),
                 *map(str, self._options),

@@ -216,6 +216,7 @@ async def test_a_proof_that_only_names_its_payer_is_good_until_it_reaches_the_ap
 ):
     nowhere = {"app": f"http://127.0.0.1:{free_port()}", "price": "0.01", "unit": "fixed"}
     gateway, headers = await seller(sections={"sidecar": nowhere}), payer.headers()
+    gateway.url += "/_ce/apps/app/app"  # At the root, a runner that is down takes no proof.
     who = "x402", payer.address.lower()
     await gateway.store.transact(lambda tx: record_credit(tx, *who, PRICE, 1))
     for _ in range(2):

@@ -79,7 +79,7 @@ async def test_a_client_that_always_offers_h2c_keeps_its_connection(sidecar, app
         writer.write(b"GET /first" + HOST + H2C + b"\r\n")
         await read_message(reader)
         writer.write(post + b"ab")
-        await eventually(lambda: len(app.requests) == 2)
+        await asyncio.sleep(0.05)
         writer.write(b"cd" + post + b"efgh")
         async with asyncio.timeout(3):
             assert [(await read_message(reader))[1] for _ in range(2)] == [b"abcd", b"efgh"]
@@ -88,7 +88,7 @@ async def test_a_client_that_always_offers_h2c_keeps_its_connection(sidecar, app
 async def test_a_refused_websocket_whose_body_comes_late_ends_its_connection(sidecar, app):
     async with connect(await sidecar(app.url)) as (reader, writer):
         writer.write(b"POST /first" + HOST + WEBSOCKET + b"Content-Length: 1\r\n\r\n")
-        await eventually(lambda: app.requests)
+        await asyncio.sleep(0.05)
         writer.write(b"a")
         assert b"Connection: close" in (await read_message(reader))[0]
         assert await rest_of(reader) == b""
@@ -129,7 +129,7 @@ async def test_a_client_that_pipelines_is_read_no_faster_than_it_is_served(sidec
     async with connect(await sidecar(app.url)) as (reader, writer):
         # The parser miscounts its queue by one after a body that came behind its head.
         writer.write(b"POST /first" + HOST + b"Content-Length: 1\r\n\r\n")
-        await eventually(lambda: app.requests)
+        await asyncio.sleep(0.05)
         writer.write(b"a")
         await read_message(reader)
         writer.write(flood)

@@ -87,7 +87,7 @@ async def test_refusals_are_grpc_statuses(sidecar, app, caplog):
     url = await sidecar(f"http://127.0.0.1:{free_port()}", plugin(requestheaders=guard))
     assert await calls(url, "fail", "both_ways") == [
         ["PERMISSION_DENIED", "100% naïve", "nope"],
-        ["UNAVAILABLE", "the app cannot be reached", "upstream_unreachable"],
+        ["UNAVAILABLE", "no runner is up; try again", "runner_down"],
     ]
     (old,) = await calls(await sidecar(app.url), "server_stream")
     assert old[:2] == ["UNAVAILABLE", "the app does not speak HTTP/2"]

@@ -4,12 +4,12 @@ import hashlib
 import re
 from dataclasses import dataclass
 from decimal import Decimal
-from itertools import product
 from pathlib import Path
 from typing import Any
 
 from ce_gateway.addresses.target import TOKEN
 from ce_gateway.addresses.urls import as_http, socket_path
+from ce_gateway.apps.configured.static_file import GUARDING_KEYS, read_entries, with_our_keys
 from ce_gateway.apps.rules import check_fit, generated_id
 from ce_gateway.apps.spec import (
     SINGLE_SHOT,
@@ -19,15 +19,14 @@ from ce_gateway.apps.spec import (
     RunnerSpec,
     parse_spec,
 )
-from ce_gateway.apps.static_file import GUARDING_KEYS, read_entries, with_our_keys
 from ce_gateway.errors import ConfigError
 from ce_gateway.money import MAX_DIGITS, decimal_text
 from ce_gateway.runtime.ids import base32
 from ce_gateway.settings import http_url, read_text
 from ce_gateway.settings.core import (
     RUNNER_ID,
+    AppKeys,
     AppRunner,
-    AppSettings,
     CoreSettings,
     OrchestratorSettings,
     SidecarSettings,
@@ -52,13 +51,8 @@ class StaticRunner:
     paths: tuple[str, ...] | None = None
     #: The Unix socket on which `health_url` is asked, if any.
     health_socket: str = ""
-    #: The hosts and paths of its app, if that is at the root.
-    route: tuple[tuple[str, ...], tuple[str, ...]] | None = None
-
-    @property
-    def granted(self) -> bool:
-        """One that the configuration itself lists is the operator's own, and needs no grant."""
-        return self.route is not None
+    #: One that the configuration itself lists is the operator's own, and needs no grant.
+    granted: bool = False
 
 
 def static_runners(settings: CoreSettings) -> list[StaticRunner]:
@@ -67,68 +61,79 @@ def static_runners(settings: CoreSettings) -> list[StaticRunner]:
     if orchestrator is None:
         return []
     runners = _at_the_root(settings)
-    if (file := orchestrator.runners_file) is None:
-        return runners
+    if (file := orchestrator.runners_file) is not None:
+        _add_file(file, runners, orchestrator)
+    return list(runners.values())
+
+
+def app_spec(name: str, app: AppKeys, url: str = "", capacity: int = 0) -> RunnerSpec:
+    """That of one of an app's listed runners or, with no `url`, of the app itself."""
+    return RunnerSpec(
+        url,
+        name,
+        SINGLE_SHOT,
+        capacity,
+        price_info=PriceInfo(Decimal(decimal_text(app.price, MAX_DIGITS)), unit=app.unit),
+        preserve_host=app.preserve_host,
+        states_price="price" in app.model_fields_set,
+    )
+
+
+def app_name(place: str, app: AppKeys) -> str:
+    return app.name if isinstance(app, SidecarSettings) else place.removeprefix("apps.")
+
+
+def _add_file(file: Path, runners: dict[str, StaticRunner], settings: OrchestratorSettings) -> None:
     place = ""
     try:
         entries, strict = read_entries(file)
         for number, entry in enumerate(entries, 1):
             place = f"{file}, runner {number}: "
-            runner = _runner(entry, strict, file.parent, orchestrator)
-            if any(runner.id == other.id for other in runners):
+            runner = _runner(entry, strict, file.parent, settings)
+            if runners.setdefault(runner.id, runner) is not runner:
                 raise InvalidRunner("another runner has the same id or label")
-            runners.append(runner)
     except (InvalidRunner, ValueError) as error:
         raise ConfigError(f"orchestrator.runners_file: {place}{error}") from None
+
+
+def _at_the_root(settings: CoreSettings) -> dict[str, StaticRunner]:
+    runners: dict[str, StaticRunner] = {}
+    for place, app in settings.root_apps().items():
+        listed: dict[str, SidecarSettings | AppRunner] = (
+            {place: app}
+            if isinstance(app, SidecarSettings)
+            else {f"{place}.runners.{number}": each for number, each in enumerate(app.runners)}
+        )
+        for where, keys in listed.items():
+            try:
+                runner = _of_app(app_name(place, app), app, keys)
+            except (InvalidRunner, ValueError) as error:
+                raise ConfigError(f"{where}: {error}") from None
+            if runners.setdefault(runner.id, runner) is not runner:
+                twin = f'the id "{runner.id}"' if keys.id else "this URL"
+                raise ConfigError(f"{where}: another runner has {twin}; give each its own id")
     return runners
 
 
-def _at_the_root(settings: CoreSettings) -> list[StaticRunner]:
-    runners: dict[str, StaticRunner] = {}
-    owners: dict[tuple[str, str], str] = {}
-    for place, app in settings.root_apps().items():
-        try:
-            runner = _of_app(place, app)
-        except (InvalidRunner, ValueError) as error:
-            raise ConfigError(f"{place}: {error}") from None
-        if runners.setdefault(runner.id, runner) is not runner:
-            raise ConfigError(
-                f'{place}: another runner has the id "{runner.id}"; give each its own'
-            )
-        for route in product(app.hosts or ("",), app.paths or ("",)):
-            if (other := owners.setdefault(route, place)) != place:
-                what = f'"{"".join(route)}"' if any(route) else "every request"
-                raise ConfigError(
-                    f"{place}: [{other}] gets {what} too; give each its paths or hosts"
-                )
-    return list(runners.values())
-
-
-def _of_app(place: str, app: SidecarSettings | AppSettings) -> StaticRunner:
-    runner: SidecarSettings | AppRunner
-    if isinstance(app, SidecarSettings):
-        name, runner, url, default_id = app.name, app, app.app, SIDECAR_ID
+def _of_app(name: str, app: AppKeys, runner: SidecarSettings | AppRunner) -> StaticRunner:
+    if isinstance(runner, SidecarSettings):
+        url, default_id = runner.app, SIDECAR_ID
     else:
-        name = default_id = place.removeprefix("apps.")
-        runner, url = app.runners[0], app.runners[0].url
-    spec = RunnerSpec(
-        url,
-        name,
-        SINGLE_SHOT,
-        runner.capacity,
-        price_info=PriceInfo(Decimal(decimal_text(app.price, MAX_DIGITS)), unit=app.unit),
-        preserve_host=app.preserve_host,
-        states_price="price" in app.model_fields_set,
-    )
+        # Not from its place in the list: its accounts and its slots must outlast an edit.
+        url, default_id = runner.url, f"{name[:100]}-{_digest(runner.url)[:6]}"
     health_url, health_socket = _health(app.health_url or "", url)
     return StaticRunner(
         runner.id or default_id,
-        spec,
+        app_spec(name, app, url, runner.capacity),
         health_url,
         headers=_headers(runner.headers_file) if runner.headers_file else (),
         health_socket=health_socket,
-        route=(app.hosts, app.paths),
+        granted=True,
     )
+
+
+def _digest(text: str) -> str:
+    return base32(hashlib.sha256(text.encode()).digest()[:8])
 
 
 def _health(url: str, runner_url: str) -> tuple[str, str]:
@@ -188,8 +193,7 @@ def _runner_id(fields: dict[str, Any], spec: RunnerSpec, settings: OrchestratorS
         raise InvalidRunner('routing must be "label" or "runner-id"')
     if "id" not in fields and routing == "runner-id":
         # From the label, so that URLs outlast reloads and restarts, and agree among replicas.
-        suffix = base32(hashlib.sha256(name.strip().encode()).digest()[:8])
-        return generated_id(suffix, spec, settings)
+        return generated_id(_digest(name.strip()), spec, settings)
     if not RUNNER_ID.fullmatch(name.strip()):
         raise InvalidRunner(f'"{name}" goes into URLs: use up to 128 letters, digits and "_-."')
     return name.strip()

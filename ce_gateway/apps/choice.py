@@ -1,0 +1,146 @@
+"""Which runner gets a call."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable
+from functools import partial
+from typing import NamedTuple
+
+from ce_gateway.apps.runner import Runner
+from ce_gateway.apps.slots import Count
+
+#: How many conversations remember their runner, for each app or model.
+MAX_CONVERSATIONS = 50_000
+#: A conversation leaves its runner once that has so many calls, or half its slots, more in use.
+MUCH_BUSIER = 8
+
+
+class Candidates:
+    """The runners of an app or a model, kept in the order of their load.
+
+    A choice takes the same time among a thousand as among two.
+    """
+
+    def __init__(self) -> None:
+        self.runners: tuple[Runner, ...] = ()
+        self.apps = frozenset[str]()
+        #: Whether any of them takes only some methods or paths.
+        self.has_restrictions = False
+        #: Those with a free slot, by the share that is in use, and then by whose turn it is.
+        self._levels: dict[float, OrderedDict[Runner, None]] = {}
+        self._shares: dict[Runner, float] = {}
+        #: Those that were found hindered, or in a full pool. `review` brings them back.
+        self._aside: set[Runner] = set()
+        self._watchers: dict[Runner, tuple[Count, Callable[[], None]]] = {}
+        self._homes = OrderedDict[Hashable, Runner]()
+
+    def replace(self, runners: Iterable[Runner]) -> None:
+        self.stop_watching()
+        self.runners = tuple(runners)
+        self.apps = frozenset(runner.app for runner in self.runners)
+        self.has_restrictions = any(runner.has_restrictions for runner in self.runners)
+        for runner in self.runners if len(self.runners) > 1 else ():
+            count, watcher = runner.counts[0], partial(self._place, runner)
+            self._watchers[runner] = count, watcher
+            count.watchers.append(watcher)
+            watcher()
+
+    def stop_watching(self) -> None:
+        """Calls that still refer to it then look at each runner."""
+        for count, watcher in self._watchers.values():
+            count.watchers.remove(watcher)
+        self._watchers, self._levels, self._shares, self._aside = {}, {}, {}, set()
+
+    def review(self) -> bool:
+        """Says whether any runner has come back."""
+        back = [runner for runner in self._aside if runner.is_available]
+        for runner in back:
+            self._aside.remove(runner)
+            self._place(runner)
+        return bool(back)
+
+    def pick(self, affinity: Hashable = None) -> Runner | None:
+        """None if all are full or down."""
+        if not self._watchers:
+            for runner in self.runners:
+                if runner.is_available:
+                    return runner
+            return None
+        while self._levels or (self._aside and self.review()):
+            runner = next(iter(self._levels[min(self._levels)]))
+            if runner.is_available:
+                return runner if affinity is None else self._home_or(runner, affinity)
+            self._unplace(runner)
+            self._aside.add(runner)
+        return None
+
+    def ranked(self, runners: Iterable[Runner], affinity: Hashable) -> list[Runner]:
+        """Those of `runners` that are up, the best first."""
+        ranked = sorted((each for each in runners if not each.hindrance), key=_load)
+        if ranked and (home := self._home_or(ranked[0], affinity)) in ranked:
+            ranked.remove(home)
+            ranked.insert(0, home)
+        return ranked
+
+    def remember(self, affinity: Hashable, runner: Runner) -> None:
+        self._homes[affinity] = runner
+        self._homes.move_to_end(affinity)
+        if len(self._homes) > MAX_CONVERSATIONS:
+            self._homes.popitem(last=False)
+
+    def _home_or(self, least_busy: Runner, affinity: Hashable) -> Runner:
+        home = self._homes.get(affinity)
+        if home is None or home is least_busy or home not in self._watchers:
+            return least_busy
+        ours, least = home.counts[0], least_busy.counts[0]
+        excess = ours.used - least.used / least.limit * ours.limit
+        is_near = excess <= MUCH_BUSIER and 2 * excess <= ours.limit
+        return home if is_near and home.is_available else least_busy
+
+    def _place(self, runner: Runner) -> None:
+        self._unplace(runner)
+        count = runner.counts[0]
+        if count.used < count.limit:
+            self._shares[runner] = share = count.used / count.limit
+            if (level := self._levels.get(share)) is None:
+                level = self._levels[share] = OrderedDict()
+            level[runner] = None
+
+    def _unplace(self, runner: Runner) -> None:
+        if (share := self._shares.pop(runner, None)) is not None:
+            level = self._levels[share]
+            del level[runner]
+            if not level:
+                del self._levels[share]
+
+
+class Narrowed(NamedTuple):
+    """The candidates that one call may use. Calls with equal ones wait in the same line."""
+
+    candidates: Candidates
+    #: Those that a plugin, a key or the runners' own limits have left. None is all.
+    allowed: frozenset[Runner] | None
+    tried: frozenset[Runner]
+
+    @property
+    def runners(self) -> list[Runner]:
+        allowed = self.candidates.runners if self.allowed is None else self.allowed
+        return [runner for runner in allowed if runner not in self.tried]
+
+    def pick(self, affinity: Hashable = None) -> Runner | None:
+        available = (runner for runner in self.runners if runner.is_available)
+        return next(iter(self.candidates.ranked(available, affinity)), None)
+
+
+Choice = Candidates | Narrowed
+
+
+def is_any_up(choice: Choice) -> bool:
+    for runner in choice.runners:  # noqa: SIM110
+        if not runner.hindrance:
+            return True
+    return False
+
+
+def _load(runner: Runner) -> tuple[float, int]:
+    count = runner.counts[0]
+    return count.used / count.limit, count.turn

@@ -1,0 +1,1 @@
+"""The apps and runners that the operator has written down."""

@@ -1,0 +1,231 @@
+"""The calls that wait for a slot, and which of them gets the next."""
+
+import asyncio
+from bisect import bisect_left, insort
+from collections import Counter
+from collections.abc import Hashable
+from heapq import heapify, heappop, heappush
+from operator import attrgetter, itemgetter
+from time import monotonic, time_ns
+
+import msgspec
+
+from ce_gateway.apps.app import App
+from ce_gateway.apps.choice import Choice, is_any_up
+from ce_gateway.apps.rivals import Head, Rivals
+from ce_gateway.apps.runner import Runner
+from ce_gateway.apps.slots import Slot, Slots
+from ce_gateway.errors import Refusal
+
+#: How long a free slot is left for another replica's call, which may be unable to use it.
+YIELD_SECONDS = 0.1
+#: Its priority, negated; the slots that its caller holds; when it came. The lowest goes first.
+Rank = tuple[int, int, int]
+Grant = asyncio.Future[tuple[Runner, Slot] | None]
+_order = attrgetter("order")
+
+
+class Waiter(msgspec.Struct, eq=False):
+    """One call's place. It keeps its `order` if it must wait again."""
+
+    app: App
+    caller: str
+    affinity: Hashable
+    #: Its priority, negated, and the Unix nanosecond at which it first came.
+    order: tuple[int, int]
+    granted: Grant | None = None
+
+    def __lt__(self, other: "Waiter") -> bool:
+        return self.order < other.order
+
+
+class Line:
+    """The waiters that can use the same runners."""
+
+    def __init__(self, choice: Choice, held: dict[str, int]) -> None:
+        self.choice = choice
+        self.by_caller: dict[str, list[Waiter]] = {}
+        #: Until when its next slot is left for another replica.
+        self.yields_until = 0.0
+        self._held = held
+        #: Each caller's first waiter. An entry that is out of date goes when it comes to the top.
+        self._heap: list[tuple[int, int, int, Waiter]] = []
+
+    def add(self, waiter: Waiter) -> None:
+        insort(own := self.by_caller.setdefault(waiter.caller, []), waiter, key=_order)
+        if own[0] is waiter:
+            self.rank_anew(waiter.caller)
+
+    def remove(self, waiter: Waiter) -> None:
+        own = self.by_caller[waiter.caller]
+        del own[place := own.index(waiter, bisect_left(own, waiter.order, key=_order))]
+        if not own:
+            del self.by_caller[waiter.caller]
+        elif not place:
+            self.rank_anew(waiter.caller)
+
+    def rank_anew(self, caller: str) -> None:
+        heappush(self._heap, self._entry(caller))
+        if len(self._heap) > 4 * len(self.by_caller) + 64:
+            self._heap = list(map(self._entry, self.by_caller))
+            heapify(self._heap)
+
+    def head(self) -> tuple[Rank, Waiter]:
+        while True:
+            priority, held, came, waiter = self._heap[0]
+            own = self.by_caller.get(waiter.caller)
+            if own and own[0] is waiter and held == self._held.get(waiter.caller, 0):
+                return (priority, held, came), waiter
+            heappop(self._heap)
+
+    def _entry(self, caller: str) -> tuple[int, int, int, Waiter]:
+        first = self.by_caller[caller][0]
+        return first.order[0], self._held.get(caller, 0), first.order[1], first
+
+
+class Queue:
+    """A freed slot goes by priority, then to the caller that holds the fewest, then by age."""
+
+    def __init__(self, slots: Slots, rivals: Rivals) -> None:
+        self.lines: dict[Choice, Line] = {}
+        self._slots = slots
+        self.rivals = rivals
+        self._of_caller = Counter[tuple[App, str]]()
+        self._last_came = 0
+        rivals.heads, rivals.on_change = self._heads, self.serve
+
+    def has_claim_on(self, app: App) -> bool:
+        """Whether a call that has just come must let the queue decide."""
+        return bool(self.lines) or app.name in self.rivals.waiting
+
+    def new_waiter(self, app: App, caller: str, affinity: Hashable, priority: int) -> Waiter:
+        self._last_came = max(time_ns(), self._last_came + 1)
+        return Waiter(app, caller, affinity, (-priority, self._last_came))
+
+    async def wait(
+        self, waiter: Waiter, choice: Choice, seconds: float
+    ) -> tuple[Runner, Slot] | None:
+        """None if all of its runners have gone down. Raises a 429 if it may wait no longer."""
+        loop = asyncio.get_running_loop()
+        granted: Grant = loop.create_future()
+        waiter.granted = granted
+        line, timer = self._enter(waiter, choice), None
+        try:
+            self.serve()
+            if not granted.done():
+                self._require_room(waiter, seconds)
+                timer = loop.call_later(seconds, self._time_out, line, waiter)
+            return await granted
+        except BaseException:
+            if waiter.granted is not None:
+                self._leave(line, waiter)
+            elif not granted.cancelled() and not granted.exception() and (won := granted.result()):
+                won[1].release()  # Its client has left just as its turn came.
+            raise
+        finally:
+            if timer is not None:
+                timer.cancel()
+
+    def serve(self) -> None:
+        """Hand out every slot that a waiter can use."""
+        while ready := self._ready_lines():
+            _, waiter, line = min(ready, key=itemgetter(0))
+            line.yields_until = 0.0
+            if not (granted := self._leave(line, waiter)).cancelled():
+                runner = line.choice.pick(waiter.affinity)
+                assert runner is not None
+                granted.set_result((runner, self._slots.take(runner.counts, waiter.caller)))
+
+    def review(self) -> None:
+        """Runners have changed. Those who wait for runners that are all down must not go on."""
+        self.serve()
+        for line in list(self.lines.values()):
+            if not is_any_up(line.choice):
+                self._dismiss(line, None)
+
+    def refuse_all(self, refusal: Refusal) -> None:
+        for line in list(self.lines.values()):
+            self._dismiss(line, refusal)
+
+    def held_changed(self, caller: str) -> None:
+        for line in self.lines.values():
+            if caller in line.by_caller:
+                line.rank_anew(caller)
+
+    def _ready_lines(self) -> list[tuple[Rank, Waiter, Line]]:
+        ready = []
+        for line in self.lines.values():
+            if line.choice.pick() is None:
+                line.yields_until = 0.0
+                continue
+            rank, waiter = line.head()
+            if not (self._slots.in_store and self._yields(line, rank, waiter)):
+                ready.append((rank, waiter, line))
+        return ready
+
+    def _yields(self, line: Line, rank: Rank, waiter: Waiter) -> bool:
+        if waiter.app.name not in self.rivals.waiting:
+            return False
+        if not line.yields_until and self.rivals.outrank(waiter.app.name, rank):
+            line.yields_until = monotonic() + YIELD_SECONDS
+            asyncio.get_running_loop().call_later(YIELD_SECONDS + 0.002, self.serve)
+        return monotonic() < line.yields_until
+
+    def _heads(self) -> list[Head]:
+        firsts = (line.head()[1] for line in self.lines.values())
+        return [Head(each.app.name, each.caller, *each.order) for each in firsts]
+
+    def _enter(self, waiter: Waiter, choice: Choice) -> Line:
+        if (line := self.lines.get(choice)) is None:
+            line = self.lines[choice] = Line(choice, self._slots.held)
+        line.add(waiter)
+        self._slots.queue = self
+        self._count(waiter, 1)
+        return line
+
+    def _leave(self, line: Line, waiter: Waiter) -> Grant:
+        granted, waiter.granted = waiter.granted, None
+        assert granted is not None
+        line.remove(waiter)
+        if not line.by_caller:
+            del self.lines[line.choice]
+            if not self.lines:
+                self._slots.queue = None
+        self._count(waiter, -1)
+        return granted
+
+    def _count(self, waiter: Waiter, step: int) -> None:
+        waiter.app.waiting += step
+        self._of_caller[key := (waiter.app, waiter.caller)] += step
+        if not self._of_caller[key]:
+            self._of_caller.pop(key)
+        if self._slots.in_store:
+            self.rivals.publish()
+
+    def _require_room(self, waiter: Waiter, seconds: float) -> None:
+        app, limits = waiter.app, waiter.app.settings
+        if not limits.max_wait:
+            raise _busy("queue_full", "every runner is busy")
+        if seconds <= 0:
+            raise _timed_out()
+        if self._of_caller[app, waiter.caller] > limits.max_queue_per_payer:
+            raise _busy("queue_full", f"you have {limits.max_queue_per_payer} calls waiting")
+        if app.waiting > limits.max_queue:
+            raise _busy("queue_full", "every runner is busy, and the queue is full")
+
+    def _time_out(self, line: Line, waiter: Waiter) -> None:
+        if waiter.granted is not None and not (granted := self._leave(line, waiter)).cancelled():
+            granted.set_exception(_timed_out())
+
+    def _dismiss(self, line: Line, refusal: Refusal | None) -> None:
+        for waiter in [each for own in line.by_caller.values() for each in reversed(own)]:
+            if not (granted := self._leave(line, waiter)).cancelled():
+                granted.set_exception(refusal) if refusal else granted.set_result(None)
+
+
+def _timed_out() -> Refusal:
+    return _busy("queue_timeout", "no runner became free in time")
+
+
+def _busy(reason: str, text: str) -> Refusal:
+    return Refusal(429, f"{text}; try again", reason=reason, headers={"Retry-After": "1"})

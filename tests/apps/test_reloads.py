@@ -1,0 +1,144 @@
+"""Changing runners and apps under load."""
+
+import asyncio
+
+import pytest
+
+from ce_gateway.gateway import Gateway, load_config
+from tests.apps.conftest import Front
+from tests.support.process import run_command, toml
+from tests.support.waiting import eventually
+
+LOCAL = {"orchestrator": {"listen": "127.0.0.1:0"}, "admin": {"listen": "127.0.0.1:0"}}
+
+
+@pytest.fixture
+def from_file(stack, tmp_path, http):
+    file = tmp_path / "gateway.toml"
+
+    async def from_file(**apps):
+        file.write_text(toml({**LOCAL, "apps": apps}))
+        chat = Front(await stack.enter_async_context(Gateway(load_config(file))), http)
+
+        async def reload(**apps):
+            file.write_text(toml({**LOCAL, "apps": apps}))
+            assert (await chat.gateway.reload()).error == ""
+
+        chat.reload = reload
+        return chat
+
+    return from_file
+
+
+def served_by(*runners, **keys):
+    return {"runners": list(runners), **keys}
+
+
+async def test_a_new_or_a_larger_runner_takes_the_calls_that_wait(from_file, boxes):
+    a, b = await boxes("ab")
+    chat = await from_file(chat=served_by(a.listed()))
+    calls = [chat.send("/hold") for _ in range(4)]
+    await eventually(lambda: chat.waiting == 3)
+    await chat.reload(chat=served_by(a.listed(2), b.listed()))
+    await eventually(lambda: (len(a.held), len(b.held), chat.waiting) == (2, 1, 1))
+    await chat.reload(chat=served_by(a.listed(1), b.listed()))
+    a.let_go(1)
+    await eventually(lambda: sum(each.done() for each in calls) == 1)
+    assert chat.waiting == 1
+    a.let_go()
+    await eventually(lambda: a.held and not chat.waiting)
+
+
+async def test_a_removed_runner_finishes_its_work_and_gets_no_more(from_file, boxes):
+    a, b = await boxes("ab")
+    chat = await from_file(chat=served_by(a.listed()))
+    working = chat.send("/hold")
+    await eventually(lambda: a.held)
+    waiting = await chat.queued()
+    await chat.reload(chat=served_by(b.listed()))
+    assert ((await waiting).said, (await chat.runner("a"))["state"]) == ("b", "draining")
+    a.let_go()
+    assert (await working).said == "a"
+    await eventually(lambda: "a" not in chat.gateway.orchestrator.fleet.runners)
+
+
+async def test_a_removed_app_serves_the_calls_that_wait_for_it(from_file, boxes):
+    a, b = await boxes("ab")
+    rest = served_by(b.listed(), paths=["/rest"])
+    chat = await from_file(chat=served_by(a.listed()), rest=rest)
+    working = chat.send("/hold")
+    await eventually(lambda: a.held)
+    waiting = [await chat.queued() for _ in range(2)]
+    await chat.reload(rest=rest)
+    assert (await chat.send()).status == 404
+    await chat.gateway.orchestrator.sweep()
+    a.let_go()
+    assert [each.said for each in await asyncio.gather(working, *waiting)] == ["a"] * 3
+    await eventually(lambda: "a" not in chat.gateway.orchestrator.fleet.runners)
+
+
+async def test_a_runner_with_no_id_keeps_its_slots_when_others_come_and_go(from_file, boxes):
+    a, b = await boxes("ab")
+    first, second = ({"url": box.url, "capacity": 1} for box in (a, b))
+    chat = await from_file(chat=served_by(first))
+    chat.send("/hold")
+    await eventually(lambda: a.held)
+    await chat.reload(chat=served_by(second, first))
+    assert await chat.served_by(3) == {"b": 3}
+
+
+async def test_no_call_is_dropped_while_reloads_churn_the_runners(from_file, boxes):
+    fleet = await boxes("abc")
+    chat, statuses = await from_file(chat=served_by(fleet[0].listed(2))), []
+
+    async def keep_calling():
+        while True:
+            statuses.append((await chat.send("/?sleep=0.005", method="POST")).status)
+
+    callers = [asyncio.create_task(keep_calling()) for _ in range(8)]
+    for step in range(15):
+        listed = [fleet[(step + n) % 3].listed(1 + step % 3) for n in range(1 + step % 2)]
+        await chat.reload(chat=served_by(*listed))
+        await asyncio.sleep(0.02)
+    for caller in callers:
+        caller.cancel()
+    assert (set(statuses), len(statuses) > 30) == ({200}, True)
+
+
+ONE, TWO = (f'{{ url = "http://127.0.0.1:{port}", id = "box" }}' for port in (1, 2))
+PRICES = 'usd_per_million_input = "0"\nusd_per_million_output = "0"'
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "says"),
+    [
+        (f"[apps.a]\nrunners = [\n  {ONE},\n  {TWO},\n]", 4, 'another runner has the id "box"'),
+        (f"[apps.a]\nrunners = [{ONE}]\n[apps.b]\npaths = ['/b']\nrunners = [{TWO}]", 5, '"box"'),
+        (f"[apps.a]\nrunners = [{ONE}]\n\n[apps.b]\npaths = ['/b']\nrunners = []", 6, "no runner"),
+        (f"[apps.a]\nrunners = [{ONE}]\n\n[apps.b]\npaths = ['/b']", 4, "no runner"),
+        (
+            f"[apps.a]\npaths = ['/x']\nrunners = [{ONE}]\n[apps.b]\npaths = ['/y', '/x/']\n"
+            "runners = [{ url = 'http://127.0.0.1:2' }]",
+            5,
+            '[apps.a] gets "/x" too',
+        ),
+        (
+            f'[apps.chat]\nrunners = [{ONE}]\n[llm.models."m-3.1"]\n{PRICES}\napps = ["caht"]',
+            6,
+            'there is no app "caht"; did you mean "chat"?',
+        ),
+        (
+            f"[apps.chat]\nrunners = [{ONE}]\n[[pricing.rules]]\nprice = '0'\napps = ['Chat']",
+            5,
+            'there is no app "Chat"',
+        ),
+    ],
+)
+async def test_check_refuses_a_fleet_that_cannot_work_and_gives_the_line(
+    tmp_path, text, line, says
+):
+    (file := tmp_path / "gateway.toml").write_text(text)
+    status, _, error = await run_command("check", "--config", file)
+    assert (status, f"gateway.toml, line {line}: " in error, says in error) == (2, True, True), (
+        error
+    )
