@@ -99,6 +99,8 @@ class Answer:
         if status in REDIRECTS and not flow.leads_away:
             fault = "redirect"
         if fault and not await flow.hooks.charges_status.ask(flow, status):
+            if status >= 400 and callable(tap := self._tell_meter("read_error", response)):
+                self.tap = tap
             return self._end(Ending.REFUSED, fault)
         self._accept(response)
 

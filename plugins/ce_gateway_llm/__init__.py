@@ -62,16 +62,18 @@ def startup(gateway: Gateway) -> None:
     if gateway.orchestrator is None:
         raise ConfigError("llm: there is nothing to charge for; add [orchestrator] or --app")
     from ce_gateway_llm.catalog import Catalog
+    from ce_gateway_llm.listings import Listings
     from ce_gateway_llm.names import Names
     from ce_gateway_llm.placement import Placement
     from ce_gateway_llm.seller import Seller
 
     catalog = Catalog(settings, gateway.config)
-    gateway.register(seller := Seller(catalog, settings, gateway.metrics))
+    gateway.register(Seller(catalog, settings, gateway.metrics))
     gateway.register(Placement(catalog))
+    gateway.register(Listings(catalog))
     if catalog.has_public_names:
         gateway.register(Names(catalog))
-    gateway.reloads((), lambda config, _: partial(seller.configure, config))
+    gateway.reloads((), lambda config, _: partial(catalog.configure, config))
 
     async def announce() -> None:
         if settings.has_a_price and not gateway.hooks.accept_payment.implementations:

@@ -8,6 +8,7 @@ from ce_gateway import Refusal
 from ce_gateway.gateway import Config, configured_apps
 from ce_gateway.money import decimal_text
 from ce_gateway_llm.routes import METERED
+from ce_gateway_llm.servers import SERVERS, Server
 from ce_gateway_llm.settings import LlmSettings, ModelSettings
 
 log = logging.getLogger(__name__)
@@ -15,30 +16,47 @@ log = logging.getLogger(__name__)
 #: Prices are whole parts of a dollar, so that a call's arithmetic is exact and quick.
 PARTS_PER_USD = 10**18
 _PARTS_PER_RATE = PARTS_PER_USD // 10**6
-#: The bytes of a batch of embeddings, if the model's output has no price.
-MAX_BATCH = 1 << 20
+#: The context of a model for which neither a setting nor its servers give one.
+USUAL_CONTEXT = 131_072
+MAX_HOSTS = 4096
 ROOT = ""
-_EPOCH = "1970-01-01T00:00:00Z"
 
 
 class Model:
     """`input`, `cached` and `output` are the prices of one token, in parts."""
 
-    def __init__(self, name: str, settings: ModelSettings) -> None:
-        self.name, self.settings = name, settings
+    def __init__(self, name: str, settings: ModelSettings, allowed: frozenset[str]) -> None:
+        self.name, self.settings, self.allowed = name, settings, allowed
+        self.server = None if settings.server is None else SERVERS[settings.server]
         self.upstream_name = settings.upstream_name or name
         plain, cached = settings.usd_per_million_input, settings.usd_per_million_cached_input
         self.input = int(plain * _PARTS_PER_RATE)
         self.cached = self.input if cached is None else int(cached * _PARTS_PER_RATE)
         self.output = int((settings.usd_per_million_output or 0) * _PARTS_PER_RATE)
         self.generates = settings.usd_per_million_output is not None
-        self.max_input, self.max_output = settings.max_input_tokens, settings.max_output_tokens
-        self.max_batch = max(self.max_input, 0 if self.output else MAX_BATCH)
-        choices = settings.max_choices
-        self.largest_hold = max(
-            self.hold(self.max_input * choices, self.max_output * choices),
-            self.hold(self.max_batch, 0),
-        )
+        self.max_output = settings.max_output_tokens
+        self.is_free = not (self.input or self.cached or self.output)
+        #: The kind and the context of each runner that has it.
+        self._hosts: dict[str, tuple[Server, int | None]] = {}
+        self._measure()
+
+    def runs_on(self, runner_id: str, server: Server, context: int | None) -> None:
+        if self._hosts.get(runner_id) != (host := (self.server or server, context)):
+            self._hosts[runner_id] = host
+            if len(self._hosts) > MAX_HOSTS:
+                del self._hosts[next(iter(self._hosts))]
+            self._measure()
+
+    def _measure(self) -> None:
+        hosts, choices = set(self._hosts.values()), self.settings.max_choices
+        contexts = [context or 0 for _, context in hosts]
+        context = self.settings.max_input_tokens or (all(contexts) and max(contexts, default=0))
+        self.knows_context, self.max_input = bool(context), context or USUAL_CONTEXT
+        #: Those of the servers that refuse a limit which the prompt leaves no room for.
+        self.strict_contexts = [size for kind, size in hosts if size and kind.refuses_overflow]
+        self.runs_formats_twice = any(kind.runs_formats_twice for kind, _ in hosts)
+        longest = max([self.max_output, *self.strict_contexts])
+        self.largest_hold = self.hold(self.max_input * choices, longest * choices)
 
     def hold(self, input_tokens: int, output_tokens: int) -> Fraction:
         parts = input_tokens * max(self.input, self.cached) + output_tokens * self.output
@@ -56,30 +74,24 @@ class Model:
             "max_output_tokens": self.max_output if self.generates else 0,
         }
 
-    def listing(self) -> dict[str, object]:
-        """With the fields that OpenAI's, Anthropic's and Ollama's clients each want."""
-        names = dict.fromkeys(("id", "name", "model", "display_name"), self.name)
-        times = {"created": 0, "created_at": _EPOCH, "modified_at": _EPOCH}
-        kinds = {"object": "model", "type": "model", "owned_by": "ce-gateway"}
-        return {**names, **times, **kinds, "size": 0, "digest": "", "pricing": self.rates()}
-
 
 class Catalog:
     """In its methods, the app `ROOT` stands for all the apps at the gateway's root."""
 
     def __init__(self, settings: LlmSettings, config: Config | None = None) -> None:
         self._apps = settings.apps
-        self._models = {name: Model(name, each) for name, each in settings.models.items()}
+        allowed = frozenset(settings.allow)
+        self._models = {name: Model(name, each, allowed) for name, each in settings.models.items()}
         self.has_public_names = any(each.upstream_name for each in settings.models.values())
-        #: Whether it matters which models each server has.
-        self.needs_lists = self.has_public_names or len(self._models) > 1
         self.covers = lru_cache(4096)(self._covers)
+        self.has_free_model = lru_cache(4096)(self._has_free_model)
         self.configure(config)
 
     def configure(self, config: Config | None) -> None:
         apps = configured_apps(config) if config else {}
         self._elsewhere = {name for name, app in apps.items() if not _may_be_llm(app.paths)}
         self.covers.cache_clear()
+        self.has_free_model.cache_clear()
         #: The apps at the root that have models.
         self.root_apps = [name for name in apps if self.covers(name)]
         self._at_root = {
@@ -126,6 +138,9 @@ class Catalog:
                 f", {output} of output" if model.generates else "; it only embeds",
             )
         log.info("on an app that has a model, a route with no meter and no price rule is refused")
+
+    def _has_free_model(self, app: str) -> bool:
+        return any(model.is_free for model in self.of(app))
 
     def _covers(self, app: str) -> bool:
         return app in self._apps or any(self.goes_to(each, app) for each in self._models.values())

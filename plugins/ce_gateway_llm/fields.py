@@ -12,99 +12,114 @@ T = TypeVar("T")
 
 MAX_KEYS = 256
 MAX_SCALAR = 1024
-#: Of a large body. Attachments have none, and a million tokens of text have far fewer.
-MAX_SEPARATORS = 1_000_000
+#: A body up to this size is parsed in one go, whatever it has.
+MAX_SMALL_BODY = 256 << 10
+#: Of a larger one. Attachments have none, and a million tokens of text have far fewer.
+MAX_COMMAS, MAX_BRACKETS, MAX_STRINGS = 1_000_000, 200_000, 100_000
 _SLICE = 1 << 20
-#: The keys that decide what a call costs. Go's servers would read them in any case.
-_GUARDED = frozenset(
-    {
-        *("model", "prompt", "input", "content", "stream", "stream_options", "include_usage"),
-        *("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict"),
-        *("options", "num_predict", "n", "n_cmpl", "best_of", "background", "response_fields"),
-        *("messages", "continuous_usage_stats"),
-    }
-)
 _WORDS = {int: "a whole number", bool: "true or false", str: "a short string"}
 _SCALARS = {kind: msgspec.json.Decoder(kind | None).decode for kind in _WORDS}
+_EMPTY = frozenset({b"null", b"false", b'""', b"[]", b"{}"})
 
 
 def bad_field(name: str, fault: str) -> Refusal:
     return Refusal(400, f"{name}: {fault}", reason="bad_field")
 
 
+def decoded(raw: Raw, name: str) -> Any:
+    try:
+        return msgspec.json.decode(raw)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise bad_field(name, f"is not valid JSON ({error})") from None
+
+
+def is_empty(value: object) -> bool:
+    """Clients send such values for the fields that they do not use."""
+    return isinstance(value, Raw) and len(value) <= 5 and bytes(value) in _EMPTY
+
+
 async def require_few_values(body: bytes) -> None:
     """Parsing holds up every other request, for a time that grows with the count of values."""
-    count = 0
+    commas = brackets = quotes = 0
     for start in range(0, len(body), _SLICE):
-        count += sum(body.count(sign, start, start + _SLICE) for sign in b",[{")
-        if count > MAX_SEPARATORS:
-            raise bad_field("body", f"may have {MAX_SEPARATORS} commas and brackets at most")
+        commas += _count(body, b",", start)
+        brackets += _count(body, b"[", start) + _count(body, b"{", start)
+        if found := _count(body, b'"', start):
+            quotes += found - body.count(b'\\"', start, start + _SLICE)
+        if commas > MAX_COMMAS or brackets > MAX_BRACKETS or quotes > 2 * MAX_STRINGS:
+            limits = f"{MAX_COMMAS} commas, {MAX_BRACKETS} brackets and {MAX_STRINGS} strings"
+            raise bad_field("body", f"may have {limits} at most")
         await asyncio.sleep(0)
 
 
+def _count(body: bytes, sign: bytes, start: int) -> int:
+    first = body.find(sign, start, start + _SLICE)  # Many times quicker, through an attachment.
+    return 0 if first < 0 else body.count(sign, first, start + _SLICE)
+
+
 class _Key(str):
-    """Has msgspec show us each key. Left alone, it keeps the last of two without a word."""
+    """Has msgspec show us each key as it comes, so that it can be stopped."""
 
 
-class _Splitter:
-    def __init__(self) -> None:
-        self._seen: set[str] = set()
-        self._decode = msgspec.json.Decoder(dict[_Key, Raw], dec_hook=self._key).decode
+def _split_large(text: bytes | Raw) -> dict[str, Raw]:
+    keys: list[_Key] = []
 
-    def split(self, text: bytes | Raw) -> dict[str, Raw]:
-        try:
-            return {str(key): value for key, value in self._decode(text).items()}
-        finally:
-            self._seen.clear()
+    def counted(kind: type, key: str) -> _Key:
+        keys.append(_Key(key))
+        if len(keys) > MAX_KEYS:
+            raise _too_many_keys()
+        return keys[-1]
 
-    def _key(self, kind: type, key: str) -> _Key:
-        folded = key.casefold()
-        if folded in self._seen:
-            raise bad_field(key[:100], "is there twice")
-        if folded != key and folded in _GUARDED:
-            raise bad_field(key, f'must be written "{folded}"')
-        if len(self._seen) >= MAX_KEYS:
-            raise bad_field(key[:100], f"an object may have {MAX_KEYS} keys at most")
-        self._seen.add(folded)
-        return _Key(key)
+    values = msgspec.json.decode(text, type=dict[_Key, Raw], dec_hook=counted)
+    return {str(key): value for key, value in values.items()}
 
 
-_split = _Splitter().split
+def _too_many_keys() -> Refusal:
+    return bad_field("body", f"an object may have {MAX_KEYS} keys at most")
+
+
+_split = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 class Fields:
+    """Of two equal keys the last stands, and the app gets only that one."""
+
+    __slots__ = ("_place", "values")
+
     def __init__(self, text: bytes | Raw, place: str = "") -> None:
         self._place = place and f"{place}."
         try:
-            self.values: dict[str, Any] = _split(text)
+            values = _split(text) if len(text) <= MAX_SMALL_BODY else _split_large(text)
         except msgspec.ValidationError:
             raise bad_field(place or "body", "must be a JSON object") from None
         except (msgspec.DecodeError, UnicodeError) as error:
             raise bad_field("body", f"is not valid JSON ({error})") from None
         except RecursionError:
             raise bad_field("body", "is nested too deeply") from None
-
-    def raw(self, name: str) -> Raw | None:
-        """None for a null too."""
-        value: Raw | None = self.values.get(name)
-        return None if value is None or (len(value) == 4 and bytes(value) == b"null") else value
+        if len(values) > MAX_KEYS:
+            raise _too_many_keys()
+        if not "".join(values).islower():
+            for key in values:
+                if key != "model" and key.casefold() == "model":  # Go would take it for the model.
+                    raise bad_field(key, 'must be written "model"')
+        self.values: dict[str, Any] = values
 
     def get(self, name: str, kind: type[T]) -> T | None:
         if (raw := self.values.get(name)) is None:
             return None
-        try:
-            if len(raw) <= MAX_SCALAR:
+        if len(raw) <= MAX_SCALAR:
+            try:
                 value: T | None = _SCALARS[kind](raw)
                 return value
-        except (msgspec.DecodeError, UnicodeError):
-            pass
+            except (msgspec.DecodeError, UnicodeError):
+                number = decoded(raw, self._place + name)
+                if kind is int and type(number) is float and number.is_integer():
+                    return kind(number)  # type: ignore[call-arg]
         raise self.bad(name, f"must be {_WORDS[kind]}")
 
     def inner(self, name: str) -> "Fields":
-        """Changes to it are changes to this one."""
-        inner = Fields(self.raw(name) or b"{}", name)
-        self.values[name] = inner.values
-        return inner
+        raw = self.values.get(name)
+        return Fields(b"{}" if raw is None or raw == Raw(b"null") else raw, name)
 
     def bad(self, name: str, fault: str) -> Refusal:
         return bad_field(self._place + name, fault)

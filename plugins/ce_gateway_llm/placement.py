@@ -1,7 +1,8 @@
-"""Which runners serve each model, and which of them has a conversation in its cache."""
+"""What each runner is and serves, and which of them has a conversation in its cache."""
 
 from collections.abc import Awaitable, Callable, Hashable, Mapping
 from contextlib import suppress
+from typing import Any
 
 import msgspec
 from msgspec import Raw
@@ -9,11 +10,15 @@ from msgspec import Raw
 from ce_gateway import Refusal, ServerView, hookimpl
 from ce_gateway_llm.catalog import Catalog, spellings
 from ce_gateway_llm.fields import Fields
+from ce_gateway_llm.servers import BY_OWNER, OLLAMA, OTHER, Server
 
 Fetch = Callable[[str], Awaitable[tuple[int, bytes]]]
 
 #: The fact that has a server's own names for its models, or None if it publishes none.
 MODELS = "models"
+#: The facts that have its kind, and the size of its context if it tells that.
+KIND, CONTEXT = "server", "context"
+MAX_CONTEXT = 10**8
 #: So much of a message tells conversations apart, and so much of a plain prompt does.
 MESSAGE_BYTES, PROMPT_BYTES = 16 << 10, 256
 
@@ -22,6 +27,14 @@ class _Listed(msgspec.Struct):
     id: str
     #: llama.cpp answers to these too.
     aliases: list[str] = []
+    owned_by: Any = None
+    max_model_len: Any = None
+    meta: Any = None
+
+    @property
+    def context(self) -> int | None:
+        size = self.max_model_len or (isinstance(self.meta, dict) and self.meta.get("n_ctx"))
+        return size if type(size) is int and 0 < size <= MAX_CONTEXT else None
 
 
 class _Listing(msgspec.Struct):
@@ -48,16 +61,23 @@ class Placement:
 
     @hookimpl
     async def inspect_runner(self, runner: ServerView, fetch: Fetch) -> Mapping[str, object] | None:
-        if not (self._catalog.needs_lists and self._catalog.covers(runner.app)):
+        if not self._catalog.covers(runner.app):
             return None
         status, body = await fetch("/v1/models")
         if status in (429, 502, 503, 504):
             raise Refusal(503, f"it answers {status} for /v1/models, so it may still be loading")
+        listed, names = list[_Listed](), None
         with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
             if status == 200:
                 listed = _listing(body).data
-                return {MODELS: sorted({n for each in listed for n in (each.id, *each.aliases)})}
-        return {MODELS: None}
+                names = sorted({name for each in listed for name in (each.id, *each.aliases)})
+        server = await _kind(listed, fetch)
+        for model in self._catalog.of(runner.app):
+            own = set(spellings(model.upstream_name))
+            found = [each for each in listed if not own.isdisjoint((each.id, *each.aliases))]
+            if found or names is None or len(self._catalog) == 1 or model.settings.apps:
+                model.runs_on(runner.id, server, _context(found or listed))
+        return {MODELS: names, KIND: server.name, CONTEXT: _context(listed)}
 
     @hookimpl
     def runners_of_model(self, model: str, runners: list[ServerView]) -> list[ServerView] | None:
@@ -76,6 +96,16 @@ class Placement:
             for each in runners
             if each.id in listing or each.app in trusted or each.facts.get(MODELS, ()) is None
         ]
+
+
+async def _kind(listed: list[_Listed], fetch: Fetch) -> Server:
+    if listed and (server := BY_OWNER.get(str(listed[0].owned_by))):
+        return server
+    return OLLAMA if (await fetch("/"))[1] == b"Ollama is running" else OTHER
+
+
+def _context(listed: list[_Listed]) -> int | None:
+    return max((each.context or 0 for each in listed), default=0) or None
 
 
 def published(runner: object) -> list[str]:

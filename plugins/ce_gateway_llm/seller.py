@@ -1,29 +1,33 @@
 """The hooks: which calls are metered, which are free, and which are refused."""
 
 import asyncio
-from collections.abc import Awaitable
+import re
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import asynccontextmanager
 from fractions import Fraction
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any, Protocol
 
-from ce_gateway import Flow, Price, Refusal, Response, hookimpl
-from ce_gateway.gateway import Config
+from ce_gateway import Flow, Price, Refusal, hookimpl
 from ce_gateway.metrics import Metrics, Series
 from ce_gateway.payments import Entry, Usage
-from ce_gateway.routing import encode_json
+from ce_gateway_llm.answers.meter import Ceiling, Meter
 from ce_gateway_llm.catalog import ROOT, Catalog, Model
-from ce_gateway_llm.fields import Fields, bad_field, require_few_values
-from ce_gateway_llm.meter import Ceiling, Meter
-from ce_gateway_llm.orders import model_of, read_order
+from ce_gateway_llm.errors import error_shape
+from ce_gateway_llm.fields import MAX_SMALL_BODY, Fields, bad_field, require_few_values
+from ce_gateway_llm.fitting import fit
+from ce_gateway_llm.listings import showing
+from ce_gateway_llm.orders import TEMPLATE_TOKENS, Order, model_of, read_order
 from ce_gateway_llm.placement import conversation
-from ce_gateway_llm.routes import HEALTH, METERED, Route, error_shape
+from ce_gateway_llm.routes import HEALTH, METERED, SHOW, Route
 from ce_gateway_llm.settings import LlmSettings
 
 #: The most that is read of a request whose payer is not known, just to tell it the price.
 MAX_UNPAID_BODY = 1 << 20
 _FREE = Ceiling(Fraction(0))
 _READS = ("GET", "HEAD")
-_JSON = "application/json"
+#: Names what the app did not get of a request.
+DROPPED, MAX_DROPPED = "Gateway-Dropped", 1000
 
 
 class Runner(Protocol):
@@ -37,7 +41,6 @@ class Seller:
         self._catalog = catalog
         self._max_request = settings.max_request
         self._has_affinity = settings.affinity
-        self._largest_hold = lru_cache(1024)(self._find_largest_hold)
         self._large_body = asyncio.Lock()
         tokens = metrics.counter(
             "llm_tokens_total", "Tokens of metered answers.", ("model", "kind", "estimated")
@@ -52,10 +55,6 @@ class Seller:
             "llm_over_hold_total", "Calls that used more than was held for them.", ("model",)
         )
 
-    def configure(self, config: Config) -> None:
-        self._catalog.configure(config)
-        self._largest_hold.cache_clear()
-
     @hookimpl
     def requestheaders(self, flow: Flow) -> None:
         runner, request = flow.runner, flow.request
@@ -65,10 +64,7 @@ class Seller:
         path, headers = request.path.partition("?")[0], request.headers
         app = runner.app if flow.app is None else ROOT
         flow.error_body = error_shape(path, "Anthropic-Version" in headers)
-        if request.method in _READS:
-            if (listed := self._listed(request.path_components, app)) is not None:
-                flow.response = Response.make(200, encode_json(listed), {"Content-Type": _JSON})
-        elif request.method == "POST" and path in METERED:
+        if request.method == "POST" and path in METERED:
             length = headers.get("Content-Length", "")
             if length.isdecimal() and int(length) > self._max_request:
                 text = f"body: is larger than {self._max_request} bytes"
@@ -76,8 +72,8 @@ class Seller:
             if request.stream is not False:
                 # Nobody else has asked for the body, so it may go once the app has it.
                 request.stream, request.retained = False, False
-                # With no price, nothing would make it be read and checked later.
-                if self._largest_hold(app).ceiling:
+                # Only the body can tell whether it is for a free model.
+                if not self._catalog.has_free_model(app):
                     request.unpaid_limit = MAX_UNPAID_BODY
             request.limit, flow.repeatable = self._max_request, True
 
@@ -86,7 +82,7 @@ class Seller:
         body, route = flow.request.content, METERED.get(flow.request.path.partition("?")[0])
         if not (body and route and flow.app and self._catalog.covers(flow.app)):
             return None
-        if len(body) > MAX_UNPAID_BODY:
+        if len(body) > MAX_SMALL_BODY:
             return self._large_model(flow, body, route)
         return self._model(flow, body, route)
 
@@ -108,11 +104,30 @@ class Seller:
             raise bad_field("Content-Encoding", "the body must not be compressed")
         app = runner.app if flow.app is None else ROOT
         if request.content is None:
-            # The body is too large to be read before it is paid for.
-            return self._largest_hold(app)
-        if len(request.content) > MAX_UNPAID_BODY:
+            return self._unread(flow, route, app)
+        if len(request.content) > MAX_SMALL_BODY:
             return self._large_meter(flow, request.content, route, app)
         return self._meter(flow, request.content, route, app)
+
+    # First, so that other plugins edit the request that the app will get.
+    @hookimpl(tryfirst=True)
+    def runner_chosen(self, flow: Flow) -> Awaitable[None] | None:
+        if (order := flow.notes.get(Order)) is None:
+            return None
+        if order.size > MAX_SMALL_BODY:
+            return self._fit_large(order, flow)
+        fit(order, flow)
+        return None
+
+    @hookimpl
+    def responseheaders(self, flow: Flow) -> None:
+        if (order := flow.notes.get(Order)) is None or (response := flow.response) is None:
+            return
+        if order.dropped:
+            names = (re.sub(r"[^\w.-]", "_", name, flags=re.ASCII) for name in order.dropped)
+            response.headers[DROPPED] = ", ".join(sorted(names))[:MAX_DROPPED]
+        if order.route is SHOW and response.status_code == 200:
+            response.stream = showing(order.model)
 
     @hookimpl
     def charged(self, entry: Entry) -> None:
@@ -138,29 +153,59 @@ class Seller:
         return model.name
 
     async def _large_model(self, flow: Flow, body: bytes, route: Route) -> str | None:
-        async with self._large_body:
+        async with self._turn():
             await require_few_values(body)
             return self._model(flow, body, route)
 
-    def _meter(self, flow: Flow, body: bytes, route: Route, app: str) -> Meter:
-        request, (parsed, fields) = flow.request, flow.notes.pop(Fields, (None, None))
-        # The app must read the body as we did, and we must be able to read its answer.
-        order, request.content = read_order(
-            body, route, self._catalog, app, fields if parsed is body else None
-        )
-        request.headers["Content-Type"], request.headers["Accept-Encoding"] = _JSON, "identity"
-        flow.model, flow.notes[Model] = order.model.name, order.model
-        return Meter(order, flow.keep, self._count_over_hold)
+    def _meter(self, flow: Flow, body: bytes, route: Route, app: str) -> Meter | Ceiling:
+        parsed, fields = flow.notes.pop(Fields, (None, None))
+        order = read_order(body, route, self._catalog, app, fields if parsed is body else None)
+        model = order.model
+        flow.model, flow.notes[Model], flow.notes[Order] = model.name, model, order
+        if route.tally is None:
+            # It costs nothing, but only to a caller who shows that it could pay.
+            return Ceiling(model.hold(1, 1))
+        return Meter(order, flow, self._count_over_hold)
 
-    async def _large_meter(self, flow: Flow, body: bytes, route: Route, app: str) -> Meter:
-        async with self._large_body:  # One at a time, so that other requests get turns between.
-            await require_few_values(body)
-            return self._meter(flow, body, route, app)
+    async def _large_meter(
+        self, flow: Flow, body: bytes, route: Route, app: str
+    ) -> Meter | Ceiling:
+        async with self._turn():
+            if flow.notes.get(Fields, (None,))[0] is not body:
+                await require_few_values(body)
+                flow.notes[Fields] = body, Fields(body)
+                await asyncio.sleep(0)
+            meter = self._meter(flow, body, route, app)
+        if not route.limit and meter.ceiling > flow.notes.get(Ceiling, meter.ceiling):
+            raise bad_field("body", "is too large a batch to be paid for unread; split it")
+        return meter
+
+    async def _fit_large(self, order: Order, flow: Flow) -> None:
+        async with self._turn():
+            fit(order, flow)
+
+    @asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        """Large bodies take one step at a time, so that other requests are served between."""
+        async with self._large_body:
+            await asyncio.sleep(0)
+            yield
+            await asyncio.sleep(0)
+
+    def _unread(self, flow: Flow, route: Route, app: str) -> Ceiling:
+        """For a body that is too large to be read before it is paid for."""
+        ceiling = self._largest_hold(app).ceiling
+        if route.tally is not None and not route.limit:
+            length = flow.request.headers.get("Content-Length", "")
+            tokens = TEMPLATE_TOKENS + (int(length) if length.isdecimal() else 0)
+            ceiling = max([ceiling, *(each.hold(tokens, 0) for each in self._catalog.of(app))])
+        flow.notes[Ceiling] = ceiling
+        return Ceiling(ceiling)
 
     def _count_over_hold(self, model: str) -> None:
         self._over_hold.labels(model).value += 1
 
-    def _find_largest_hold(self, app: str) -> Ceiling:
+    def _largest_hold(self, app: str) -> Ceiling:
         holds = (model.largest_hold for model in self._catalog.of(app))
         return Ceiling(max(holds, default=Fraction(0)))
 
@@ -170,16 +215,4 @@ class Seller:
         if flow.kind == "reservation" and not runner.price.usd:
             text = "this app is sold by the token, and a free session of it would not be metered"
             raise Refusal(403, text, reason="not_for_sale")
-        return None
-
-    def _listed(self, path: tuple[str, ...], app: str) -> object:
-        """Ours, not the app's, whose list also names what is not for sale."""
-        match path:
-            case ("v1", "models") | ("models",):
-                models = [model.listing() for model in self._catalog.of(app)]
-                return {"object": "list", "data": models, "has_more": False}
-            case ("api", "tags"):
-                return {"models": [model.listing() for model in self._catalog.of(app)]}
-            case ("v1", "models", *name):
-                return self._catalog.find(app, "/".join(name)).listing()
         return None

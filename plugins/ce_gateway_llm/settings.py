@@ -14,6 +14,12 @@ def _rate(usd: Fraction) -> Fraction:
     return usd
 
 
+def _allowable(name: str) -> str:
+    if name in ("background", "response_fields"):
+        raise ValueError(f'a call with "{name}" cannot be metered, so it cannot be allowed')
+    return name.lower()
+
+
 Rate = Annotated[Amount, AfterValidator(_rate)]
 
 
@@ -22,10 +28,11 @@ class ModelSettings(Section):
     usd_per_million_cached_input: Rate | None = None
     usd_per_million_output: Rate | None = None
     max_output_tokens: int = Field(4096, ge=1, le=10**7)
-    max_input_tokens: int = Field(131_072, ge=1, le=10**8)
+    max_input_tokens: int | None = Field(None, ge=1, le=10**8)
     max_choices: int = Field(1, ge=1, le=128)
     chat_limit_name: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
     apps: tuple[str, ...] = ()
+    server: Literal["llama.cpp", "ollama", "vllm", "sglang", "other"] | None = None
     upstream_name: str | None = Field(None, min_length=1, max_length=1000)
 
 
@@ -34,6 +41,7 @@ class LlmSettings(Section):
     models: dict[str, ModelSettings] = Field(min_length=1, max_length=1000)
     max_request: Size = written("32MiB")
     affinity: bool = True
+    allow: tuple[Annotated[str, AfterValidator(_allowable)], ...] = ()
 
     @property
     def has_a_price(self) -> bool:

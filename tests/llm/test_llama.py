@@ -1,13 +1,17 @@
 """The official clients, unmodified, on a real llama-server."""
 
+import json
 from fractions import Fraction
 
 import anthropic
 import openai
 import pytest
 
-from tests.llm.prices import PRICES, used
+from ce_gateway_llm.guesses import guess_tokens
+from tests.llm.events import asking
+from tests.llm.prices import CHAT, PRICES, used
 from tests.support.llama import MODEL, LlamaServer
+from tests.support.programs import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
@@ -109,7 +113,7 @@ async def test_failures_are_free_and_a_broken_stream_costs_what_arrived(selling,
     async with await create(**ASK, **ENDLESS, stream=True) as stream:
         for _ in range(4):
             await anext(stream)
-    assert 3 <= (await last(seller, estimated=True))[2] < 1500
+    assert 3 <= (await last(seller))[2] < 1500
 
     stream, texts = await create(**ASK, **ENDLESS, stream=True), []
     with pytest.raises(Exception, match=r"closed|Connection|^$"):
@@ -117,7 +121,7 @@ async def test_failures_are_free_and_a_broken_stream_costs_what_arrived(selling,
             texts += filter(None, [chunk.choices[0].delta.content])
             if len(texts) == 3:
                 await llama.kill()
-    assert (await last(seller, estimated=True))[2] == len(texts)
+    assert len(texts) <= (await last(seller))[2] <= len(texts) + 2
 
     with pytest.raises(openai.InternalServerError):
         await create(**ASK)
@@ -125,6 +129,73 @@ async def test_failures_are_free_and_a_broken_stream_costs_what_arrived(selling,
     await llama.start()
     answer = await create(**ASK, max_tokens=2)
     assert await last(seller) == of_chat(answer.usage)
+
+
+async def test_stopping_on_a_cached_prompt_is_exact_and_cheaper_than_finishing(
+    selling, llama, stack
+):
+    seller = await with_clients(await selling(url=llama.url, models={MODEL: PRICES}), stack)
+    ask = asking("Tell me a story. " * 30, model=MODEL, max_tokens=60, **ENDLESS)
+    create = seller.openai.chat.completions.create
+    await create(**ask | {"max_tokens": 1})
+    plain, cached, output = of_chat((await create(**ask)).usage)
+    async with await create(**ask, stream=True) as stream:
+        for _ in range(6):
+            await anext(stream)
+    *prompt, stopped = await last(seller)
+    assert (prompt, 5 <= stopped < output, cached > 150) == ([plain, cached], True, True)
+
+
+@pytest.mark.parametrize("path", [CHAT, "/v1/completions", "/completion"])
+async def test_a_stream_has_the_events_and_fields_that_it_has_directly(seller, llama, http, path):
+    async def shapes(answer):
+        lines = (await answer.read()).splitlines()
+        events = [json.loads(line[5:]) for line in lines if line.startswith(b"data: {")]
+        return [(sorted(each), each.get("choices") or each.get("content")) for each in events]
+
+    for more in ({}, {"stream_options": {"include_usage": True}}, {"timings_per_token": True}):
+        ask = ASK | more | {"prompt": "Once", "stream": True, "temperature": 0, "max_tokens": 6}
+        direct = await shapes(await http.post(llama.url + path, json=ask))
+        assert await shapes(await seller.post(path, ask)) == direct
+        assert (await last(seller))[2] == 6
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_an_answer_that_the_server_fails_to_parse_is_not_given_away(
+    seller, llama, http, stream
+):
+    # The token is a byte that is not UTF-8 by itself.
+    ask = ASK | {"logit_bias": {"119": 100}, "max_tokens": 9, "stream": stream}
+    assert "\ufffd" * 9 in await (await http.post(llama.url + CHAT, json=ask)).text()
+    text = await (await seller.post(CHAT, ask)).text()
+    assert ("\ufffd" in text, "the seller's log" in text) == (False, True)
+    assert await last(seller) == (0, 0, 0)
+
+
+async def test_the_server_is_asked_for_its_context_and_counts_tokens_free(selling, llama, stack):
+    prices = {name: each for name, each in PRICES.items() if name != "max_input_tokens"}
+    seller = await with_clients(await selling(url=llama.url, models={MODEL: prices}), stack)
+    counted = await seller.anthropic.messages.count_tokens(**ASK)
+    assert await last(seller) == (0, 0, 0)
+    assert (await seller.anthropic.models.retrieve(MODEL)).max_input_tokens == 2048
+    await seller.anthropic.messages.create(**ASK, max_tokens=0)
+    assert sum((await last(seller))[:2]) == counted.input_tokens
+
+
+async def test_a_guess_is_a_little_under_the_tokenizers_count(llama, http):
+    for file in ("README.md", "ce_gateway/money.py", "biome.json"):
+        text = (ROOT / file).read_text()
+        answer = await http.post(f"{llama.url}/tokenize", json={"content": text})
+        assert 0.6 < guess_tokens(text) / len((await answer.json())["tokens"]) <= 1
+
+
+async def test_a_reranking_costs_its_pairs(selling, stack, tmp_path):
+    server = LlamaServer(tmp_path / "llama", "--reranking")
+    stack.push_async_callback(server.kill)
+    seller = await selling(url=(await server.start()).url, models={MODEL: PRICES})
+    ask = {"model": MODEL, "query": "a cat", "documents": ["a dog", "a small cat"]}
+    usage = (await (await seller.post("/v1/rerank", ask)).json())["usage"]
+    assert await last(seller) == (usage["prompt_tokens"], 0, 0) > (8, 0, 0)
 
 
 async def test_embeddings_cost_their_input(selling, stack, tmp_path):

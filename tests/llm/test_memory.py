@@ -10,7 +10,7 @@ import aiohttp
 import pytest
 
 from ce_gateway.proxy.exchange import Exchange
-from ce_gateway_llm.readers import Reader
+from ce_gateway_llm.answers.readers import Reader
 from tests.customers.shop import bearer
 from tests.support.waiting import eventually
 
@@ -77,8 +77,9 @@ async def test_answers_that_are_kept_to_be_read_share_the_budget(selling, script
     assert "buffers_full" in {entry["outcome"] for entry in await seller.charges()}
 
 
-async def test_a_large_body_of_too_many_values_is_refused_unparsed(selling, script):
-    body = b'{"model": "m", "messages": [%b0]}' % (b"[]," * 600_000)
+@pytest.mark.parametrize("values", [b"[]," * 200_001, b'"",' * 100_001, b"0," * 10**6], ids=len)
+async def test_a_large_body_of_too_many_values_is_refused_unparsed(selling, script, values):
+    body = b'{"model": "m", "messages": [%b0]}' % values
     answer = await (await selling()).post(CHAT, io.BytesIO(body))
     assert (answer.status, script.requests) == (400, [])
-    assert "commas and brackets" in (await answer.json())["error"]["message"]
+    assert "200000 brackets" in (await answer.json())["error"]["message"]

@@ -14,7 +14,7 @@ from yarl import URL
 from ce_gateway import ConfigError
 from ce_gateway.gateway import load_config
 from tests.customers.shop import bearer
-from tests.llm.prices import CHAT, PRICES
+from tests.llm.prices import CHAT, PRICES, used
 from tests.support.books import Rail, paying, settled_books
 
 LARGEST = Fraction(2048 * 13 + 100 * 41, 10**8)
@@ -30,8 +30,16 @@ async def test_every_name_of_the_output_limit_is_clamped(selling, script):
     for path, sent, forwarded in [
         (CHAT, {}, {"max_tokens": 100}),
         (CHAT, {"max_tokens": None}, {"max_tokens": 100}),
-        (CHAT, {"max_completion_tokens": 5}, {"max_completion_tokens": 5, "max_tokens": 5}),
-        (CHAT, {"max_tokens": 5, "n_predict": -1}, {"max_tokens": 5, "n_predict": 5}),
+        (CHAT, {"max_completion_tokens": 5}, {"max_tokens": 5}),
+        (CHAT, {"max_tokens": 5.0}, {"max_tokens": 5}),
+        (CHAT, {"max_tokens": 0}, {"max_tokens": 1}),
+        ("/v1/messages", {"max_tokens": 0}, {"max_tokens": 0}),
+        ("/v1/completions", {"prompt": [1, "Hi", 2]}, {"prompt": [1, "Hi", 2], "max_tokens": 16}),
+        ("/v1/completions", {"max_tokens": -1}, {"max_tokens": 100}),
+        ("/v1/responses/compact", {}, {}),
+        ("/api/chat", {"options": {"num_predict": 0}}, {"options": {"num_predict": 100}}),
+        (CHAT, b'{"model": "dear", "mod\\u0065l": "m", "Max_Tokens": 999}', {"max_tokens": 100}),
+        (CHAT, {"max_tokens": 5, "n_predict": -1}, {"max_tokens": 5}),
         (CHAT, {"model": "o", "max_tokens": 999}, {"model": "o", "max_completion_tokens": 100}),
         (CHAT, {"model": "m:latest", "top_p": 0.1}, {"top_p": 0.1, "max_tokens": 100}),
         ("/v1/responses", {"stream": True}, {"stream": True, "max_output_tokens": 100}),
@@ -56,22 +64,28 @@ async def test_bad_input_gets_a_400_that_names_the_field_and_costs_nothing(selli
         (CHAT, {"a": "a" * 10**5}, "body"),
         (CHAT, b"{}", "model"),
         (CHAT, {"model": ["m"]}, "model"),
-        (CHAT, b'{"model": "m", "mod\\u0065l": "dear"}', "model"),
         (CHAT, {"Model": "dear"}, "Model"),
-        (CHAT, {"max_to\u212aens": 10**6}, "max_to\u212aens"),
-        (CHAT, many, "k255"),
-        *((CHAT, {"max_tokens": n}, "max_tokens") for n in (0, -5, 1.5, "9", True, 10**30, 1e300)),
+        (CHAT, many, "body"),
+        *((CHAT, {"max_tokens": n}, "max_tokens") for n in (-5, 1.5, "9", True, 10**30, 1e300)),
         *((CHAT, {name: 2}, name) for name in ("n", "n_cmpl", "best_of")),
         (CHAT, {"n": 0}, "n"),
         (CHAT, {"stream": "yes"}, "stream"),
         (CHAT, {"stream": True, "stream_options": []}, "stream_options"),
         ("/v1/completions", {"prompt": ["a", "b"]}, "prompt"),
         ("/v1/completions", {"prompt": [[1], [2]]}, "prompt"),
-        ("/v1/embeddings", {"input": ["a"] * 1000}, "input"),
+        ("/v1/embeddings", {"input": ["a"] * 50_001}, "input"),
+        (CHAT, {"messages": [{}] * 50_001}, "messages"),
+        (CHAT, {"top_logprobs": "49152"}, "top_logprobs"),
+        (CHAT, {"tools": {"type": "web_search"}}, "tools"),
+        (CHAT, {"lora": [{"id": 0, "scale": 1}]}, "lora"),
+        (CHAT, {"lora_path": "dear"}, "lora_path"),
+        ("/v1/completions", {"prompt_embeds": ["QUJD"] * 50}, "prompt_embeds"),
+        ("/v1/embeddings", {"input": ["a"] * 100, "padding": "max_length"}, "padding"),
+        ("/api/generate", {"template": "{{range 9999}}a{{end}}"}, "template"),
+        ("/v1/messages", {"mcp_servers": [{"url": "a"}]}, "mcp_servers"),
         ("/v1/responses", {"background": True}, "background"),
         ("/completion", {"response_fields": ["content"]}, "response_fields"),
-        ("/api/chat", {"options": {"Num_Predict": -1}}, "Num_Predict"),
-        ("/api/chat", {"options": {"num_predict": 0}}, "options.num_predict"),
+        ("/api/chat", {"options": {"num_predict": -3}}, "options.num_predict"),
     ]:
         answer = await seller.post(path, body)
         error = (await answer.json())["error"]
@@ -85,14 +99,44 @@ async def test_the_hold_is_the_worst_case(selling):
     text = b'{"model": "m", "max_tokens": 7}'
     assert held(await seller.post(CHAT, text)) == Fraction((len(text) + 512) * 13 + 7 * 41, 10**8)
     for path, body in [
-        (CHAT, {"messages": [{"content": [{"type": "image_url", "image_url": {"url": "a"}}]}]}),
-        (CHAT, b'{"model": "m", "messages": [{"\\u0069mages": ["a"]}]}'),
+        (CHAT, {"messages": [{"content": [{"type": "image_url", "image_url": {"url": "data:"}}]}]}),
+        (CHAT, b'{"model": "m", "messages": [{"\\u0049mages": ["a"]}]}'),
+        ("/v1/responses", {"input": [{"type": "item_reference", "id": "a"}]}),
         ("/v1/responses", {"previous_response_id": "a"}),
         ("/v1/responses", {"prompt": {"id": "a"}}),
     ]:
         assert held(await seller.post(path, body)) == LARGEST
-    four = {"model": "n", "prompt": ["a" * 2000] * 2, "n": 2}
+    four = {"model": "n", "prompt": ["a" * 2000] * 2, "n": 2, "max_tokens": 100}
     assert held(await seller.post("/v1/completions", four)) == 4 * LARGEST
+
+
+async def test_a_tool_that_names_a_file_or_an_image_is_only_text(selling):
+    schema = {"type": "object", "properties": {"file": {}, "image": {}, "image_url": {}}}
+    use = {"type": "tool_use", "input": {"file": "a", "image_url": "http://a.example/b"}}
+    body = {
+        "tools": [{"name": "look", "input_schema": schema}],
+        "messages": [{"role": "assistant", "content": [use]}],
+    }
+    assert held(await (await selling()).post("/v1/messages", body)) < LARGEST / 2
+
+
+async def test_a_batch_is_held_for_all_that_the_server_reads(selling, script):
+    seller, texts = await selling(), ["word " * 400] * 1000
+    size = len(body := json.dumps({"model": "m", "input": texts}).encode())
+    answer = await seller.post("/v1/embeddings", io.BytesIO(body))
+    assert (script.last["input"], held(answer)) == (texts, Fraction((size + 512) * 13, 10**8))
+    unpaid = await (await seller.post("/v1/embeddings", io.BytesIO(body), {})).json()
+    assert Fraction(unpaid["price_usd"]) == held(answer)
+    answer = await seller.post("/v1/rerank", {"query": "a" * 1000, "documents": ["b"] * 100})
+    assert held(answer) > Fraction(100 * 1000 * 13, 10**8)
+
+
+async def test_a_prompt_beyond_the_usual_context_is_charged_in_full(selling, script):
+    script.answers("application/json", b'{"usage": {"prompt_tokens": 300000, "output_tokens": 1}}')
+    prices = {name: each for name, each in PRICES.items() if name != "max_input_tokens"}
+    seller = await selling(models={"m": prices}, usd="0.1")
+    await (await seller.post(CHAT, {"messages": [{"content": "a b " * 150_000}]})).read()
+    assert used((await seller.charges())[0]) == (300_000, 0, 1)
 
 
 async def test_an_image_of_20_mb_arrives_whole(selling, script):
@@ -101,7 +145,7 @@ async def test_an_image_of_20_mb_arrives_whole(selling, script):
     script.answers("application/json", b'{"choices": [{"message": {"content": "A cat"}}]}')
     assert (await seller.post(CHAT, io.BytesIO(json.dumps(ask).encode()))).status == 200
     assert json.loads(script.requests[0][1])["messages"] == ask["messages"]
-    assert (await seller.charges())[0]["usage"]["input_tokens"] == pytest.approx(1020, abs=20)
+    assert (await seller.charges())[0]["usage"]["cached_input_tokens"] == 1000
 
 
 @pytest.mark.parametrize(("key", "status"), [("sk-ce-0", 401), ("sk-other", 401), ("", 402)])
@@ -134,10 +178,32 @@ async def test_only_the_model_list_health_and_priced_routes_are_open(selling, sc
     assert (listed["id"], listed["pricing"]) == ("m", PRICES)
     assert (await (await http.get(f"{seller.url}/api/tags")).json())["models"] == [listed]
     assert await (await http.get(f"{seller.url}/v1/models/m")).json() == listed
-    assert [body for _, body in script.requests] == [b""]  # The gateway's own, for its models.
+    assert (await (await http.get(f"{seller.url}/api/ps")).json())["models"] == [listed]
+    assert listed["context_length"] == listed["max_model_len"] == listed["max_input_tokens"] == 2048
+    page = await (await http.get(seller.url, headers={"Accept": "text/html"})).text()
+    assert ("<td>m<td>0.13<td>0.017<td>0.41" in page, "elsewhere" in page) == (True, False)
+    assert script.requests == []
     assert (await http.get(f"{seller.url}/health")).status == 200
     assert (await seller.post("/v1/images", {})).status == 200
     assert [each["usd"] for each in await seller.charges()] == ["0.5"]
+
+
+async def test_a_key_lists_only_its_own_models(selling, http):
+    seller = await selling(models={"m": PRICES, "dear": PRICES})
+    limited = await seller.key(name="bob", models=["m"])
+    for key, names in ((seller.secret, ["m", "dear"]), (limited, ["m"])):
+        listed = await (await seller.get(key, "/v1/models")).json()
+        assert [each["id"] for each in listed["data"]] == names
+    assert (await seller.get(limited, "/v1/models/dear")).status == 404
+
+
+@pytest.mark.parametrize("path", ["/v1/messages/count_tokens", "/api/show", "/tokenize"])
+async def test_what_does_not_run_the_model_is_free_to_customers_alone(selling, script, path):
+    seller = await selling()
+    assert (await seller.post(path, {}, {})).status == 402
+    assert (await seller.post(path, {"model": "other"})).status == 404
+    assert (await seller.post(path, {})).status == 200
+    assert (len(script.requests), [each["usd"] for each in await seller.charges()]) == (1, ["0"])
 
 
 @pytest.mark.parametrize(
@@ -229,6 +295,7 @@ async def test_other_apps_are_left_alone_and_a_free_session_is_no_way_round(orch
     [
         ({"models": {"m": PRICES}}, "no payment rail"),
         ({}, "models: is required"),
+        ({"allow": ["background"], "models": {"m": PRICES}}, "cannot be metered"),
         ({"models": {"m": {"usd_per_million_input": "1e-13"}}}, "a million tokens"),
         ({"apps": ["a"], "models": {"m": PRICES | {"apps": ["b"]}}}, "to llm.apps"),
     ],
@@ -239,9 +306,10 @@ def test_a_bad_setting_says_what_to_change(llm, advice):
 
 
 @pytest.mark.parametrize("size", [10, 2 << 20])
-async def test_a_free_catalog_checks_a_request_of_any_size(selling, script, size):
+@pytest.mark.parametrize("others", [{}, {"dear": PRICES}])
+async def test_a_free_model_takes_a_request_of_any_size(selling, script, size, others):
     free = {"usd_per_million_input": "0", "usd_per_million_output": "0"}
-    seller = await selling(models={"m": free})
+    seller = await selling(models={"m": free, **others})
     image = {"image_url": {"url": "data:image/png;base64," + "A" * size}}
     for model, status in (("unlisted", 404), ("m", 200)):
         body = json.dumps({"model": model, "messages": [{"content": [image]}]}).encode()

@@ -1,0 +1,1 @@
+"""Reads what an answer has used, and prices it."""
