@@ -49,6 +49,8 @@ def seller(folder: Path, app: str, **sections: object) -> Iterator[Seller]:
         "llm": {"models": {"bench": PRICES | {"max_input_tokens": 128_000}}},
     }
     settings |= sections
+    if "apps" in settings:
+        del settings["sidecar"]
     with gateway(folder := folder / f"seller{free_port()}", settings) as paid:
         token = (folder / "data" / "admin.token").read_text().strip()
         admin, operator = f"{paid.urls['admin']}/api", {"Authorization": f"Bearer {token}"}

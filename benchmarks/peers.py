@@ -41,7 +41,7 @@ def post(url: str, body: object = None, headers: Mapping[str, str] | None = None
 
 
 @contextmanager
-def _server(
+def server(
     command: Sequence[object], port: int, folder: Path, core: int = TESTED_CORE
 ) -> Iterator[Peer]:
     log, homes = folder / f"{port}.log", ("XDG_CONFIG_HOME", "XDG_DATA_HOME")
@@ -59,7 +59,7 @@ def _server(
 @contextmanager
 def app(folder: Path, script: str = "app.py") -> Iterator[str]:
     port = free_port()
-    with _server([sys.executable, HERE / script, port], port, folder, LOAD_CORE) as peer:
+    with server([sys.executable, HERE / script, port], port, folder, LOAD_CORE) as peer:
         yield peer.urls[0]
 
 
@@ -74,16 +74,16 @@ def caddy(
         # Its default of 32 idle connections would make it dial again and again under this load.
         "transport": {"protocol": "http", "keep_alive": {"max_idle_conns_per_host": 256}},
     }
-    server: dict[str, Any] = {"listen": [f"127.0.0.1:{port}"], "routes": [{"handle": [proxy]}]}
-    apps: dict[str, Any] = {"http": {"servers": {"bench": server}}}
+    site: dict[str, Any] = {"listen": [f"127.0.0.1:{port}"], "routes": [{"handle": [proxy]}]}
+    apps: dict[str, Any] = {"http": {"servers": {"bench": site}}}
     if h2c:
-        server["protocols"] = ["h1", "h2c"]
+        site["protocols"] = ["h1", "h2c"]
     if tls:
-        server |= {"tls_connection_policies": [{}], "automatic_https": {"disable": True}}
+        site |= {"tls_connection_policies": [{}], "automatic_https": {"disable": True}}
         apps["tls"] = {"certificates": {"load_files": [{"certificate": str(tls), "key": str(tls)}]}}
     settings = {"admin": {"disabled": True}, "apps": apps}
     (file := folder / f"{port}.json").write_text(json.dumps(settings))
-    with _server([program("caddy"), "run", "--config", file], port, folder) as peer:
+    with server([program("caddy"), "run", "--config", file], port, folder) as peer:
         yield Peer(peer.pid, [f"https://localhost:{port}"]) if tls else peer
 
 
@@ -114,7 +114,7 @@ def nginx(folder: Path, upstream: str) -> Iterator[Peer]:
                 }}
             }}
         }}""")
-    with _server([program("nginx"), "-e", "stderr", "-c", file], port, folder) as peer:
+    with server([program("nginx"), "-e", "stderr", "-c", file], port, folder) as peer:
         yield peer
 
 
@@ -123,7 +123,7 @@ def mitmproxy(folder: Path, upstream: str) -> Iterator[Peer]:
     port = free_port()
     command = [program("mitmdump"), "-q", "--mode", f"reverse:{upstream}@127.0.0.1:{port}"]
     options = ["--set", f"confdir={folder}/mitmproxy", "--set", "stream_large_bodies=64k"]
-    with _server([*command, *options], port, folder) as peer:
+    with server([*command, *options], port, folder) as peer:
         yield peer
 
 

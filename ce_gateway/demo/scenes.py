@@ -1,8 +1,13 @@
 """The demo's scenes of free work."""
 
 import asyncio
+from collections import Counter
+from contextlib import AsyncExitStack
+
+from aiohttp import web
 
 from ce_gateway.demo import Stage
+from ce_gateway.demo.app import serving
 from ce_gateway.flow import Flow, Response
 from ce_gateway.hookspecs import hookimpl
 
@@ -37,6 +42,44 @@ async def free_app(stage: Stage) -> None:
     async with http.get(f"{url}/admin") as response:
         refusal = f"{response.status} {await response.text()}"
     stage.show("A plugin's refusal", refusal, response.status == 403)
+
+
+def _gpu(name: str) -> web.Application:
+    async def work(request: web.Request) -> web.Response:
+        await asyncio.sleep(0.05)
+        return web.Response(text=name)
+
+    app = web.Application()
+    app.router.add_get("/", work)
+    return app
+
+
+async def fleet(stage: Stage) -> None:
+    """Three GPUs behind one address, with a queue and failover (stand-in servers)"""
+    async with AsyncExitStack() as running:
+        stoppers = {name: await running.enter_async_context(AsyncExitStack()) for name in "abc"}
+        runners = [
+            {"id": name, "url": await own.enter_async_context(serving(_gpu(name))), "capacity": 2}
+            for name, own in stoppers.items()
+        ]
+        settings = {
+            "apps": {"work": {"runners": runners}},
+            "orchestrator": {"listen": "127.0.0.1:0"},
+        }
+        gateway = await stage.gateway(settings)
+
+        async def call() -> str:
+            async with stage.http.get(gateway.urls["orchestrator"]) as response:
+                return await response.text() if response.ok else f"status {response.status}"
+
+        async def burst() -> dict[str, int]:
+            return dict(sorted(Counter(await asyncio.gather(*(call() for _ in range(30)))).items()))
+
+        served = await burst()
+        stage.show("30 calls at once for 6 slots, served by", served, served.keys() == set("abc"))
+        served, _ = await asyncio.gather(burst(), stoppers["a"].aclose())
+        stage.show("The same while a is stopped", served, {"b", "c"} <= served.keys() <= set("abc"))
+        gateway.on_close(running.pop_all().aclose)
 
 
 async def video_session(stage: Stage) -> None:

@@ -11,7 +11,7 @@ import click
 
 from ce_gateway.demo import DemoFailed, Scene, Stage
 from ce_gateway.demo.app import sample_app, serving
-from ce_gateway.demo.scenes import free_app, video_session
+from ce_gateway.demo.scenes import fleet, free_app, video_session
 from ce_gateway.plugins.loader import Plugins, describe
 from ce_gateway.runtime import logs
 from ce_gateway.runtime.tasks import Tasks
@@ -25,7 +25,7 @@ async def take_tour(stay: bool) -> bool:
     """Whether every step went as it should."""
     forget_environment()
     added = [scene for scenes in Plugins().call("declare_demo") for scene in scenes]
-    scenes: list[Scene] = [free_app, video_session, *added]
+    scenes: list[Scene] = [free_app, fleet, video_session, *added]
     logs.configure("error", as_json=False)
     async with AsyncExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ce-gateway-")))

@@ -43,12 +43,36 @@ groups:
       - alert: AppHasNoRunner
         # A runner that leaves takes its series along, so look at what was ready in the last hour.
         expr: >-
-          max by (app) (max_over_time(livepeer_runner_ready[1h])) == 1
+          (max by (app) (max_over_time(livepeer_runner_ready[1h])) == 1
+          or max by (app) (livepeer_app_runners_up))
           unless max by (app) (livepeer_runner_ready) == 1
         for: 5m
         labels: { severity: critical }
         annotations:
           summary: "No runner of {{ $labels.app }} is ready."
+
+      - alert: RunnerDown
+        expr: max by (app, runner_id, state) (livepeer_runner_hindered{state=~"down|unhealthy"}) == 1
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "Runner {{ $labels.runner_id }} is {{ $labels.state }}; `ce-gateway status` says why."
+
+      - alert: RunnerFailingOver
+        expr: sum by (app, runner_id) (rate(livepeer_app_failovers_total[5m])) > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "Calls keep having to leave runner {{ $labels.runner_id }}."
+
+      - alert: QueueSlow
+        expr: >-
+          sum by (app) (rate(livepeer_app_queue_wait_seconds_sum[5m]))
+          / sum by (app) (rate(livepeer_app_queue_wait_seconds_count[5m])) > 10
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Calls to {{ $labels.app }} wait for over 10 s; add capacity."
 
       - alert: AppFull
         expr: sum by (app) (rate(livepeer_session_reservations_total{outcome="full"}[5m])) > 0
@@ -74,6 +98,13 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "A rail takes no payments because of {{ $labels.dependency }}; /readyz says why."
+
+      - alert: X402Paused
+        expr: max_over_time(livepeer_x402_paused[1m]) == 1
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "x402 takes no payments, since its facilitator does not settle; /status says why."
 
       - alert: GasMoneyLow
         expr: livepeer_ticket_redeemer_balance_wei < 100 * livepeer_ticket_redemption_cost_wei

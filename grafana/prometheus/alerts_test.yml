@@ -83,6 +83,70 @@ tests:
           - exp_labels: { severity: "critical", app: "b" }
             exp_annotations: { summary: "No runner of b is ready." }
 
+  - name: AppHasNoRunner - an app at the root that has never had one up
+    interval: 1m
+    input_series:
+      - { series: 'livepeer_app_runners_up{app="a"}', values: "0x20" }
+      - { series: 'livepeer_app_runners_up{app="b"}', values: "1x20" }
+      - { series: 'livepeer_runner_ready{app="b",runner_id="1"}', values: "1x20" }
+    alert_rule_test:
+      - alertname: AppHasNoRunner
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { severity: "critical", app: "a" }
+            exp_annotations: { summary: "No runner of a is ready." }
+
+  - name: RunnerDown - not one that is draining, or back
+    interval: 1m
+    input_series:
+      - { series: 'livepeer_runner_hindered{app="a",runner_id="1",state="down"}', values: "1x10" }
+      - { series: 'livepeer_runner_hindered{app="a",runner_id="2",state="draining"}', values: "1x10" }
+      - { series: 'livepeer_runner_hindered{app="a",runner_id="3",state="down"}', values: "1x5 0x5" }
+    alert_rule_test:
+      - alertname: RunnerDown
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: { severity: "warning", app: "a", runner_id: "1", state: "down" }
+            exp_annotations: { summary: "Runner 1 is down; `ce-gateway status` says why." }
+
+  - name: RunnerFailingOver - lasting failovers, not one crash
+    interval: 1m
+    input_series:
+      - { series: 'livepeer_app_failovers_total{app="a",runner_id="1"}', values: "0+1x20" }
+      - { series: 'livepeer_app_failovers_total{app="a",runner_id="2"}', values: "0x17 4x3" }
+    alert_rule_test:
+      - alertname: RunnerFailingOver
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { severity: "warning", app: "a", runner_id: "1" }
+            exp_annotations: { summary: "Calls keep having to leave runner 1." }
+
+  - name: QueueSlow - long waits, not many short ones
+    interval: 1m
+    input_series:
+      - { series: 'livepeer_app_queue_wait_seconds_sum{app="a"}', values: "0+40x20" }
+      - { series: 'livepeer_app_queue_wait_seconds_count{app="a"}', values: "0+2x20" }
+      - { series: 'livepeer_app_queue_wait_seconds_sum{app="b"}', values: "0+400x20" }
+      - { series: 'livepeer_app_queue_wait_seconds_count{app="b"}', values: "0+900x20" }
+    alert_rule_test:
+      - alertname: QueueSlow
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { severity: "warning", app: "a" }
+            exp_annotations: { summary: "Calls to a wait for over 10 s; add capacity." }
+
+  - name: X402Paused - a lasting pause, not a short one
+    interval: 1m
+    input_series:
+      - { series: 'livepeer_x402_paused{instance="a"}', values: "1x10" }
+      - { series: 'livepeer_x402_paused{instance="b"}', values: "0x8 1x2" }
+    alert_rule_test:
+      - alertname: X402Paused
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: { severity: "critical", instance: "a" }
+            exp_annotations: { summary: "x402 takes no payments, since its facilitator does not settle; /status says why." }
+
   - name: AppFull - lasting refusals, not a burst
     interval: 1m
     input_series:

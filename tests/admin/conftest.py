@@ -40,7 +40,7 @@ class Busy:
         assert answer.status == 200, await answer.text()
         answer = await orchestrator.call("/", "paid", headers=Payer().headers(value=1900))
         assert answer.status == 200, await answer.text()
-        # More calls than slots, and a runner that turns them all away.
+        # More calls than slots, a runner that turns them all away, and one that is down.
         root = (
             http.get(self.urls["orchestrator"], headers=Payer().headers(value=1900)) for _ in "abc"
         )
@@ -83,7 +83,10 @@ async def busy(orchestrator, app, http, stack, tmp_path):
         "settle_interval": "200ms",
         "apps": {
             "root": {
-                "runners": [{"url": app.url + path, "capacity": 1} for path in ("/unwell", "")],
+                "runners": [
+                    {"url": url, "capacity": 1}
+                    for url in (f"{app.url}/unwell", app.url, f"http://127.0.0.1:{free_port()}")
+                ],
                 "price": "0.0019",
                 "unit": "fixed",
             }

@@ -140,7 +140,9 @@ def test_alerts_fire_as_their_unit_tests_say():
 def test_alerts_use_only_metrics_and_labels_that_exist():
     manual = documented()
     for rule in RULES:
-        for name, selector in re.findall(r"(livepeer_\w+?)(?:_sum)?\b(\{.*?\})?", rule["expr"]):
+        for name, selector in re.findall(
+            r"(livepeer_\w+?)(?:_sum|_count)?\b(\{.*?\})?", rule["expr"]
+        ):
             assert set(re.findall(r"(\w+)=", selector)) <= manual[name][1], rule["alert"]
 
 

@@ -186,3 +186,15 @@ async def test_a_client_that_outstays_its_own_deadline_still_pays(service, start
     assert call.trailers["grpc-status"] == "4"
     charges = await eventually(shop.charges)
     assert [(each["usd"], each["outcome"]) for each in charges] == [("0.25", "client_left")]
+
+
+async def test_calls_pass_a_dead_runner_and_probes_keep_the_others_in(service, start):
+    dead, twin = await service(), await service()
+    runners = [{"url": each.url, "id": name} for name, each in (("dead", dead), ("twin", twin))]
+    listener = {"listen": "127.0.0.1:0", "heartbeat_interval": "20ms"}
+    gateway = await start({"apps": {"rpc": {"runners": runners}}, "orchestrator": listener})
+    dead.kill()
+    await dead.wait()
+    assert await calls(gateway.urls["orchestrator"], *KINDS) == list(KINDS.values())
+    states = [each.hindrance for each in gateway.orchestrator.fleet.runners.values()]
+    assert states == ["down", ""]
