@@ -88,6 +88,15 @@ class OrchestratorView(Protocol):
         It is not counted as earned. Returns the result and the answer's headers, or raises the 402.
         """
 
+    async def sell_to(
+        self,
+        request: web.BaseRequest,
+        name: str,
+        usd: Fraction,
+        deliver: Callable[[Transaction, str, str], T],
+    ) -> tuple[T, dict[str, str]]:
+        """Like `sell`, but `deliver` is also given the rail and the payer."""
+
     async def terms(self, rail: str, manifest_id: str, holder: str = "") -> Terms | None:
         """The terms of an open session, or of a manifest that can still open one."""
 

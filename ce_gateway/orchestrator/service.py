@@ -147,6 +147,15 @@ class Orchestrator:
         usd: Fraction,
         deliver: Callable[[Transaction], T],
     ) -> tuple[T, dict[str, str]]:
+        return await self.sell_to(request, name, usd, lambda tx, rail, payer: deliver(tx))
+
+    async def sell_to(
+        self,
+        request: web.BaseRequest,
+        name: str,
+        usd: Fraction,
+        deliver: Callable[[Transaction, str, str], T],
+    ) -> tuple[T, dict[str, str]]:
         flow = self._payments.flow_of(request)
         delivered, headers = await self.calls.sales.sell(flow, name, usd, deliver)
         return delivered, headers | PRIVATE

@@ -178,7 +178,7 @@ class Sales:
         self._hooks.charged.notify(entry)
 
     async def sell(
-        self, flow: Flow, name: str, usd: Fraction, deliver: Callable[[Transaction], T]
+        self, flow: Flow, name: str, usd: Fraction, deliver: Callable[[Transaction, str, str], T]
     ) -> tuple[T, dict[str, str]]:
         """A plugin's own sale. The offer lists no price, so a manifest holds for this one alone."""
         flow.runner = offer = Offer(name, name)
@@ -196,7 +196,7 @@ class Sales:
             def complete(tx: Transaction) -> list[T]:
                 if not sale.store(tx, entry, (), is_unserved=False):
                     raise StoreUnavailable
-                return [deliver(tx)]
+                return [deliver(tx, sale.hold.rail, sale.hold.payer)]
 
             return await self._store.transact(complete)
 

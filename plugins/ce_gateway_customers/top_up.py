@@ -1,14 +1,12 @@
 """`POST /top-up?usd=N`: a payment on another rail buys credit for a key, or a new key."""
 
 import asyncio
-from collections.abc import Callable
 from fractions import Fraction
-from typing import Any
 
 from aiohttp import web
 from msgspec.structs import replace
 
-from ce_gateway import Flow, Refusal
+from ce_gateway import Refusal
 from ce_gateway.gateway import Gateway
 from ce_gateway.money import decimal_text
 from ce_gateway.payments import balance_of
@@ -23,7 +21,8 @@ from ce_gateway_customers.settings import CustomerSettings
 
 class TopUp:
     def __init__(self, gateway: Gateway, settings: CustomerSettings, keys: Keys) -> None:
-        self._orchestrator: Any = gateway.orchestrator
+        assert gateway.orchestrator is not None
+        self._orchestrator = gateway.orchestrator
         self._store, self._hooks = gateway.store, gateway.hooks
         self._settings = settings
         self._keys = keys
@@ -48,12 +47,12 @@ class TopUp:
             else:
                 records.require_room(tx, most)
 
-        def deliver(tx: Transaction, flow: Flow) -> dict[str, object]:
+        def deliver(tx: Transaction, rail: str, payer: str) -> dict[str, object]:
             if has_left and not sent:
                 # Nobody would learn the key. The money stays in the payer's balance on its rail.
                 raise ConnectionResetError
             check(tx)
-            credited = customer if sent else _link_to_wallet(tx, flow, customer, recovers)
+            credited = customer if sent else _link_to_wallet(tx, rail, payer, customer, recovers)
             if not records.exists(tx, credited):
                 records.insert(tx, credited, most)
             records.credit(tx, credited.id, usd, TOP_UP)
@@ -67,7 +66,7 @@ class TopUp:
         # Whatever can be refused is refused before any money moves.
         await self._store.transact(check)
         try:
-            answer, headers = await self._sell(request, usd, deliver)
+            answer, headers = await self._orchestrator.sell_to(request, TOP_UP, usd, deliver)
         except asyncio.CancelledError:
             has_left = True
             raise
@@ -81,18 +80,6 @@ class TopUp:
             return self._keys.known(key) or records.new_customer("", key, Limits())
         return await self._keys.owner(key) if sent else records.new_customer("", key, Limits())
 
-    async def _sell(
-        self,
-        request: web.BaseRequest,
-        usd: Fraction,
-        deliver: Callable[[Transaction, Flow], dict[str, object]],
-    ) -> tuple[dict[str, object], dict[str, str]]:
-        """Like `OrchestratorView.sell`, which does not tell `deliver` who has paid."""
-        calls = self._orchestrator.calls
-        flow = calls.front.open(request, "payment", "", "/")
-        answer, headers = await calls.sales.sell(flow, TOP_UP, usd, lambda tx: deliver(tx, flow))
-        return answer, headers | {"Cache-Control": "no-store"}
-
     def _amount(self, request: web.BaseRequest) -> Fraction:
         least, most = self._settings.min_top_up, self._settings.max_top_up
         given = request.query.getall("usd", ())
@@ -102,11 +89,13 @@ class TopUp:
         return usd
 
 
-def _link_to_wallet(tx: Transaction, flow: Flow, new: Customer, recovers: bool) -> Customer:
+def _link_to_wallet(
+    tx: Transaction, rail: str, payer: str, new: Customer, recovers: bool
+) -> Customer:
     """Whom a top-up with no key credits: `new`, or a recovered customer, which takes its key."""
-    if flow.rail not in unused_keys.WALLET_RAILS:
+    if rail not in unused_keys.WALLET_RAILS:
         return new
-    wallet = f"{flow.rail}:{flow.payer}"
+    wallet = f"{rail}:{payer}"
     unused = unused_keys.of(tx, wallet)
     if not (recovers and unused):
         unused_keys.save(tx, wallet, [new, *unused])

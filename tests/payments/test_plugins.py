@@ -205,7 +205,20 @@ class Shop:
             result, headers = await gateway.orchestrator.sell(request, "voucher", usd, deliver)
             return json_response(result, headers=headers)
 
+        async def sign(request):
+            names, headers = await gateway.orchestrator.sell_to(
+                request, "guest-book", Fraction(1), lambda tx, rail, payer: [rail, payer]
+            )
+            return json_response(names, headers=headers)
+
         gateway.orchestrator.routes.add("POST", "/buy", buy)
+        gateway.orchestrator.routes.add("POST", "/sign", sign)
+
+
+async def test_a_plugin_can_learn_who_has_paid_it(paid, http):
+    orch = await paid(FIXED, "single-shot", Shop())
+    answer = await http.post(f"{orch.url}/sign", headers=paying(100, "bob"))
+    assert (await answer.json(), answer.headers["Cache-Control"]) == (["test", "bob"], "no-store")
 
 
 async def test_a_plugins_sale_moves_money_and_earns_nothing(paid, late, http):
