@@ -79,6 +79,11 @@ class Answer(NamedTuple):
         return self.refusal in _QUEUE_REFUSED or (self.status == 503 and bool(self.refusal))
 
     @property
+    def is_stale(self) -> bool:
+        """Whether the offer has changed since the challenge, so that nothing was taken."""
+        return self.refusal == "stale_manifest"
+
+    @property
     def session_over(self) -> bool:
         return self.refusal in _SESSION_OVER
 

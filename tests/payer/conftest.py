@@ -40,7 +40,9 @@ class Rail:
         seller = await self._orchestrator(*plugins, sections=self.sections, heartbeat_ttl="1h")
         price = {"price": {"fixed": 0.001, "hour": 3.6, "free": 0}[unit]}
         price["unit"] = "hour" if unit == "free" else unit
-        await seller.register(mode=mode, capacity=capacity, price_info=price, **fields)
+        seller.registration = await seller.register(
+            mode=mode, capacity=capacity, price_info=price, **fields
+        )
         seller.runner_url = f"{seller.url}/apps/r1/{'app' if mode == 'single-shot' else 'session'}"
         return seller
 

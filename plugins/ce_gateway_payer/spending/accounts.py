@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from math import ceil
+from math import ceil, inf
 from time import monotonic
 
 import aiohttp
@@ -21,6 +21,8 @@ MAX_TOKEN = 4096
 #: A seller has its change in the balance within this long of a call's end.
 CHANGE_SECONDS = 0.1
 FIRST_PAUSE, LONGEST_PAUSE = 5, 600
+#: A seller could redeem a proof that it calls void, so its word is taken once in this long.
+WRITE_OFF_SECONDS = 600
 
 
 class Account:
@@ -45,6 +47,7 @@ class Account:
         self._largest: Units = 0
         self._strikes = 0
         self._paused_until = 0.0
+        self._written_off_at = -inf
 
     @contextmanager
     def open_call(self, ceiling: Units) -> Iterator[None]:
@@ -63,6 +66,13 @@ class Account:
             self.unspent.append(signed)
             if len(self.unspent) > MAX_UNSPENT:
                 self._saved.forget(self.unspent.pop(0))
+
+    def write_off(self, amount: Units, call_began: float) -> None:
+        """Let a call sign again for a void proof. One change of offer voids all that are open."""
+        if monotonic() - self._written_off_at > WRITE_OFF_SECONDS:
+            self._written_off_at = monotonic()
+        if call_began <= self._written_off_at:
+            self.allowance = min(self.allowance + amount, self._ceilings)
 
     async def note_token(self, answer: Answer) -> None:
         token = answer.headers.get(TOKEN, self.token)

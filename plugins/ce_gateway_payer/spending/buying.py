@@ -38,6 +38,8 @@ Ask = Callable[[Mapping[str, str], bool], Awaitable[Answer]]
 
 #: How often other calls may get to the balance first, before this one gives up.
 MAX_ROUNDS = 32
+#: How often one call asks for a new challenge because the seller's offer has changed.
+MAX_NEW_OFFERS = 2
 
 
 class Buyer:
@@ -91,7 +93,8 @@ class Order:
         self._has_waited = self._has_drawn = self._leaves_change = False
         #: Whether the charge can be less than the hold.
         self._varies = False
-        self._rounds = 0
+        self._rounds = self._new_offers = 0
+        self._began = monotonic()
 
     async def place(self) -> Answer:
         """The answer that is the client's."""
@@ -189,6 +192,8 @@ class Order:
         self._rounds += 1
         headers = {**introduced, TOKEN: self._account.token, MANIFEST: purchase.manifest_id}
         answer = await self._send(purchase, headers, 0, 0)
+        if answer.is_stale:
+            return self._after_stale(answer)
         refused = answer.refusal and answer.status in (402, 403) and not answer.number(HOLD)
         # A token or a manifest may have gone bad. Any other refusal will come again, unpaid.
         return None if refused else answer
@@ -222,6 +227,14 @@ class Order:
                 if not purchase.too_early(answer):
                     break
                 await asyncio.sleep(RETRY_SECONDS)
+            if answer.is_stale:
+                # A proof that can pay for another manifest is kept, and the next round finds it.
+                is_spent = bool(purchase.was_taken(answer))
+                if is_spent and not is_new:
+                    return None
+                if is_spent and not self._new_offers:
+                    account.write_off(min(proof.amount, self._ceiling), self._began)
+                return self._after_stale(answer)
             if (was_taken := purchase.was_taken(answer)) is not None:
                 is_spent = was_taken
                 return answer
@@ -241,6 +254,14 @@ class Order:
                 self._buyer.saved.forget(signed)
             else:
                 account.keep(signed)
+
+    def _after_stale(self, answer: Answer) -> Answer | None:
+        """None if it takes a new challenge."""
+        if self._new_offers == MAX_NEW_OFFERS:
+            return answer
+        self._new_offers += 1
+        self._has_drawn = False
+        return None
 
     async def _send(
         self, purchase: Purchase, headers: Mapping[str, str], paid: Units, new: Units

@@ -142,7 +142,7 @@ class _Tickets(Purchase):
 
     def was_taken(self, answer: Answer) -> bool | None:
         """Tickets for a manifest that is void must not be kept, or each later call would fail."""
-        return True if answer.refusal == "stale_manifest" else None
+        return True if answer.is_stale else None
 
     def too_late(self, answer: Answer) -> bool:
         if expired := answer.refusal == "params_expired":

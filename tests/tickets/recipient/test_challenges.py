@@ -72,8 +72,8 @@ async def test_the_paying_proxy_goes_on_after_an_app_changes_under_its_tickets(
     orch, service = await dev.open(FIXED, "single-shot"), await signer(Swaps())
     flags = {"url": f"{orch.url}/apps/r1/app", "signer": service.url, "budget": "1"}
     proxy = await start({}, [paying_proxy(flags | {"listen": "127.0.0.1:0"}, [TICKETS])])
-    *_, last = [(await http.get(proxy.urls["pay"])).status for _ in range(2)]
-    assert (last, await orch.metric("refusals_total", reason="stale_manifest")) == (200, 1)
+    status = (await http.get(proxy.urls["pay"])).status
+    assert (status, await orch.metric("refusals_total", reason="stale_manifest")) == (200, 1)
 
 
 async def test_challenges_store_nothing_and_ask_the_node_nothing(ethereum):
