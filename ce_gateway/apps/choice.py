@@ -12,6 +12,7 @@ from ce_gateway.apps.slots import Count
 MAX_CONVERSATIONS = 50_000
 #: A conversation leaves its runner once that has so many calls, or half its slots, more in use.
 MUCH_BUSIER = 8
+_FULL = Count("")
 
 
 class Candidates:
@@ -25,9 +26,14 @@ class Candidates:
         self.apps = frozenset[str]()
         #: Whether any of them takes only some methods or paths.
         self.has_restrictions = False
+        #: Its one runner, if it has just one and that has none.
+        self.sole: Runner | None = None
         #: Those with a free slot, by the share that is in use, and then by whose turn it is.
         self._levels: dict[float, OrderedDict[Runner, None]] = {}
         self._shares: dict[Runner, float] = {}
+        #: All of them, by when their load last changed.
+        self._turns: dict[Runner, int] = {}
+        self._turn = 0
         #: Those that were found hindered, or in a full pool. `review` brings them back.
         self._aside: set[Runner] = set()
         self._watchers: dict[Runner, tuple[Count, Callable[[], None]]] = {}
@@ -38,8 +44,11 @@ class Candidates:
         self.runners = tuple(runners)
         self.apps = frozenset(runner.app for runner in self.runners)
         self.has_restrictions = any(runner.has_restrictions for runner in self.runners)
-        for runner in self.runners if len(self.runners) > 1 else ():
-            count, watcher = runner.counts[0], partial(self._place, runner)
+        is_alone = len(self.runners) == 1
+        self.sole = self.runners[0] if is_alone and not self.has_restrictions else None
+        for runner in () if is_alone else self.runners:
+            count = runner.counts[0]
+            watcher = partial(self._place, runner, count)
             self._watchers[runner] = count, watcher
             count.watchers.append(watcher)
             watcher()
@@ -48,14 +57,15 @@ class Candidates:
         """Calls that still refer to it then look at each runner."""
         for count, watcher in self._watchers.values():
             count.watchers.remove(watcher)
-        self._watchers, self._levels, self._shares, self._aside = {}, {}, {}, set()
+        self._watchers, self._levels, self._shares, self._turns = {}, {}, {}, {}
+        self._aside.clear()
 
     def review(self) -> bool:
         """Says whether any runner has come back."""
         back = [runner for runner in self._aside if runner.is_available]
         for runner in back:
             self._aside.remove(runner)
-            self._place(runner)
+            self._place(runner, runner.counts[0])
         return bool(back)
 
     def pick(self, affinity: Hashable = None) -> Runner | None:
@@ -69,13 +79,13 @@ class Candidates:
             runner = next(iter(self._levels[min(self._levels)]))
             if runner.is_available:
                 return runner if affinity is None else self._home_or(runner, affinity)
-            self._unplace(runner)
+            self._place(runner, _FULL)
             self._aside.add(runner)
         return None
 
     def ranked(self, runners: Iterable[Runner], affinity: Hashable) -> list[Runner]:
         """Those of `runners` that are up, the best first."""
-        ranked = sorted((each for each in runners if not each.hindrance), key=_load)
+        ranked = sorted((each for each in runners if not each.hindrance), key=self._load)
         if ranked and (home := self._home_or(ranked[0], affinity)) in ranked:
             ranked.remove(home)
             ranked.insert(0, home)
@@ -96,21 +106,22 @@ class Candidates:
         is_near = excess <= MUCH_BUSIER and 2 * excess <= ours.limit
         return home if is_near and home.is_available else least_busy
 
-    def _place(self, runner: Runner) -> None:
-        self._unplace(runner)
-        count = runner.counts[0]
+    def _place(self, runner: Runner, count: Count) -> None:
+        levels = self._levels
+        if (share := self._shares.pop(runner, None)) is not None:
+            del levels[share][runner]
+            if not levels[share]:
+                del levels[share]
+        self._turns[runner] = self._turn = self._turn + 1
         if count.used < count.limit:
             self._shares[runner] = share = count.used / count.limit
-            if (level := self._levels.get(share)) is None:
-                level = self._levels[share] = OrderedDict()
-            level[runner] = None
+            if share not in levels:
+                levels[share] = OrderedDict()
+            levels[share][runner] = None
 
-    def _unplace(self, runner: Runner) -> None:
-        if (share := self._shares.pop(runner, None)) is not None:
-            level = self._levels[share]
-            del level[runner]
-            if not level:
-                del self._levels[share]
+    def _load(self, runner: Runner) -> tuple[float, int]:
+        count = runner.counts[0]
+        return count.used / count.limit, self._turns.get(runner, 0)
 
 
 class Narrowed(NamedTuple):
@@ -139,8 +150,3 @@ def is_any_up(choice: Choice) -> bool:
         if not runner.hindrance:
             return True
     return False
-
-
-def _load(runner: Runner) -> tuple[float, int]:
-    count = runner.counts[0]
-    return count.used / count.limit, count.turn

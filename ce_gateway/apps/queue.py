@@ -2,9 +2,8 @@
 
 import asyncio
 from bisect import bisect_left, insort
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Hashable
-from heapq import heapify, heappop, heappush
 from operator import attrgetter, itemgetter
 from time import monotonic, time_ns
 
@@ -21,6 +20,7 @@ from ce_gateway.errors import Refusal
 YIELD_SECONDS = 0.1
 #: Its priority, negated; the slots that its caller holds; when it came. The lowest goes first.
 Rank = tuple[int, int, int]
+Level = tuple[int, int]
 Grant = asyncio.Future[tuple[Runner, Slot] | None]
 _order = attrgetter("order")
 
@@ -35,9 +35,6 @@ class Waiter(msgspec.Struct, eq=False):
     order: tuple[int, int]
     granted: Grant | None = None
 
-    def __lt__(self, other: "Waiter") -> bool:
-        return self.order < other.order
-
 
 class Line:
     """The waiters that can use the same runners."""
@@ -48,8 +45,11 @@ class Line:
         #: Until when its next slot is left for another replica.
         self.yields_until = 0.0
         self._held = held
-        #: Each caller's first waiter. An entry that is out of date goes when it comes to the top.
-        self._heap: list[tuple[int, int, int, Waiter]] = []
+        #: Each caller's first waiter, by priority and slots held, and then by age. Most come at the
+        #: end of their level and leave from its front, which takes no search.
+        self._levels: dict[Level, deque[Waiter]] = {}
+        self._in_order: list[Level] = []
+        self._places: dict[str, tuple[Level, Waiter]] = {}
 
     def add(self, waiter: Waiter) -> None:
         insort(own := self.by_caller.setdefault(waiter.caller, []), waiter, key=_order)
@@ -58,29 +58,33 @@ class Line:
 
     def remove(self, waiter: Waiter) -> None:
         own = self.by_caller[waiter.caller]
-        del own[place := own.index(waiter, bisect_left(own, waiter.order, key=_order))]
+        del own[place := bisect_left(own, waiter.order, key=_order)]
         if not own:
             del self.by_caller[waiter.caller]
-        elif not place:
+        if not place:
             self.rank_anew(waiter.caller)
 
     def rank_anew(self, caller: str) -> None:
-        heappush(self._heap, self._entry(caller))
-        if len(self._heap) > 4 * len(self.by_caller) + 64:
-            self._heap = list(map(self._entry, self.by_caller))
-            heapify(self._heap)
+        if (place := self._places.pop(caller, None)) is not None:
+            level, first = place
+            peers = self._levels[level]
+            del peers[0 if peers[0] is first else bisect_left(peers, first.order, key=_order)]
+            if not peers:
+                del self._levels[level], self._in_order[bisect_left(self._in_order, level)]
+        if own := self.by_caller.get(caller):
+            first, level = own[0], (own[0].order[0], self._held.get(caller, 0))
+            self._places[caller] = level, first
+            if level not in self._levels:
+                self._levels[level] = deque([first])
+                insort(self._in_order, level)
+            elif (peers := self._levels[level])[-1].order < first.order:
+                peers.append(first)
+            else:
+                insort(peers, first, key=_order)
 
     def head(self) -> tuple[Rank, Waiter]:
-        while True:
-            priority, held, came, waiter = self._heap[0]
-            own = self.by_caller.get(waiter.caller)
-            if own and own[0] is waiter and held == self._held.get(waiter.caller, 0):
-                return (priority, held, came), waiter
-            heappop(self._heap)
-
-    def _entry(self, caller: str) -> tuple[int, int, int, Waiter]:
-        first = self.by_caller[caller][0]
-        return first.order[0], self._held.get(caller, 0), first.order[1], first
+        first = self._levels[level := self._in_order[0]][0]
+        return (*level, first.order[1]), first
 
 
 class Queue:
@@ -92,11 +96,13 @@ class Queue:
         self.rivals = rivals
         self._of_caller = Counter[tuple[App, str]]()
         self._last_came = 0
-        rivals.heads, rivals.on_change = self._heads, self.serve
+        rivals.heads, rivals.on_change = self._heads, self._rivals_changed
 
-    def has_claim_on(self, app: App) -> bool:
-        """Whether a call that has just come must let the queue decide."""
-        return bool(self.lines) or app.name in self.rivals.waiting
+    def has_claim_on(self, choice: Choice, app: App) -> bool:
+        """Whether a call that has just come must let the queue decide. Older calls go first."""
+        self.serve()
+        is_yielding = any(line.yields_until for line in self.lines.values())
+        return is_yielding or choice in self.lines or app.name in self.rivals.waiting
 
     def new_waiter(self, app: App, caller: str, affinity: Hashable, priority: int) -> Waiter:
         self._last_came = max(time_ns(), self._last_came + 1)
@@ -171,6 +177,10 @@ class Queue:
             asyncio.get_running_loop().call_later(YIELD_SECONDS + 0.002, self.serve)
         return monotonic() < line.yields_until
 
+    def _rivals_changed(self) -> None:
+        self._slots.queue = self if self.lines or self.rivals.waiting else None
+        self.serve()
+
     def _heads(self) -> list[Head]:
         firsts = (line.head()[1] for line in self.lines.values())
         return [Head(each.app.name, each.caller, *each.order) for each in firsts]
@@ -189,7 +199,7 @@ class Queue:
         line.remove(waiter)
         if not line.by_caller:
             del self.lines[line.choice]
-            if not self.lines:
+            if not (self.lines or self.rivals.waiting):
                 self._slots.queue = None
         self._count(waiter, -1)
         return granted

@@ -2,6 +2,9 @@
 
 import asyncio
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from ipaddress import IPv6Network
 from typing import Protocol
 from weakref import WeakValueDictionary
 
@@ -26,12 +29,11 @@ class CapacityExhausted(Exception):
 class Count:
     """How many slots of a runner, a pool or the whole gateway are taken."""
 
-    __slots__ = ("__weakref__", "limit", "name", "turn", "used", "watchers")
+    __slots__ = ("__weakref__", "limit", "name", "used", "watchers")
 
     def __init__(self, name: str) -> None:
         self.name = name
-        #: `turn` is higher for a runner that was given a call more recently.
-        self.used = self.limit = self.turn = 0
+        self.used = self.limit = 0
         #: Told when a runner's own count changes.
         self.watchers: list[Callable[[], None]] = []
 
@@ -41,6 +43,14 @@ class Waiting(Protocol):
 
     def serve(self) -> None: ...
     def held_changed(self, caller: str) -> None: ...
+
+
+@lru_cache(4096)
+def caller_at(address: str) -> str:
+    """Whom a call with no payer counts for. One IPv6 client has a whole /64 to call from."""
+    with suppress(ValueError):
+        return str(IPv6Network(f"{address}/64", strict=False))
+    return address
 
 
 def free(counts: tuple[Count, ...]) -> int:
@@ -68,13 +78,13 @@ class Slot(msgspec.Struct, eq=False):
             count.used -= 1
         for watcher in self.counts[0].watchers:
             watcher()
-        # Its caller still counts as holding it, so that a lone slot changes hands too.
-        if slots.queue is not None:
-            slots.queue.serve()
+        if (queue := slots.queue) is not None:
+            # Its caller still counts as holding it, so that a lone slot changes hands too.
+            queue.serve()
         if rest := slots.held.pop(caller) - 1:
             slots.held[caller] = rest
-        if slots.queue is not None:
-            slots.queue.held_changed(caller)
+        if queue is not None:
+            queue.held_changed(caller)
 
 
 class Slots:
@@ -85,9 +95,8 @@ class Slots:
         self.in_store = store.shared
         #: How many each caller has, on all replicas.
         self.held: dict[str, int] = {}
-        #: Set while any call waits.
+        #: Set while any call waits, on any replica.
         self.queue: Waiting | None = None
-        self._turn = 0
         self._store = store
         self._replicas = replicas
         self._counts = WeakValueDictionary[str, Count]()
@@ -106,7 +115,6 @@ class Slots:
         """The caller has seen that there is room."""
         for count in counts:
             count.used += 1
-        counts[0].turn = self._turn = self._turn + 1
         for watcher in counts[0].watchers:
             watcher()
         self.held[caller] = self.held.get(caller, 0) + 1

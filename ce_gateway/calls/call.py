@@ -130,6 +130,8 @@ class Call(msgspec.Struct, eq=False):
                 await to_the_end(answer.secure())
         except (Exception, asyncio.CancelledError) as error:
             failure = await self._failed(error)
+            if self._is_all_down(error):
+                raise runner_down("no runner is up") from None
             raise
         finally:
             self._close(failure)
@@ -203,6 +205,7 @@ class Call(msgspec.Struct, eq=False):
             return False
         if not local.can_apply(balance_key(sale.hold.rail, sale.hold.payer)):
             return False
+        sale.assign(self.runner)
         sale.opened(local.apply(sale.open))
         self._may_be_stored = sale.state is State.HELD
         return self._may_be_stored
@@ -212,6 +215,8 @@ class Call(msgspec.Struct, eq=False):
         if calls.slots.in_store or self.mode == PERSISTENT or (sale and sale.tariff.is_timed):
             await calls.replicas.wake()
         self.serial = self.flow.serial
+        if sale is not None:
+            sale.assign(self.runner)
         if sale is None or sale.state is State.VERIFIED:
             await self._commit_opening()
         if sale is not None and sale.state not in (State.HELD, State.PROMISED):
@@ -297,7 +302,16 @@ class Call(msgspec.Struct, eq=False):
         self.answer = Answer(flow, sale, calls.backlog, calls.clock)
 
     def _ask(self, extra: str) -> Awaitable[Response]:
-        return self.flow.ask(self.target, extra)
+        flow = self.flow
+        if flow.hooks.runner_chosen.implementations and (
+            pending := flow.hooks.runner_chosen.edit(flow)
+        ):
+            return self._ask_after(pending, extra)
+        return flow.ask(self.target, extra)
+
+    async def _ask_after(self, pending: Awaitable[None], extra: str) -> Response:
+        await pending
+        return await self.flow.ask(self.target, extra)
 
     def _unanswered(self, failure: UpstreamFailed) -> None:
         self.calls.fleet.failed(self.runner, failure)
@@ -318,6 +332,9 @@ class Call(msgspec.Struct, eq=False):
         if self._may_be_stored:
             await to_the_end(self._settle(error))
         return failure
+
+    def _is_all_down(self, error: BaseException) -> bool:
+        return False
 
     async def _settle(self, error: BaseException) -> None:
         """What a call that has failed must still wait for."""

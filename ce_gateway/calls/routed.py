@@ -2,16 +2,16 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable
 from contextlib import suppress
-from functools import lru_cache, partial
-from ipaddress import ip_network
+from functools import partial
 from time import perf_counter
 
 from ce_gateway.apps.app import App
 from ce_gateway.apps.choice import Candidates, Choice, Narrowed, is_any_up
 from ce_gateway.apps.queue import Waiter
 from ce_gateway.apps.runner import MethodNotAllowed, PathNotAllowed, Runner
-from ce_gateway.apps.slots import RELEASE_LAG, CapacityExhausted, Slot
+from ce_gateway.apps.slots import RELEASE_LAG, CapacityExhausted, Slot, caller_at
 from ce_gateway.calls.call import Call, runner_down
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Response
@@ -84,21 +84,26 @@ class RoutedCall(Call, kw_only=True):
         return Narrowed(candidates, self._allowed, self._tried)
 
     def _take_slot(self) -> bool:
-        flow, fleet = self.flow, self.calls.fleet
+        flow, slots = self.flow, self.calls.slots
         if (candidates := self._candidates) is None:
-            candidates = self.app.candidates
-            if flow.model is not None:
-                candidates = fleet.candidates(self.app, flow)
-            self._candidates = candidates
-        if (
-            candidates.has_restrictions
-            or flow.apps
-            or flow.hooks.choose_runners.implementations
-            or fleet.queue.has_claim_on(self.app)
-            or (runner := candidates.pick(flow.affinity)) is None
-        ):
+            candidates = self._candidates = (
+                self.app.candidates
+                if flow.model is None
+                else self.calls.fleet.candidates(self.app, flow)
+            )
+        if slots.queue or flow.apps or flow.hooks.choose_runners.implementations:
             return False
-        self._use(runner, self.calls.slots.take(runner.counts, self._caller))
+        if (runner := candidates.sole) is not None:
+            # `_use`, spelled out for a sidecar: it would add 2% to each request's CPU.
+            if runner.hindrance or not runner.has_room:
+                return False
+            self.slot = slots.take(runner.counts, flow.payer or caller_at(flow.client_ip))
+            self.target = runner.endpoint.target
+            flow.runner = self.runner = runner
+            return True
+        if candidates.has_restrictions or (runner := candidates.pick(flow.affinity)) is None:
+            return False
+        self._use(runner, slots.take(runner.counts, self._caller))
         return True
 
     async def _wait_for_slot(self) -> None:
@@ -106,7 +111,7 @@ class RoutedCall(Call, kw_only=True):
         while True:
             preferred = await self._narrow()
             choice = self._choice
-            if not queue.has_claim_on(self.app):
+            if not queue.has_claim_on(choice, self.app):
                 first = next((each for each in preferred if each.is_available), None)
                 if runner := first or choice.pick(flow.affinity):
                     return self._use(runner, self.calls.slots.take(runner.counts, self._caller))
@@ -185,14 +190,11 @@ class RoutedCall(Call, kw_only=True):
 
     @property
     def _caller(self) -> str:
-        flow = self.flow
-        return flow.payer or (_network(flow.client_ip) if ":" in flow.client_ip else flow.client_ip)
+        return self.flow.payer or caller_at(self.flow.client_ip)
 
-    def _use(self, runner: Runner, slot: Slot | None) -> None:
+    def _use(self, runner: Runner, slot: Slot) -> None:
         self.slot, self.target = slot, runner.endpoint.target
         self.flow.runner = self.runner = runner
-        if self.sale is not None:
-            self.sale.assign(runner)
         if self.flow.affinity is not None and self._candidates is not None:
             self._candidates.remember(self.flow.affinity, runner)
 
@@ -213,15 +215,18 @@ class RoutedCall(Call, kw_only=True):
 
     # Asking, and failing over.
 
-    async def _ask(self, extra: str) -> Response:
-        flow = self.flow
+    def _ask(self, extra: str) -> Awaitable[Response]:
         assert self._candidates is not None
-        flow.may_repeat = is_repeatable = len(self._candidates.runners) > 1 and self._is_repeatable
+        if self._candidates.sole is None:
+            return self._ask_each(extra)
+        return Call._ask(self, extra)
+
+    async def _ask_each(self, extra: str) -> Response:
+        flow = self.flow
+        flow.may_repeat = is_repeatable = self._is_repeatable
         while True:
-            if flow.hooks.runner_chosen.implementations:
-                await flow.hooks.runner_chosen.each(flow=flow)
             try:
-                response = await flow.ask(self.target, extra)
+                response = await Call._ask(self, extra)
                 if not is_repeatable:
                     return response
                 if response.status_code not in TRY_ELSEWHERE or not self._can_move():
@@ -230,16 +235,16 @@ class RoutedCall(Call, kw_only=True):
                     return response
                 outcome = f"status_{response.status_code}"
             except UpstreamFailed as failure:
-                super()._unanswered(failure)
                 if failure.outcome == "timeout" or not self._can_move():
-                    if flow.delivered or self._deliveries or not self.runner.outage:
-                        raise
-                    raise runner_down("no runner is up") from None
+                    raise
+                self._unanswered(failure)
                 outcome = failure.outcome
             await self._move(outcome)
 
-    def _unanswered(self, failure: UpstreamFailed) -> None:
-        """`_ask` has seen to it."""
+    def _is_all_down(self, error: BaseException) -> bool:
+        """The call that finds this out gets the same answer as those after it."""
+        was_sent = self.flow.delivered or self._deliveries
+        return isinstance(error, UpstreamFailed) and bool(self.runner.outage) and not was_sent
 
     @property
     def _is_repeatable(self) -> bool:
@@ -297,16 +302,9 @@ class RoutedCall(Call, kw_only=True):
 
     def _resume(self, sale: Sale) -> None:
         """The time that a failed runner and the wait have taken is not the buyer's to pay for."""
+        sale.assign(self.runner)
         self.calls.backlog.add(sale.store_runner)
         if sale.tariff.is_timed:
             sale.started_at = self.calls.clock.now()
         if sale.tariff.accrues:
             self.calls.accruing.add(self)
-
-
-@lru_cache(4096)
-def _network(address: str) -> str:
-    """One IPv6 client has a whole /64 to call from."""
-    with suppress(ValueError):
-        return str(ip_network(f"{address}/64", strict=False))
-    return address

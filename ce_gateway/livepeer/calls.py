@@ -7,6 +7,7 @@ from typing import Any
 
 from ce_gateway.apps.fleet import UnknownRunner
 from ce_gateway.apps.runner import UNPROVEN
+from ce_gateway.apps.slots import caller_at
 from ce_gateway.calls.call import Call, runner_down, tell_payer
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Flow, Response
@@ -64,7 +65,7 @@ class _OpensSession(Call, kw_only=True):
             raise UnknownRunner
         if not runner.has_room:
             return False
-        self.slot = self.calls.slots.take(runner.counts, flow.payer or flow.client_ip)
+        self.slot = self.calls.slots.take(runner.counts, flow.payer or caller_at(flow.client_ip))
         sale = None if self.sale is None else self.sale.stored(0, self.calls.clock.now())
         self.session = self.sessions.new(self.runner, self.slot, sale)
         self.session.client_ip = self.flow.client_ip
@@ -133,11 +134,6 @@ class SingleShot(_OpensSession):
 
     def _may_be_unservable(self) -> bool:
         return self.flow.model is not None or not self.runner.is_available
-
-    async def _ask(self, extra: str) -> Response:
-        if self.flow.hooks.runner_chosen.implementations:
-            await self.flow.hooks.runner_chosen.each(flow=self.flow)
-        return await self.flow.ask(self.target, extra)
 
     def _begin(self) -> str:
         super()._begin()
