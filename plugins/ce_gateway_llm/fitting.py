@@ -10,9 +10,9 @@ from msgspec import Raw
 from ce_gateway import Flow
 from ce_gateway_llm.fields import Fields, is_empty
 from ce_gateway_llm.orders import MAX_KEPT, Order
-from ce_gateway_llm.placement import CONTEXT, KIND
+from ce_gateway_llm.placement import CONTEXT, KIND, cut_to
 from ce_gateway_llm.routes import CHAT, COMPACT, MESSAGES, SHOW
-from ce_gateway_llm.servers import SERVERS, TIMINGS, USAGE, Server
+from ce_gateway_llm.servers import OLLAMA, SERVERS, TIMINGS, USAGE, Server
 
 #: With these a caller jumps the queue, picks a worker or an account, or runs on after it has left.
 _STEERING = re.compile(
@@ -28,6 +28,7 @@ def fit(order: Order, flow: Flow) -> None:
     request, model, route = flow.request, order.model, order.route
     facts = getattr(flow.runner, "facts", {})
     order.server = server = route.server or model.server or SERVERS[facts.get(KIND, "other")]
+    order.cut_to = cut_to(facts, model) if server is OLLAMA else None
     values = _own_values(order, request.content or b"")
     if not server.fields.issuperset(values):
         _drop_others(values, order)

@@ -9,13 +9,7 @@ from msgspec import Raw
 from ce_gateway_llm.answers.readers import RunningCounts
 from ce_gateway_llm.catalog import Catalog, Model
 from ce_gateway_llm.fields import Fields, bad_field, decoded, is_empty
-from ce_gateway_llm.prompts import (
-    CONVERSATION,
-    MAX_PARTS,
-    Prompt,
-    hosted_type,
-    is_plain,
-)
+from ce_gateway_llm.prompts import MAX_PARTS, Prompt, hosted_type, is_plain
 from ce_gateway_llm.routes import COMPACT, RERANK, SHOW, Route
 from ce_gateway_llm.servers import OLLAMA_OPTIONS, OTHER, Server
 
@@ -81,8 +75,11 @@ class Order(msgspec.Struct, eq=False):
     #: A small, plain request is not read as one until a guess is needed.
     prompt: Prompt | None = None
     _guess: int = 0
-    #: As it was last fitted: the server, and what that was asked for which the client was not.
+    #: The rest is set by `fit`, for the server that gets it.
     server: Server = OTHER
+    #: The size to which the server cuts a longer prompt, if it does and has said so.
+    cut_to: int | None = None
+    #: The counts that the server is asked for, and that the client has not asked for.
     hides_usage: bool = False
     hidden_counts: RunningCounts | None = None
 
@@ -102,7 +99,9 @@ def read_order(
     asked = _asked_limit(fields, order) if route.limit else None
     if is_unusual:
         _check_unusual(fields, order, asked)
-    _read_prompt(order)
+    if order.size > MAX_KEPT or not is_plain(values):
+        order.prompt = Prompt(values, model.allowed)
+        order.is_unbounded |= order.prompt.attachments > 0
     prompts = _count_prompts(fields, route) if route.batches else 1
     if not route.limit:
         order.max_input = _input_bound(order) if prompts == 1 else _batch_bound(order, prompts)
@@ -256,18 +255,6 @@ def _keep_clients_tools(fields: Fields, order: Order) -> None:
 
 
 # The input.
-
-
-def _read_prompt(order: Order) -> None:
-    values = order.values
-    if order.size <= MAX_KEPT:
-        for name in CONVERSATION.intersection(values):
-            if not is_plain(values[name]):
-                break
-        else:
-            return
-    order.prompt = Prompt(values, order.model.allowed)
-    order.is_unbounded |= order.prompt.attachments > 0
 
 
 def _count_prompts(fields: Fields, route: Route) -> int:

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Raw
 
 from ce_gateway import Refusal, ServerView, hookimpl
-from ce_gateway_llm.catalog import Catalog, spellings
+from ce_gateway_llm.catalog import Catalog, Model, spellings
 from ce_gateway_llm.fields import Fields
 from ce_gateway_llm.servers import BY_OWNER, OLLAMA, OTHER, Server
 
@@ -18,6 +18,8 @@ Fetch = Callable[[str], Awaitable[tuple[int, bytes]]]
 MODELS = "models"
 #: The facts that have its kind, and the size of its context if it tells that.
 KIND, CONTEXT = "server", "context"
+#: The fact that has the context of each model that Ollama has loaded. It cuts prompts to that.
+LOADED = "loaded"
 MAX_CONTEXT = 10**8
 #: So much of a message tells conversations apart, and so much of a plain prompt does.
 MESSAGE_BYTES, PROMPT_BYTES = 16 << 10, 256
@@ -39,6 +41,15 @@ class _Listed(msgspec.Struct):
 
 class _Listing(msgspec.Struct):
     data: list[_Listed]
+
+
+class _Loaded(msgspec.Struct):
+    name: str
+    context_length: int = 0
+
+
+class _Running(msgspec.Struct):
+    models: list[_Loaded]
 
 
 class _Opening(msgspec.Struct, array_like=True):
@@ -77,7 +88,8 @@ class Placement:
             found = [each for each in listed if not own.isdisjoint((each.id, *each.aliases))]
             if found or names is None or len(self._catalog) == 1 or model.settings.apps:
                 model.runs_on(runner.id, server, _context(found or listed))
-        return {MODELS: names, KIND: server.name, CONTEXT: _context(listed)}
+        loaded = await _loaded(fetch) if server is OLLAMA else {}
+        return {MODELS: names, KIND: server.name, CONTEXT: _context(listed), LOADED: loaded}
 
     @hookimpl
     def runners_of_model(self, model: str, runners: list[ServerView]) -> list[ServerView] | None:
@@ -102,6 +114,18 @@ async def _kind(listed: list[_Listed], fetch: Fetch) -> Server:
     if listed and (server := BY_OWNER.get(str(listed[0].owned_by))):
         return server
     return OLLAMA if (await fetch("/"))[1] == b"Ollama is running" else OTHER
+
+
+async def _loaded(fetch: Fetch) -> dict[str, int]:
+    with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+        models = msgspec.json.decode((await fetch("/api/ps"))[1], type=_Running).models
+        return {each.name: each.context_length for each in models if each.context_length > 0}
+    return {}
+
+
+def cut_to(facts: Mapping[str, Any], model: Model) -> int | None:
+    loaded: dict[str, int] = facts.get(LOADED, {})
+    return next(filter(None, map(loaded.get, spellings(model.upstream_name))), None)
 
 
 def _context(listed: list[_Listed]) -> int | None:

@@ -11,18 +11,19 @@ from msgspec import Raw
 from ce_gateway_llm.fields import bad_field, decoded
 from ce_gateway_llm.guesses import Sample
 
-TOKENS_PER_ATTACHMENT = 1000
+#: Few models take less for an image, and a guess should be low.
+TOKENS_PER_ATTACHMENT = 256
 #: The most messages, parts and texts of one request.
 MAX_PARTS = 50_000
 #: The fields that may have attachments, and the others that the model reads.
-CONVERSATION = frozenset(
+_CONVERSATION = frozenset(
     {"messages", "input", "prompt", "content", "system", "instructions", "query", "documents"}
     | {"texts", "images"}
 )
 _OTHER_TEXT = frozenset(
     {"tools", "functions", "suffix", "input_prefix", "input_suffix", "input_extra", "context"}
 )
-_READ = CONVERSATION | _OTHER_TEXT
+_READ = _CONVERSATION | _OTHER_TEXT
 _MEDIA = re.compile(
     r"(?:input_)?(?:image|audio|video|file)(?:s|_url|_data|_embeds|_id|_pil)?"
     r"|multimodal_data|prompt_embeds|item_reference|compaction|computer_screenshot"
@@ -44,19 +45,22 @@ _is_clients_tool = re.compile(
 
 
 class _PlainMessage(msgspec.Struct, forbid_unknown_fields=True, gc=False):
-    role: Raw
+    role: str
     content: str
 
 
-_plain_messages = msgspec.json.Decoder(list[_PlainMessage]).decode
+_plain = msgspec.json.Decoder(list[_PlainMessage] | str).decode
 
 
-def is_plain(raw: Raw) -> bool:
-    """Whether a field is sure to be only text. This is far quicker than a `Prompt`."""
+def is_plain(values: Mapping[str, Raw]) -> bool:
+    """Whether a `Prompt` of these is sure to be valid, and only text. This is far quicker."""
     try:
-        _plain_messages(raw)
+        for name in _READ.intersection(values):
+            if name == "images":
+                return False
+            _plain(values[name])
     except (msgspec.DecodeError, UnicodeError, RecursionError):
-        return memoryview(raw)[0] == ord('"')
+        return False
     return True
 
 

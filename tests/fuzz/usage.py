@@ -161,7 +161,9 @@ def read(data):
     ways = {tuple(filter(None, chunks)) for chunks in cuttings(answer, seed)}
     first, *others = (metered(order, flow, kind, chunks, is_whole % 2) for chunks in ways)
     if is_regular(answer, kind, order):
-        assert all(each == first for each in others), (first, others)
+        # A spare blank line may go with an event that is taken out.
+        results = [((sent or b"").replace(b"\n", b""), cost) for sent, cost in (first, *others)]
+        assert all(each == results[0] for each in results), results
     is_edited = order.hides_usage or order.hidden_counts or re.search(rb"error|failed|\\u", answer)
     assert first[0] in (answer, None) or is_edited
 

@@ -24,9 +24,10 @@ class Script:
 
     def is_a(self, kind, context=None):
         """Say so before the gateway starts. It answers as that kind of server does when asked."""
-        listed = {"id": "m", "owned_by": kind, "max_model_len": context}
+        listed = {"id": "m", "owned_by": kind, "max_model_len": kind != "ollama" and context}
         self._about = {
             "/v1/models": "{}" if kind == "other" else json.dumps({"data": [listed]}),
+            "/api/ps": json.dumps({"models": [{"name": "m:latest", "context_length": context}]}),
             "/": "Ollama is running" if kind == "ollama" else "",
         }
 

@@ -64,6 +64,10 @@ async def test_bad_input_gets_a_400_that_names_the_field_and_costs_nothing(selli
         (CHAT, {"a": "a" * 10**5}, "body"),
         (CHAT, b"{}", "model"),
         (CHAT, {"model": ["m"]}, "model"),
+        (CHAT, b'{"model": "m", "prompt": "\xff"}', "prompt"),
+        (CHAT, b'{"model": "m", "suffix": "\xff"}', "suffix"),
+        (CHAT, b'{"model": "m", "messages": [{"role": "\xff", "content": ""}]}', "messages"),
+        (CHAT, {"images": "a.png"}, "images"),
         (CHAT, {"Model": "dear"}, "Model"),
         (CHAT, many, "body"),
         *((CHAT, {"max_tokens": n}, "max_tokens") for n in (-5, 1.5, "9", True, 10**30, 1e300)),
@@ -145,7 +149,7 @@ async def test_an_image_of_20_mb_arrives_whole(selling, script):
     script.answers("application/json", b'{"choices": [{"message": {"content": "A cat"}}]}')
     assert (await seller.post(CHAT, io.BytesIO(json.dumps(ask).encode()))).status == 200
     assert json.loads(script.requests[0][1])["messages"] == ask["messages"]
-    assert (await seller.charges())[0]["usage"]["cached_input_tokens"] == 1000
+    assert (await seller.charges())[0]["usage"]["cached_input_tokens"] == 256
 
 
 @pytest.mark.parametrize(("key", "status"), [("sk-ce-0", 401), ("sk-other", 401), ("", 402)])

@@ -209,3 +209,11 @@ async def test_every_choice_is_charged_though_llama_cpp_counts_one(selling, scri
     seller = await selling(models={"m": PRICES | {"max_choices": 2}})
     await (await seller.post(CHAT, {"n": 2})).read()
     assert used((await seller.charges())[0]) == (9, 0, 6)
+
+
+async def test_a_guess_leaves_out_what_ollama_cuts_from_a_prompt(selling, script):
+    script.is_a("ollama", context=300)
+    script.answers(SSE, wire(SSE, delta("a")))
+    seller = await selling()
+    await (await seller.post(CHAT, asking(" word" * 1000))).read()
+    assert used((await seller.charges())[0]) == (0, 300, 1)

@@ -324,6 +324,7 @@ QUOTING = {"message": "could not read: the whole story"}
         (CHAT, 200, JSON, wire(JSON, {"error": QUOTING})),
         (CHAT, 200, SSE, wire(SSE, delta("")) + wire(SSE, {"error": QUOTING})),
         (CHAT, 200, SSE, wire(SSE, {"object": "error", **QUOTING})),
+        (CHAT, 200, SSE, b'data: {"error": "\xff the whole story"}\n\n'),
         (CHAT, 200, SSE, b"error: the whole story\n\n"),
         ("/v1/messages", 200, SSE, wire(SSE, START) + b"event: error\n" + wire(SSE, QUOTING)),
         (
@@ -445,9 +446,9 @@ IMAGE = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{BASE
     [
         (asking(" word" * 10_000), 10_000),
         (asking(f"data:image/png;base64,{BASE64}"), 8_300),
-        (asking([IMAGE, {"type": "text", "text": " word" * 8000}]), 9000),
-        ({"messages": [{"images": [BASE64, BASE64]}]}, 2000),
-        (asking([{"type": "image", "source": {"type": "base64", "data": BASE64}}]), 1000),
+        (asking([IMAGE, {"type": "text", "text": " word" * 8000}]), 8256),
+        ({"messages": [{"images": [BASE64, BASE64]}]}, 512),
+        (asking([{"type": "image", "source": {"type": "base64", "data": BASE64}}]), 256),
         (asking([{"type": "document", "source": {"type": "text", "data": " word" * 50}}]), 50),
         ({"prompt": list(range(700))}, 700),
     ],

@@ -163,7 +163,8 @@ class Meter:
         return is_suspect and self._tally.seen.events > (self._tally.output or 0)
 
     def _guessed_input(self) -> int:
-        return min(self._order.guessed_input(), self._order.max_input)
+        order = self._order
+        return min(order.guessed_input(), order.max_input, order.cut_to or order.max_input)
 
     def _priced(self, prompt: int, cached: int | None, output: int, estimated: bool) -> Cost:
         order, model = self._order, self._order.model

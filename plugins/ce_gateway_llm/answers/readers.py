@@ -25,6 +25,7 @@ _TEXT = re.compile(rb'"(?:%b)"\s*+:\s*+"((?:[^"\\]++|\\.)*+)' % "|".join(OUTPUT_
 _NUMBERS = re.compile(rb'(?:embeddings?|score)"\s*+:[\s\[]*+["\d-]')
 _starts_as_error = re.compile(rb'\s*+\{\s*+"(?:error":\s*+[{"]|\w++":\s*+"error")').match
 _usual_event = re.compile(rb"(?:event: (?!error)[\w.]++\n)?+data:([^\n]*+)\n\n").fullmatch
+_ERROR_FIELD = re.compile(rb'"error":\s*+[{"]')
 _ERROR_EVENT = re.compile(rb"^(?:event: ?error\s*$|error:)", re.MULTILINE)
 #: The rest of a JSON object that has at most one level of others in it.
 _REST = rb"(?:[^{}]++|\{[^{}]*+\})*+\}"
@@ -185,7 +186,9 @@ class Lines(Reader):
         try:
             kind = self._tally.event(self._data(piece))
         except UNREADABLE:
-            return piece
+            if not _ERROR_FIELD.search(piece):
+                return piece
+            kind = Event.ERROR  # What it quotes may be what makes it unreadable.
         if kind is Event.ERROR:
             self._tally.failed = True
             return self._censor(piece[:MAX_ERROR])
