@@ -1,30 +1,23 @@
 """An app's address, and when nothing has answered there. Times are service time."""
 
+from dataclasses import dataclass
+
 from ce_gateway.addresses.target import Target
 
 
+@dataclass(slots=True, eq=False)
 class Endpoint:
     """A call that fails only raises a doubt, since one buyer can cause that. A probe settles it."""
 
-    __slots__ = (
-        "_down_since",
-        "_is_withdrawn",
-        "_last_outage",
-        "failed_at",
-        "failure",
-        "seen_at",
-        "target",
-    )
-
-    def __init__(self, target: Target, now: int) -> None:
-        self.target = target
-        #: Its last sign of life: a heartbeat, or a check that passed.
-        self.seen_at = now
-        #: How the last call failed, and when the first did, until one is answered.
-        self.failure, self.failed_at = "", 0
-        self._down_since: int | None = None
-        self._last_outage = 0, 0
-        self._is_withdrawn = False
+    target: Target
+    #: Its last sign of life: a heartbeat, or a check that passed.
+    seen_at: int
+    #: How the last call failed, and when the first did, until one is answered.
+    failure: str = ""
+    failed_at: int = 0
+    _down_since: int | None = None
+    _last_outage: tuple[int, int] = 0, 0
+    _is_withdrawn: bool = False
 
     @property
     def is_in_doubt(self) -> bool:

@@ -29,9 +29,8 @@ log = logging.getLogger(__name__)
 DRAINED = "drained"
 
 
-class UnknownRunner(Exception):
-    def __init__(self, text: str = "the runner is unknown or not ready") -> None:
-        super().__init__(text)
+def unknown_runner(text: str = "the runner is unknown or not ready") -> Refusal:
+    return Refusal(404, text, reason="unknown_runner")
 
 
 class Model(Candidates):
@@ -54,11 +53,11 @@ class Fleet:
         self.settings = settings
         self.slots = slots
         self.queue = queue
-        self._store = store
-        self._clock = clock
+        self.store = store
+        self.clock = clock
         self._metrics = metrics
-        self._hooks = proxy.dispatcher.live
-        self.probes = Probes(proxy, self._hooks, self.regroup)
+        self.hooks = proxy.dispatcher.live
+        self.probes = Probes(proxy, self.hooks, self.regroup)
         self._drained: set[str] = set()
         #: By their ids in routes. Each app of a runner that has several is one.
         self.runners: dict[str, Runner] = {}
@@ -76,7 +75,7 @@ class Fleet:
         self._waits = metrics.histogram("app_queue_wait_seconds", text, ("app",))
 
     async def start(self) -> None:
-        await self._store.watch(DRAINED, self._drain_changed)
+        await self.store.watch(DRAINED, self._drain_changed)
 
     def configure(self, settings: OrchestratorSettings, layout: Layout) -> None:
         self.settings, self.slots.total.limit = settings, settings.max_sessions
@@ -109,10 +108,10 @@ class Fleet:
     async def available(self, runner_id: str, mode: str) -> Runner:
         runner = self.runners.get(runner_id)
         if runner is None or not runner.is_listed:
-            await self._store.sync()
+            await self.store.sync()
             runner = self.runners.get(runner_id)
             if runner is None or not runner.is_listed:
-                raise UnknownRunner
+                raise unknown_runner()
         if runner.mode != mode:
             route = "reserve a session" if runner.mode == PERSISTENT else "call it at .../app"
             raise Refusal(400, f"the runner is {runner.mode}; {route}", reason="wrong_mode")
@@ -152,7 +151,7 @@ class Fleet:
 
     def add(self, runner_id: str) -> Runner:
         runner = Runner(
-            runner_id, self.settings, self._clock, self.slots, self._metrics, self._changed
+            runner_id, self.settings, self.clock, self.slots, self._metrics, self._changed
         )
         runner.drained, self.runners[runner_id] = runner_id in self._drained, runner
         return runner
@@ -182,7 +181,7 @@ class Fleet:
 
     async def probe_idle(self, wait: float = 0) -> None:
         """Runners that are not at the root, and send heartbeats, show by those that they live."""
-        inspects, tasks = bool(self._hooks.inspect_runner.implementations), []
+        inspects, tasks = bool(self.hooks.inspect_runner.implementations), []
         for runner in self.runners.values():
             is_ours = runner.static is not None or runner.app in self.apps.by_name
             has_checks = runner.static is not None and bool(runner.static.health_url)
@@ -214,7 +213,7 @@ class Fleet:
         """Work out anew which runners serve each app and each model."""
         self._is_stale = False
         by_app: dict[str, list[Runner]] = {name: [] for name in self.apps.by_name}
-        inspects = bool(self._hooks.inspect_runner.implementations)
+        inspects = bool(self.hooks.inspect_runner.implementations)
         for runner in self.runners.values():
             runner.is_starting &= inspects and runner.mode == SINGLE_SHOT
         for runner in self._single_shots():
@@ -228,7 +227,7 @@ class Fleet:
                 runner.price = runner.spec.price if runner.spec.states_price else app.price
         self.has_choice = sum(map(len, by_app.values())) > 1 or len(by_app) > 1
         for name, model in list(self._models.items()):
-            if not self._fill(model, name, self._hooks):
+            if not self._fill(model, name, self.hooks):
                 self._models.pop(name).stop_watching()
         self._retire()
         self.queue.review()

@@ -35,17 +35,6 @@ _REASONS = {
 _purpose = lru_cache(Purpose)
 
 
-class MethodNotAllowed(Refusal):
-    def __init__(self, methods: tuple[str, ...]) -> None:
-        allow = ", ".join(methods)
-        text = f"this runner takes only {allow}"
-        super().__init__(405, text, reason="method_not_allowed", headers={"Allow": allow})
-
-
-class PathNotAllowed(Exception):
-    pass
-
-
 class Runner:
     """Plugins see it as a `RunnerView`."""
 
@@ -220,8 +209,9 @@ class Runner:
             return
         methods, paths = self.static.methods, self.static.paths
         if methods is not None and method not in methods:
-            raise MethodNotAllowed(methods)
-        if paths is not None:
-            path = target.partition("?")[0]
-            if all(strip_prefix(path, allowed) is None for allowed in paths):
-                raise PathNotAllowed("this runner does not serve that path")
+            allow = ", ".join(methods)
+            text = f"this runner takes only {allow}"
+            raise Refusal(405, text, reason="method_not_allowed", headers={"Allow": allow})
+        path = target.partition("?")[0]
+        if paths is not None and all(strip_prefix(path, each) is None for each in paths):
+            raise Refusal(403, "this runner does not serve that path", reason="path_not_allowed")

@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
+from ce_gateway.errors import Refusal
 from ce_gateway.store import Store, Transaction, encode
 from ce_gateway.store.replicas import Replicas
 
@@ -21,9 +22,9 @@ RELEASE_LAG = 0.03
 _decode_lease = msgspec.json.Decoder(list[str]).decode
 
 
-class CapacityExhausted(Exception):
+class CapacityExhausted(Refusal):
     def __init__(self) -> None:
-        super().__init__("the runner is at capacity")
+        super().__init__(503, "the runner is at capacity", reason="capacity_exhausted")
 
 
 class Count:

@@ -49,20 +49,6 @@ _received, _sent = attrgetter("received"), attrgetter("sent")
 class RunnerStats(dict[tuple[str, ...], Series]):
     """`stats["session_ends_total", reason]` is that series of this runner. It is a `Tally`."""
 
-    __slots__ = (
-        "_bound",
-        "_hindrance",
-        "_levels",
-        "_metrics",
-        "_releases",
-        "admitted",
-        "call_duration",
-        "header_duration",
-        "labels",
-        "session_duration",
-        "upstream_duration",
-    )
-
     # Records are grouped by the object, whatever series it has so far.
     __hash__, __eq__ = object.__hash__, object.__eq__  # type: ignore[assignment]
 

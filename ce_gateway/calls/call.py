@@ -4,8 +4,9 @@ import asyncio
 import logging
 from collections.abc import Awaitable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol, cast
+from typing import Any, cast
 from urllib.parse import quote
 
 import msgspec
@@ -14,7 +15,7 @@ from multidict import CIMultiDict
 from ce_gateway.addresses.target import Target
 from ce_gateway.apps.fleet import Fleet
 from ce_gateway.apps.runner import Runner
-from ce_gateway.apps.slots import CapacityExhausted, Slot, Slots
+from ce_gateway.apps.slots import Slot, Slots
 from ce_gateway.apps.spec import PERSISTENT
 from ce_gateway.calls.answer import Answer
 from ce_gateway.errors import Refusal
@@ -44,23 +45,27 @@ log = logging.getLogger(__name__)
 SMALL_BODY = 256 << 10
 #: How long a refusal waits for its refund to reach a shared store.
 REFUND_SECONDS = 2
+_FOR_WANT_OF_A_SLOT = ("capacity_exhausted", "queue_full", "queue_timeout")
 _FOR_SHARED_CACHES = ("public", "private", "s-maxage")
 _CACHE_HEADERS = ("CDN-Cache-Control", "Surrogate-Control", "X-Accel-Expires")
 
 
-class Shared(Protocol):
-    """`Calls`, as each call uses it."""
+@dataclass(eq=False)
+class Shared:
+    """What the calls of one process share."""
 
+    front: Front
     backlog: Backlog
     clock: Clock
     replicas: Replicas
     fleet: Fleet
     slots: Slots
     sales: Sales
-    front: Front
-    open: set["Call"]
-    accruing: set["Call"]
-    promised: set["Call"]
+    #: Those that have a slot of their own, and those whose charge grows as they go.
+    open: set["Call"] = field(default_factory=set)
+    accruing: set["Call"] = field(default_factory=set)
+    #: Those whose price is collected only once their app has answered.
+    promised: set["Call"] = field(default_factory=set)
 
 
 class Call(msgspec.Struct, eq=False):
@@ -95,8 +100,7 @@ class Call(msgspec.Struct, eq=False):
     _is_unserved: bool = False
     _is_stored: asyncio.Event | None = None
 
-    def __repr__(self) -> str:
-        return object.__repr__(self)
+    __repr__ = object.__repr__
 
     @property
     def id(self) -> str:
@@ -325,9 +329,10 @@ class Call(msgspec.Struct, eq=False):
             failure = error.outcome
             self._unanswered(error)
         elif self.flow.session is None and isinstance(runner := self.flow.runner, Runner):
-            outcome = "full" if isinstance(error, CapacityExhausted) else "failed"
+            outcome = "failed"
             if isinstance(error, Refusal):
                 outcome = "payment_required" if error.status == 402 else "refused"
+                outcome = "full" if error.reason in _FOR_WANT_OF_A_SLOT else outcome
             runner.stats["session_reservations_total", outcome].value += 1
         if self._may_be_stored:
             await to_the_end(self._settle(error))

@@ -1,23 +1,17 @@
 """The calls that this process is serving, and what must be done for them as time passes."""
 
-import asyncio
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 
-from ce_gateway.apps.fleet import Fleet
 from ce_gateway.apps.runner import Runner
-from ce_gateway.calls.call import Call
+from ce_gateway.calls.call import Call, Shared
 from ce_gateway.errors import Refusal
 from ce_gateway.payments.ledger import NO_CHARGE, Charge
 from ce_gateway.payments.sale import Sale
-from ce_gateway.payments.sales import Sales
 from ce_gateway.proxy.exchange import Exchange
-from ce_gateway.proxy.front import Front
-from ce_gateway.runtime.clock import Clock
-from ce_gateway.runtime.tasks import all_of, until
+from ce_gateway.runtime.tasks import all_of, detached, until
 from ce_gateway.store import StoreUnavailable
-from ce_gateway.store.backlog import Backlog
-from ce_gateway.store.replicas import Replicas
 
 #: How long a shutdown waits for the calls that it has cut, such as one whose payment is settling.
 LAST_CALLS_SECONDS = 3
@@ -27,29 +21,8 @@ COLLECT_AHEAD = 9
 MIN_UPLOAD_RATE, UPLOAD_GRACE = 1024, 5
 
 
-class Calls:
-    def __init__(
-        self,
-        front: Front,
-        backlog: Backlog,
-        clock: Clock,
-        replicas: Replicas,
-        fleet: Fleet,
-        sales: Sales,
-    ) -> None:
-        self.front = front
-        self.backlog = backlog
-        self.clock = clock
-        self.replicas = replicas
-        self.fleet, self.slots = fleet, fleet.slots
-        self.sales = sales
-        #: Those that have a slot of their own, and those whose charge grows as they go.
-        self.open: set[Call] = set()
-        self.accruing: set[Call] = set()
-        #: Those whose price is collected only once their app has answered.
-        self.promised: set[Call] = set()
-        self._collecting: set[asyncio.Task[None]] = set()
-        self._noted: dict[str, Charge] = {}
+class Calls(Shared):
+    _noted: Mapping[str, Charge] = {}
 
     async def review(self) -> None:
         """Keep holds ahead of what is used, and end the calls whose money has run out."""
@@ -69,8 +42,7 @@ class Calls:
         for call in [each for each in self.promised if each.sale and each.sale.expires_at < soon]:
             self.promised.remove(call)
             assert call.sale is not None
-            self._collecting.add(task := asyncio.create_task(self._collect(call.sale, call.flow)))
-            task.add_done_callback(self._collecting.discard)
+            detached(self._collect(call.sale, call.flow))
 
     async def evict_stalled(self) -> None:
         """A client that promises a body and sends none pays nothing, so it must not keep a slot."""

@@ -10,7 +10,7 @@ from time import perf_counter
 from ce_gateway.apps.app import App
 from ce_gateway.apps.choice import Candidates, Choice, Narrowed, is_any_up
 from ce_gateway.apps.queue import Waiter
-from ce_gateway.apps.runner import MethodNotAllowed, PathNotAllowed, Runner
+from ce_gateway.apps.runner import Runner
 from ce_gateway.apps.slots import RELEASE_LAG, CapacityExhausted, Slot, caller_at
 from ce_gateway.calls.call import Call, runner_down
 from ce_gateway.errors import Refusal
@@ -152,7 +152,7 @@ class RoutedCall(Call, kw_only=True):
                     raise Refusal(403, text, reason="app_not_allowed")
                 runner.check_request(method, flow.request.path)
                 able.append(runner)
-            except (Refusal, MethodNotAllowed, PathNotAllowed) as error:
+            except Refusal as error:
                 refusal = error.with_traceback(None)
         if not (up := [runner for runner in able if not runner.hindrance]):
             raise refusal if refusal and not able else runner_down("no runner is up")

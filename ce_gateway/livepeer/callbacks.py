@@ -10,7 +10,7 @@ from msgspec import Meta
 from ce_gateway.addresses.urls import as_http
 from ce_gateway.errors import Refusal
 from ce_gateway.livepeer.control import OK
-from ce_gateway.livepeer.heartbeats import BadCredential
+from ce_gateway.livepeer.heartbeats import bad_credential
 from ce_gateway.livepeer.session import (
     ChannelRecord,
     Session,
@@ -19,14 +19,11 @@ from ce_gateway.livepeer.session import (
     UnknownSession,
 )
 from ce_gateway.livepeer.sessions import Sessions
-from ce_gateway.livepeer.trickle.homes import Homes
-from ce_gateway.livepeer.urls import Urls
 from ce_gateway.proxy.headers import SESSION_TOKEN
 from ce_gateway.routing import Router, json_response, parse_json, read_body, read_json
 from ce_gateway.runtime.ids import ID, random_id, same_secret
 from ce_gateway.settings import http_url
 from ce_gateway.store import Transaction
-from ce_gateway.store.replicas import Replicas
 
 MAX_CHANNELS_AT_ONCE = 25
 MAX_CHANNELS_PER_SESSION = 256
@@ -51,18 +48,9 @@ class NewProxy(msgspec.Struct):
 
 
 class Callbacks:
-    def __init__(
-        self,
-        router: Router,
-        urls: Urls,
-        sessions: Sessions,
-        replicas: Replicas,
-        homes: Homes,
-    ) -> None:
-        self._urls = urls
-        self._sessions = sessions
-        self._replicas = replicas
-        self._homes = homes
+    def __init__(self, router: Router, sessions: Sessions) -> None:
+        self._sessions, self._urls, self._homes = sessions, sessions.urls, sessions.homes
+        self._replicas = sessions.calls.replicas
         base = "/runner/{runner_id}/session/{session_id}"
         router.add("POST", f"{base}/channels", self.create_channels)
         router.add("DELETE", f"{base}/channels", self.delete_channels)
@@ -146,11 +134,11 @@ class Callbacks:
         try:
             session = await self._sessions.find(runner_id, session_id)
         except (UnknownSession, SessionEnded):
-            raise BadCredential("invalid session token") from None
+            raise bad_credential("invalid session token") from None
         _require_token(request, session.record)
         return session
 
 
 def _require_token(request: web.BaseRequest, record: SessionRecord) -> None:
     if not same_secret(request.headers.get(SESSION_TOKEN, ""), record.token):
-        raise BadCredential("invalid session token")
+        raise bad_credential("invalid session token")

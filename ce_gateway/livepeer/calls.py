@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Coroutine
 from functools import partial
 from typing import Any
 
-from ce_gateway.apps.fleet import UnknownRunner
+from ce_gateway.apps.fleet import unknown_runner
 from ce_gateway.apps.runner import UNPROVEN
 from ce_gateway.apps.slots import caller_at
 from ce_gateway.calls.call import Call, runner_down, tell_payer
@@ -13,7 +13,6 @@ from ce_gateway.errors import Refusal
 from ce_gateway.flow import Flow, Response
 from ce_gateway.livepeer.session import Session, SessionEnded, SessionRecord
 from ce_gateway.livepeer.sessions import Sessions
-from ce_gateway.livepeer.urls import Urls
 from ce_gateway.money import Price, fraction
 from ce_gateway.payments.challenges import may_charge
 from ce_gateway.payments.journal import Entry
@@ -34,7 +33,6 @@ _SERVES_SESSIONS = (*UNPROVEN, "draining")
 
 class _OpensSession(Call, kw_only=True):
     sessions: Sessions
-    urls: Urls
     session: Any = None
 
     def _may_be_unservable(self) -> bool:
@@ -43,7 +41,7 @@ class _OpensSession(Call, kw_only=True):
     async def _require_servable(self) -> None:
         runner = self.runner
         if not runner.is_listed:
-            raise UnknownRunner
+            raise unknown_runner()
         if not runner.has_room:
             await self.calls.slots.require_room(runner.counts)
 
@@ -62,7 +60,7 @@ class _OpensSession(Call, kw_only=True):
     def _take_slot(self) -> bool:
         flow, runner = self.flow, self.runner
         if not runner.is_listed:
-            raise UnknownRunner
+            raise unknown_runner()
         if not runner.has_room:
             return False
         self.slot = self.calls.slots.take(runner.counts, flow.payer or caller_at(flow.client_ip))
@@ -142,7 +140,7 @@ class SingleShot(_OpensSession):
         if self.session.record.reason:
             raise SessionEnded(self.session.record.reason)
         self.flow.tally = self.runner.stats
-        return self.urls.session_headers(self.session)
+        return self.sessions.urls.session_headers(self.session)
 
     def _free_slot(self) -> None:
         super()._free_slot()
@@ -178,7 +176,7 @@ class Reservation(_OpensSession, kw_only=True):
                 await self.sale.collect(self.calls.backlog)
                 await to_the_end(self._confirm(self.sale))
             self._is_kept = True
-            body = encode_json(self.urls.reservation(self.session))
+            body = encode_json(self.sessions.urls.reservation(self.session))
             flow.answer(Response.make(200, body, {"Content-Type": "application/json"}))
         except (Exception, asyncio.CancelledError) as error:
             await self._failed(error)
@@ -231,12 +229,11 @@ class SessionCall(Call, kw_only=True):
 
     sessions: Sessions
     session: Session
-    urls: Urls
 
     def run(self, flow: Exchange) -> Coroutine[Any, Any, None]:
         session, runner = self.session, self.runner
         if runner.hindrance not in _SERVES_SESSIONS and not session.record.reason:
-            raise UnknownRunner("the runner is not ready")
+            raise unknown_runner("the runner is not ready")
         if self.calls.backlog.store.fault is not None and self.sessions.is_cut_off(session):
             raise StoreUnavailable
         if runner.static is not None and (self.target.headers or self._is_to_its_app):
@@ -279,7 +276,7 @@ class SessionCall(Call, kw_only=True):
         session.streams.add(flow)
         flow.tally = self.runner.stats
         if not session.headers:
-            session.headers = self.urls.session_headers(session)
+            session.headers = self.sessions.urls.session_headers(session)
         return session.headers
 
     def _ask(self, extra: str) -> Awaitable[Response]:

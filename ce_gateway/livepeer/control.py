@@ -8,9 +8,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from ce_gateway.apps.fleet import Fleet
 from ce_gateway.apps.runner import Runner
-from ce_gateway.calls.calls import Calls
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Flow
 from ce_gateway.livepeer.heartbeats import Heartbeats
@@ -18,7 +16,6 @@ from ce_gateway.livepeer.registration import Heartbeat
 from ce_gateway.livepeer.session import SessionEnded
 from ce_gateway.livepeer.sessions import Sessions
 from ce_gateway.livepeer.sweep import Sweeper
-from ce_gateway.livepeer.urls import Urls
 from ce_gateway.payments.challenges import advertised
 from ce_gateway.routing import Router, encode_json, json_response, parse_json, read_body
 
@@ -34,20 +31,11 @@ def go_duration(seconds: float) -> str:
 
 class ControlRoutes:
     def __init__(
-        self,
-        router: Router,
-        urls: Urls,
-        calls: Calls,
-        fleet: Fleet,
-        heartbeats: Heartbeats,
-        sessions: Sessions,
-        sweeper: Sweeper,
+        self, router: Router, sessions: Sessions, heartbeats: Heartbeats, sweeper: Sweeper
     ) -> None:
-        self._urls = urls
-        self._front, self._replicas = calls.front, calls.replicas
-        self._fleet = fleet
+        self._sessions, self._urls, calls = sessions, sessions.urls, sessions.calls
+        self._front, self._replicas, self._fleet = calls.front, calls.replicas, calls.fleet
         self._heartbeats = heartbeats
-        self._sessions = sessions
         self._sweeper = sweeper
         self._listing, self._listed_at = b"", 0.0
         router.add("POST", "/runners/heartbeat", self.heartbeat)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from operator import attrgetter
 
-from ce_gateway.apps.fleet import Fleet, UnknownRunner
+from ce_gateway.apps.fleet import Fleet, unknown_runner
 from ce_gateway.apps.prices import check_price, takes_apps_price
 from ce_gateway.apps.rules import check_fit, generated_id
 from ce_gateway.apps.spec import InvalidRunner, RunnerSpec
@@ -19,24 +19,14 @@ from ce_gateway.livepeer.registration import (
     require_newer,
     with_draining,
 )
-from ce_gateway.plugins.dispatch import Hooks
-from ce_gateway.runtime.clock import Clock
 from ce_gateway.runtime.ids import random_id, same_secret
-from ce_gateway.store import Store, Transaction, encode
+from ce_gateway.store import Transaction, encode
 
 log = logging.getLogger(__name__)
 
 
-class BadCredential(Exception):
-    pass
-
-
-class StaticRunnerId(Exception):
-    pass
-
-
-class TooManyRunners(Exception):
-    pass
+def bad_credential(text: str = "invalid authorization") -> Refusal:
+    return Refusal(401, text, reason="bad_credential")
 
 
 def digest(secret: str) -> str:
@@ -44,11 +34,8 @@ def digest(secret: str) -> str:
 
 
 class Heartbeats:
-    def __init__(self, fleet: Fleet, store: Store, clock: Clock, hooks: Hooks, o2r: O2R) -> None:
-        self._fleet = fleet
-        self._store = store
-        self._clock = clock
-        self._hooks = hooks
+    def __init__(self, fleet: Fleet, o2r: O2R) -> None:
+        self._fleet, self._store, self._clock = fleet, fleet.store, fleet.clock
         self._o2r = o2r
         self._ttl = round(fleet.settings.heartbeat_ttl * 1000)
         self._credentials: set[str] = set()
@@ -68,7 +55,7 @@ class Heartbeats:
             return
         await self._store.sync()
         if digest(credential) not in self._credentials:
-            raise BadCredential("invalid authorization")
+            raise bad_credential()
 
     async def heartbeat(self, credential: str, beat: Heartbeat) -> tuple[str, Registration, str]:
         """Register or update. Returns the id, what is stored, and a new runner's secret."""
@@ -82,7 +69,7 @@ class Heartbeats:
             old = decode_registration(stored) if stored else None
             if old and not self._expired(old):
                 if not same_secret(digest(credential), old.secret_digest):
-                    raise BadCredential("invalid authorization")
+                    raise bad_credential()
                 if (old.spec is None) != (beat.spec is None):
                     raise InvalidRunner("to begin or stop sending apps, register again")
                 require_newer(old, beat.seq)
@@ -91,7 +78,7 @@ class Heartbeats:
                     beat.spec, old.secret_digest, old.o2r, old.epoch, now, apps, beat.seq
                 )
             elif not same_secret(credential, self._bootstrap):
-                raise BadCredential("invalid authorization")
+                raise bad_credential()
             else:
                 self._o2r.discard(tx, runner_id)
                 new = Registration(beat.spec, digest(secret), o2r, self._o2r.epoch, now)
@@ -106,13 +93,13 @@ class Heartbeats:
     async def unregister(self, runner_id: str, credential: str) -> None:
         await self._store.sync()
         if runner_id not in self._fleet.runners and runner_id not in self.registrations:
-            raise UnknownRunner("the runner is unknown")
+            raise unknown_runner("the runner is unknown")
 
         def is_own(stored: Registration) -> bool:
             return same_secret(digest(credential), stored.secret_digest)
 
         if not await self._remove(runner_id, is_own):
-            raise BadCredential("invalid authorization")
+            raise bad_credential()
 
     async def sweep(self) -> None:
         """Remove the runners that are past their TTL."""
@@ -123,12 +110,12 @@ class Heartbeats:
     async def _check(self, member_id: str, spec: RunnerSpec) -> None:
         known = self._fleet.runners.get(member_id)
         if known and known.static:
-            raise StaticRunnerId("that id belongs to a static runner")
+            raise Refusal(403, "that id belongs to a static runner", reason="static_runner_id")
         check_fit(member_id, spec, self._fleet.settings)
         priced = attrgetter("price_info", "states_price", "app")
         is_new_price = known is None or priced(known.spec) != priced(spec)
         if is_new_price and not takes_apps_price(spec, self._fleet.apps.by_name):
-            await check_price(self._hooks, member_id, spec)
+            await check_price(self._fleet.hooks, member_id, spec)
 
     def _busy(self, registration: Registration, now: int) -> set[str]:
         drain = self._fleet.settings.drain_timeout * 1000
@@ -156,7 +143,7 @@ class Heartbeats:
         if growth := (new.weight if new else 0) - (old.weight if old else 0):
             count = int(tx.get("count/runners") or 0) + growth
             if growth > 0 and count > self._fleet.settings.max_runners:
-                raise TooManyRunners("the orchestrator has reached its limit of runners")
+                raise Refusal(503, "max_runners has been reached", reason="too_many_runners")
             tx.put("count/runners", b"%d" % max(count, 0))
         if new is None:
             tx.delete(f"runner/{runner_id}")

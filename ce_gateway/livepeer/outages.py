@@ -5,7 +5,6 @@ from ce_gateway.apps.health import Health
 from ce_gateway.livepeer.session import Session
 from ce_gateway.livepeer.sessions import Sessions
 from ce_gateway.proxy.exchange import Exchange
-from ce_gateway.runtime.clock import Clock
 
 #: How late a sign of life may be before the app is probed, and how often an outage is stored.
 LATE_MS = STORE_EVERY_MS = 1000
@@ -14,17 +13,15 @@ LATE_MS = STORE_EVERY_MS = 1000
 class Outages:
     """What has been stored of each endpoint's outage, and what each silent app has last sent."""
 
-    def __init__(self, sessions: Sessions, health: Health, clock: Clock, interval: float) -> None:
-        """`interval` is that of heartbeats and health checks."""
+    def __init__(self, sessions: Sessions, health: Health) -> None:
         self._sessions = sessions
         self._health = health
-        self._clock = clock
-        self._silence = round(interval * 1000) + LATE_MS
+        self._silence = round(sessions.calls.fleet.settings.heartbeat_interval * 1000) + LATE_MS
         self._stored_until: dict[Endpoint, int] = {}
         self._carried: dict[Session, int] = {}
 
     def review(self) -> None:
-        now, hourly = self._clock.now(), self._sessions.hourly
+        now, hourly = self._sessions.calls.clock.now(), self._sessions.hourly
         carried, self._carried = self._carried, {}
         self._stored_until = {each: self._stored_until.get(each, 0) for each in hourly}
         for endpoint, sessions in hourly.items():

@@ -4,9 +4,7 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from ce_gateway.apps.fleet import Fleet
 from ce_gateway.apps.spec import PERSISTENT, SINGLE_SHOT
-from ce_gateway.calls.calls import Calls
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Flow, RunnerView
 from ce_gateway.livepeer.control import OK
@@ -36,11 +34,8 @@ class _RootCall:
 
 
 class PaymentRoutes:
-    def __init__(self, router: Router, calls: Calls, fleet: Fleet, sessions: Sessions) -> None:
-        self._front = calls.front
-        self._sales, self._clock = calls.sales, calls.clock
-        self._fleet = fleet
-        self._sessions = sessions
+    def __init__(self, router: Router, sessions: Sessions) -> None:
+        self._sessions, self._calls, self._sales = sessions, sessions.calls, sessions.calls.sales
         router.add("POST", "/apps/{runner_id}/session/{session_id}/payment", self.payment)
         router.add("GET", "/balance", self.balance)
 
@@ -62,7 +57,7 @@ class PaymentRoutes:
         return json_response(await self._sales.balance(self.flow_of(request)), headers=PRIVATE)
 
     def flow_of(self, request: web.BaseRequest) -> Flow:
-        flow = self._front.open(request, "payment", "", "/")
+        flow = self._calls.front.open(request, "payment", "", "/")
         if not flow.hooks.accept_payment.implementations:
             raise Refusal(404, "this orchestrator takes no payments", reason="payments_off")
         return flow
@@ -73,7 +68,7 @@ class PaymentRoutes:
         except UnknownSession:
             sale, runner = (
                 await self._sales.timed_sale(session_id),
-                self._fleet.offers.get(runner_id),
+                self._calls.fleet.offers.get(runner_id),
             )
             if sale is None or runner is None or sale.terms.runner_id != runner_id:
                 raise
@@ -81,9 +76,9 @@ class PaymentRoutes:
 
     async def _top_up(self, session: Session | _RootCall, payment: Payment) -> Funded:
         if isinstance(session, Session) and session.mode == PERSISTENT:
-            session.active_at = self._clock.now()
+            session.active_at = self._calls.clock.now()
             funded = await self._sessions.fund(session, payment)
         else:
-            funded = await self._sales.top_up(session.id, payment, self._clock.now())
+            funded = await self._sales.top_up(session.id, payment, self._calls.clock.now())
         payment.credited()
         return funded

@@ -7,14 +7,11 @@ from aiohttp import web
 
 from ce_gateway.addresses.destination import Purpose
 from ce_gateway.addresses.target import Target
-from ce_gateway.apps.fleet import Fleet
 from ce_gateway.apps.spec import PERSISTENT, SINGLE_SHOT
-from ce_gateway.calls.calls import Calls
 from ce_gateway.errors import Refusal
 from ce_gateway.livepeer.calls import Reservation, SessionCall, SingleShot
 from ce_gateway.livepeer.session import Session, SessionEnded, UnknownSession
 from ce_gateway.livepeer.sessions import Sessions
-from ce_gateway.livepeer.urls import Urls
 from ce_gateway.proxy.sides import ClientSide
 from ce_gateway.routing import Router
 from ce_gateway.settings.core import OrchestratorSettings
@@ -23,14 +20,9 @@ _Answer = Awaitable[web.StreamResponse]
 
 
 class CallRoutes:
-    def __init__(
-        self, router: Router, urls: Urls, calls: Calls, fleet: Fleet, sessions: Sessions
-    ) -> None:
-        self._front = calls.front
-        self._urls = urls
-        self._calls = calls
-        self._fleet = fleet
-        self._sessions = sessions
+    def __init__(self, router: Router, sessions: Sessions) -> None:
+        self._sessions, self._calls = sessions, sessions.calls
+        self._front, self._fleet = self._calls.front, self._calls.fleet
         self._reserve = router.operation("reserve")
         self._session_call = router.operation("session_call")
         self._single_shot = router.operation("single_shot_call")
@@ -43,9 +35,7 @@ class CallRoutes:
     async def reserve(self, client: ClientSide, runner_id: str) -> web.StreamResponse:
         flow = self._front.begin(client, "reservation", "", "/")
         flow.runner = runner = await self._fleet.available(runner_id, PERSISTENT)
-        call = Reservation(
-            self._calls, runner, runner.endpoint.target, sessions=self._sessions, urls=self._urls
-        )
+        call = Reservation(self._calls, runner, runner.endpoint.target, sessions=self._sessions)
         return await self._front.serve(flow, self._reserve, call.run)
 
     def session_call(
@@ -67,9 +57,7 @@ class CallRoutes:
             return _after(self._fleet.available(runner_id, SINGLE_SHOT), again)
         flow = self._front.begin(client, "call", prefix, path)
         flow.runner = runner
-        call = SingleShot(
-            self._calls, runner, runner.endpoint.target, sessions=self._sessions, urls=self._urls
-        )
+        call = SingleShot(self._calls, runner, runner.endpoint.target, sessions=self._sessions)
         return self._front.serve(flow, self._single_shot, call.run)
 
     async def generated_proxy(
@@ -100,12 +88,7 @@ class CallRoutes:
         flow.session, flow.runner = session, session.runner
         flow.rail, flow.payer = session.rail, session.payer
         call = SessionCall(
-            self._calls,
-            session.runner,
-            target,
-            sessions=self._sessions,
-            session=session,
-            urls=self._urls,
+            self._calls, session.runner, target, sessions=self._sessions, session=session
         )
         return self._front.serve(flow, self._session_call, call.run)
 

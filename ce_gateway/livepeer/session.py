@@ -10,14 +10,16 @@ from ce_gateway.apps.runner import Runner
 from ce_gateway.apps.slots import Slot
 from ce_gateway.apps.spec import PERSISTENT
 from ce_gateway.errors import Refusal
+from ce_gateway.money import Terms
 from ce_gateway.payments.stored_sale import StoredSale
 from ce_gateway.store import Transaction
 
 SESSIONS = "session"
 
 
-class UnknownSession(Exception):
-    pass
+class UnknownSession(Refusal):
+    def __init__(self, text: str) -> None:
+        super().__init__(404, text, reason="unknown_session")
 
 
 class SessionEnded(Refusal):
@@ -76,59 +78,44 @@ class SessionRecord(msgspec.Struct, omit_defaults=True):
 decode_record = msgspec.json.Decoder(SessionRecord).decode
 
 
-class Session:
+class Session(msgspec.Struct, eq=False):
     """A slot and a sale, under an id that Livepeer's routes know. It is a `SessionView`."""
 
-    __slots__ = (
-        "active_at",
-        "began",
-        "client_ip",
-        "drawn_at",
-        "due",
-        "endpoint",
-        "failed_at",
-        "headers",
-        "id",
-        "is_hourly",
-        "mode",
-        "payer",
-        "rail",
-        "record",
-        "runner",
-        "served_at",
-        "slot",
-        "stored",
-        "streams",
-        "terms",
-    )
+    record: SessionRecord
+    runner: Runner
+    endpoint: Endpoint
+    slot: Slot
+    #: Whether it can outlive one request of one process. Any other lives in memory alone.
+    stored: bool
+    #: Who opened it, if that was through this process.
+    client_ip: str = ""
+    began: float = msgspec.field(default_factory=perf_counter)
+    streams: set[Stream] = set()
+    #: When it was last used, last served by its app, and last funded from a balance.
+    active_at: int = 0
+    served_at: int = 0
+    drawn_at: int = 0
+    #: When its calls began to get no answer, if the last one got none.
+    failed_at: int | None = None
+    #: When the sweep must next look at it.
+    due: int = 0
+    #: The lines that tell the app about the session, built at the first request.
+    headers: str = ""
+    #: These are copied from its record, since each request reads them.
+    id: str = ""
+    mode: str = ""
+    is_hourly: bool = False
+    terms: Terms | None = None
+    rail: str | None = None
+    payer: str | None = None
 
-    def __init__(
-        self, record: SessionRecord, runner: Runner, endpoint: Endpoint, slot: Slot, stored: bool
-    ) -> None:
-        self.id = record.id
-        self.mode = record.mode
-        self.record = record
-        self.is_hourly = record.hourly is not None
-        self.runner = runner
-        self.endpoint = endpoint
-        self.slot = slot
-        #: Whether it can outlive one request of one process. Any other lives in memory alone.
-        self.stored = stored
-        self.terms = record.sale.terms if record.sale else None
-        self.rail = record.sale.terms.rail if record.sale else None
-        self.payer = record.sale.payer if record.sale else None
-        self.streams: set[Stream] = set()
-        self.began = perf_counter()
-        #: Who opened it, if that was through this process.
-        self.client_ip = ""
-        #: When it was last used, last served by its app, and last funded from a balance.
-        self.active_at = self.served_at = self.drawn_at = 0
-        #: When its calls began to get no answer, if the last one got none.
-        self.failed_at: int | None = None
-        #: When the sweep must next look at it.
-        self.due = 0
-        #: The lines that tell the app about the session, built at the first request.
-        self.headers = ""
+    __repr__ = object.__repr__  # Its id and its token are credentials.
+
+    def __post_init__(self) -> None:
+        record = self.record
+        self.id, self.mode, self.is_hourly = record.id, record.mode, record.hourly is not None
+        if (sale := record.sale) is not None:
+            self.terms, self.rail, self.payer = sale.terms, sale.terms.rail, sale.payer
 
     def cut(self, cause: Exception) -> None:
         for stream in list(self.streams):

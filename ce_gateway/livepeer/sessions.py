@@ -15,7 +15,6 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from ce_gateway.apps.endpoint import Endpoint
-from ce_gateway.apps.fleet import Fleet
 from ce_gateway.apps.runner import Runner
 from ce_gateway.apps.slots import Slot
 from ce_gateway.apps.spec import PERSISTENT, RunnerSpec
@@ -31,11 +30,11 @@ from ce_gateway.livepeer.session import (
     decode_record,
 )
 from ce_gateway.livepeer.trickle.homes import Homes
+from ce_gateway.livepeer.urls import Urls
 from ce_gateway.payments.journal import Entry
 from ce_gateway.payments.ledger import NO_CHARGE
 from ce_gateway.payments.stored_sale import Funded, StoredSale
 from ce_gateway.payments.types import Payment
-from ce_gateway.plugins.dispatch import Hooks
 from ce_gateway.runtime.ids import abridged, random_id
 from ce_gateway.runtime.tasks import shielded
 from ce_gateway.store import Transaction, encode
@@ -50,15 +49,11 @@ REMEMBER_ENDED, REMEMBER_ENDED_CALL = 3600, 120
 
 
 class Sessions:
-    def __init__(
-        self, calls: Calls, fleet: Fleet, events: o2r.O2R, homes: Homes, hooks: Hooks
-    ) -> None:
-        self._calls = calls
-        self._store, self._clock = calls.backlog.store, calls.clock
-        self._fleet = fleet
+    def __init__(self, calls: Calls, urls: Urls, events: o2r.O2R, homes: Homes) -> None:
+        self.calls, self.urls, self.homes = calls, urls, homes
+        self._store, self._clock, self._fleet = calls.backlog.store, calls.clock, calls.fleet
         self._o2r = events
-        self._homes = homes
-        self._hooks = hooks
+        self._hooks = calls.fleet.hooks
         self.open: dict[str, Session] = {}
         self.stored: dict[str, Session] = {}
         self.deadlines = Deadlines(self.stored)
@@ -119,7 +114,7 @@ class Sessions:
     # Opening one: `new`, then `write` if it is stored, then `announce` or `abandon`.
 
     def new(self, runner: Runner, slot: Slot, sale: StoredSale | None) -> Session:
-        text, owner = random_id(68), self._calls.replicas.id
+        text, owner = random_id(68), self.calls.replicas.id
         session_id = sale.terms.manifest_id if sale else f"session_{text[:16]}"
         names = slot.names
         record = SessionRecord(
@@ -138,7 +133,7 @@ class Sessions:
         now, sale = self._clock.now(), session.record.sale
         sale = sale and replace(sale, held=held, started_at=now)
         record = replace(session.record, started_at=now, active_at=now, sale=sale)
-        self._calls.slots.claim(tx, record.slots)
+        self.calls.slots.claim(tx, record.slots)
         tx.put(f"{SESSIONS}/{record.id}", encode(record))
         self._o2r.stage(tx, session.runner.heartbeat_id, _reserved(record))
 
@@ -199,7 +194,7 @@ class Sessions:
                 record.hourly.excuse(since, until)
                 tx.put(f"{SESSIONS}/{session.id}", encode(record))
 
-        self._calls.backlog.add(write)
+        self.calls.backlog.add(write)
 
     # Ending one.
 
@@ -228,7 +223,7 @@ class Sessions:
             if (ended := await self._store.transact(end)) is not None:
                 record, entry = ended
                 if entry is not None:
-                    self._calls.sales.charged(entry)
+                    self.calls.sales.charged(entry)
                 self.ended(session, record)
                 if closes_sale:
                     self._hooks.session_ended.notify(session, reason, record.charged)
@@ -252,7 +247,7 @@ class Sessions:
         charged = entry.amount if entry else record.charged
         record = replace(record, reason=reason, charged=charged, proxies={}, channels={})
         tx.put(f"{SESSIONS}/{record.id}", encode(record), keep_until)
-        self._calls.slots.claim(tx, record.slots, -1)
+        self.calls.slots.claim(tx, record.slots, -1)
         self._o2r.stage(tx, session.runner.heartbeat_id, _released(record))
         return record
 
@@ -277,7 +272,7 @@ class Sessions:
     def _close_sale(
         self, tx: Transaction, record: SessionRecord, reason: str, now: int
     ) -> Entry | None:
-        sale, copies = record.sale, self._calls.sales.copies
+        sale, copies = record.sale, self.calls.sales.copies
         if sale is None:
             return None
         if record.pending or reason == "reservation_failed":
@@ -305,10 +300,10 @@ class Sessions:
         now, endpoint = self._clock.now(), runner.endpoint
         if record.runner_url not in ("", runner.spec.runner_url):
             endpoint = Endpoint(runner.target_at(record.runner_url), now)
-        slot = self._calls.slots.adopt(record.slots, record.sale.payer if record.sale else "")
+        slot = self.calls.slots.adopt(record.slots, record.sale.payer if record.sale else "")
         session = Session(record, runner, endpoint, slot, True)
         session.began -= max(now - record.started_at, 0) / 1000
-        if record.owner == self._calls.replicas.id:
+        if record.owner == self.calls.replicas.id:
             self.unclaimed.add(session)
         return session
 
@@ -360,7 +355,7 @@ class Sessions:
             self.by_proxy[proxy_id] = session
         before, after = old.channels if old else {}, new.channels if new else {}
         if before or after:
-            self._homes.update(session, before.values(), after.values())
+            self.homes.update(session, before.values(), after.values())
 
 
 def _reserved(record: SessionRecord) -> bytes:

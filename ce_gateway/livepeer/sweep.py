@@ -3,9 +3,7 @@
 import asyncio
 from collections.abc import Awaitable
 
-from ce_gateway.apps.fleet import Fleet
 from ce_gateway.apps.spec import PERSISTENT
-from ce_gateway.calls.calls import Calls
 from ce_gateway.livepeer.session import Session, SessionRecord
 from ce_gateway.livepeer.sessions import Sessions
 from ce_gateway.payments.tariffs import DRAW_AHEAD_MS
@@ -20,12 +18,12 @@ BLOCK_ROUNDS = 10
 
 
 class Sweeper:
-    def __init__(self, calls: Calls, fleet: Fleet, sessions: Sessions, blocks: Blocks) -> None:
+    def __init__(self, sessions: Sessions, blocks: Blocks) -> None:
+        self._sessions, calls = sessions, sessions.calls
         self._clock, self._replicas = calls.clock, calls.replicas
-        self._sessions = sessions
         self._blocks = blocks
         self._blocks_seen = self._rounds_left = 0
-        self._idle = round(fleet.settings.session_idle_timeout * 1000) or NEVER
+        self._idle = round(calls.fleet.settings.session_idle_timeout * 1000) or NEVER
         # Replicas tell each other of traffic four times in an idle timeout, and wait to be sure.
         self._report_every = self._idle // 4 if calls.backlog.store.shared else 0
         self._idle += self._report_every and self._report_every + 1000

@@ -12,7 +12,6 @@ from ce_gateway.apps.fleet import DRAINED
 from ce_gateway.apps.prices import takes_apps_price
 from ce_gateway.apps.runner import Runner
 from ce_gateway.calls.call import Call
-from ce_gateway.calls.calls import Calls
 from ce_gateway.errors import Refusal
 from ce_gateway.livepeer.session import Session
 from ce_gateway.livepeer.sessions import Sessions
@@ -25,12 +24,9 @@ log = logging.getLogger(__name__)
 
 
 class AdminRoutes:
-    def __init__(self, api: Router, calls: Calls, activity: Activity, sessions: Sessions) -> None:
-        self._store = calls.backlog.store
-        self._calls = calls
-        self._fleet = calls.fleet
-        self._activity = activity
-        self._sessions = sessions
+    def __init__(self, api: Router, sessions: Sessions, activity: Activity) -> None:
+        self._sessions, self._calls, self._activity = sessions, sessions.calls, activity
+        self._fleet, self._store = self._calls.fleet, self._calls.backlog.store
         api.add("GET", "/api/apps", self.list_apps)
         api.add("GET", "/api/runners", self.list_runners)
         api.add("POST", "/api/runners/{runner_id}/drain", self.drain_runner)
@@ -75,7 +71,7 @@ class AdminRoutes:
             request,
             (
                 each
-                for each in open_work(self._calls, self._sessions)
+                for each in open_work(self._sessions)
                 if not runner or each.runner.id == runner
                 if not payer or (each.payer or "").lower() == payer
             ),
@@ -84,7 +80,7 @@ class AdminRoutes:
 
     async def stop_session(self, request: web.BaseRequest, handle: str) -> web.Response:
         await self._store.sync()
-        for count, session in enumerate(list(open_work(self._calls, self._sessions)), 1):
+        for count, session in enumerate(list(open_work(self._sessions)), 1):
             if _handle(session) == handle:
                 if isinstance(session, Session):
                     await self._sessions.release(session, "operator_stop")

@@ -7,14 +7,12 @@ from aiohttp import web
 
 from ce_gateway.addresses.hosts import same_authority
 from ce_gateway.addresses.paths import split_target, strip_prefix
-from ce_gateway.apps.fleet import Fleet
-from ce_gateway.calls.calls import Calls
 from ce_gateway.calls.routed import RoutedCall
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Response
 from ce_gateway.livepeer.routes import CallRoutes
+from ce_gateway.livepeer.sessions import Sessions
 from ce_gateway.livepeer.trickle.routes import TrickleRoutes
-from ce_gateway.livepeer.urls import Urls
 from ce_gateway.proxy.cors import Cors, is_preflight
 from ce_gateway.proxy.sides import SENT, ClientSide
 from ce_gateway.routing import Router
@@ -36,22 +34,12 @@ _ROUTE_WORDS = frozenset(
 
 class Dispatch:
     def __init__(
-        self,
-        urls: Urls,
-        cors: Cors,
-        routes: Router,
-        calls: Calls,
-        fleet: Fleet,
-        call_routes: CallRoutes,
-        trickle: TrickleRoutes,
+        self, routes: Router, sessions: Sessions, trickle: TrickleRoutes, cors: Cors
     ) -> None:
-        self._urls = urls
-        self._cors = cors
-        self._routes = routes
-        self._calls = calls
-        self._fleet = fleet
-        self._call_routes = call_routes
-        self._trickle = trickle
+        self._urls = urls = sessions.urls
+        self._calls, self._fleet = sessions.calls, sessions.calls.fleet
+        self._routes, self._trickle, self._cors = routes, trickle, cors
+        self.call_routes = CallRoutes(routes, sessions)
         self._root_call = routes.operation("single_shot_call")
         # The base is matched atomically, so that the longer one is removed even if it then fails.
         bases = "|".join(f"{re.escape(base)}(?=/)" for base in urls.bases)
@@ -72,7 +60,7 @@ class Dispatch:
         if client.target == "*" and client.method == "OPTIONS" and self._urls.has_root_apps:
             return self._to_app(client, "*")
         whole, query = split_target(client.target)
-        calls = self._call_routes
+        calls = self.call_routes
         if (template := self._urls.template) is not None:
             found = template.match(client.headers.get("Host", ""), whole)
             if found and (template.in_host or not self._is_route(whole)):
@@ -118,7 +106,7 @@ class Dispatch:
             case ["apps", runner, "session"]:
                 if client.method != "POST":
                     raise Refusal(405, "use POST", reason="wrong_method", headers={"Allow": "POST"})
-                return self._call_routes.reserve(client, runner)
+                return self.call_routes.reserve(client, runner)
             case ["ai", "trickle", _, *_]:
                 return self._trickle.serve(client, path.removeprefix("/ai/trickle"))
         return self._routes(client.request(), path)

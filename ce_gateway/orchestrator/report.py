@@ -30,10 +30,10 @@ class Progress(NamedTuple):
     charged: int
 
 
-def open_work(calls: Calls, sessions: Sessions) -> Iterator[Session | Call]:
+def open_work(sessions: Sessions) -> Iterator[Session | Call]:
     """Every replica's sessions, and this one's calls at the root."""
     yield from sessions.open.values()
-    yield from (call for call in calls.open if not isinstance(call, SingleShot))
+    yield from (call for call in sessions.calls.open if not isinstance(call, SingleShot))
 
 
 def progress(work: Session | Call, calls: Calls) -> Progress:
@@ -88,8 +88,8 @@ def runner_row(runner: Runner, activity: Activity) -> dict[str, object]:
     }
 
 
-async def report(calls: Calls, activity: Activity, sessions: Sessions) -> dict[str, object]:
-    listed = islice(open_work(calls, sessions), MAX_SESSIONS_LISTED)
+async def report(sessions: Sessions, activity: Activity) -> dict[str, object]:
+    calls, listed = sessions.calls, islice(open_work(sessions), MAX_SESSIONS_LISTED)
     fields: dict[str, object] = {
         "apps": [app_row(app) for app in calls.fleet.apps.by_name.values()],
         "runners": [runner_row(runner, activity) for runner in calls.fleet.runners.values()],

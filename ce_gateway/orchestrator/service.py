@@ -18,6 +18,7 @@ from ce_gateway.apps.prices import check_layout, describe_prices, require_no_pri
 from ce_gateway.apps.queue import Queue
 from ce_gateway.apps.rivals import Rivals
 from ce_gateway.apps.slots import Slots
+from ce_gateway.apps.spec import InvalidRunner
 from ce_gateway.calls.calls import Calls
 from ce_gateway.config import Config
 from ce_gateway.errors import REFUSAL, ConfigError, Refusal
@@ -29,7 +30,6 @@ from ce_gateway.livepeer.heartbeats import Heartbeats
 from ce_gateway.livepeer.o2r import KEEP_ALIVE_SECONDS, LocalO2R, SharedO2R
 from ce_gateway.livepeer.outages import Outages
 from ce_gateway.livepeer.payments import PRIVATE, PaymentRoutes
-from ce_gateway.livepeer.routes import CallRoutes
 from ce_gateway.livepeer.sessions import Sessions
 from ce_gateway.livepeer.sweep import Sweeper
 from ce_gateway.livepeer.trickle.homes import Homes
@@ -40,7 +40,6 @@ from ce_gateway.money import Terms
 from ce_gateway.orchestrator.admin import AdminRoutes
 from ce_gateway.orchestrator.listener import Dispatch
 from ce_gateway.orchestrator.report import report
-from ce_gateway.orchestrator.statuses import STATUSES
 from ce_gateway.payments import journal, tokens
 from ce_gateway.payments.challenges import BALANCE, HOLD, MANIFEST
 from ce_gateway.payments.sales import Sales
@@ -75,7 +74,7 @@ class Orchestrator:
         self._gateway = gateway
         core, store, clock = gateway.config.core, gateway.store, gateway.clock
         replicas, hooks, metrics = gateway.replicas, gateway.hooks, gateway.metrics
-        self.routes = routes = gateway.router("orchestrator", errors=STATUSES)
+        self.routes = routes = gateway.router("orchestrator", errors={InvalidRunner: 400})
         front = gateway.front(routes)
         front.withhold(tokens.HEADER, MANIFEST, *settings.excluded_headers)
         front.exclude_cookies(*settings.excluded_cookies)
@@ -95,30 +94,27 @@ class Orchestrator:
         self.fleet = fleet = Fleet(settings, store, clock, slots, queue, gateway.proxy, metrics)
         sales = Sales(urls.public, gateway.backlog, replicas, hooks, metrics, blocks.require_payer)
         self.copy_charges = sales.copy_charges
-        self.calls = calls = Calls(front, gateway.backlog, clock, replicas, fleet, sales)
+        self.calls = calls = Calls(front, gateway.backlog, clock, replicas, fleet, slots, sales)
         self.activity = activity = Activity(fleet, sales.earned, metrics)
         on_lost = partial(calls.cut, "runner_unhealthy")
         self._health = Health(gateway.client, gateway.proxy, clock, on_lost)
 
         self.hub = Hub(core.trickle, metrics)
-        homes = Homes(self.hub, replicas)
         self._o2r = o2r = (SharedO2R if store.shared else LocalO2R)(store, self.hub)
-        self._heartbeats = heartbeats = Heartbeats(fleet, store, clock, hooks, o2r)
-        self.sessions = sessions = Sessions(calls, fleet, o2r, homes, hooks)
-        self._sweeper = Sweeper(calls, fleet, sessions, blocks)
-        self._outages = Outages(sessions, self._health, clock, settings.heartbeat_interval)
+        self._heartbeats = heartbeats = Heartbeats(fleet, o2r)
+        self.sessions = sessions = Sessions(calls, urls, o2r, Homes(self.hub, replicas))
+        self._sweeper = Sweeper(sessions, blocks)
+        self._outages = Outages(sessions, self._health)
 
-        self._call_routes = CallRoutes(routes, urls, calls, fleet, sessions)
         # A front of its own, since it relays other replicas' refusals.
-        trickle = TrickleRoutes(routes, gateway.front(routes), urls, calls, homes, sessions)
-        ControlRoutes(routes, urls, calls, fleet, heartbeats, sessions, self._sweeper)
-        self._payments = PaymentRoutes(routes, calls, fleet, sessions)
-        Callbacks(routes, urls, sessions, replicas, homes)
-        cors = gateway.proxy.cors
-        dispatch = Dispatch(urls, cors, routes, calls, fleet, self._call_routes, trickle)
+        trickle = TrickleRoutes(routes, gateway.front(routes), sessions)
+        ControlRoutes(routes, sessions, heartbeats, self._sweeper)
+        self._payments = PaymentRoutes(routes, sessions)
+        Callbacks(routes, sessions)
+        self._dispatch = dispatch = Dispatch(routes, sessions, trickle, gateway.proxy.cors)
         gateway.serve("orchestrator", dispatch.route, routes)
         if gateway.admin_api is not None:
-            AdminRoutes(gateway.admin_api, calls, activity, sessions)
+            AdminRoutes(gateway.admin_api, sessions, activity)
 
         replicas.timing = lambda: bool(sessions.stored or sales.timed or heartbeats.registrations)
         gateway.readiness("apps", activity.fault)
@@ -162,7 +158,7 @@ class Orchestrator:
 
     @hookimpl
     async def status_fields(self) -> dict[str, object]:
-        return await report(self.calls, self.activity, self.sessions)
+        return await report(self.sessions, self.activity)
 
     async def sweep(self) -> None:
         self.hub.sweep()
@@ -232,7 +228,7 @@ class Orchestrator:
             self.fleet.configure(settings, layout)
             self.hub.settings = core.trickle
             self._health.use(settings.health_grants)
-            self._call_routes.configure(settings)
+            self._dispatch.call_routes.configure(settings)
 
         return commit
 

@@ -76,10 +76,14 @@ async def _succeeds(work: Work) -> bool:
 
 async def shielded(work: Awaitable[T]) -> T:
     """Finish `work` even if the client leaves, which cancels its handler."""
+    return await asyncio.shield(detached(work))
+
+
+def detached(work: Awaitable[T]) -> asyncio.Future[T]:
     task = asyncio.ensure_future(work)
     _shielded.add(task)
     task.add_done_callback(_finished)
-    return await asyncio.shield(task)
+    return task
 
 
 async def all_of(work: Iterable[Awaitable[object]]) -> None:

@@ -7,14 +7,11 @@ from aiohttp import web
 
 from ce_gateway.addresses.destination import Purpose
 from ce_gateway.addresses.target import Target
-from ce_gateway.calls.calls import Calls
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Response
 from ce_gateway.livepeer.session import Session, SessionEnded, SessionRecord
 from ce_gateway.livepeer.sessions import Sessions
-from ce_gateway.livepeer.trickle.homes import Homes
 from ce_gateway.livepeer.trickle.segments import Segments, plain
-from ce_gateway.livepeer.urls import Urls
 from ce_gateway.proxy.exchange import Exchange
 from ce_gateway.proxy.front import Front
 from ce_gateway.proxy.headers import RELAY
@@ -36,23 +33,14 @@ class _Attached:
 
 
 class TrickleRoutes:
-    def __init__(
-        self,
-        router: Router,
-        front: Front,
-        urls: Urls,
-        calls: Calls,
-        homes: Homes,
-        sessions: Sessions,
-    ) -> None:
+    def __init__(self, router: Router, front: Front, sessions: Sessions) -> None:
+        self._sessions, self._homes, calls = sessions, sessions.homes, sessions.calls
         self._store, self._clock, self._replicas = calls.backlog.store, calls.clock, calls.replicas
-        self._hub = hub = homes.hub
-        self._homes = homes
-        self._sessions = sessions
+        self._hub = hub = sessions.homes.hub
         self._front = front
         self._operation = router.operation("trickle")
         self._segments = Segments(hub)
-        base = urls.bases[-1]
+        base = sessions.urls.bases[-1]
         self._replica = lru_cache(64)(
             lambda url: Target(f"{url}{base}/ai/trickle", Purpose("replica"), patient=True)
         )
