@@ -12,7 +12,9 @@ from typing import Any
 import uvloop
 
 from benchmarks.measure import Result
+from ce_gateway.apps.queue import Waiter
 from ce_gateway.gateway import Gateway, load_config
+from ce_gateway.runtime.ids import next_serial
 from ce_gateway.testing import sample_app, serving
 
 CALLS, ROUNDS, CAPACITY = 20_000, 7, 8
@@ -74,7 +76,11 @@ async def _wait(fleet: Any, waiting: int) -> float:
 
     async def payer(name: str) -> None:
         while True:
-            granted = await queue.wait(queue.new_waiter(app, name, None, 0), app.candidates, 600)
+            granted = await queue.wait(
+                Waiter(app, name, None, (0, time.time_ns(), next_serial()), False),
+                app.candidates,
+                600,
+            )
             served.put_nowait(granted[1])
 
     held = deque(fleet.slots.take(app.candidates.pick().counts, "a") for _ in range(2 * CAPACITY))

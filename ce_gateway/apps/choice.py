@@ -60,6 +60,9 @@ class Candidates:
         self._watchers, self._levels, self._shares, self._turns = {}, {}, {}, {}
         self._aside.clear()
 
+    def up(self) -> frozenset[Runner]:
+        return frozenset(runner for runner in self.runners if not runner.hindrance)
+
     def review(self) -> bool:
         """Says whether any runner has come back."""
         back = [runner for runner in self._aside if runner.is_available]
@@ -131,11 +134,13 @@ class Narrowed(NamedTuple):
     #: Those that a plugin, a key or the runners' own limits have left. None is all.
     allowed: frozenset[Runner] | None
     tried: frozenset[Runner]
+    #: The candidates that were up when `allowed` was chosen from them.
+    chosen_from: frozenset[Runner] | None = None
 
     @property
     def runners(self) -> list[Runner]:
-        allowed = self.candidates.runners if self.allowed is None else self.allowed
-        return [runner for runner in allowed if runner not in self.tried]
+        runners = (runner for runner in self.candidates.runners if runner not in self.tried)
+        return [runner for runner in runners if self.allowed is None or runner in self.allowed]
 
     def pick(self, affinity: Hashable = None) -> Runner | None:
         available = (runner for runner in self.runners if runner.is_available)
@@ -150,3 +155,11 @@ def is_any_up(choice: Choice) -> bool:
         if not runner.hindrance:
             return True
     return False
+
+
+def is_outdated(choice: Choice) -> bool:
+    """Whether its waiters must choose again: all its runners are down, or a new one is up."""
+    if isinstance(choice, Narrowed) and choice.chosen_from is not None:  # noqa: SIM102
+        if not choice.candidates.up() <= choice.chosen_from:
+            return True
+    return not is_any_up(choice)

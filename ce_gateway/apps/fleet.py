@@ -67,7 +67,7 @@ class Fleet:
         #: Whether there is more than one runner at the root.
         self.has_choice = False
         #: Those whose heartbeats have stopped, until their calls have been seen to.
-        self.expired: list[Runner] = []
+        self.expired: set[Runner] = set()
         self._models: dict[str, Model] = {}
         self._configured: set[str] = set()
         self._is_stale = False
@@ -161,7 +161,7 @@ class Fleet:
         runner.departure = reason
         runner.stats.drop()
         if reason == "runner_expired" and runner.used:
-            self.expired.append(runner)
+            self.expired.add(runner)
         self._changed()
         log.info('runner "%s" removed: %s', runner.id, reason)
 

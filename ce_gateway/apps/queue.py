@@ -5,12 +5,12 @@ from bisect import bisect_left, insort
 from collections import Counter, deque
 from collections.abc import Hashable
 from operator import attrgetter, itemgetter
-from time import monotonic, time_ns
+from time import monotonic
 
 import msgspec
 
 from ce_gateway.apps.app import App
-from ce_gateway.apps.choice import Choice, is_any_up
+from ce_gateway.apps.choice import Choice, is_outdated
 from ce_gateway.apps.rivals import Head, Rivals
 from ce_gateway.apps.runner import Runner
 from ce_gateway.apps.slots import Slot, Slots
@@ -22,6 +22,7 @@ YIELD_SECONDS = 0.1
 Rank = tuple[int, int, int]
 Level = tuple[int, int]
 Grant = asyncio.Future[tuple[Runner, Slot] | None]
+_TIMED_OUT = "queue_timeout", "no runner became free in time"
 _order = attrgetter("order")
 
 
@@ -31,8 +32,10 @@ class Waiter(msgspec.Struct, eq=False):
     app: App
     caller: str
     affinity: Hashable
-    #: Its priority, negated, and the Unix nanosecond at which it first came.
-    order: tuple[int, int]
+    #: Its priority, negated, the Unix nanosecond at which its request came, and that one's serial.
+    order: tuple[int, int, int]
+    #: Once it has been let in, a full queue does not turn it away.
+    is_admitted: bool
     granted: Grant | None = None
 
 
@@ -95,7 +98,8 @@ class Queue:
         self._slots = slots
         self.rivals = rivals
         self._of_caller = Counter[tuple[App, str]]()
-        self._last_came = 0
+        #: The choices of calls that were refused for want of a slot, until they are taken away.
+        self.turned_away: set[Choice] = set()
         rivals.heads, rivals.on_change = self._heads, self._rivals_changed
 
     def has_claim_on(self, choice: Choice, app: App) -> bool:
@@ -104,14 +108,10 @@ class Queue:
         is_yielding = any(line.yields_until for line in self.lines.values())
         return is_yielding or choice in self.lines or app.name in self.rivals.waiting
 
-    def new_waiter(self, app: App, caller: str, affinity: Hashable, priority: int) -> Waiter:
-        self._last_came = max(time_ns(), self._last_came + 1)
-        return Waiter(app, caller, affinity, (-priority, self._last_came))
-
     async def wait(
         self, waiter: Waiter, choice: Choice, seconds: float
     ) -> tuple[Runner, Slot] | None:
-        """None if all of its runners have gone down. Raises a 429 if it may wait no longer."""
+        """None if it must choose its runners again. Raises a 429 if it may wait no longer."""
         loop = asyncio.get_running_loop()
         granted: Grant = loop.create_future()
         waiter.granted = granted
@@ -119,7 +119,10 @@ class Queue:
         try:
             self.serve()
             if not granted.done():
-                self._require_room(waiter, seconds)
+                if why := self._refusal(waiter, seconds):
+                    self.turned_away.add(choice)
+                    raise _busy(*why)
+                waiter.is_admitted = True
                 timer = loop.call_later(seconds, self._time_out, line, waiter)
             return await granted
         except BaseException:
@@ -143,10 +146,10 @@ class Queue:
                 granted.set_result((runner, self._slots.take(runner.counts, waiter.caller)))
 
     def review(self) -> None:
-        """Runners have changed. Those who wait for runners that are all down must not go on."""
+        """Runners may have changed."""
         self.serve()
         for line in list(self.lines.values()):
-            if not is_any_up(line.choice):
+            if is_outdated(line.choice):
                 self._dismiss(line, None)
 
     def refuse_all(self, refusal: Refusal) -> None:
@@ -183,7 +186,7 @@ class Queue:
 
     def _heads(self) -> list[Head]:
         firsts = (line.head()[1] for line in self.lines.values())
-        return [Head(each.app.name, each.caller, *each.order) for each in firsts]
+        return [Head(each.app.name, each.caller, *each.order[:2]) for each in firsts]
 
     def _enter(self, waiter: Waiter, choice: Choice) -> Line:
         if (line := self.lines.get(choice)) is None:
@@ -212,29 +215,26 @@ class Queue:
         if self._slots.in_store:
             self.rivals.publish()
 
-    def _require_room(self, waiter: Waiter, seconds: float) -> None:
+    def _refusal(self, waiter: Waiter, seconds: float) -> tuple[str, str] | None:
+        """The reason and the text, if it may not wait."""
         app, limits = waiter.app, waiter.app.settings
-        if not limits.max_wait:
-            raise _busy("queue_full", "every runner is busy")
         if seconds <= 0:
-            raise _timed_out()
+            return _TIMED_OUT if limits.max_wait else ("queue_full", "every runner is busy")
+        if waiter.is_admitted:
+            return None
         if self._of_caller[app, waiter.caller] > limits.max_queue_per_payer:
-            raise _busy("queue_full", f"you have {limits.max_queue_per_payer} calls waiting")
-        if app.waiting > limits.max_queue:
-            raise _busy("queue_full", "every runner is busy, and the queue is full")
+            return "queue_full", f"you have {limits.max_queue_per_payer} calls waiting"
+        is_full = app.waiting > limits.max_queue
+        return ("queue_full", "every runner is busy, and the queue is full") if is_full else None
 
     def _time_out(self, line: Line, waiter: Waiter) -> None:
         if waiter.granted is not None and not (granted := self._leave(line, waiter)).cancelled():
-            granted.set_exception(_timed_out())
+            granted.set_exception(_busy(*_TIMED_OUT))
 
     def _dismiss(self, line: Line, refusal: Refusal | None) -> None:
         for waiter in [each for own in line.by_caller.values() for each in reversed(own)]:
             if not (granted := self._leave(line, waiter)).cancelled():
                 granted.set_exception(refusal) if refusal else granted.set_result(None)
-
-
-def _timed_out() -> Refusal:
-    return _busy("queue_timeout", "no runner became free in time")
 
 
 def _busy(reason: str, text: str) -> Refusal:

@@ -167,19 +167,25 @@ class Call(msgspec.Struct, eq=False):
     async def _price(self) -> None:
         flow, offer, sales = self.flow, self._offer, self.calls.sales
         await next_stage()
-        if (priced := await sales.quote(flow, offer)) is None:
-            return
-        if self._may_be_unservable():
-            await self._require_servable()  # So that nobody pays to find that out.
-        await next_stage()
-        if (sale := await sales.verify(flow, *priced)) is None:
-            raise await self._challenge(priced[0])
-        self.sale = sale
-        await next_stage()
+        if (priced := await sales.quote(flow, offer)) is not None:
+            if self._may_be_unservable():
+                await self._require_servable()  # So that nobody pays to find that out.
+            await next_stage()
+            if (sale := await sales.verify(flow, *priced)) is None:
+                raise await self._challenge(priced[0])
+            self.sale = sale
+            await next_stage()
         if flow.is_partly_read:
-            await flow.buffer()
-            if sale.meter is not None and (meter := await flow.hooks.meter_usage.ask(flow, offer)):
-                sale.meter_anew(meter, label(flow.model))
+            await self._read_rest()
+
+    async def _read_rest(self) -> None:
+        """Of a body that was too large to be read before its payer was known."""
+        flow, sale = self.flow, self.sale
+        await flow.buffer()
+        if sale is None or sale.meter is None:
+            return
+        if meter := await flow.hooks.meter_usage.ask(flow, self._offer):
+            sale.meter_anew(meter, label(flow.model))
 
     async def _challenge(self, quote: Quote) -> Refusal:
         return await challenges.challenge(self.flow, quote)

@@ -17,12 +17,14 @@ from ce_gateway.store import StoreUnavailable
 LAST_CALLS_SECONDS = 3
 #: A promised price is collected this long before its proof expires, even with no answer yet.
 COLLECT_AHEAD = 9
-#: While calls wait, an upload keeps its slot only if it sends so many bytes a second after a start.
-MIN_UPLOAD_RATE, UPLOAD_GRACE = 1024, 5
+#: While other calls need its slot, an upload keeps that only if it sends so much in so long.
+MIN_UPLOAD, UPLOAD_SECONDS = 5 << 10, 5
 
 
 class Calls(Shared):
     _noted: Mapping[str, Charge] = {}
+    #: When each unanswered upload last made enough progress, and how much it had sent by then.
+    _uploads: Mapping[int, tuple[float, int]] = {}
 
     async def review(self) -> None:
         """Keep holds ahead of what is used, and end the calls whose money has run out."""
@@ -46,16 +48,20 @@ class Calls(Shared):
 
     async def evict_stalled(self) -> None:
         """A client that promises a body and sends none pays nothing, so it must not keep a slot."""
-        if not (wanted := self.fleet.wanted_runners()):
-            return
-        for call in self.open:
-            flow = call.flow
-            if call.runner in wanted and flow.awaits_body and flow.upgrade != "grpc":
-                late = time.perf_counter() - flow.asked_at - UPLOAD_GRACE
-                # A body of no stated length may be a live feed, which sets its own pace.
-                if flow.uploaded < (late * MIN_UPLOAD_RATE if flow.client.length else late > 0):
-                    text = "the body came too slowly, while other calls were waiting"
-                    flow.interrupt(Refusal(408, text, reason="body_timeout"))
+        queue, before, now = self.fleet.queue, self._uploads, time.monotonic()
+        turned_away, queue.turned_away = queue.turned_away, set()
+        wanted = {runner for each in (*queue.lines, *turned_away) for runner in each.runners}
+        self._uploads = uploads = dict[int, tuple[float, int]]()
+        for call in [each for each in self.open if each.flow.awaits_body]:
+            flow, holds = call.flow, self.slots.held[call.slot.caller] if call.slot else 0
+            since, sent = before.get(flow.serial, (now, flow.uploaded))
+            # A body of no stated length may be a live feed. One such sets its own pace.
+            if flow.uploaded - sent >= (MIN_UPLOAD if flow.client.length or holds > 1 else 1):
+                since, sent = now, flow.uploaded
+            uploads[flow.serial] = since, sent
+            if now - since >= UPLOAD_SECONDS and call.runner in wanted:
+                text = "the body came too slowly, while other calls needed its slot"
+                flow.interrupt(Refusal(408, text, reason="body_timeout"))
 
     async def note_progress(self) -> None:
         so_far = {c.sale.key: c.answer.so_far() for c in self.accruing if c.sale and c.answer}
@@ -75,8 +81,10 @@ class Calls(Shared):
 
     async def cut_expired(self) -> None:
         """Calls on a runner whose heartbeats have stopped. One that unregisters may finish them."""
-        while self.fleet.expired:
-            await self.cut("runner_expired", self.fleet.expired.pop())
+        if self.fleet.expired:
+            self.fleet.expired &= {call.runner for call in self.open}
+        for runner in list(self.fleet.expired):
+            await self.cut("runner_expired", runner)
 
     async def finish(self) -> None:
         """At shutdown, once they have been cut."""

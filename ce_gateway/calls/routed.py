@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterable
 from contextlib import suppress
 from functools import partial
 from time import perf_counter
@@ -15,6 +15,8 @@ from ce_gateway.apps.slots import RELEASE_LAG, CapacityExhausted, Slot, caller_a
 from ce_gateway.calls.call import Call, runner_down
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Response
+from ce_gateway.money import Price
+from ce_gateway.payments.challenges import asked_price
 from ce_gateway.payments.sale import Sale
 from ce_gateway.proxy import cors
 from ce_gateway.proxy.exchange import Exchange
@@ -27,8 +29,6 @@ TRY_ELSEWHERE = (429, 502, 503)
 MAX_DELIVERIES = 3
 #: A wait ends this long before its proof expires.
 PROOF_MARGIN = 10
-#: A body up to this size is read before a wait. A client's leaving would go unseen behind it.
-READ_BEFORE_WAIT = 4 << 20
 
 
 class RoutedCall(Call, kw_only=True):
@@ -36,26 +36,34 @@ class RoutedCall(Call, kw_only=True):
 
     app: App
     _candidates: Candidates | None = None
-    _allowed: frozenset[Runner] | None = None
+    #: What a key, a price, a plugin or the runners' own limits leave of those, if any applies.
+    _narrowed: Narrowed | None = None
     _tried: frozenset[Runner] = frozenset()
     _waiter: Waiter | None = None
+    #: What it had waited when it last moved, and how many runners have had its request.
+    _waited_before: float = 0.0
     _deliveries: int = 0
 
     async def run_by_model(self, flow: Exchange) -> None:
         """Like `run`, where there is more than one runner to choose from."""
         if (model := await flow.hooks.choose_model.ask(flow)) is not None:
-            flow.model = model
-            apps = self.calls.fleet.apps.by_name
-            self._candidates = candidates = self.calls.fleet.candidates(self.app, flow)
-            usable = candidates.apps.intersection(flow.apps) if flow.apps else candidates.apps
-            if usable and self.app.name not in usable:
-                flow.runner = self.app = apps.get(min(usable), self.app)
+            flow.model, fleet = model, self.calls.fleet
+            self._candidates = candidates = fleet.candidates(self.app, flow)
+            if len(candidates.apps) > 1 or self.app.name not in candidates.apps:
+                # The first that is up, so that a challenge and its payment are for the same app.
+                usable = (
+                    each for each in candidates.runners if not flow.apps or each.app in flow.apps
+                )
+                name = next((each.app for each in usable if not each.hindrance), "")
+                flow.runner = self.app = fleet.apps.by_name.get(name, self.app)
                 flow.app = self.app.name
         await self.run(flow)
 
     async def cut(self, reason: str) -> None:
-        lost = UpstreamFailed("lost", "the runner has stopped answering")
-        if not (reason.startswith("runner_") and self._can_move() and self.flow.give_up(lost)):
+        """One that is still connecting to a lost runner is left until the next round."""
+        if reason.startswith("runner_") and self._can_move():
+            self.flow.give_up(UpstreamFailed("lost", "the runner has stopped answering"))
+        else:
             await super().cut(reason)
 
     @property
@@ -63,25 +71,32 @@ class RoutedCall(Call, kw_only=True):
         return self.app
 
     async def _preflight(self) -> None:
-        method, choice = self.flow.client.headers[cors.ASKED_METHOD], self.app.candidates
-        await self._require_up(choice)
-        self.runner = choice.ranked(self._able(choice, method), None)[0]
-        await super()._preflight()
+        request, candidates = self.flow.request, self.app.candidates
+        await self._require_up(candidates)
+        able = self._able(candidates.runners, self.flow.client.headers[cors.ASKED_METHOD])
+        headers, ranked = request.headers, candidates.ranked(able, None)[:MAX_DELIVERIES]
+        for runner in ranked:
+            self.runner, request.headers = runner, headers.copy()
+            try:
+                return await super()._preflight()
+            except UpstreamFailed as failure:
+                if runner is ranked[-1]:
+                    raise
+                self._unanswered(failure)
+
+    async def _read_rest(self) -> None:
+        await super()._read_rest()
+        if self.flow.model is None:
+            self.flow.model = await self.flow.hooks.choose_model.ask(self.flow)
 
     def _may_be_unservable(self) -> bool:
-        return not is_any_up(self._candidates or self.calls.fleet.candidates(self.app, self.flow))
+        candidates = self._candidates or self.calls.fleet.candidates(self.app, self.flow)
+        return not (is_any_up(candidates) or self.flow.is_partly_read)
 
     async def _require_servable(self) -> None:
-        await self._require_up(self._choice)
+        await self._require_up(self._candidates or self.calls.fleet.candidates(self.app, self.flow))
 
     # Choosing and waiting.
-
-    @property
-    def _choice(self) -> Choice:
-        candidates = self._candidates or self.calls.fleet.candidates(self.app, self.flow)
-        if self._allowed is None and not self._tried:
-            return candidates
-        return Narrowed(candidates, self._allowed, self._tried)
 
     def _take_slot(self) -> bool:
         flow, slots = self.flow, self.calls.slots
@@ -93,7 +108,7 @@ class RoutedCall(Call, kw_only=True):
             )
         if slots.queue or flow.apps or flow.hooks.choose_runners.implementations:
             return False
-        if (runner := candidates.sole) is not None:
+        if (runner := candidates.sole) is not None and runner.app == self.app.name:
             # `_use`, spelled out for a sidecar: it would add 2% to each request's CPU.
             if runner.hindrance or not runner.has_room:
                 return False
@@ -101,7 +116,7 @@ class RoutedCall(Call, kw_only=True):
             self.target = runner.endpoint.target
             flow.runner = self.runner = runner
             return True
-        if candidates.has_restrictions or (runner := candidates.pick(flow.affinity)) is None:
+        if self._needs_narrowing(candidates) or (runner := candidates.pick(flow.affinity)) is None:
             return False
         self._use(runner, slots.take(runner.counts, self._caller))
         return True
@@ -109,43 +124,54 @@ class RoutedCall(Call, kw_only=True):
     async def _wait_for_slot(self) -> None:
         flow, queue = self.flow, self.calls.fleet.queue
         while True:
-            preferred = await self._narrow()
-            choice = self._choice
+            choice, preferred = await self._choice()
             if not queue.has_claim_on(choice, self.app):
                 first = next((each for each in preferred if each.is_available), None)
                 if runner := first or choice.pick(flow.affinity):
                     return self._use(runner, self.calls.slots.take(runner.counts, self._caller))
             if self._waiter is None:
-                await self._prepare_to_wait()
-                self._waiter = queue.new_waiter(
-                    self.app, self._caller, flow.affinity, flow.priority
-                )
+                await self._require_funds()
+                came = time.time_ns() - round((perf_counter() - flow.began) * 1e9)
+                order, has_moved = (-flow.priority, came, flow.serial), bool(self._tried)
+                self._waiter = Waiter(self.app, self._caller, flow.affinity, order, has_moved)
             if granted := await self._wait(self._waiter, choice):
                 return self._use(*granted)
 
-    async def _narrow(self) -> list[Runner]:
-        """Returns a plugin's order of preference, if it has one. Raises if no runner is up."""
-        flow, candidates, self._allowed = self.flow, self._candidates, None
+    def _needs_narrowing(self, candidates: Candidates) -> bool:
+        """Whether its runners' own limits, or the prices of their other apps, may rule some out."""
+        if len(candidates.apps) == 1 and self.app.name in candidates.apps:
+            return candidates.has_restrictions
+        is_metered = self.sale is not None and self.sale.meter is not None
+        has_rules = bool(self.flow.hooks.quote_price.implementations)
+        return candidates.has_restrictions or has_rules or not is_metered
+
+    async def _choice(self) -> tuple[Choice, list[Runner]]:
+        """Also returns a plugin's order of preference. Raises if no runner is left that is up."""
+        flow, candidates, tried = self.flow, self._candidates, self._tried
         assert candidates is not None
-        await self._require_up(self._choice)
-        if candidates.has_restrictions or (flow.apps and not candidates.apps.issubset(flow.apps)):
-            self._allowed = frozenset(self._able(self._choice, flow.request.method))
-        if not flow.hooks.choose_runners.implementations:
-            return []
-        preferred = ranked = candidates.ranked(self._choice.runners, flow.affinity)
-        for plugin in flow.hooks.choose_runners.implementations:
+        choice: Choice = Narrowed(candidates, None, tried) if tried else candidates
+        await self._require_up(choice)
+        plugins = flow.hooks.choose_runners.implementations
+        if not (plugins or flow.apps or self._needs_narrowing(candidates)):
+            return choice, []
+        up = candidates.up()
+        able = self._able(choice.runners, flow.request.method)
+        if len(candidates.apps) > 1 or self.app.name not in candidates.apps:
+            names = await self._priced_alike(candidates.apps)
+            able = [each for each in able if each.app in names]
+        preferred = candidates.ranked(able, flow.affinity)
+        for plugin in plugins:
             if (chosen := await plugin.call(flow, list(preferred))) is not None:
                 preferred = list(filter(set(preferred).__contains__, chosen))
         if not preferred:
             raise runner_down("no runner that may serve this call is up")
-        if len(preferred) < len(ranked) or len(ranked) < len(candidates.runners):
-            self._allowed = frozenset(preferred)
-        return preferred
+        self._narrowed = choice = Narrowed(candidates, frozenset(preferred), tried, up)
+        return choice, preferred if plugins else []
 
-    def _able(self, choice: Choice, method: str) -> list[Runner]:
+    def _able(self, runners: Iterable[Runner], method: str) -> list[Runner]:
         """Those that are up, and that neither the payer's key nor their own limits rule out."""
         flow, able, refusal = self.flow, [], None
-        for runner in choice.runners:
+        for runner in runners:
             try:
                 if flow.apps and runner.app not in flow.apps:
                     text = f"this key is only for the apps {', '.join(flow.apps)}"
@@ -158,15 +184,23 @@ class RoutedCall(Call, kw_only=True):
             raise refusal if refusal and not able else runner_down("no runner is up")
         return up
 
+    async def _priced_alike(self, names: Iterable[str]) -> list[str]:
+        """A model may be on several apps, and a call must not run on one that would ask more."""
+        is_metered = self.sale is not None and self.sale.meter is not None
+
+        async def price(app: App) -> Price | None:
+            return await asked_price(self.flow, app) or (None if is_metered else app.price)
+
+        ours, apps = await price(self.app), self.calls.fleet.apps.by_name
+        return [name for name in names if await price(apps.get(name, self.app)) == ours]
+
     async def _require_up(self, choice: Choice) -> None:
         if not is_any_up(choice):
             await self.calls.fleet.recheck(choice.runners)
             if not is_any_up(choice):
                 raise runner_down("no runner is up")
 
-    async def _prepare_to_wait(self) -> None:
-        if self.flow.client.has_body and (pending := self.flow.gather(READ_BEFORE_WAIT)):
-            await pending
+    async def _require_funds(self) -> None:
         sale, store = self.sale, self.calls.backlog.store
         if sale is None or not sale.is_from_balance or self._has_begun:
             return
@@ -177,12 +211,13 @@ class RoutedCall(Call, kw_only=True):
 
     async def _wait(self, waiter: Waiter, choice: Choice) -> tuple[Runner, Slot] | None:
         flow, sale, began = self.flow, self.sale, perf_counter()
-        seconds = self.app.settings.max_wait - flow.waited
+        seconds = self.app.settings.max_wait - (flow.waited - self._waited_before)
         if sale is not None and sale.rests_on_proof:
             seconds = min(seconds, sale.expires_at - PROOF_MARGIN - time.time())
         flow.waiting_since = began
         try:
-            return await self.calls.fleet.queue.wait(waiter, choice, seconds)
+            with flow.reading_ahead():
+                return await self.calls.fleet.queue.wait(waiter, choice, seconds)
         finally:
             flow.waiting_since = 0.0
             flow.waited += (waited := perf_counter() - began)
@@ -208,7 +243,10 @@ class RoutedCall(Call, kw_only=True):
     async def _lost_slot(self) -> None:
         """Another replica has claimed it first."""
         await self.calls.backlog.store.sync()
-        await asyncio.sleep(RELEASE_LAG * (self._waiter is not None))
+        await asyncio.sleep(RELEASE_LAG)
+        self.flow.waited += RELEASE_LAG
+        if self.flow.waited - self._waited_before > self.app.settings.max_wait + 1:
+            raise CapacityExhausted
         assert self.slot is not None
         self.slot.release()
         await self._wait_for_slot()
@@ -230,7 +268,7 @@ class RoutedCall(Call, kw_only=True):
                 if not is_repeatable:
                     return response
                 if response.status_code not in TRY_ELSEWHERE or not self._can_move():
-                    if flow.request.method == "POST" and not flow.is_answering:
+                    if flow.request.method == "POST" and not flow.is_answering and self._can_move():
                         await flow.first_bytes()
                     return response
                 outcome = f"status_{response.status_code}"
@@ -263,7 +301,8 @@ class RoutedCall(Call, kw_only=True):
             return False
         if flow.delivered and not (flow.may_repeat and self._deliveries + 1 < MAX_DELIVERIES):
             return False
-        return is_any_up(Narrowed(candidates, self._allowed, self._tried | {self.runner}))
+        others = (self._narrowed or candidates).runners
+        return any(not (r.hindrance or r is self.runner or r in self._tried) for r in others)
 
     async def _move(self, outcome: str) -> None:
         flow, calls, runner = self.flow, self.calls, self.runner
@@ -271,7 +310,7 @@ class RoutedCall(Call, kw_only=True):
         self.app.failovers += 1
         flow.tries += ((runner.id, outcome),)
         self._deliveries += flow.delivered
-        self._tried |= {runner}
+        self._tried, self._waited_before = self._tried | {runner}, flow.waited
         flow.start_over()
         flow.runner, flow.tally = self.app, None
         self._free_slot()

@@ -1,7 +1,8 @@
 """One request on its way to an upstream, and the answer on its way back."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from time import perf_counter
 from typing import Any
@@ -85,6 +86,8 @@ class Exchange(Flow, kw_only=True):
     _upload: Upload | None = None
     #: What has been read of the client's body, unless a plugin has it as `request.content`.
     _body: bytes | None = None
+    #: The start of a body that is to be streamed, if that was read during a wait.
+    _ahead: list[bytes] | None = None
     #: Bytes of body that went to upstreams which have been released.
     _uploaded: int = 0
     #: Bytes in memory: all of them, and those that go once the request is sent.
@@ -106,11 +109,7 @@ class Exchange(Flow, kw_only=True):
     def awaits_body(self) -> bool:
         """Whether the app has not answered, and would take more of the request if it came."""
         app = self._app
-        return (
-            self.is_uploading
-            and app is not None
-            and not (app.status or app.last_stall or app.full_since)
-        )
+        return self.is_uploading and app is not None and not (app.status or app.full_since)
 
     @property
     def is_answering(self) -> bool:
@@ -191,6 +190,20 @@ class Exchange(Flow, kw_only=True):
             return None
         is_wanted = request.content is None and 0 < (client.length or 0) <= limit
         return self._gather(limit) if is_wanted else None
+
+    @contextmanager
+    def reading_ahead(self) -> Iterator[None]:
+        """For a wait: behind a body that is not being read, a client could leave unseen."""
+        client, limit = self.client, self.proxy.settings.max_buffered_body
+        is_unread = client.has_body and self.request.content is None and self._body is None
+        if not is_unread or client.socket is None or (client.length or 0) > limit:
+            yield
+            return
+        reading = asyncio.create_task(self._read_ahead(limit))
+        try:
+            yield
+        finally:
+            reading.cancel()
 
     async def ask(
         self,
@@ -330,7 +343,7 @@ class Exchange(Flow, kw_only=True):
         if self._kept > NEGLIGIBLE:
             self.keep(-self._kept)
         self.is_closed = True
-        self._body = self._drop = self.on_upload = self.on_message = None
+        self._body = self._ahead = self._drop = self.on_upload = self.on_message = None
         if self._app is not None:
             self._release()
         return self._delivered
@@ -344,6 +357,8 @@ class Exchange(Flow, kw_only=True):
                     body = bodies.apply(request.stream, b"") if callable(request.stream) else b""
                 elif request.stream is not True or (body := client.arrived()) is None:
                     return None
+                elif self._ahead:
+                    body, self._ahead = b"".join((*self._ahead, body)), None
                 self._body = body
             if self.hooks.request.implementations and not self._requested:
                 self._requested = True
@@ -354,6 +369,17 @@ class Exchange(Flow, kw_only=True):
             observer, self.on_upload = self.on_upload, None  # A second try must not count again.
             bodies.show(observer, body)
         return body
+
+    async def _read_ahead(self, limit: int) -> None:
+        self._ahead = ahead = self._ahead or []
+        try:
+            while self._kept_until_sent < limit and (part := await self.client.read()):
+                ahead.append(part)
+                self._keep_until_sent(self._kept_until_sent + len(part))
+        except Refusal as refusal:
+            self.interrupt(refusal)
+        except ConnectionError:
+            pass  # Its flow has been cancelled too.
 
     async def _gather(self, limit: int) -> None:
         seconds = self.proxy.settings.buffered_body_timeout
@@ -366,7 +392,7 @@ class Exchange(Flow, kw_only=True):
         if whole is not None:
             given = in_pieces(whole, self._sent), None if self.client.trailers else len(whole)
         observer = None if given else self.on_upload
-        return Upload(self, self.client, self.rules, given, observer, self.interrupt)
+        return Upload(self, self.client, self.rules, given, observer, self.interrupt, self._ahead)
 
     def _keep_until_sent(self, size: int) -> None:
         size, self._kept_until_sent = size - self._kept_until_sent, size

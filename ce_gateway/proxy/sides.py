@@ -90,7 +90,6 @@ class Side(Protocol):
 
     carried: int
     full_since: float
-    last_stall: int | None
 
     def filled(self) -> None: ...
     def emptied(self) -> None: ...

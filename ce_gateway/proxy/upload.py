@@ -40,7 +40,10 @@ class Upload:
         given: tuple[AsyncIterator[bytes], int | None] | None,
         observer: Callable[[bytes], object] | None,
         interrupt: Callable[[Refusal], None],
+        ahead: list[bytes] | None,
     ) -> None:
+        """`ahead` is what has been read of the client's body already."""
+        self._ahead = ahead
         self._rules = rules
         self._flow = flow
         self._client = client
@@ -52,9 +55,10 @@ class Upload:
         if given is not None:
             self._body, self.length = given
         elif callable(stream := flow.request.stream):
-            self._body, self.length = bodies.mapped(bodies.chunks(client.read), stream), None
+            self._body, self.length = bodies.mapped(bodies.chunks(self._read), stream), None
         else:
-            self._body, self.length = observer and bodies.chunks(client.read), client.length
+            self._body = bodies.chunks(self._read) if observer or ahead else None
+            self.length = client.length
 
     def start(self, app: AppSide, timeout: float) -> None:
         """The app has `timeout` seconds from the last bytes of the body to answer."""
@@ -73,6 +77,9 @@ class Upload:
             return ""
         names = [name for name in map(str.strip, named.split(",")) if self._may_trail(name)]
         return f"Trailer: {', '.join(names)}\r\n" if names else ""
+
+    async def _read(self) -> bytes:
+        return self._ahead.pop(0) if self._ahead else await self._client.read()
 
     def _trailers(self) -> str:
         if not (sent := self._client.trailers):

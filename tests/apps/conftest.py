@@ -7,10 +7,15 @@ from contextlib import suppress
 import pytest
 from aiohttp import web
 
+from ce_gateway import hookimpl
+from ce_gateway.gateway import Gateway, load_config
 from tests.support.admin import Operator
 from tests.support.orchestrator import metric
+from tests.support.process import toml
 from tests.support.programs import free_port
 from tests.support.waiting import eventually
+
+LOCAL = {"orchestrator": {"listen": "127.0.0.1:0"}, "admin": {"listen": "127.0.0.1:0"}}
 
 
 class Box:
@@ -139,3 +144,38 @@ def front(start, http, store_sections):
         return Front(await start(settings | dict(sections), plugins), http)
 
     return front
+
+
+async def connect(chat, stack):
+    """A raw connection to its root."""
+    host, port = chat.url.removeprefix("http://").split(":")
+    reader, writer = await asyncio.open_connection(host, int(port))
+    stack.callback(writer.close)
+    return reader, writer
+
+
+class KeepsVipOut:
+    @hookimpl
+    def choose_runners(self, runners):
+        return [each for each in runners if each.id != "vip"]
+
+
+@pytest.fixture
+def reloading(stack, tmp_path, http):
+    """A gateway from a file, with a `reload` that takes its new settings."""
+    file = tmp_path / "gateway.toml"
+
+    async def reloading(settings, *plugins):
+        file.write_text(toml(LOCAL | settings))
+        chat = Front(
+            await stack.enter_async_context(Gateway(load_config(file, plugins=plugins))), http
+        )
+
+        async def reload(settings):
+            file.write_text(toml(LOCAL | settings))
+            assert (await chat.gateway.reload()).error == ""
+
+        chat.reload = reload
+        return chat
+
+    return reloading

@@ -8,6 +8,7 @@ from aiohttp import web
 
 from ce_gateway import hookimpl
 from ce_gateway.payments import Meter, Rates
+from tests.apps.conftest import connect
 from tests.apps.test_choice import TAKES_HEARTBEATS
 from tests.payments.test_billing import FIXED, LIVE
 from tests.support.apps import raw_app
@@ -296,3 +297,64 @@ async def test_calls_leave_a_runner_whose_heartbeats_have_stopped(front, boxes, 
     listed.handler = answers(200)
     listed.let_go()
     assert [each.status for each in await asyncio.gather(*calls)] == [200, 200]
+
+
+@on_one_store
+async def test_a_preflight_passes_a_runner_that_has_just_died(front, boxes):
+    a, b = await boxes("ab")
+    chat = await front([a.listed(), b.listed()])
+    await a.kill()
+    asks = {"Origin": "https://page.example", "Access-Control-Request-Method": "POST"}
+    statuses = [(await chat.send(method="OPTIONS", headers=asks)).status for _ in range(3)]
+    assert statuses == [200] * 3
+
+
+@on_one_store
+async def test_a_post_that_cannot_move_gets_its_head_at_once(front, boxes, stack):
+    async def duplex(reader, writer):
+        if await reader.read(1000):
+            writer.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
+            await reader.read(-1)
+        writer.close()
+
+    server = await asyncio.start_server(duplex, "127.0.0.1", 0)
+    stack.callback(server.close)
+    url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+    chat = await front([{"url": url, "id": "a"}, {"url": url + "/b", "id": "b"}], repeatable=True)
+    reader, writer = await connect(chat, stack)
+    writer.write(b"POST / HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\n1\r\nx\r\n")
+    assert b"200" in await asyncio.wait_for(reader.readline(), 2)
+
+
+@on_one_store
+async def test_a_call_that_moves_keeps_its_place_in_a_full_queue(front, boxes):
+    a, b = await boxes("ab")
+    chat = await front([a.listed(), b.listed()], max_queue=1)
+    moving = chat.send("/hold")
+    await eventually(lambda: a.held)
+    chat.send("/hold")
+    await eventually(lambda: b.held)
+    waiting = await chat.queued()
+    await a.kill()
+    await eventually(lambda: chat.waiting == 2)
+    b.let_go()
+    await eventually(lambda: len(b.seen) == 2 and b.held)
+    b.let_go()
+    assert [(await each).said for each in (moving, waiting)] == ["b", "b"]
+
+
+@on_one_store
+async def test_a_call_that_is_still_connecting_moves_when_its_runner_is_lost(front, boxes):
+    class Slow:  # Stands for a connection that is not yet made.
+        @hookimpl
+        async def runner_chosen(self, flow):
+            await connected.wait()
+
+    (a, b), connected = await boxes("ab"), asyncio.Event()
+    chat = await front([a.listed(), b.listed()], Slow())
+    call, ours = chat.send(), chat.gateway.orchestrator
+    await eventually(lambda: ours.calls.open)
+    await ours.calls.cut("runner_unhealthy", ours.fleet.runners["a"])
+    await a.kill()
+    connected.set()
+    assert (await call).said == "b"

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from ce_gateway import hookimpl
 from ce_gateway.calls import calls as open_calls
+from tests.apps.conftest import KeepsVipOut, connect
 from tests.payments.test_billing import FIXED
 from tests.support.books import Rail, charges, paying, settled_books
 from tests.support.valkey import store_sections, valkey  # noqa: F401
@@ -173,9 +174,7 @@ async def test_those_who_wait_hear_at_once_that_every_runner_is_down(front, boxe
 
 
 async def promise_a_body(chat, stack, framing, path="/"):
-    host, _, port = chat.url.removeprefix("http://").partition(":")
-    reader, writer = await asyncio.open_connection(host, port)
-    stack.callback(writer.close)
+    reader, writer = await connect(chat, stack)
     writer.write(f"POST {path} HTTP/1.1\r\nHost: x\r\n{framing}\r\n\r\n".encode())
     return reader, writer
 
@@ -196,7 +195,7 @@ async def test_a_request_takes_no_slot_until_its_small_body_has_come(front, boxe
 async def test_a_body_that_never_comes_loses_its_slot_once_others_wait(
     front, boxes, stack, framing, monkeypatch
 ):
-    monkeypatch.setattr(open_calls, "UPLOAD_GRACE", 0)
+    monkeypatch.setattr(open_calls, "UPLOAD_SECONDS", 0)
     (box,) = await boxes("a")
     chat = await front([box.listed()])
     reader, _ = await promise_a_body(chat, stack, framing)
@@ -205,6 +204,103 @@ async def test_a_body_that_never_comes_loses_its_slot_once_others_wait(
     assert (await chat.runner("a"))["sessions"] == 1
     assert (await chat.send()).status == 200
     assert b" 408 " in await reader.readline()
+
+
+async def test_a_narrowed_waiter_takes_a_runner_that_comes_back(front, boxes):
+    a, b = await boxes("ab")
+    await b.kill()
+    chat = await front([a.listed(), b.listed()], KeepsVipOut(), max_wait="10s")
+    chat.send("/hold")
+    await eventually(lambda: a.held)
+    waiting = await chat.queued()
+    await b.start()
+    assert (await waiting).said == "b"
+
+
+async def test_one_byte_of_a_chunked_body_does_not_hold_a_slot(front, boxes, stack, monkeypatch):
+    monkeypatch.setattr(open_calls, "UPLOAD_SECONDS", 0)
+    (box,) = await boxes("a")
+    chat = await front(
+        [box.listed()], sections={"customers": {}}, max_wait="10s", price="0.01", unit="fixed"
+    )
+    (_, hog), (_, ada) = [await chat.operator.customer(name) for name in ("hog", "ada")]
+    _, writer = await connect(chat, stack)
+    head = f"POST / HTTP/1.1\r\nHost: x\r\nAuthorization: {hog['Authorization']}\r\n"
+    writer.write(f"{head}Transfer-Encoding: chunked\r\n\r\n1\r\nx\r\n".encode())
+    await eventually(lambda: box.most)
+    assert (await chat.send(headers=ada)).status == 200
+
+
+async def test_a_fast_start_does_not_buy_a_long_stall(front, boxes, stack, monkeypatch):
+    monkeypatch.setattr(open_calls, "UPLOAD_SECONDS", 0)
+    (box,) = await boxes("a")
+    chat = await front([box.listed()], max_wait="10s")
+    _, writer = await connect(chat, stack)
+    writer.write(b"POST / HTTP/1.1\r\nHost: x\r\nContent-Length: 9000000\r\n\r\n" + bytes(1 << 20))
+    await eventually(lambda: box.most)
+    assert (await chat.send()).status == 200
+
+
+async def test_one_who_leaves_the_queue_after_a_chunked_body_never_runs(front, boxes, stack):
+    size = 600_000
+    (box,) = await boxes("a")
+    chat = await front([box.listed()], Rail(), **FIXED)
+    first = chat.send("/hold", headers=paying(100))
+    await eventually(lambda: box.held)
+    _, writer = await connect(chat, stack)
+    proof = "".join(f"{n}: {v}\r\n" for n, v in paying(100, "bob").items())
+    head = (
+        f"POST /left HTTP/1.1\r\nHost: x\r\n{proof}Transfer-Encoding: chunked\r\n\r\n{size:x}\r\n"
+    )
+    writer.write(head.encode())
+    await eventually(lambda: chat.waiting)
+    writer.write(bytes(size) + b"\r\n0\r\n\r\n")
+    writer.close()
+    await writer.wait_closed()
+    await eventually(lambda: not chat.waiting)
+    box.let_go()
+    await first
+    books = await settled_books(chat)
+    bob = books.get(("test", "bob"))
+    assert ([path for path, _ in box.seen], bob and bob.charged) == (["/hold"], None)
+
+
+async def test_another_apps_queue_does_not_hold_back_an_idle_apps_upload(front, boxes, stack):
+    a, b = await boxes("ab")
+    apps = {"chat": {"runners": [a.listed()]}, "art": {"runners": [b.listed()], "paths": ["/art"]}}
+    chat = await front([], sections={"apps": apps})
+    chat.send("/hold")
+    await eventually(lambda: a.held)
+    await chat.queued()
+    _, writer = await connect(chat, stack)
+    writer.write(b"POST /art HTTP/1.1\r\nHost: x\r\nContent-Length: 3000000\r\n\r\n" + bytes(9999))
+    assert await eventually(lambda: b.most) == 1
+
+
+@pytest.mark.parametrize("is_chunked", [False, True])
+@pytest.mark.parametrize("ends_while_waiting", [False, True])
+async def test_a_large_body_that_has_waited_arrives_whole(
+    front, boxes, is_chunked, ends_while_waiting
+):
+    async def pieces():
+        yield body[:700_000]
+        await go_on.wait()
+        yield body[700_000:]
+
+    (box,), body, go_on = await boxes("a"), random.Random(0).randbytes(3 << 20), asyncio.Event()
+    chat, length = (
+        await front([box.listed()]),
+        {} if is_chunked else {"Content-Length": str(3 << 20)},
+    )
+    await occupied(chat, box)
+    call = await chat.queued(method="POST", data=pieces(), headers=length)
+    if ends_while_waiting:
+        go_on.set()
+    await asyncio.sleep(0.1)
+    box.let_go()
+    await eventually(lambda: not chat.waiting)
+    go_on.set()
+    assert ((await call).status, box.seen[-1][1] == body) == (200, True)
 
 
 async def test_the_bodies_of_waiting_calls_stay_within_the_budget(front, boxes):

@@ -4,44 +4,23 @@ import asyncio
 
 import pytest
 
-from ce_gateway.gateway import Gateway, load_config
-from tests.apps.conftest import Front
-from tests.support.process import run_command, toml
+from tests.apps.conftest import KeepsVipOut
+from tests.support.process import run_command
 from tests.support.waiting import eventually
 
-LOCAL = {"orchestrator": {"listen": "127.0.0.1:0"}, "admin": {"listen": "127.0.0.1:0"}}
+
+def chat_on(*runners):
+    return {"apps": {"chat": {"runners": list(runners)}}}
 
 
-@pytest.fixture
-def from_file(stack, tmp_path, http):
-    file = tmp_path / "gateway.toml"
-
-    async def from_file(**apps):
-        file.write_text(toml({**LOCAL, "apps": apps}))
-        chat = Front(await stack.enter_async_context(Gateway(load_config(file))), http)
-
-        async def reload(**apps):
-            file.write_text(toml({**LOCAL, "apps": apps}))
-            assert (await chat.gateway.reload()).error == ""
-
-        chat.reload = reload
-        return chat
-
-    return from_file
-
-
-def served_by(*runners, **keys):
-    return {"runners": list(runners), **keys}
-
-
-async def test_a_new_or_a_larger_runner_takes_the_calls_that_wait(from_file, boxes):
+async def test_a_new_or_a_larger_runner_takes_the_calls_that_wait(reloading, boxes):
     a, b = await boxes("ab")
-    chat = await from_file(chat=served_by(a.listed()))
+    chat = await reloading(chat_on(a.listed()))
     calls = [chat.send("/hold") for _ in range(4)]
     await eventually(lambda: chat.waiting == 3)
-    await chat.reload(chat=served_by(a.listed(2), b.listed()))
+    await chat.reload(chat_on(a.listed(2), b.listed()))
     await eventually(lambda: (len(a.held), len(b.held), chat.waiting) == (2, 1, 1))
-    await chat.reload(chat=served_by(a.listed(1), b.listed()))
+    await chat.reload(chat_on(a.listed(1), b.listed()))
     a.let_go(1)
     await eventually(lambda: sum(each.done() for each in calls) == 1)
     assert chat.waiting == 1
@@ -49,27 +28,27 @@ async def test_a_new_or_a_larger_runner_takes_the_calls_that_wait(from_file, box
     await eventually(lambda: a.held and not chat.waiting)
 
 
-async def test_a_removed_runner_finishes_its_work_and_gets_no_more(from_file, boxes):
+async def test_a_removed_runner_finishes_its_work_and_gets_no_more(reloading, boxes):
     a, b = await boxes("ab")
-    chat = await from_file(chat=served_by(a.listed()))
+    chat = await reloading(chat_on(a.listed()))
     working = chat.send("/hold")
     await eventually(lambda: a.held)
     waiting = await chat.queued()
-    await chat.reload(chat=served_by(b.listed()))
+    await chat.reload(chat_on(b.listed()))
     assert ((await waiting).said, (await chat.runner("a"))["state"]) == ("b", "draining")
     a.let_go()
     assert (await working).said == "a"
     await eventually(lambda: "a" not in chat.gateway.orchestrator.fleet.runners)
 
 
-async def test_a_removed_app_serves_the_calls_that_wait_for_it(from_file, boxes):
+async def test_a_removed_app_serves_the_calls_that_wait_for_it(reloading, boxes):
     a, b = await boxes("ab")
-    rest = served_by(b.listed(), paths=["/rest"])
-    chat = await from_file(chat=served_by(a.listed()), rest=rest)
+    rest = {"runners": [b.listed()], "paths": ["/rest"]}
+    chat = await reloading({"apps": {"chat": {"runners": [a.listed()]}, "rest": rest}})
     working = chat.send("/hold")
     await eventually(lambda: a.held)
     waiting = [await chat.queued() for _ in range(2)]
-    await chat.reload(rest=rest)
+    await chat.reload({"apps": {"rest": rest}})
     assert (await chat.send()).status == 404
     await chat.gateway.orchestrator.sweep()
     a.let_go()
@@ -77,19 +56,19 @@ async def test_a_removed_app_serves_the_calls_that_wait_for_it(from_file, boxes)
     await eventually(lambda: "a" not in chat.gateway.orchestrator.fleet.runners)
 
 
-async def test_a_runner_with_no_id_keeps_its_slots_when_others_come_and_go(from_file, boxes):
+async def test_a_runner_with_no_id_keeps_its_slots_when_others_come_and_go(reloading, boxes):
     a, b = await boxes("ab")
     first, second = ({"url": box.url, "capacity": 1} for box in (a, b))
-    chat = await from_file(chat=served_by(first))
+    chat = await reloading(chat_on(first))
     chat.send("/hold")
     await eventually(lambda: a.held)
-    await chat.reload(chat=served_by(second, first))
+    await chat.reload(chat_on(second, first))
     assert await chat.served_by(3) == {"b": 3}
 
 
-async def test_no_call_is_dropped_while_reloads_churn_the_runners(from_file, boxes):
+async def test_no_call_is_dropped_while_reloads_churn_the_runners(reloading, boxes):
     fleet = await boxes("abc")
-    chat, statuses = await from_file(chat=served_by(fleet[0].listed(2))), []
+    chat, statuses = await reloading(chat_on(fleet[0].listed(2))), []
 
     async def keep_calling():
         while True:
@@ -98,11 +77,22 @@ async def test_no_call_is_dropped_while_reloads_churn_the_runners(from_file, box
     callers = [asyncio.create_task(keep_calling()) for _ in range(8)]
     for step in range(15):
         listed = [fleet[(step + n) % 3].listed(1 + step % 3) for n in range(1 + step % 2)]
-        await chat.reload(chat=served_by(*listed))
+        await chat.reload(chat_on(*listed))
         await asyncio.sleep(0.02)
     for caller in callers:
         caller.cancel()
     assert (set(statuses), len(statuses) > 30) == ({200}, True)
+
+
+async def test_a_waiter_does_not_get_a_new_runner_that_the_plugin_refuses(reloading, boxes):
+    a, vip = await boxes(["a", "vip"])
+    chat = await reloading({"apps": {"chat": {"runners": [a.listed()]}}}, KeepsVipOut())
+    chat.send("/hold")
+    await eventually(lambda: a.held)
+    await chat.queued()
+    await chat.reload({"apps": {"chat": {"runners": [a.listed(), vip.listed()]}}})
+    await asyncio.sleep(0.3)
+    assert vip.seen == []
 
 
 ONE, TWO = (f'{{ url = "http://127.0.0.1:{port}", id = "box" }}' for port in (1, 2))
