@@ -83,6 +83,8 @@ class Catalog:
         allowed = frozenset(settings.allow)
         self._models = {name: Model(name, each, allowed) for name, each in settings.models.items()}
         self.has_public_names = any(each.upstream_name for each in settings.models.values())
+        names = (model.upstream_name for model in self._models.values())
+        self.upstream_names = {spelling for name in names for spelling in spellings(name)}
         self.covers = lru_cache(4096)(self._covers)
         self.has_free_model = lru_cache(4096)(self._has_free_model)
         self.configure(config)
@@ -90,6 +92,14 @@ class Catalog:
     def configure(self, config: Config | None) -> None:
         apps = configured_apps(config) if config else {}
         self._elsewhere = {name for name, app in apps.items() if not _may_be_llm(app.paths)}
+        ours = config and config.core.orchestrator
+        may_join = ours and (ours.bootstrap_secret or ours.runners_file)
+        #: Those that can only ever have one runner, so that to name one is to name its server.
+        self.lone_apps = {
+            name
+            for name, app in apps.items()
+            if len(getattr(app, "runners", ())) < 2 and not may_join
+        }
         self.covers.cache_clear()
         self.has_free_model.cache_clear()
         #: The apps at the root that have models.

@@ -70,7 +70,8 @@ class _Names:
             for name in sorted(quoted, key=len, reverse=True)
         )
         self._public = encode_json(public)[1:-1]
-        self._as_model = re.compile(rb'"model(?<!\\"model)"\s*:\s*"(?:%s)"' % either).sub
+        # A server may add a version to the name that it was asked for.
+        self._as_model = re.compile(rb'"model(?<!\\"model)"\s*:\s*"(?:%s)[\w.:@-]*"' % either).sub
         self._anywhere = re.compile(rb"(?<![\w-])(?:%s)(?![\w-])" % either).sub
         self._field = b'"model":"%s"' % self._public.replace(b"\\", b"\\\\")
 

@@ -21,6 +21,7 @@ KIND, CONTEXT = "server", "context"
 #: The fact that has the context of each model that Ollama has loaded. It cuts prompts to that.
 LOADED = "loaded"
 MAX_CONTEXT = 10**8
+_NO_SUCH_ROUTE = (404, 405, 501)
 #: So much of a message tells conversations apart, and so much of a plain prompt does.
 MESSAGE_BYTES, PROMPT_BYTES = 16 << 10, 256
 
@@ -77,7 +78,9 @@ class Placement:
         status, body = await fetch("/v1/models")
         if status in (429, 502, 503, 504):
             raise Refusal(503, f"it answers {status} for /v1/models, so it may still be loading")
-        listed, names = list[_Listed](), None
+        # A fault must not pass for "it has no list", which would let every model in.
+        listed, known = list[_Listed](), published(runner)
+        names = None if status in _NO_SUCH_ROUTE or (status == 200 and not known) else known
         with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
             if status == 200:
                 listed = _listing(body).data
@@ -102,11 +105,19 @@ class Placement:
         names = set(spellings(sold.upstream_name))
         listing = {each.id for each in runners if not names.isdisjoint(published(each))}
         # The operator's word stands for an app in which no runner knows the model by this name.
-        trusted = set(sold.settings.apps) - {each.app for each in runners if each.id in listing}
+        named = set(sold.settings.apps) - {each.app for each in runners if each.id in listing}
+
+        def is_vouched_for(runner: ServerView) -> bool:
+            """Among several runners, one that lists another model on sale is that model's."""
+            is_anothers = not self._catalog.upstream_names.isdisjoint(published(runner))
+            return runner.app in named and (
+                runner.app in self._catalog.lone_apps or not is_anothers
+            )
+
         return [
             each
             for each in runners
-            if each.id in listing or each.app in trusted or each.facts.get(MODELS, ()) is None
+            if each.id in listing or is_vouched_for(each) or each.facts.get(MODELS, ()) is None
         ]
 
 

@@ -113,7 +113,7 @@ async def test_a_cheap_model_never_reaches_a_dear_ones_server(shop, boxes, named
     serve(cheap, "dear")
     await seller.becomes("a", "ready")
     assert await seller.all_who("dear") == {"a", "b"}
-    assert named or await seller.who("cheap") == "runner_down"
+    assert await seller.who("cheap") == "runner_down"
 
 
 async def test_a_lone_server_gets_only_the_models_on_its_list(shop, boxes):  # noqa: F811
