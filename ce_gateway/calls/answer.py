@@ -6,6 +6,7 @@ from collections.abc import Awaitable
 from contextlib import suppress
 from functools import partial
 
+import msgspec
 from aiohttp.hdrs import CONTENT_TYPE
 from multidict import MultiMapping
 
@@ -24,9 +25,10 @@ from ce_gateway.errors import Refusal
 from ce_gateway.flow import Response
 from ce_gateway.payments.journal import Entry
 from ce_gateway.payments.ledger import NO_CHARGE, Charge
+from ce_gateway.payments.meters import Usage
 from ce_gateway.payments.sale import Sale, State
 from ce_gateway.payments.tariffs import FUNDING_DELAY_MS, Served
-from ce_gateway.proxy.bodies import apply_whole
+from ce_gateway.proxy.bodies import apply_whole, chained
 from ce_gateway.proxy.exchange import Exchange
 from ce_gateway.proxy.relays import Tap, WaitForFunds
 from ce_gateway.proxy.rewriting import REDIRECTS
@@ -39,49 +41,34 @@ log = logging.getLogger(__name__)
 LAST_COUNTS_SECONDS, LAST_COUNTS_BYTES = 0.5, 1 << 20
 
 
-class Answer:
+class Answer(msgspec.Struct, eq=False):
     """The flow's `Watcher`. The first ending that is recorded stands."""
 
-    __slots__ = (
-        "_backlog",
-        "_carried",
-        "_clock",
-        "_flow",
-        "_growing",
-        "_grpc_web",
-        "_last_charge",
-        "_meter",
-        "_sale",
-        "_status",
-        "_until",
-        "ending",
-        "outcome",
-        "tap",
-        "wait_for_funds",
-    )
+    _flow: Exchange
+    _sale: Sale
+    _backlog: Backlog
+    _clock: Clock
+    ending: Ending | None = None
+    #: The ending as its entry names it.
+    outcome: str = "reservation_failed"
+    tap: Tap | None = None
+    wait_for_funds: WaitForFunds | None = None
+    _meter: Usage | None = None
+    _grpc_web: grpc_web.GrpcWebReader | None = None
+    _growing: GrowingHold | None = None
+    #: What it costs if its balance has run out, since its meter has seen a chunk too many.
+    _last_charge: Charge | None = None
+    #: The app's own status, once it has answered well.
+    _status: int = 0
+    #: How much had reached the client when that last changed, and the time up to which it pays.
+    _carried: int = 0
+    _until: int = 0
 
-    def __init__(self, flow: Exchange, sale: Sale, backlog: Backlog, clock: Clock) -> None:
-        self._flow = flow
-        self._sale = sale
-        self._backlog = backlog
-        self._clock = clock
-        self.ending: Ending | None = None
-        #: The ending as its entry names it.
-        self.outcome = "reservation_failed"
-        self.tap: Tap | None = None
-        self.wait_for_funds: WaitForFunds | None = None
-        self._grpc_web: grpc_web.GrpcWebReader | None = None
-        self._growing: GrowingHold | None = None
-        #: What it costs if its balance has run out, since its meter has seen a chunk too many.
-        self._last_charge: Charge | None = None
-        #: The app's own status, once it has answered well.
-        self._status = 0
-        #: How much had reached the client when that last changed, and the time up to which it pays.
-        self._carried = self._until = 0
-        self._meter = meter = sale.meter
+    def __post_init__(self) -> None:
+        self._meter = meter = self._sale.meter
         if meter is not None:
-            flow.on_upload = getattr(meter, "read_upload", None)
-            flow.on_message = getattr(meter, "read_message", None)
+            self._flow.on_upload = getattr(meter, "read_upload", None)
+            self._flow.on_message = getattr(meter, "read_message", None)
 
     # As the answer passes.
 
@@ -121,7 +108,7 @@ class Answer:
                 self.tap, self.wait_for_funds = self._growing.tap, self._cover_chunk
         if (kind := response.headers.get(CONTENT_TYPE, ""))[:20].lower() == grpc_web.TYPE:
             self._grpc_web = reader = grpc_web.GrpcWebReader(kind)
-            self.tap = partial(_both, reader.feed, self.tap) if self.tap else reader.feed
+            self.tap = chained(reader.feed, self.tap) if self.tap else reader.feed
 
     def before_answer(self, response: Response) -> Awaitable[None] | None:
         if response.status_code != self._status:
@@ -322,7 +309,3 @@ async def _paid_up(sale: Sale, clock: Clock, is_tunnel: bool) -> bool:
     if is_tunnel:
         sale.answered_at = -FUNDING_DELAY_MS  # A tunnel cannot be held back again.
     return clock.now() >= (sale.answered_at or 0) + FUNDING_DELAY_MS
-
-
-def _both(first: Tap, second: Tap, chunk: bytes) -> bytes:
-    return second(first(chunk))

@@ -1,7 +1,6 @@
 """Asks plugins for prices, and each rail for its part of a 402 or a listing."""
 
 from collections.abc import Mapping
-from fractions import Fraction
 
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Flow, RunnerView
@@ -45,15 +44,15 @@ async def known_rate(hooks: Hooks, rail: str) -> Units | None:
 
 
 async def challenge(
-    flow: Flow, quote: Quote, short: tuple[Fraction, Mapping[str, str]] | None = None
+    flow: Flow, quote: Quote, short: tuple[str, Mapping[str, str]] | None = None
 ) -> Refusal:
-    """The one 402. `short` is a balance that was too low, in USD, and the headers that say so."""
+    """The one 402. `short` says what a balance lacks, in words and in headers."""
     offered, headers = await _merged(flow.hooks.payment_challenge, flow, quote)
     usd = decimal_text(quote.price.usd, 18)
     unit = "usage" if quote.by_usage else quote.price.unit
     text, reason = "payment required", "payment_required"
     if short is not None:
-        text += f"; this needs {usd} USD, and the balance is {decimal_text(short[0], 18)} USD"
+        text += f"; {short[0]}"
         reason = "underpaid"
         offered |= {"error": offered.get("error", text) and text, "reason": reason}
         headers |= short[1]

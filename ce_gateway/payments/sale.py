@@ -47,53 +47,32 @@ class Opening(msgspec.Struct, frozen=True, gc=False):
     is_new_proof: bool
 
 
-class Sale:
+class Sale(msgspec.Struct, eq=False):
     """It alone touches its hold. A method that takes `tx` changes only the store."""
 
-    __slots__ = (
-        "_collecting",
-        "_funded",
-        "answered_at",
-        "balance",
-        "draws",
-        "headers",
-        "held",
-        "hold",
-        "is_drawing",
-        "key",
-        "payment",
-        "proof",
-        "quote",
-        "started_at",
-        "state",
-        "tariff",
-        "token",
-    )
+    quote: Quote
+    payment: Payment
+    tariff: Tariff
+    key: str
+    #: Says whom and what it is for. Its amount is settled by `open`.
+    hold: Hold
+    proof: str
+    #: Whether its hold grows from the balance by itself. One with a manifest gets top-ups.
+    draws: bool
+    state: State = State.VERIFIED
+    held: int = 0
+    balance: int = 0
+    started_at: int = 0
+    answered_at: int | None = None
+    token: str = ""
+    #: What its answer tells the payer.
+    headers: dict[str, str] = {}
+    #: Whether its answer is held back until a draw is done.
+    is_drawing: bool = False
+    _collecting: asyncio.Task[None] | None = None
+    _funded: asyncio.Event | None = None
 
-    def __init__(
-        self, quote: Quote, payment: Payment, tariff: Tariff, key: str, hold: Hold, proof: str
-    ) -> None:
-        """`hold` says whom and what it is for. Its amount is settled by `open`."""
-        self.quote = quote
-        self.payment = payment
-        self.tariff = tariff
-        self.key = key
-        self.hold = hold
-        self.proof = proof
-        self.state = State.VERIFIED
-        self.held = self.balance = self.started_at = 0
-        self.answered_at: int | None = None
-        self.token = ""
-        #: What its answer tells the payer.
-        self.headers: dict[str, str] = {}
-        #: Whether its hold grows from the balance by itself. One with a manifest gets top-ups.
-        self.draws = not proof and (
-            tariff.is_timed or (isinstance(tariff, ByUsage) and tariff.step < tariff.price)
-        )
-        #: Whether its answer is held back until a draw is done.
-        self.is_drawing = False
-        self._collecting: asyncio.Task[None] | None = None
-        self._funded: asyncio.Event | None = None
+    __repr__ = object.__repr__  # It has its payer's credentials.
 
     @property
     def meter(self) -> Usage | None:

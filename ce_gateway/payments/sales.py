@@ -152,15 +152,20 @@ class Sales:
         outlives = tariff.is_timed and flow.kind == "reservation"
         space = ledger.OF_SESSIONS if outlives else ledger.OF_CALLS
         hold_key = f"{space}/{self._replicas.id}.{self._next_number()}"
-        sale = Sale(quote, payment, tariff, hold_key, hold, proof)
+        sale = Sale(quote, payment, tariff, hold_key, hold, proof, not proof and tariff.grows)
         if rate and payment.gives_token:
             sale.token = self._tokens.issue(terms.rail, payer)
         return sale
 
     async def refuse_short(self, flow: Flow, sale: Sale) -> Refusal:
         """The 402 for a sale that its payer's balance did not cover."""
-        has = Fraction(sale.balance * sale.tariff.usd, sale.tariff.price)
-        return await challenges.challenge(flow, sale.quote, (has, sale.headers))
+        tariff = sale.tariff
+        needs, has = (
+            decimal_text(Fraction(amount * tariff.usd, tariff.price), 18)
+            for amount in (tariff.step, sale.balance)
+        )
+        lack = f"this needs {needs} USD, and the balance is {has} USD"
+        return await challenges.challenge(flow, sale.quote, (lack, sale.headers))
 
     def began(self, sale: Sale) -> None:
         """Its series start at zero, so that a rate over them sees the first charge."""

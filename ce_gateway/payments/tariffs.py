@@ -31,14 +31,18 @@ class Served(Enum):
 class Tariff:
     """A fixed price. `price` is in the rail's unit, and `usd` is the same as it was quoted."""
 
-    __slots__ = ("price", "usd")
+    __slots__ = ("price", "step", "usd")
     #: Whether time uses up its hold, so that it needs funding as it goes.
     is_timed = False
     #: Whether a part of an answer costs anything.
     accrues = False
+    #: Whether its first hold is less than it may come to cost.
+    grows = False
 
     def __init__(self, price: int, usd: Units) -> None:
         self.price = price
+        #: The least balance that it can begin with.
+        self.step = price
         self.usd = usd
 
     def opening_hold(self, available: int, earmarked: int) -> int | None:
@@ -56,7 +60,7 @@ class Tariff:
 class ByUsage(Tariff):
     """The price is the ceiling. The hold starts at `step`, and grows if that is less."""
 
-    __slots__ = ("meter", "step")
+    __slots__ = ("grows", "meter")
     accrues = True
 
     def __init__(self, price: int, usd: Units, meter: Usage, may_grow: bool) -> None:
@@ -65,6 +69,7 @@ class ByUsage(Tariff):
         self.meter = meter
         if may_grow and (first := getattr(meter, "first_hold", None)) is not None:
             self.step = max(self._in_units(*fraction(first).as_integer_ratio()), 1)
+        self.grows = self.step < price
 
     def opening_hold(self, available: int, earmarked: int) -> int | None:
         if available >= self.price * AMPLE_CEILINGS:
@@ -97,7 +102,7 @@ class ByUsage(Tariff):
 
 class BySecond(Tariff):
     __slots__ = ()
-    is_timed = accrues = True
+    is_timed = accrues = grows = True
 
     def opening_hold(self, available: int, earmarked: int) -> int | None:
         if available < self.price:

@@ -14,6 +14,8 @@ from aiohttp.http_exceptions import HttpProcessingError
 from ce_gateway.errors import Refusal
 from ce_gateway.runtime.buffers import Buffers, buffers_full
 
+_LARGE, _CRUMB = 1 << 20, 4096
+
 
 class _Client(Protocol):
     """What reading a body asks of a `ClientSide`."""
@@ -88,26 +90,34 @@ async def gather_body(
     start: bytes = b"",
 ) -> bytes:
     """The body, which begins with `start`, or as much of it as shows that it is over `limit`."""
-    whole, evicted = bytearray(start), False
+    parts, size, evicted = [start], len(start), False
 
     def evict() -> None:
         nonlocal evicted
         evicted = True
-        whole.clear()
-        if not deadline.expired():
+        parts.clear()
+        with suppress(RuntimeError):  # Its deadline may have passed, or be over with.
             deadline.reschedule(0)
 
     client.invite()
     try:
         with suppress(TimeoutError), client.stalled():
             async with asyncio.timeout(seconds) as deadline:
-                while len(whole) <= limit and not evicted and (part := await read()):
-                    whole += part
-                    client.buffers.count(evict, len(whole))
+                while size <= limit and not evicted and (part := await read()):
+                    # Many buffers that grow at once are copied at once. Crumbs are still merged.
+                    if parts and len(parts[-1]) + len(part) < _CRUMB:
+                        parts[-1] += part
+                    else:
+                        parts.append(part)
+                    size += len(part)
+                    client.buffers.count(evict, size)
+            # A large join lets go of the GIL, so in a thread it does not hold the loop.
+            join = partial(b"".join, parts.copy())
+            whole = await asyncio.to_thread(join) if size > _LARGE else join()
             if not evicted:
-                return bytes(whole)
+                return whole
     finally:
-        whole.clear()
+        parts.clear()
         client.buffers.count(evict, 0)
     if evicted:
         raise buffers_full()

@@ -48,22 +48,28 @@ def _openai_detail(refusal: Refusal) -> dict[str, object]:
     return {"message": message, "type": kind, "param": param, "code": refusal.reason}
 
 
-# Each keeps the fields of a 402 beside its own, for clients that can pay.
+def _beside_fields(refusal: Refusal, **own: object) -> dict[str, object]:
+    """A 402 keeps its fields. To a Livepeer payer, an `error` beside them would void it."""
+    fields = dict(refusal.fields or {})
+    is_for_livepeer = refusal.status == 402 and "message" in fields and "error" not in fields
+    return fields if is_for_livepeer else fields | own
+
+
 def openai_error(refusal: Refusal) -> object:
-    return {**(refusal.fields or {}), "error": _openai_detail(refusal)}
+    return _beside_fields(refusal, error=_openai_detail(refusal))
 
 
 def anthropic_error(refusal: Refusal) -> object:
-    fields = dict(refusal.fields or {})
+    error = {"type": _type(refusal, _ANTHROPIC_TYPES), "message": _message(refusal)}
+    body = _beside_fields(refusal, type="error", error=error)
     if refusal.reason == "underpaid":
         # This offer names X-Api-Key, and Claude Code takes any such error for a failed login.
-        fields.pop("customers", None)
-    error = {"type": _type(refusal, _ANTHROPIC_TYPES), "message": _message(refusal)}
-    return {**fields, "type": "error", "error": error}
+        body.pop("customers", None)
+    return body
 
 
 def ollama_error(refusal: Refusal) -> object:
-    return {**(refusal.fields or {}), "error": _message(refusal)}
+    return _beside_fields(refusal, error=_message(refusal))
 
 
 def error_shape(path: str, is_anthropic: bool) -> ErrorShape:

@@ -68,3 +68,13 @@ async def test_a_402_does_not_read_as_a_failed_login(selling):
     answer = await (await selling(usd="0.000001")).post("/v1/messages", {})
     text = (await answer.text()).lower()
     assert (answer.status, "x-api-key" in text, "authorization" in text) == (402, False, False)
+
+
+async def test_a_402_names_the_balance_that_would_do(selling, script):
+    script.answers(SSE, wire(SSE, delta("a")), wire(SSE, USAGE))
+    seller = await selling(models={"m": DEAR}, usd="1")
+    ask = {"model": "m", "stream": True}
+    refusal = await (await seller.post(CHAT, ask)).json()
+    assert "this needs 2.56 USD, and the balance is 1 USD" in refusal["error"]["message"]
+    seller.secret = await seller.key("2.56", name="bob")
+    assert (await seller.post(CHAT, ask)).status == 200

@@ -123,9 +123,11 @@ async def test_failures_are_free_and_a_broken_stream_costs_what_arrived(selling,
                 await llama.kill()
     assert len(texts) <= (await last(seller))[2] <= len(texts) + 2
 
+    before = await seller.balance(seller.secret)
     with pytest.raises(openai.InternalServerError):
         await create(**ASK)
-    assert await last(seller) == (0, 0, 0)
+    await seller.charges()
+    assert await seller.balance(seller.secret) == before
     await llama.start()
     answer = await create(**ASK, max_tokens=2)
     assert await last(seller) == of_chat(answer.usage)

@@ -37,3 +37,15 @@ async def test_tokens_are_paid_for_on_each_rail(rail, llama, stack, http):  # no
         exact = ceil(Fraction(entry["usd"]) * rail.fee * 1000)
         assert int(entry["amount"]) - exact in (0, 1)
     assert balance.charged < balance.paid_in
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages", "/api/chat"])
+async def test_a_livepeer_payer_gets_a_challenge_with_no_error(tickets, script, http, path):  # noqa: F811
+    tickets.sections |= {"llm": {"models": {MODEL: PRICES | {"server": "ollama"}}}, "customers": {}}
+    seller = await tickets.seller(unit="free", runner_url=script.url)
+    named = {"Livepeer-Payer-Address": "0x" + "11" * 20}
+    for headers in (named, {}):
+        answer = await http.post(seller.runner_url + path, json=ASK, headers=headers)
+        body = await answer.json()
+        assert answer.status == 402
+        assert ("payment_params" in body, "error" in body) == (bool(headers), not headers)

@@ -24,10 +24,12 @@ def h2c(raw):
 
     async def h2c(answer, max_streams=100):
         async def handle(reader, writer):
-            h2c.engines.append(engine := ngh2.Connection(ngh2.Role.SERVER))
+            engine = ngh2.Connection(ngh2.Role.SERVER)
             engine.initiate_connection({ngh2.Setting.MAX_CONCURRENT_STREAMS: max_streams})
             paths = {}
             while data := await reader.read(MIB):
+                if engine not in h2c.engines:  # A probe connects, and sends nothing.
+                    h2c.engines.append(engine)
                 engine.receive_data(data)
                 for event in engine.events():
                     h2c.events.append(event)
