@@ -5,6 +5,7 @@ import logging
 from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 
 from ce_gateway.apps.app import App, Apps
 from ce_gateway.apps.choice import Candidates, Narrowed
@@ -33,31 +34,29 @@ def unknown_runner(text: str = "the runner is unknown or not ready") -> Refusal:
     return Refusal(404, text, reason="unknown_runner")
 
 
+def runner_down(text: str) -> Refusal:
+    return Refusal(503, f"{text}; try again", reason="runner_down", headers={"Retry-After": "1"})
+
+
 class Model(Candidates):
     """A model's candidates at the root. `served_by` has the runners of other apps too."""
 
     served_by = frozenset[Runner]()
 
 
+@dataclass(eq=False, repr=False)
 class Fleet:
-    def __init__(
-        self,
-        settings: OrchestratorSettings,
-        store: Store,
-        clock: Clock,
-        slots: Slots,
-        queue: Queue,
-        proxy: Proxy,
-        metrics: Metrics,
-    ) -> None:
-        self.settings = settings
-        self.slots = slots
-        self.queue = queue
-        self.store = store
-        self.clock = clock
-        self._metrics = metrics
-        self.hooks = proxy.dispatcher.live
-        self.probes = Probes(proxy, self.hooks, self.regroup)
+    settings: OrchestratorSettings
+    store: Store
+    clock: Clock
+    slots: Slots
+    queue: Queue
+    proxy: Proxy
+    metrics: Metrics
+
+    def __post_init__(self) -> None:
+        self.hooks = self.proxy.dispatcher.live
+        self.probes = Probes(self.proxy, self.hooks, self.regroup)
         self._drained: set[str] = set()
         #: By their ids in routes. Each app of a runner that has several is one.
         self.runners: dict[str, Runner] = {}
@@ -72,7 +71,7 @@ class Fleet:
         self._configured: set[str] = set()
         self._is_stale = False
         text = "Time that calls have waited for a slot."
-        self._waits = metrics.histogram("app_queue_wait_seconds", text, ("app",))
+        self._waits = self.metrics.histogram("app_queue_wait_seconds", text, ("app",))
 
     async def start(self) -> None:
         await self.store.watch(DRAINED, self._drain_changed)
@@ -129,8 +128,7 @@ class Fleet:
             model = self._models.get(flow.model) or self._new_model(flow)
             if model is not None and runner not in model.served_by:
                 if runner.hindrance:
-                    text = "it is not yet known which models this runner serves; try again"
-                    raise Refusal(503, text, reason="runner_down", headers={"Retry-After": "1"})
+                    raise runner_down("it is not yet known which models this runner serves")
                 text = f'model: this runner does not serve "{flow.model}"'
                 raise Refusal(404, text, reason="model_not_found")
 
@@ -151,7 +149,7 @@ class Fleet:
 
     def add(self, runner_id: str) -> Runner:
         runner = Runner(
-            runner_id, self.settings, self.clock, self.slots, self._metrics, self._changed
+            runner_id, self.settings, self.clock, self.slots, self.metrics, self._changed
         )
         runner.drained, self.runners[runner_id] = runner_id in self._drained, runner
         return runner

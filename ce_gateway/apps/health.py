@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from functools import cache
 
 import aiohttp
@@ -26,21 +27,17 @@ MAX_REDIRECTS = 10
 PROBE_SECONDS, PROBE_PAUSE = 2, 0.5
 
 
+@dataclass(eq=False, repr=False)
 class Health:
-    """`on_lost` is told of a runner that has failed too many checks."""
+    _new_client: Callable[[Purpose], aiohttp.ClientSession]
+    _proxy: Proxy
+    _clock: Clock
+    #: Told of a runner that has failed too many checks.
+    _on_lost: Callable[[Runner], Awaitable[None]]
 
-    def __init__(
-        self,
-        client: Callable[[Purpose], aiohttp.ClientSession],
-        proxy: Proxy,
-        clock: Clock,
-        on_lost: Callable[[Runner], Awaitable[None]],
-    ) -> None:
-        self._proxy = proxy
-        self._clock = clock
-        self._on_lost = on_lost
+    def __post_init__(self) -> None:
         # Made at the first check: loading the system's certificates would slow every start.
-        self._client = cache(client)
+        self._client = cache(self._new_client)
         self._turns = asyncio.Semaphore(AT_ONCE)
         self._running: dict[Runner | Endpoint, asyncio.Task[None]] = {}
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Literal
 
@@ -35,29 +36,22 @@ _REASONS = {
 _purpose = lru_cache(Purpose)
 
 
+@dataclass(eq=False, repr=False)
 class Runner:
     """Plugins see it as a `RunnerView`."""
 
-    stats: RunnerStats
-    endpoint: Endpoint
-    spec: RunnerSpec
+    id: str
+    settings: OrchestratorSettings
+    _clock: Clock
+    _slots: Slots
+    _metrics: Metrics
+    #: Told when it has been described anew.
+    _on_change: Callable[[], None]
+    stats: RunnerStats = field(init=False)
+    endpoint: Endpoint = field(init=False)
+    spec: RunnerSpec = field(init=False)
 
-    def __init__(
-        self,
-        runner_id: str,
-        settings: OrchestratorSettings,
-        clock: Clock,
-        slots: Slots,
-        metrics: Metrics,
-        on_change: Callable[[], None],
-    ) -> None:
-        """`on_change` is told when it has been described anew."""
-        self._on_change = on_change
-        self.id = runner_id
-        self.settings = settings
-        self._clock = clock
-        self._slots = slots
-        self._metrics = metrics
+    def __post_init__(self) -> None:
         #: The id that its heartbeats come under, if any. Several apps may share one.
         self.heartbeat_id = ""
         #: The service time after which its registration has lapsed, if it has one.
@@ -70,7 +64,7 @@ class Runner:
         self.healthy = True
         self.failed_checks = 0
         #: Its last heartbeat, or the last check that it passed.
-        self.seen_at = clock.now()
+        self.seen_at = self._clock.now()
         #: It has left the configuration, or the operator has stopped it from taking new work.
         self.retired = self.drained = False
         #: Why its sessions must end, once it has gone.

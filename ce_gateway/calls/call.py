@@ -13,7 +13,7 @@ import msgspec
 from multidict import CIMultiDict
 
 from ce_gateway.addresses.target import Target
-from ce_gateway.apps.fleet import Fleet
+from ce_gateway.apps.fleet import Fleet, runner_down
 from ce_gateway.apps.runner import Runner
 from ce_gateway.apps.slots import Slot, Slots
 from ce_gateway.apps.spec import PERSISTENT
@@ -428,10 +428,6 @@ class Call(msgspec.Struct, eq=False):
     def _tell_of_end(self, flow: Flow, charged: int) -> None:
         if self._has_begun:
             flow.hooks.session_ended.notify(self, self.reason, charged)
-
-
-def runner_down(text: str) -> Refusal:
-    return Refusal(503, f"{text}; try again", reason="runner_down", headers={"Retry-After": "1"})
 
 
 def tell_payer(ours: dict[str, str], headers: CIMultiDict[str]) -> None:

@@ -9,10 +9,11 @@ from time import perf_counter
 
 from ce_gateway.apps.app import App
 from ce_gateway.apps.choice import Candidates, Choice, Narrowed, is_any_up
+from ce_gateway.apps.fleet import runner_down
 from ce_gateway.apps.queue import Waiter
 from ce_gateway.apps.runner import Runner
 from ce_gateway.apps.slots import RELEASE_LAG, CapacityExhausted, Slot, caller_at
-from ce_gateway.calls.call import Call, runner_down
+from ce_gateway.calls.call import Call
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Response
 from ce_gateway.money import Price

@@ -5,10 +5,10 @@ from collections.abc import Awaitable, Coroutine
 from functools import partial
 from typing import Any
 
-from ce_gateway.apps.fleet import unknown_runner
+from ce_gateway.apps.fleet import runner_down, unknown_runner
 from ce_gateway.apps.runner import UNPROVEN
 from ce_gateway.apps.slots import caller_at
-from ce_gateway.calls.call import Call, runner_down, tell_payer
+from ce_gateway.calls.call import Call, tell_payer
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Flow, Response
 from ce_gateway.livepeer.session import Session, SessionEnded, SessionRecord

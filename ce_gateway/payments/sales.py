@@ -5,6 +5,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping
+from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
 from typing import TypeVar
@@ -37,27 +38,20 @@ T = TypeVar("T")
 MAX_LABEL = 256
 
 
+@dataclass(eq=False, repr=False)
 class Sales:
     """It owns the keys behind manifests and tokens, and counts what is charged."""
 
-    _manifests: Manifests
-    _tokens: Tokens
+    _service_url: str
+    _backlog: Backlog
+    _replicas: Replicas
+    _hooks: Hooks
+    _metrics: Metrics
+    #: Raises for a payer who is blocked.
+    _screen: Callable[[str], None]
 
-    def __init__(
-        self,
-        service_url: str,
-        backlog: Backlog,
-        replicas: Replicas,
-        hooks: Hooks,
-        metrics: Metrics,
-        screen: Callable[[str], None],
-    ) -> None:
-        """`screen` raises for a payer who is blocked."""
-        self._service_url = service_url
-        self._backlog, self._store = backlog, backlog.store
-        self._replicas = replicas
-        self._hooks = hooks
-        self._screen = screen
+    def __post_init__(self) -> None:
+        self._store = self._backlog.store
         self._has_secrets = False
         self._next_number = itertools.count().__next__
         #: Further spaces that get each charge's entry.
@@ -66,8 +60,7 @@ class Sales:
         self.timed: dict[str, Sale] = {}
         #: Parts of a dollar by runner, until they are taken away.
         self.earned = Counter[str]()
-        labels = ("app", "rail")
-        counter = metrics.counter
+        labels, counter = ("app", "rail"), self._metrics.counter
         revenue = counter("revenue_total", "Charges, in the rail's smallest unit.", labels)
         usd = counter("revenue_usd_total", "Charges, in USD as quoted.", labels)
         self._revenue_of = lru_cache(1024)(lambda *of: (revenue.labels(*of), usd.labels(*of)))

@@ -6,25 +6,20 @@ so a long-poll or a preconnect costs no history.
 
 from collections.abc import Callable
 
-
-class InvalidIndex(Exception):
-    pass
+import msgspec
 
 
-class Segment:
-    __slots__ = ("chunks", "ended", "index", "listeners", "lost", "size", "users", "writer")
-
-    def __init__(self, index: int) -> None:
-        self.index = index
-        self.chunks: list[bytes] = []
-        self.size = 0
-        self.ended = False
-        #: Its bytes were freed under memory pressure, so a read of it cannot finish.
-        self.lost = False
-        #: Requests that read or write it.
-        self.users = 0
-        self.writer: object = None
-        self.listeners: tuple[Callable[[], None], ...] = ()
+class Segment(msgspec.Struct, eq=False):
+    index: int
+    chunks: list[bytes] = []
+    size: int = 0
+    ended: bool = False
+    #: Its bytes were freed under memory pressure, so a read of it cannot finish.
+    lost: bool = False
+    #: Requests that read or write it.
+    users: int = 0
+    writer: object = None
+    listeners: tuple[Callable[[], None], ...] = ()
 
     def append(self, chunk: bytes) -> None:
         self.chunks.append(chunk)
@@ -69,10 +64,8 @@ class Channel:
             return self.head
         if index == -2 and not writing:
             return max(self.head - 1, self._base)
-        if index < 0:
-            raise InvalidIndex("the index is too negative")
         # After a restart, a runner's next event is the first of this start, whatever it asks for.
-        return max(index, self._base) if self.is_o2r else index
+        return max(index, self._base) if self.is_o2r and index >= 0 else index
 
     def held(self, index: int) -> Segment | None:
         segment = self._slots.get(index % self._retained)

@@ -4,20 +4,13 @@ from collections import Counter, OrderedDict
 from functools import partial
 from time import monotonic
 
+from ce_gateway.errors import Refusal
 from ce_gateway.livepeer.trickle.channel import Channel, Segment
 from ce_gateway.metrics import Metrics
 from ce_gateway.settings.core import TrickleSettings
 
 #: What Python spends on a chunk besides its bytes, so that tiny chunks cannot dodge the cap.
 CHUNK_OVERHEAD = 48
-
-
-class SegmentTooLarge(Exception):
-    pass
-
-
-class TrickleMemoryFull(Exception):
-    pass
 
 
 class Hub:
@@ -60,20 +53,22 @@ class Hub:
                 del self.channels[channel.name]
             channel.clear()
 
-    def write(self, channel: Channel, segment: Segment, chunk: bytes) -> None:
+    def write(self, channel: Channel, segment: Segment, chunk: bytes) -> Refusal | None:
+        """Returns why it cannot be kept, if so."""
         if segment.size + len(chunk) > self.settings.max_segment:
-            raise SegmentTooLarge(f"a segment holds at most {self.settings.max_segment} bytes")
+            return Refusal(413, f"a segment holds at most {self.settings.max_segment} bytes")
         cost = len(chunk) + CHUNK_OVERHEAD
         if segment.size + cost > self.settings.max_memory:
-            raise TrickleMemoryFull("the segment is larger than trickle.max_memory")
+            return Refusal(503, "the segment is larger than trickle.max_memory")
         while self._used.value + cost > self.settings.max_memory:
             self._evict()
             if segment.lost:
-                raise TrickleMemoryFull("this session has the largest share of trickle.max_memory")
+                return Refusal(503, "this session has the largest share of trickle.max_memory")
         self._used.value += cost
         self._shares[channel.owner] += cost
         self._segments.setdefault(channel.owner, {})[segment] = channel
         segment.append(chunk)
+        return None
 
     def _evict(self) -> None:
         """From the session that holds the most: a finished segment, or else an unfinished one."""

@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable
 
 from ce_gateway.errors import REFUSAL, Refusal
 from ce_gateway.flow import Response
-from ce_gateway.livepeer.trickle.channel import Channel, InvalidIndex, Segment
-from ce_gateway.livepeer.trickle.hub import Hub, SegmentTooLarge, TrickleMemoryFull
+from ce_gateway.livepeer.trickle.channel import Channel, Segment
+from ce_gateway.livepeer.trickle.hub import Hub
 from ce_gateway.proxy.exchange import Exchange
 
 SEQ, LATEST = "Lp-Trickle-Seq", "Lp-Trickle-Latest"
@@ -37,12 +37,10 @@ class Segments:
         method = exchange.client.method
         if part == "next" and method == "GET":
             return plain(200, str(channel.head), {LATEST: str(channel.head)})
-        try:
-            if not _INDEX.fullmatch(part):
-                raise InvalidIndex("the index must be an integer")
-            index = channel.resolve(int(part), writing=method == "POST")
-        except InvalidIndex as error:
-            return plain(400, str(error))
+        if not _INDEX.fullmatch(part):
+            return plain(400, "the index must be an integer")
+        if (index := channel.resolve(int(part), writing=method == "POST")) < 0:
+            return plain(400, "the index is too negative")
         if method == "GET":
             return await self._get(exchange, channel, index)
         if method == "POST":
@@ -162,16 +160,14 @@ class Segments:
         answer = plain(200, headers={SEQ: str(segment.index)})
         try:
             while chunk:
-                self._hub.write(channel, segment, chunk)
+                if refusal := self._hub.write(channel, segment, chunk):
+                    answer = plain(refusal.status, refusal.message)
+                    break
                 self._written.value += len(chunk)
                 async with asyncio.timeout(self._hub.settings.upload_timeout):
                     chunk = await exchange.client.read()
         except TimeoutError:
             answer = plain(408, "the upload was silent for trickle.upload_timeout")
-        except SegmentTooLarge as error:
-            answer = plain(413, str(error))
-        except TrickleMemoryFull as error:
-            answer = plain(503, str(error))
         segment.end()
         return answer
 
