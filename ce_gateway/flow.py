@@ -9,7 +9,7 @@ import msgspec
 from multidict import CIMultiDict, MultiDict, MultiDictProxy
 
 from ce_gateway.errors import Refusal
-from ce_gateway.money import Price, Terms
+from ce_gateway.money import Price, Terms, Units
 from ce_gateway.plugins.dispatch import Hooks
 from ce_gateway.runtime.ids import next_serial, request_id
 
@@ -148,6 +148,8 @@ class Flow(_Record):
     #: The apps and the models that its payer may use. Empty is all.
     apps: tuple[str, ...] = ()
     models: tuple[str, ...] = ()
+    #: The share of each price that its payer is let off, for lists of prices.
+    discount: Units = 0
     #: In the queue, the highest goes first.
     priority: int = 0
     #: Calls with an equal one go to the same runner, unless that is much busier than another.

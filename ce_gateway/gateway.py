@@ -15,7 +15,7 @@ from aiohttp import web
 
 from ce_gateway import migrations
 from ce_gateway.addresses.destination import Purpose
-from ce_gateway.apps.configured.layout import configured_apps, require_known_apps
+from ce_gateway.apps.configured.layout import configured_apps, known_apps, require_known_apps
 from ce_gateway.config import Config, load_config
 from ce_gateway.errors import ConfigError, DataDirInUse
 from ce_gateway.metrics import Metrics
@@ -53,6 +53,7 @@ __all__ = [
     "Config",
     "Gateway",
     "configured_apps",
+    "known_apps",
     "load_config",
     "require_known_apps",
     "undo_with_scope",
@@ -67,6 +68,8 @@ class OrchestratorView(Protocol):
 
     routes: Router
     service_url: str
+    #: Where a person can see prices and pay, if anywhere. It is set once start-up is done.
+    shop_url: str | None
 
     @property
     def withhold(self) -> Callable[..., None]:

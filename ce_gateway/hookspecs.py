@@ -105,6 +105,11 @@ def declare_model_routes(config: Config) -> Mapping[str, Sequence[str]] | None:
 
 
 @hookspec
+def declare_models(config: Config) -> Sequence[str] | None:
+    """Return the names of the models that are for sale, so that a key is limited to real ones."""
+
+
+@hookspec
 def choose_model(flow: Flow) -> str | None:
     """Name the model of a call at the root, before it is priced. With one runner, nobody asks."""
 
@@ -176,6 +181,21 @@ def rail_rate(rail: str) -> Exact | None:
 @hookspec
 def identify_payer(flow: Flow) -> tuple[str, str] | None:
     """For `GET /balance`: return the rail and payer that the request's key belongs to."""
+
+
+@hookspec
+def find_payer(config: Config, store: Store, name: str) -> str | None:
+    """An operator has given a name for a payer. Return its id, or raise `Refusal` for no such."""
+
+
+@hookspec
+def name_payers(config: Config, store: Store, payers: Sequence[str]) -> Mapping[str, str] | None:
+    """For lists and exports, also with no gateway running: return the names of those you know."""
+
+
+@hookspec
+def ways_to_pay() -> Mapping[str, Mapping[str, object]] | None:
+    """Return your entries for `ways_to_pay` in `GET /prices`, by name. Anyone can read them."""
 
 
 @hookspec

@@ -26,7 +26,7 @@ from ce_gateway.payments.journal import Entry
 from ce_gateway.payments.ledger import balance_key
 from ce_gateway.payments.sale import Opening, Sale, State
 from ce_gateway.payments.sales import Sales, label
-from ce_gateway.payments.types import Quote
+from ce_gateway.payments.types import Payment, Quote, Repriced
 from ce_gateway.proxy import cors
 from ce_gateway.proxy.exchange import Exchange
 from ce_gateway.proxy.front import Front
@@ -121,7 +121,11 @@ class Call(msgspec.Struct, eq=False):
                 await pending
             if not self._take_slot():
                 await self._wait_for_slot()
-            if (self.sale is not None or self.calls.slots.in_store) and not self._open_at_once():
+            try:
+                if (self.sale or self.calls.slots.in_store) and not self._open_at_once():
+                    await self._open()
+            except Repriced as changed:
+                self._reprice(changed.payment)
                 await self._open()
             response = await self._ask(self._begin())
             if (answer := self.answer) is None:
@@ -232,6 +236,10 @@ class Call(msgspec.Struct, eq=False):
         if sale is not None and sale.state not in (State.HELD, State.PROMISED):
             self._may_be_stored = False
             raise await calls.sales.refuse_short(self.flow, sale)
+
+    def _reprice(self, payment: Payment) -> None:
+        assert self.sale is not None
+        self.sale.reprice(payment)
 
     async def _commit_opening(self) -> None:
         store, sale = self.calls.backlog.store, self.sale

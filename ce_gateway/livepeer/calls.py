@@ -18,7 +18,7 @@ from ce_gateway.payments.challenges import may_charge
 from ce_gateway.payments.journal import Entry
 from ce_gateway.payments.sale import Sale
 from ce_gateway.payments.tariffs import Served
-from ce_gateway.payments.types import Quote
+from ce_gateway.payments.types import Payment, Quote
 from ce_gateway.proxy.cors import is_preflight
 from ce_gateway.proxy.exchange import Exchange
 from ce_gateway.proxy.sides import UpstreamFailed
@@ -68,6 +68,10 @@ class _OpensSession(Call, kw_only=True):
         self.session = self.sessions.new(self.runner, self.slot, sale)
         self.session.client_ip = self.flow.client_ip
         return True
+
+    def _reprice(self, payment: Payment) -> None:
+        super()._reprice(payment)
+        self.session.record.sale = self.sale and self.sale.stored(0, self.calls.clock.now())
 
     def _claim_slot(self, tx: Transaction, held: int) -> None:
         if self.session.stored:

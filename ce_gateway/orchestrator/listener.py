@@ -28,6 +28,8 @@ _ROUTE_WORDS = frozenset(
         "refresh-payment",
         "runner",
         "runners",
+        *("account", "charges", "checkout", "keys", "prices", "shop"),
+        *("statement.csv", "stripe", "usage"),
     }
 )
 

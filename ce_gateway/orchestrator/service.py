@@ -84,6 +84,7 @@ class Orchestrator:
         replicas.url = store.replica_url or url
         urls = Urls(settings, url, bool(core.root_apps()))
         self.service_url = urls.public
+        self.shop_url: str | None = None
         if settings.service_url is None and settings.listen.host in ("0.0.0.0", "::"):
             log.warning("orchestrator.service_url is unset, so clients are sent to %s", url)
 

@@ -3,10 +3,22 @@
 from ce_gateway.money import Terms
 from ce_gateway.payments.collection import Attempt, open_attempts, resolve_attempt
 from ce_gateway.payments.journal import Entry
-from ce_gateway.payments.ledger import balance_of, bar, record_credit, record_debit, record_receipt
+from ce_gateway.payments.ledger import (
+    balance_of,
+    bar,
+    budget_of,
+    record_credit,
+    record_debit,
+    record_receipt,
+    set_budget,
+    set_credit_limit,
+)
 from ce_gateway.payments.meters import Cost, Meter, Rates, Usage
 from ce_gateway.payments.proofs import CLOCK_MARGIN
-from ce_gateway.payments.reports import shown_entry
+from ce_gateway.payments.reports import Selection, shown_entry
+from ce_gateway.payments.reports import entries as read_entries
+from ce_gateway.payments.reports import totals as read_totals
+from ce_gateway.payments.spreadsheets import statement
 from ce_gateway.payments.types import (
     Challenge,
     Collected,
@@ -14,6 +26,7 @@ from ce_gateway.payments.types import (
     NotCollected,
     Payment,
     Quote,
+    Repriced,
     Unsettled,
     missing,
     payment_url,
@@ -32,17 +45,25 @@ __all__ = [
     "Payment",
     "Quote",
     "Rates",
+    "Repriced",
+    "Selection",
     "Terms",
     "Unsettled",
     "Usage",
     "balance_of",
     "bar",
+    "budget_of",
     "missing",
     "open_attempts",
     "payment_url",
+    "read_entries",
+    "read_totals",
     "record_credit",
     "record_debit",
     "record_receipt",
     "resolve_attempt",
+    "set_budget",
+    "set_credit_limit",
     "shown_entry",
+    "statement",
 ]

@@ -44,11 +44,14 @@ async def known_rate(hooks: Hooks, rail: str) -> Units | None:
 
 
 async def challenge(
-    flow: Flow, quote: Quote, short: tuple[str, Mapping[str, str]] | None = None
+    flow: Flow,
+    quote: Quote,
+    short: tuple[str, Mapping[str, str]] | None = None,
+    discount: Units = 0,
 ) -> Refusal:
     """The one 402. `short` says what a balance lacks, in words and in headers."""
     offered, headers = await _merged(flow.hooks.payment_challenge, flow, quote)
-    usd = decimal_text(quote.price.usd, 18)
+    usd = decimal_text(quote.price.usd * (1 - discount), 18)
     unit = "usage" if quote.by_usage else quote.price.unit
     text, reason = "payment required", "payment_required"
     if short is not None:

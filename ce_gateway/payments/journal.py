@@ -59,6 +59,11 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
     model: str = ""
     key: str = ""
 
+    @property
+    def change(self) -> int:
+        """What it adds to its payer's balance."""
+        return SIGNS[self.kind] * self.amount
+
     def __str__(self) -> str:
         what = f"a {self.kind} of {self.amount} ({usd_text(self.usd)} USD)"
         return f'{what} for "{self.payer}" on {self.rail}, request {self.request_id or "-"}'

@@ -22,6 +22,7 @@ BALANCES = "sorted_balance"
 OF_CALLS = "hold"
 #: Closed with their sessions, by any process.
 OF_SESSIONS = "session_hold"
+BUDGETS = "budget"
 
 
 class Balance(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -37,6 +38,17 @@ class Balance(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     barred: bool = False
     #: The part of a unit that it has paid beyond `paid_in`, since a ticket's worth is a fraction.
     remainder: str = "0"
+    #: How far below zero its holds may take `available`.
+    credit_limit: int = 0
+
+
+class Budget(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """How much of its payer's balance one key may use, and until which Unix time."""
+
+    limit: int | None = None
+    expires: int | None = None
+    charged: int = 0
+    held: int = 0
 
 
 class Charge(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -66,6 +78,8 @@ class Hold(msgspec.Struct, frozen=True, omit_defaults=True):
     reference: str = ""
     #: What it is charged if its process dies.
     accrued: Charge = NO_CHARGE
+    #: Whether it counts against the budget of its key.
+    budgeted: bool = False
 
     def entry(self, charge: Charge, outcome: str, kind: Kind = "charge") -> Entry:
         return Entry(
@@ -94,6 +108,7 @@ class Unbalanced(Exception):
 
 decode_balance = msgspec.json.Decoder(Balance).decode
 decode_hold = msgspec.json.Decoder(Hold).decode
+_decode_budget = msgspec.json.Decoder(Budget).decode
 
 
 @lru_cache(4096)
@@ -118,12 +133,42 @@ def bar(tx: Transaction, rail: str, payer: str, barred: bool = True) -> None:
     tx.save(balance_key(rail, payer), replace(balance_of(tx, rail, payer), barred=barred))
 
 
-def spendable(tx: Transaction, rail: str, payer: str) -> int:
-    """What a payer may have held. Refuses one that is barred."""
+def set_credit_limit(tx: Transaction, rail: str, payer: str, limit: int) -> None:
+    """Let a payer's balance go this far below zero. Open holds stay."""
+    tx.save(
+        key := balance_key(rail, payer), replace(balance_of(tx, rail, payer), credit_limit=limit)
+    )
+    tx.mark_tentative(key)
+
+
+def budget_of(tx: Transaction, rail: str, payer: str, key: str) -> Budget:
+    return tx.load(_budget_key(rail, payer, key), _decode_budget) or Budget()
+
+
+def set_budget(
+    tx: Transaction, rail: str, payer: str, key: str, limit: int | None, expires: int | None = None
+) -> None:
+    """Bound a key's `budgeted` payments. A limit of 0 also stops its open holds from growing."""
+    budget = replace(budget_of(tx, rail, payer, key), limit=limit, expires=expires)
+    tx.save(_budget_key(rail, payer, key), budget)
+
+
+def unbarred_balance(tx: Transaction, rail: str, payer: str) -> Balance:
+    """Refuses a payer that is barred."""
     balance = tx.load(balance_key(rail, payer), decode_balance) or _NO_BALANCE
     if balance.barred:
         raise Refusal(403, "this payer is blocked", reason="payer_blocked")
-    return balance.available
+    return balance
+
+
+def within_budget(tx: Transaction, hold: Hold, amount: int, once_idle: bool = False) -> int:
+    """As much of `amount` as the hold's key has left, now or once its other calls have ended."""
+    budget = budget_of(tx, hold.rail, hold.payer, hold.key)
+    if budget.expires is not None and now_ms() >= budget.expires * 1000:
+        return 0
+    if budget.limit is None:
+        return amount
+    return min(amount, budget.limit - budget.charged - (0 if once_idle else budget.held))
 
 
 def credit(tx: Transaction, rail: str, payer: str, amount: Exact, usd: int) -> None:
@@ -186,7 +231,11 @@ def extend(tx: Transaction, key: str, wanted: int) -> Hold | None:
     """Add as much of `wanted` to a hold as the balance has. None if the hold has been closed."""
     if (old := tx.load(key, decode_hold)) is None:
         return None
-    if (added := min(wanted, spendable(tx, old.rail, old.payer))) <= 0:
+    balance = unbarred_balance(tx, old.rail, old.payer)
+    added = min(wanted, balance.available + balance.credit_limit)
+    if old.key:
+        added = within_budget(tx, old, added)
+    if added <= 0:
         return old
     _set_aside(tx, old, added, 0)
     tx.save(key, new := replace(old, amount=old.amount + added))
@@ -226,6 +275,8 @@ def _close(tx: Transaction, key: str, charged: int) -> bool:
         holds=old.holds - 1,
     )
     _write(tx, whose, new)
+    if hold.budgeted:
+        _add_to_budget(tx, hold, -hold.amount, charged)
     tx.delete(key)
     return True
 
@@ -256,12 +307,24 @@ def _move(
 
 def _set_aside(tx: Transaction, hold: Hold, amount: int, holds: int) -> None:
     old = tx.load(key := balance_key(hold.rail, hold.payer), decode_balance) or _NO_BALANCE
-    if not 0 <= amount <= max(old.available, 0):
+    if not 0 <= amount <= max(old.available + old.credit_limit, 0):
         raise Unbalanced(f"a hold of {amount} is not within a balance of {old.available}")
     available = old.available - amount
     _write(
         tx, key, replace(old, held=old.held + amount, available=available, holds=old.holds + holds)
     )
+    if hold.budgeted:
+        _add_to_budget(tx, hold, amount, 0)
+
+
+def _budget_key(rail: str, payer: str, key: str) -> str:
+    return f"{BUDGETS}/{rail}\t{payer}\t{key}"
+
+
+def _add_to_budget(tx: Transaction, of: Hold | Entry, held: int, charged: int) -> None:
+    old = budget_of(tx, of.rail, of.payer, of.key)
+    new = replace(old, held=old.held + held, charged=old.charged + charged)
+    tx.save(_budget_key(of.rail, of.payer, of.key), new)
 
 
 def _write(tx: Transaction, key: str, new: Balance) -> None:

@@ -160,15 +160,47 @@ async def entries(
     return found, past
 
 
+async def history(
+    store: Store, rail: str, payer: str, selection: Selection
+) -> AsyncIterator[tuple[int, list[Entry]]]:
+    """One payer's entries of the selected days, oldest first, each page with the balance before it.
+
+    There is always a page. A balance includes what is held, since a hold is no entry.
+    """
+    prefix, since = f"{journal.folded(payer)}\t", _milliseconds(selection.since)
+    first, balance = prefix, None
+    past = prefix + journal.name_at(_milliseconds(selection.until + timedelta(days=1)))
+
+    def read(names: list[str], tx: Transaction) -> tuple[int, list[Entry]]:
+        stored = (tx.get(f"{journal.ENTRIES}/{name.removeprefix(prefix)}") for name in names)
+        found = map(journal.decode, filter(None, stored))
+        carried = int(tx.get(f"{journal.CARRIED}/{rail}\t{payer}") or 0)
+        return carried, [each for each in found if (each.rail, each.payer) == (rail, payer)]
+
+    while first < past:
+        names = [name for name, _ in await store.page(journal.OF_PAYER, first, past, PAGE)]
+        first = f"{names[-1]}\x01" if len(names) == PAGE else past
+        carried, page = await store.transact(partial(read, names))
+        balance = carried if balance is None else balance
+        balance += sum(each.change for each in page if each.time < since)
+        if (page := [each for each in page if each.time >= since]) or first == past:
+            yield balance, page
+            balance += sum(each.change for each in page)
+
+
 def shown_entry(name: str, stored: bytes) -> Row:
     """An entry as the admin API gives it."""
     return _shown(name, journal.decode(stored))
 
 
+def time_text(milliseconds: int) -> str:
+    when = datetime.fromtimestamp(milliseconds / 1000, UTC)
+    return when.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
 def _shown(name: str, entry: Entry) -> Row:
-    when = datetime.fromtimestamp(entry.time / 1000, UTC).isoformat(timespec="milliseconds")
     return {"id": name, **msgspec.structs.asdict(entry)} | {
-        "time": when.replace("+00:00", "Z"),
+        "time": time_text(entry.time),
         "amount": str(entry.amount),
         "usd": usd_text(entry.usd),
         "usage": entry.usage or {},
@@ -263,16 +295,34 @@ async def _by_payer(
 ) -> list[_Source]:
     """One source for each day that has totals, or for each whole month where that will do."""
     since, until, periods = f"{selection.since}", f"{selection.until}", dict[str, Table]()
-    async for _, (day, *_), _ in _read(store, BY_DAY, since, f"{until}\n", PAGE):
+    who = journal.folded(selection.payer)
+    async for day in _days_of(store, who, selection) if who else _days(store, selection):
         last = f"{_month_end(date.fromisoformat(day))}"
         if needed <= {*BY_MONTH.fields} and since <= f"{day[:7]}-01" and last <= until:
             periods[day[:7]] = BY_MONTH
         else:
             periods[day] = BY_PAYER
-    who = journal.folded(selection.payer)
     first, past = (f"\t{who}\t", f"\t{who}\n") if who else (f"\t{after}", "\n")
     size = min(max(20 * PAGE // (len(periods) or 1), 100), PAGE)
     return [_read(store, table, at + first, at + past, size) for at, table in periods.items()]
+
+
+async def _days(store: Store, selection: Selection) -> AsyncIterator[str]:
+    first, past = f"{selection.since}", f"{selection.until}\n"
+    async for _, (day, *_), _ in _read(store, BY_DAY, first, past, PAGE):
+        yield day
+
+
+async def _days_of(store: Store, who: str, selection: Selection) -> AsyncIterator[str]:
+    """The days of the months in which a payer has totals. It reads none of the other payers'."""
+    day, past = selection.since, f"{selection.until}\n"
+    while page := await store.page(BY_DAY.space, f"{day}", past, 1):
+        day = date.fromisoformat(page[0][0][:10])
+        month, end = f"{day:%Y-%m}\t{who}", _month_end(day)
+        if await store.page(BY_MONTH.space, f"{month}\t", f"{month}\n", 1):
+            for number in range(day.day, min(end, selection.until).day + 1):
+                yield f"{day.replace(day=number)}"
+        day = end + timedelta(days=1)
 
 
 async def _read(store: Store, table: Table, first: str, past: str, size: int) -> _Source:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import RunnerView
+from ce_gateway.money import usd_text
 from ce_gateway.payments import collection, ledger, proofs, stored_sale, tariffs
 from ce_gateway.payments.challenges import balance_headers
 from ce_gateway.payments.collection import Attempt
@@ -18,7 +19,7 @@ from ce_gateway.payments.journal import Entry, Kind, now_ms
 from ce_gateway.payments.ledger import NO_CHARGE, Charge, Hold
 from ce_gateway.payments.meters import Usage
 from ce_gateway.payments.stored_sale import StoredSale
-from ce_gateway.payments.tariffs import BySecond, ByUsage, Served, Tariff
+from ce_gateway.payments.tariffs import BySecond, ByUsage, Served, Tariff, tariff_of
 from ce_gateway.payments.types import Collected, NotCollected, Payment, Quote
 from ce_gateway.runtime.tasks import shielded
 from ce_gateway.store import StoreUnavailable, Transaction, encode
@@ -113,23 +114,35 @@ class Sale(msgspec.Struct, eq=False):
         credit, is_new = proofs.admit(tx, payment, self.proof)
         if credit.amount and payment.collect is None:
             ledger.credit(tx, rail, payer, credit.amount, tariff.in_usd(credit.amount))
-        available, state = ledger.spendable(tx, rail, payer), State.HELD
+        balance, state = ledger.unbarred_balance(tx, rail, payer), State.HELD
+        available = balance.available + balance.credit_limit
         amount = tariff.opening_hold(available, ceil(credit.earmarked))
+        if self.hold.budgeted and amount is not None:
+            amount = self._hold_in_budget(ledger.within_budget(tx, self.hold, available))
         if amount is None and payment.collect is not None:
             # The rest is held now, or other calls could count on the same part of the balance.
             rest = max(tariff.price - int(payment.amount), 0)
             amount, state = rest if available >= rest else None, State.PROMISED
         if amount is None:
             proofs.leave_open(tx, payment.terms, self.proof)
-            return Opening(State.SHORT, 0, available, is_new)
+            return Opening(State.SHORT, 0, balance.available, is_new)
         ledger.hold(tx, self.key, replace(self.hold, amount=amount))
-        return Opening(state, amount, available - amount, is_new)
+        return Opening(state, amount, balance.available - amount, is_new)
 
     def forecast(self, tx: Transaction) -> Opening | None:
         """A short opening, if the balance will not do even once its other calls have ended."""
         balance = ledger.balance_of(tx, self.hold.rail, self.hold.payer)
-        is_short = self.tariff.opening_hold(balance.available + balance.held, 0) is None
-        return Opening(State.SHORT, 0, balance.available, False) if is_short else None
+        available = balance.available + balance.credit_limit + balance.held
+        if self.tariff.opening_hold(available, 0) is None:
+            return Opening(State.SHORT, 0, balance.available, False)
+        if self.hold.budgeted:
+            self._hold_in_budget(ledger.within_budget(tx, self.hold, available, once_idle=True))
+        return None
+
+    def reprice(self, payment: Payment) -> None:
+        """Before it is opened. Only a payment with no proof can be repriced."""
+        usd, self.payment = self.quote.price.usd, payment
+        self.tariff = tariff_of(payment.terms, usd, self.meter, True, payment.discount)
 
     def opened(self, opening: Opening) -> None:
         """After the commit of `open`, which may come after its client has left."""
@@ -238,6 +251,13 @@ class Sale(msgspec.Struct, eq=False):
     @property
     def _published_at(self) -> str:
         return f"{stored_sale.OF_CALLS}/{self.payment.terms.manifest_id}"
+
+    def _hold_in_budget(self, left: int) -> int:
+        if (amount := self.tariff.opening_hold(left, 0)) is None:
+            usd = usd_text(self.tariff.in_usd(max(left, 0)))
+            text = f"this key's budget has {usd} USD left, which is too little for this call"
+            raise Refusal(402, text, reason="over_budget")
+        return amount
 
     async def _collect(self, backlog: Backlog) -> None:
         # Once it may have moved money, the proof must not be let in again.

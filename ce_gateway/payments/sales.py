@@ -10,6 +10,8 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Flow, RunnerView, SessionView
 from ce_gateway.metrics import Metrics
@@ -22,7 +24,7 @@ from ce_gateway.payments.manifests import Manifests
 from ce_gateway.payments.meters import Usage
 from ce_gateway.payments.sale import Sale, State
 from ce_gateway.payments.stored_sale import Funded, StoredSale
-from ce_gateway.payments.tariffs import ByUsage, Served, tariff_of
+from ce_gateway.payments.tariffs import Served, tariff_of
 from ce_gateway.payments.tokens import Tokens
 from ce_gateway.payments.types import Offer, Payment, Quote
 from ce_gateway.plugins.dispatch import Hooks
@@ -132,16 +134,15 @@ class Sales:
         terms, payer, runner = payment.terms, payment.payer, quote.runner
         flow.rail, flow.payer = terms.rail, payer
         self._screen(payer)
-        if meter is None:
-            tariff = tariff_of(terms, usd)
-        else:
-            tariff = ByUsage(terms.price, usd, meter, may_grow=not proof)
+        tariff = tariff_of(terms, usd, meter, not proof, payment.discount)
         if payment.collect is not None and tariff.is_timed:
             raise TypeError("a rail that collects late cannot take a price by the second")
         model, key = label(flow.model), label(payment.key)
         hold = Hold(
             terms.rail, payer, 0, flow.id, runner.app, runner.id, model, key, payment.source
         )
+        if payment.budgeted:
+            hold = replace(hold, budgeted=True)
         outlives = tariff.is_timed and flow.kind == "reservation"
         space = ledger.OF_SESSIONS if outlives else ledger.OF_CALLS
         hold_key = f"{space}/{self._replicas.id}.{self._next_number()}"
@@ -158,7 +159,8 @@ class Sales:
             for amount in (tariff.step, sale.balance)
         )
         lack = f"this needs {needs} USD, and the balance is {has} USD"
-        return await challenges.challenge(flow, sale.quote, (lack, sale.headers))
+        short = lack, sale.headers
+        return await challenges.challenge(flow, sale.quote, short, sale.payment.discount)
 
     def began(self, sale: Sale) -> None:
         """Its series start at zero, so that a rate over them sees the first charge."""

@@ -4,11 +4,15 @@ import csv
 import io
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 
+from ce_gateway.money import PARTS_PER_USD, usd_text
 from ce_gateway.payments import reports
 from ce_gateway.payments.reports import Selection
 from ce_gateway.store import Store
 
-_NUMBERS = frozenset({"calls", "uncharged", "usd", "amount", "costs"})
+_NUMBERS = frozenset({"calls", "uncharged", "usd", "amount", "costs", "balance_usd"})
+#: The fields of an entry that its payer's statement has. The seller's runners are not among them.
+_STATED = ("kind", "request_id", "app", "model", "key", "usage", "outcome", "reference")
+_STATEMENT = ("time", *_STATED, "usd", "balance_usd")
 
 
 async def spreadsheet(
@@ -26,6 +30,30 @@ async def spreadsheet(
                 store, selection, limit=reports.PAGE - 1, after=after
             )
         yield csv_lines(columns, rows, is_first)
+
+
+async def statement(
+    store: Store, rail: str, payer: str, per_usd: int, selection: Selection
+) -> AsyncIterator[str]:
+    """A payer's entries between an opening and a closing balance. Money out is negative."""
+
+    def usd(units: int) -> str:
+        return usd_text(units * PARTS_PER_USD // per_usd)
+
+    def balance_row(kind: str, units: int) -> dict[str, object]:
+        return dict.fromkeys(_STATEMENT) | {"kind": kind, "balance_usd": usd(units)}
+
+    is_first, balance = True, 0
+    async for balance, entries in reports.history(store, rail, payer, selection):
+        rows = [balance_row("opening_balance", balance)] if is_first else []
+        for entry in entries:
+            balance += entry.change
+            row = {name: getattr(entry, name) for name in _STATED}
+            money = {"usd": usd(entry.change), "balance_usd": usd(balance)}
+            rows.append(row | money | {"time": reports.time_text(entry.time)})
+        yield csv_lines(_STATEMENT, rows, is_first)
+        is_first = False
+    yield csv_lines(_STATEMENT, [balance_row("closing_balance", balance)], False)
 
 
 def csv_lines(columns: Sequence[str], rows: Iterable[Mapping[str, object]], head: bool) -> str:

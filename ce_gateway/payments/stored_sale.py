@@ -84,7 +84,8 @@ class StoredSale(msgspec.Struct, omit_defaults=True):
         if hold := ledger.extend(tx, self.hold, earmarked or tariff.lacks(elapsed, before)):
             self.held = hold.amount
         left = max(self.held // tariff.price - -(-elapsed // 1000), 0)
-        return Funded(self.held - before, self.held, ledger.spendable(tx, rail, self.payer), left)
+        balance = ledger.unbarred_balance(tx, rail, self.payer)
+        return Funded(self.held - before, self.held, balance.available, left)
 
     def close(
         self,

@@ -7,7 +7,7 @@ debited twice, by two replicas or after a restart, and nothing is debited after 
 from enum import Enum
 from math import ceil
 
-from ce_gateway.money import Terms, Units, fraction, usd_parts
+from ce_gateway.money import Exact, Terms, Units, fraction, usd_parts
 from ce_gateway.payments.ledger import NO_CHARGE, Charge
 from ce_gateway.payments.meters import Usage
 
@@ -60,15 +60,19 @@ class Tariff:
 class ByUsage(Tariff):
     """The price is the ceiling. The hold starts at `step`, and grows if that is less."""
 
-    __slots__ = ("grows", "meter")
+    __slots__ = ("_discount", "grows", "meter")
     accrues = True
 
-    def __init__(self, price: int, usd: Units, meter: Usage, may_grow: bool) -> None:
+    def __init__(
+        self, price: int, usd: Units, meter: Usage, may_grow: bool, discount: Units = 0
+    ) -> None:
+        """The `discount` comes off what the meter says. `price` and `usd` are net of it."""
+        self._discount = discount
         self.price = self.step = price
         self.usd = usd
         self.meter = meter
         if may_grow and (first := getattr(meter, "first_hold", None)) is not None:
-            self.step = max(self._in_units(*fraction(first).as_integer_ratio()), 1)
+            self.step = max(self._in_units(*self._discounted(first)), 1)
         self.grows = self.step < price
 
     def opening_hold(self, available: int, earmarked: int) -> int | None:
@@ -81,7 +85,7 @@ class ByUsage(Tariff):
         if served is Served.NOTHING:
             return NO_CHARGE
         cost, used, estimated = self.meter.cost()
-        top, bottom = fraction(cost).as_integer_ratio()
+        top, bottom = self._discounted(cost)
         amount, parts = self._in_units(top, bottom), usd_parts(top, 1, bottom)
         if not 0 < amount < held:
             amount = min(amount, held)
@@ -91,8 +95,12 @@ class ByUsage(Tariff):
 
     def lacks(self, held: int) -> int:
         """What must be added to the hold, for it to stay ahead of what has been used."""
-        used = self._in_units(*fraction(self.meter.cost()[0]).as_integer_ratio())
+        used = self._in_units(*self._discounted(self.meter.cost()[0]))
         return min(used + self.step, self.price) - held if 2 * (held - used) < self.step else 0
+
+    def _discounted(self, usd: Exact) -> tuple[int, int]:
+        exact = fraction(usd) * (1 - self._discount) if self._discount else fraction(usd)
+        return exact.as_integer_ratio()
 
     def _in_units(self, top: int, bottom: int) -> int:
         """Of `top / bottom` dollars: rounded up, and within the ceiling."""
@@ -126,7 +134,18 @@ class BySecond(Tariff):
         return max((elapsed // 1000 + SECONDS_AHEAD) * self.price - held, 0)
 
 
-def tariff_of(terms: Terms, usd: Units) -> Tariff:
+def tariff_of(
+    terms: Terms,
+    usd: Units,
+    meter: Usage | None = None,
+    may_grow: bool = False,
+    discount: Units = 0,
+) -> Tariff:
+    """`usd` is the price before the `discount`."""
+    if discount:
+        usd *= 1 - discount
+    if meter is not None:
+        return ByUsage(terms.price, usd, meter, may_grow, discount)
     return (Tariff if terms.unit == "fixed" else BySecond)(terms.price, usd)
 
 

@@ -49,10 +49,10 @@ class Quote(msgspec.Struct, frozen=True):
         """Make a manifest. Nothing is stored: its id carries the terms, under a MAC."""
         return self._manifests.issue(rail, self.runner, self.price, price, holder)
 
-    def direct(self, rail: str, price: int) -> Terms:
+    def direct(self, rail: str, price: int, holder: str = "") -> Terms:
         """Terms that no client will name, as when a key pays. They need no manifest."""
         name, expiry = f"session_{random_id(26)}", int(time.time()) + LIFETIME
-        return Terms(rail, name, self.runner.id, "", price, self.price.unit, expiry)
+        return Terms(rail, name, self.runner.id, holder, price, self.price.unit, expiry)
 
     def terms(self, rail: str, manifest_id: str, holder: str = "") -> Terms:
         """The terms of a manifest that a client names. Refuses one issued for anything else."""
@@ -147,6 +147,10 @@ class Payment(msgspec.Struct, frozen=True):
     key: str = ""
     #: The Unix time after which the proof is worth nothing, if that is before its terms expire.
     expires_at: float | None = None
+    #: Whether that key has a budget in the ledger.
+    budgeted: bool = False
+    #: The share of the quoted price that this payer is let off. `terms` has what is left.
+    discount: Units = 0
 
     def credited(self) -> None:
         """The money has moved, so a bug in a rail's metrics must not change what follows."""
@@ -155,6 +159,15 @@ class Payment(msgspec.Struct, frozen=True):
                 self.on_credit()
         except Exception:
             log.exception('on_credit failed on the rail "%s"', self.terms.rail)
+
+
+class Repriced(Refusal):
+    """Raised by a payment's `update` if its payer's discount has changed since it was made."""
+
+    def __init__(self, payment: Payment) -> None:
+        """The call goes on with this `payment`, which must have the same manifest id."""
+        super().__init__(503, "the price has just changed; try again", reason="repriced")
+        self.payment = payment
 
 
 class Unsettled(NamedTuple):

@@ -8,16 +8,20 @@ from ce_gateway.routing.json_bodies import (
     read_body,
     read_json,
 )
+from ce_gateway.routing.pages import bad_query, limit_of, require_known
 from ce_gateway.routing.router import Router
 from ce_gateway.runtime.tasks import shielded
 
 __all__ = [
     "Router",
+    "bad_query",
     "encode_json",
     "json_response",
+    "limit_of",
     "parse_json",
     "read_answer",
     "read_body",
     "read_json",
+    "require_known",
     "shielded",
 ]

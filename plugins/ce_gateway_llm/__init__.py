@@ -56,6 +56,11 @@ def declare_model_routes(config: Config) -> dict[str, list[str]] | None:
 
 
 @hookimpl
+def declare_models(config: Config) -> list[str] | None:
+    return None if (settings := config.section(LlmSettings)) is None else list(settings.models)
+
+
+@hookimpl
 def startup(gateway: Gateway) -> None:
     if (settings := gateway.config.section(LlmSettings)) is None:
         return

@@ -95,7 +95,7 @@ async def audit(store):
         assert balance.charged == sums["charge"] + sums["transfer"]
         assert balance.taken_back == sums["debit"]
         assert balance.available == balance.paid_in - sums["debit"] - balance.charged - held[who]
-        assert balance.available >= -balance.taken_back
+        assert balance.available >= -balance.taken_back - balance.credit_limit
         owed[who[0]] += balance.available + balance.held
     summary = await reports.summary(store, reports.Selection(), ())
     assert Counter({row["rail"]: int(row["owed"]) for row in summary}) == owed

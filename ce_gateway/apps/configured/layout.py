@@ -49,12 +49,18 @@ def app_id(name: str, app: AppKeys) -> str:
     return (app.id or SIDECAR_ID) if isinstance(app, SidecarSettings) else f"~{name}"
 
 
+def known_apps(config: Config) -> tuple[set[str], bool]:
+    """The names of the apps in the configuration, and whether heartbeats may bring others."""
+    names = {*configured_apps(config), *(each.spec.app for each in static_runners(config.core))}
+    return names, _takes_heartbeats(config.core)
+
+
 def require_known_apps(config: Config, named: Iterable[tuple[str, Iterable[str]]]) -> None:
     """`named` has settings' places, and the apps that each names. Heartbeats may bring any app."""
     core = config.core
     if not core.apps or _takes_heartbeats(core):
         return
-    known = {*configured_apps(config), *(each.spec.app for each in static_runners(core))}
+    known, _ = known_apps(config)
     for place, names in named:
         for name in names:
             if name not in known:
