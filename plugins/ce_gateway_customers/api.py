@@ -17,18 +17,29 @@ class CustomersApi:
         api.add("POST", "/api/customers", self.add_customer)
         api.add("GET", "/api/customers", self.list_customers)
         api.add("GET", "/api/customers/{who}", self.show_customer)
+        api.add("PATCH", "/api/customers/{who}", self.set_terms)
         api.add("DELETE", "/api/customers/{who}", self.revoke_customer)
         api.add("POST", "/api/customers/{who}/credit", self.credit_customer)
         api.add("POST", "/api/customers/{who}/debit", self.debit_customer)
         api.add("POST", "/api/customers/{who}/limit", self.limit_customer)
         api.add("POST", "/api/customers/{who}/rekey", self.rekey_customer)
+        api.add("POST", "/api/customers/{who}/resume", self.resume_customer)
+        api.add("GET", "/api/customers/{who}/keys", self.list_customer_keys)
+        api.add("POST", "/api/customers/{who}/keys", self.add_customer_key)
+        api.add("DELETE", "/api/customers/{who}/keys/{which}", self.delete_customer_key)
+        api.add("POST", "/api/customers/{who}/keys/{which}/rotate", self.rotate_customer_key)
 
     async def add_customer(self, request: web.BaseRequest) -> web.Response:
         body = parse_json(await read_body(request))
         return json_response(await self._management.add(body), headers=_PRIVATE)
 
     async def list_customers(self, request: web.BaseRequest) -> web.Response:
-        return json_response(await self._management.page(request.query.get("next", "")))
+        after, search = request.query.get("next", ""), request.query.get("q", "")
+        return json_response(await self._management.page(after, search))
+
+    async def set_terms(self, request: web.BaseRequest, who: str) -> web.Response:
+        body = parse_json(await read_body(request))
+        return json_response(await self._management.set_terms(unquote(who), body))
 
     async def show_customer(self, request: web.BaseRequest, who: str) -> web.Response:
         return json_response(await self._management.show(unquote(who)))
@@ -48,6 +59,26 @@ class CustomersApi:
 
     async def rekey_customer(self, request: web.BaseRequest, who: str) -> web.Response:
         return json_response(await self._management.rekey(unquote(who)), headers=_PRIVATE)
+
+    async def resume_customer(self, request: web.BaseRequest, who: str) -> web.Response:
+        return json_response(await self._management.resume(unquote(who)))
+
+    async def list_customer_keys(self, request: web.BaseRequest, who: str) -> web.Response:
+        return json_response(await self._management.keys(unquote(who)).list())
+
+    async def add_customer_key(self, request: web.BaseRequest, who: str) -> web.Response:
+        body = parse_json(await read_body(request) or b"{}")
+        return json_response(await self._management.keys(unquote(who)).add(body))
+
+    async def delete_customer_key(
+        self, request: web.BaseRequest, who: str, which: str
+    ) -> web.Response:
+        return json_response(await self._management.keys(unquote(who)).delete(unquote(which)))
+
+    async def rotate_customer_key(
+        self, request: web.BaseRequest, who: str, which: str
+    ) -> web.Response:
+        return json_response(await self._management.keys(unquote(who)).rotate(unquote(which)))
 
     async def _move(self, movement: Movement, request: web.BaseRequest, who: str) -> web.Response:
         body = parse_json(await read_body(request))

@@ -18,11 +18,14 @@ from ce_gateway.commands import (
     read_config,
     run_async,
 )
-from ce_gateway_customers.management import Json, Management
+from ce_gateway_customers import migration
+from ce_gateway_customers.keyring import Json
+from ce_gateway_customers.management import Management
 from ce_gateway_customers.records import Movement
 from ce_gateway_customers.settings import CustomerSettings
 
 Work = Callable[[Management], Awaitable[Json]]
+LISTED_AT_ONCE = 10_000
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 _who = click.argument("who", metavar="CUSTOMER")
@@ -46,16 +49,17 @@ def add(name: str, usd: str, as_json: bool) -> None:
 
 
 @customer.command("list")
+@click.argument("search", default="")
 @_json_option
 @config_flags
-def list_customers(as_json: bool) -> None:
-    """Every customer, with its balance and limits."""
+def list_customers(search: str, as_json: bool) -> None:
+    """Customers, with their balances and terms. SEARCH is any part of a name or an id."""
 
     async def everyone(management: Management) -> Json:
-        page = await management.page()
+        page = await management.page("", search, LISTED_AT_ONCE)
         found = page["customers"]
         while page["next"]:
-            page = await management.page(page["next"])
+            page = await management.page(page["next"], search, LISTED_AT_ONCE)
             found += page["customers"]
         return {"customers": found}
 
@@ -99,7 +103,7 @@ def debit(who: str, usd: str, reference: str | None, as_json: bool) -> None:
 def limit(who: str, as_json: bool, **given: int | str | None) -> None:
     """Set some of a customer's limits."""
     body = {
-        name: value if isinstance(value, int) else [*filter(None, map(str.strip, value.split(",")))]
+        name: value if isinstance(value, int) else _split(value)
         for name, value in given.items()
         if value is not None
     }
@@ -116,7 +120,7 @@ def limit(who: str, as_json: bool, **given: int | str | None) -> None:
 @_json_option
 @config_flags
 def revoke(who: str, as_json: bool) -> None:
-    """Stop a customer's key. The balance stays."""
+    """Stop all of a customer's keys for good. The balance stays."""
     _print(
         "Revoked", _change(lambda management: management.revoke(who), "DELETE", _path(who)), as_json
     )
@@ -127,10 +131,97 @@ def revoke(who: str, as_json: bool) -> None:
 @_json_option
 @config_flags
 def rekey(who: str, as_json: bool) -> None:
-    """Replace a key that was lost or revoked, and print the new one."""
+    """Replace a first key that was lost or revoked, and print the new one."""
     _print_key(
         _change(lambda management: management.rekey(who), "POST", _path(who, "/rekey")), as_json
     )
+
+
+@customer.command("set")
+@_who
+@click.option("--name", metavar="NAME", help="Its new name.")
+@click.option("--discount", "discount_percent", metavar="PERCENT", help="Off every price.")
+@click.option("--credit-limit", "credit_limit_usd", metavar="USD", help="The most it may owe.")
+@click.option("--priority", type=int, metavar="NUMBER", help="In a queue, the highest goes first.")
+@_json_option
+@config_flags
+def set_terms(who: str, as_json: bool, **given: int | str | None) -> None:
+    """Rename a customer, or set some of its terms."""
+    if not (body := {name: value for name, value in given.items() if value is not None}):
+        raise click.UsageError("give a term, such as --discount 10")
+    found = _change(lambda management: management.set_terms(who, body), "PATCH", _path(who), body)
+    _print("Set", found, as_json)
+
+
+@customer.command()
+@_who
+@_json_option
+@config_flags
+def resume(who: str, as_json: bool) -> None:
+    """Let the keys of a customer that a disputed payment has stopped work again."""
+    found = _change(lambda management: management.resume(who), "POST", _path(who, "/resume"))
+    _print("Resumed", found, as_json)
+
+
+@customer.group()
+@config_flags
+def key() -> None:
+    """A customer's several keys. KEY is an id or a name."""
+
+
+@key.command("list")
+@_who
+@_json_option
+@config_flags
+def list_keys(who: str, as_json: bool) -> None:
+    """List them, with what is left of their budgets."""
+    found = run_async(_on_store(lambda management: management.keys(who).list(), to_write=False))
+    rows = [each | {"models": ",".join(each["models"]) or None} for each in found["keys"]]
+    _print_json(found) if as_json else print_table("Keys", rows)
+
+
+@key.command("add")
+@_who
+@click.option("--name", metavar="NAME")
+@click.option("--budget", "budget_usd", metavar="USD", help="The most that it may ever spend.")
+@click.option("--expires", metavar="DATE", help="Its last day, or a time, in UTC.")
+@click.option("--models", metavar="A,B", default="", help="Only these models.")
+@_json_option
+@config_flags
+def add_key(who: str, models: str, as_json: bool, **given: str | None) -> None:
+    """Add a key, and print it. It is shown only now."""
+    body = {**given, "models": _split(models)}
+    path = _path(who, "/keys")
+    _print_key(_change(lambda manager: manager.keys(who).add(body), "POST", path, body), as_json)
+
+
+@key.command("rotate")
+@_who
+@click.argument("which", metavar="KEY")
+@_json_option
+@config_flags
+def rotate_key(who: str, which: str, as_json: bool) -> None:
+    """Replace a key, and print the new one. It keeps its id and its budget."""
+    path = _path(who, "/keys" + _path(which, "/rotate"))
+    _print_key(
+        _change(lambda management: management.keys(who).rotate(which), "POST", path), as_json
+    )
+
+
+@key.command("delete")
+@_who
+@click.argument("which", metavar="KEY")
+@_json_option
+@config_flags
+def delete_key(who: str, which: str, as_json: bool) -> None:
+    """Stop a key for good."""
+    path = _path(who, "/keys" + _path(which))
+    found = _change(lambda management: management.keys(who).delete(which), "DELETE", path)
+    _print_json(found) if as_json else click.echo(f"Deleted {found['id']}.")
+
+
+def _split(names: str) -> list[str]:
+    return [*filter(None, map(str.strip, names.split(",")))]
 
 
 def _move(movement: Movement, who: str, usd: str, reference: str | None, as_json: bool) -> None:
@@ -158,7 +249,8 @@ async def _on_store(work: Work, to_write: bool) -> Json:
         raise ConfigError("there is no [customers] section; give the gateway's --config or flags")
     async with looking_on(config, to_write) as gateway:
         try:
-            return await work(Management(gateway.store, settings))
+            await migration.run(gateway.store)
+            return await work(Management(gateway, settings))
         except Refusal as refusal:
             raise ConfigError(refusal.message) from None
 
@@ -171,8 +263,8 @@ def _print_key(found: Json, as_json: bool) -> None:
     """Only the key goes to standard output, so that a script can take it."""
     if as_json:
         return _print_json(found)
-    words = f"{found['id']} has {found['balance_usd']} USD. Its key is shown only now:"
-    click.echo(words, err=True)
+    has = f" has {found['balance_usd']} USD. Its key" if "balance_usd" in found else ""
+    click.echo(f"{found['id']}{has} is shown only now:", err=True)
     click.echo(found["key"])
 
 
@@ -193,5 +285,8 @@ def _row(found: Json) -> dict[str, Any]:
         for name, value in found["limits"].items()
         if value
     )
-    names = ("id", "name", "balance_usd", "held_usd", "spent_usd", "revoked")
+    names = (
+        *("id", "name", "balance_usd", "held_usd", "spent_usd"),
+        *("discount_percent", "credit_limit_usd", "priority", "revoked", "stopped"),
+    )
     return {name: found[name] for name in names} | {"limits": "; ".join(limits) or None}

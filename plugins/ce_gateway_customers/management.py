@@ -1,71 +1,93 @@
 """What an operator does to customers. Bodies and results are those of the admin API."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, TypeVar
+from fractions import Fraction
+from typing import Annotated, Any
 
 import msgspec
+from msgspec import UNSET, UnsetType
+from msgspec.structs import asdict, replace
 
-from ce_gateway import Refusal
-from ce_gateway.payments import balance_of, bar
-from ce_gateway.store import Store, Transaction
-from ce_gateway_customers import records
-from ce_gateway_customers.records import RAIL, Customer, Limits, Movement, usd_text
+from ce_gateway.gateway import Gateway
+from ce_gateway.money import decimal_text
+from ce_gateway.payments import balance_of, set_credit_limit
+from ce_gateway.store import Transaction
+from ce_gateway_customers import fields, records
+from ce_gateway_customers.fields import checked
+from ce_gateway_customers.keyring import Json, Keyring, without_keys
+from ce_gateway_customers.records import PER_USD, RAIL, Customer, Limits, Movement, usd_text
 from ce_gateway_customers.settings import CustomerSettings
 
-T = TypeVar("T")
-Json = dict[str, Any]
-Label = Annotated[str, msgspec.Meta(min_length=1, max_length=200)]
-
 PAGE = 500
+#: How many customers a search reads at a time.
+SEARCHED_AT_ONCE = 4000
 
 
 class _New(msgspec.Struct, forbid_unknown_fields=True):
-    name: Label
+    name: str
     credit_usd: Any = 0
     limits: Limits = Limits()
 
 
 class _Movement(msgspec.Struct, forbid_unknown_fields=True):
     usd: Any
-    reference: Label
+    reference: str
+
+
+class _Terms(msgspec.Struct, forbid_unknown_fields=True):
+    name: str | UnsetType = UNSET
+    discount_percent: Any = UNSET
+    credit_limit_usd: Any = UNSET
+    priority: Annotated[int, msgspec.Meta(ge=-1000, le=1000)] | UnsetType = UNSET
 
 
 class Management:
-    def __init__(self, store: Store, settings: CustomerSettings) -> None:
-        self._store = store
+    def __init__(self, gateway: Gateway, settings: CustomerSettings) -> None:
+        self._gateway, self._store = gateway, gateway.store
         self._most = settings.max_customers
 
+    def keys(self, who: str) -> Keyring:
+        return Keyring(self._gateway, lambda tx: records.find(tx, who))
+
     async def add(self, body: object) -> Json:
-        asked = _checked(body, _New)
-        name, usd = _label(asked.name, "name"), records.dollars(asked.credit_usd, "credit_usd")
-        if name.startswith(records.ID_PREFIX) or name in (".", ".."):
-            raise _bad(f'name must not be "." or "..", or start with "{records.ID_PREFIX}"')
-        key = records.new_key()
-        customer = records.new_customer(name, key, asked.limits)
+        asked, key = checked(body, _New), records.new_key()
+        usd = records.dollars(asked.credit_usd, "credit_usd")
+        customer = records.new_customer(records.digest(key), fields.customer_name(asked.name))
+        customer = replace(customer, limits=await self._as_sold(asked.limits))
 
         def add(tx: Transaction) -> Json:
-            records.insert(tx, customer, self._most)
+            records.require_room(tx, self._most)
+            records.insert(tx, customer)
             if usd:
                 records.credit(tx, customer.id, usd, "opening credit")
             return shown(tx, customer) | {"key": key}
 
         return await self._store.transact(add)
 
-    async def page(self, after: str = "") -> Json:
-        found = await self._store.page(records.SPACE, after, "~", PAGE + 1)
-        customers = [records.decode(stored) for _, stored in found[:PAGE]]
-        rows = await self._store.transact(lambda tx: [shown(tx, each) for each in customers])
-        return {"customers": rows, "next": found[PAGE][0] if len(found) > PAGE else None}
+    async def page(self, after: str = "", search: str = "", size: int = 0) -> Json:
+        """In the order of their ids. `search` is any part of a name or an id."""
+        text, size, found = records.folded(search), size or PAGE, list[Customer]()
+        step = max(size + 1, SEARCHED_AT_ONCE if text else 0)
+        while len(found) <= size:
+            page = await self._store.page(records.SPACE, after, "~", step)
+            for customer in (records.decode(stored) for _, stored in page):
+                if text in customer.id or text in records.folded(customer.name):
+                    found.append(customer)
+            if len(page) < step:
+                break
+            after = f"{page[-1][0]}\x01"
+        rows = await self._store.transact(lambda tx: [shown(tx, each) for each in found[:size]])
+        return {"customers": rows, "next": found[size].id if len(found) > size else None}
 
     async def show(self, who: str) -> Json:
         return await self._store.transact(lambda tx: shown(tx, records.find(tx, who)))
 
     async def move(self, movement: Movement, who: str, body: object) -> Json:
         """Add to a balance, or take from it, which may leave a debt."""
-        asked = _checked(body, _Movement)
-        reference = _label(asked.reference, "reference")
+        asked = checked(body, _Movement)
+        reference = fields.label(asked.reference, "reference")
         if not (usd := records.dollars(asked.usd, "usd")):
-            raise _bad("usd must be more than zero")
+            raise fields.bad("usd must be more than zero")
 
         def move(tx: Transaction) -> Json:
             customer = records.find(tx, who)
@@ -74,32 +96,59 @@ class Management:
 
         return await self._store.transact(move)
 
+    async def set_terms(self, who: str, body: object) -> Json:
+        """Terms that `body` does not name stay as they are."""
+        asked, changes, limit = checked(body, _Terms), Json(), None
+        if asked.name is not UNSET:
+            changes["name"] = fields.customer_name(asked.name)
+        if asked.discount_percent is not UNSET:
+            changes["discount"] = fields.discount(asked.discount_percent)
+        if asked.priority is not UNSET:
+            changes["priority"] = asked.priority
+        if asked.credit_limit_usd is not UNSET:
+            limit = int(records.dollars(asked.credit_limit_usd, "credit_limit_usd") * PER_USD)
+
+        def change(tx: Transaction, old: Customer) -> Customer:
+            if limit is not None:
+                set_credit_limit(tx, RAIL, old.id, limit)
+            return replace(old, **changes)
+
+        return await self._change(who, change)
+
     async def limit(self, who: str, body: object) -> Json:
         """Limits that `body` does not name stay as they are."""
-        given = _checked(body, Json)
-
-        def limited(customer: Customer) -> Customer:
-            limits = _checked(msgspec.structs.asdict(customer.limits) | given, Limits)
-            return msgspec.structs.replace(customer, limits=limits)
-
-        return await self._change(who, limited)
+        limits = await self._as_sold(checked(body, Limits))
+        given = {name: getattr(limits, name) for name in checked(body, Json)}
+        return await self._change(
+            who, lambda _, old: replace(old, limits=replace(old.limits, **given))
+        )
 
     async def revoke(self, who: str) -> Json:
-        return await self._change(who, lambda old: msgspec.structs.replace(old, revoked=True))
+        """Its further keys go for good, since whoever had the first may have made them."""
+
+        def revoke(tx: Transaction, old: Customer) -> Customer:
+            return replace(without_keys(tx, old, *old.keys[1:]), revoked=True)
+
+        return await self._change(who, revoke)
 
     async def rekey(self, who: str) -> Json:
         key = records.new_key()
-        fresh = {"digest": records.digest(key), "revoked": False}
-        changed = await self._change(who, lambda old: msgspec.structs.replace(old, **fresh))
-        return changed | {"key": key}
 
-    async def _change(self, who: str, change: Callable[[Customer], Customer]) -> Json:
+        def rekey(tx: Transaction, old: Customer) -> Customer:
+            return replace(records.with_first_key(old, records.digest(key)), revoked=False)
+
+        return await self._change(who, rekey) | {"key": key}
+
+    async def resume(self, who: str) -> Json:
+        return await self._change(who, lambda _, old: replace(old, stops=()))
+
+    async def _as_sold(self, limits: Limits) -> Limits:
+        apps = limits.apps and fields.apps(self._gateway, limits.apps)
+        return replace(limits, apps=apps, models=await fields.models(self._gateway, limits.models))
+
+    async def _change(self, who: str, change: Callable[[Transaction, Customer], Customer]) -> Json:
         def store(tx: Transaction) -> Json:
-            new = change(old := records.find(tx, who))
-            records.save(tx, new)
-            if new.revoked != old.revoked:
-                # So that its open sessions draw no more.
-                bar(tx, RAIL, new.id, new.revoked)
+            records.save(tx, new := change(tx, records.find(tx, who)))
             return shown(tx, new)
 
         return await self._store.transact(store)
@@ -113,24 +162,15 @@ def shown(tx: Transaction, customer: Customer) -> Json:
         "balance_usd": usd_text(balance.available),
         "held_usd": usd_text(balance.held),
         "spent_usd": usd_text(balance.charged),
-        "limits": msgspec.to_builtins(customer.limits),
+        "discount_percent": percent_text(customer),
+        "credit_limit_usd": usd_text(balance.credit_limit),
+        "priority": customer.priority,
+        "limits": asdict(customer.limits),
         "revoked": customer.revoked,
+        "stopped": bool(customer.stops),
         "created": customer.created,
     }
 
 
-def _checked(body: object, shape: type[T]) -> T:
-    try:
-        return msgspec.convert(body, shape)
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise _bad(str(error)) from None
-
-
-def _label(text: str, field: str) -> str:
-    if not text.isprintable() or text != text.strip():
-        raise _bad(f"{field} must be printable text, with no space at either end")
-    return text
-
-
-def _bad(text: str) -> Refusal:
-    return Refusal(400, text, reason="bad_field")
+def percent_text(customer: Customer) -> str:
+    return decimal_text(Fraction(customer.discount, 100), 2) if customer.discount else "0"

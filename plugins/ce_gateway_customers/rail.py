@@ -1,15 +1,16 @@
 """Takes a key as payment."""
 
-import time
 from collections.abc import Awaitable
 
+from msgspec.structs import replace
+
 from ce_gateway import Flow, Price, hookimpl
-from ce_gateway.payments import Payment, Quote
+from ce_gateway.payments import Payment, Quote, Repriced, Terms
 from ce_gateway.store import Transaction
 from ce_gateway_customers import limits
 from ce_gateway_customers.hiding import hide_keys
-from ce_gateway_customers.keys import HEADERS, Keys, confirmed, key_in, wrong_key
-from ce_gateway_customers.records import PER_USD, RAIL, Customer, usd_text
+from ce_gateway_customers.keys import HEADERS, Caller, Keys, key_in, wrong_key
+from ce_gateway_customers.records import PER_USD, RAIL, usd_text
 
 #: What `POST /top-up` sells.
 TOP_UP = "top-up"
@@ -29,9 +30,10 @@ class Rail:
         hide_keys(flow.request)
         if key is None:
             return None
-        if (customer := self._keys.known(key)) is None:
+        caller = self._keys.known(key)
+        if caller is None or caller.customer.stops or caller.key.expires:
             return self._look_up(flow, key)
-        _identified(flow, customer)
+        _identified(flow, caller)
         return None
 
     # Last, so that a customer whose balance is low can pay on another rail.
@@ -39,15 +41,17 @@ class Rail:
     def accept_payment(
         self, flow: Flow, quote: Quote
     ) -> Payment | Awaitable[Payment | None] | None:
-        if (customer := flow.notes.get(Customer)) is not None:
-            return _payment(flow, quote, customer)
+        if (caller := flow.notes.get(Caller)) is not None:
+            return _payment(flow, quote, caller)
+        if flow.kind == "call" and flow.session is not None and flow.session.rail == RAIL:
+            return _payment(flow, quote, self._opener(flow.session.payer, flow.session.terms))
         return self._outside_a_call(flow, quote) if flow.kind == "payment" else None
 
     @hookimpl
     def payment_challenge(self, flow: Flow, quote: Quote) -> dict[str, object] | None:
         if _is_top_up(flow, quote):
             return None
-        if Customer not in flow.notes and _has_credentials(flow):
+        if Caller not in flow.notes and _has_credentials(flow):
             raise wrong_key()  # It is the answer only if no other rail offers a way to pay.
         offer: dict[str, object] = {RAIL: {"headers": HEADERS}}
         if _is_only_rail(flow):
@@ -65,37 +69,75 @@ class Rail:
     @hookimpl
     async def identify_payer(self, flow: Flow) -> tuple[str, str] | None:
         key = key_in(flow.request.headers)
-        return None if key is None else (RAIL, (await self._keys.current_owner(key)).id)
+        return None if key is None else (RAIL, (await self._keys.current_caller(key)).customer.id)
 
     async def _look_up(self, flow: Flow, key: str) -> None:
-        _identified(flow, await self._keys.owner(key))
+        _identified(flow, await self._keys.caller(key))
+
+    def _opener(self, payer: str | None, terms: Terms | None) -> Caller:
+        """A metered call on a session is paid as the session was: by its key, within its budget."""
+        if (customer := self._keys.customers.get(payer or "")) and terms:
+            for key in customer.keys:
+                if terms.holder in (key.id, ""):
+                    return Caller(customer, key)
+        raise wrong_key()
 
     async def _outside_a_call(self, flow: Flow, quote: Quote) -> Payment | None:
         if _is_top_up(flow, quote) or (key := key_in(flow.request.headers)) is None:
             return None
-        customer = await self._keys.current_owner(key)
+        caller = await self._keys.current_caller(key)
         if quote.session is None:
-            return _payment(flow, quote, customer)
+            return _payment(flow, quote, caller)
         if quote.session.rail != RAIL:
             return None
-        return Payment(
-            quote.terms(RAIL, quote.session.id, customer.id), customer.id, 0, "", gives_token=False
-        )
+        payer = caller.customer.id
+        return Payment(quote.terms(RAIL, quote.session.id, payer), payer, 0, "", gives_token=False)
 
 
-def _payment(flow: Flow, quote: Quote, customer: Customer) -> Payment:
+def _payment(flow: Flow, quote: Quote, caller: Caller, manifest_id: str = "") -> Payment:
+    """With a `manifest_id`, it takes the place of a payment whose discount was out of date."""
+    customer, key = caller
     app, model = quote.runner.app, flow.model
+    is_counted = Caller in flow.notes or flow.session is None
 
     def admit(tx: Transaction) -> None:
-        limits.admit(tx, confirmed(tx, customer), app, model, time.time_ns() // 10**6)
+        now = caller.confirmed(tx)
+        if now.discount != customer.discount:
+            raise Repriced(_payment(flow, quote, Caller(now, key), terms.manifest_id))
+        if now.limits.apps:
+            limits.require_among("app", now.limits.apps, app)
+        if now.limits.models:
+            limits.require_among("model", now.limits.models, model)
+        if key.models:
+            limits.require_among("model", key.models, model)
+        if is_counted:
+            limits.admit(tx, now)
 
-    terms = quote.direct(RAIL, quote.price.convert(PER_USD))
-    return Payment(terms, customer.id, 0, "", update=admit, gives_token=False, key=customer.key_id)
+    discount = customer.discount and customer.share_off
+    price = quote.price.convert(PER_USD * (1 - discount) if discount else PER_USD)
+    terms = quote.direct(RAIL, price, key.id)
+    if manifest_id:
+        terms = replace(terms, manifest_id=manifest_id)
+    return Payment(
+        terms,
+        customer.id,
+        0,
+        "",
+        update=admit,
+        gives_token=False,
+        key=key.id,
+        budgeted=key.budgeted,
+        discount=discount,
+    )
 
 
-def _identified(flow: Flow, customer: Customer) -> None:
-    flow.notes[Customer] = customer
-    flow.apps, flow.models = customer.limits.apps, customer.limits.models
+def _identified(flow: Flow, caller: Caller) -> None:
+    customer, key = flow.notes[Caller] = caller
+    flow.apps, flow.models = customer.limits.apps, key.models or customer.limits.models
+    if customer.discount:
+        flow.discount = customer.share_off
+    if not flow.priority:  # An operator's plugin has the last word.
+        flow.priority = customer.priority
     if flow.payer is None:
         flow.rail, flow.payer = RAIL, customer.id
 

@@ -3,6 +3,7 @@
 import hashlib
 import re
 import secrets
+import unicodedata
 from datetime import UTC, datetime
 from fractions import Fraction
 from typing import Annotated, Literal
@@ -11,7 +12,7 @@ import msgspec
 
 from ce_gateway import Refusal
 from ce_gateway.money import Units, decimal_text, exact
-from ce_gateway.payments import record_credit, record_debit
+from ce_gateway.payments import bar, record_credit, record_debit
 from ce_gateway.store import Transaction
 
 RAIL = "customers"
@@ -20,10 +21,14 @@ PER_USD = 10**18
 MAX_USD = 10**9
 KEY_PREFIX, ID_PREFIX = "sk-ce-", "cus_"
 KEY_FORM = re.compile(rf"{KEY_PREFIX}[0-9a-f]{{48}}")
-SPACE, NAMES = "sorted_customer", "customer_name"
+SPACE = "sorted_customer"
+#: The ids for each folded name. Only names from format 1 can share one.
+NAMES = "customer_named"
 COUNT = "customer_count/all"
-#: The digest of every key that a customer has ever had.
+#: The digest of every key that there has ever been, with its customer's id.
 USED_KEYS = "customer_key"
+#: Present once every customer is in format 2.
+MIGRATED = "customer_format/2"
 
 Movement = Literal["credit", "debit"]
 Count = Annotated[int, msgspec.Meta(ge=0, le=10**9)]
@@ -42,20 +47,43 @@ class Limits(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     models: Names = ()
 
 
-class Customer(msgspec.Struct, frozen=True):
+class Key(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    #: Names it in the accounts, and stays when it is rotated.
     id: str
-    name: str
-    #: Of its key.
     digest: str
     created: str
+    name: str = ""
+    #: Whether the ledger has a limit on what it spends.
+    budgeted: bool = False
+    #: Unix time.
+    expires: int | None = None
+    models: tuple[str, ...] = ()
+
+
+class Customer(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """Its credit limit and its keys' budgets are in the ledger, beside the money."""
+
+    format: Literal[2]
+    id: str
+    name: str
+    created: str
+    #: The first manages the others.
+    keys: tuple[Key, ...]
     limits: Limits = Limits()
     revoked: bool = False
-    format: Literal[1] = 1
+    #: Why its keys are stopped for now, such as the id of each open dispute.
+    stops: tuple[str, ...] = ()
+    #: In hundredths of a percent.
+    discount: int = 0
+    priority: int = 0
 
     @property
-    def key_id(self) -> str:
-        """Names its key in the accounts."""
-        return f"key_{self.digest[:12]}"
+    def share_off(self) -> Units:
+        return self.discount and Fraction(self.discount, 10_000)
+
+    @property
+    def is_barred(self) -> bool:
+        return self.revoked or bool(self.stops)
 
 
 decode = msgspec.json.Decoder(Customer).decode
@@ -70,14 +98,24 @@ def new_key() -> str:
     return KEY_PREFIX + secrets.token_hex(24)
 
 
-def is_well_formed(key: str) -> bool:
-    return KEY_FORM.fullmatch(key) is not None
+def key_record(key_digest: str, created: str = "") -> Key:
+    return Key(f"key_{key_digest[:12]}", key_digest, created or time_text(datetime.now(UTC)))
 
 
-def new_customer(name: str, key: str, limits: Limits) -> Customer:
-    created = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-    # From its first key, so that top-ups which race with one new key make one customer.
-    return Customer(ID_PREFIX + digest(key)[:16], name, digest(key), created, limits)
+def new_customer(key_digest: str, name: str = "") -> Customer:
+    key = key_record(key_digest)
+    # From its first key, so that payments which race with one new key make one customer.
+    return Customer(2, ID_PREFIX + key_digest[:16], name, key.created, (key,))
+
+
+def with_first_key(customer: Customer, key_digest: str) -> Customer:
+    first, *others = customer.keys
+    keys = msgspec.structs.replace(first, digest=key_digest), *others
+    return msgspec.structs.replace(customer, keys=keys)
+
+
+def time_text(moment: datetime) -> str:
+    return moment.strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def dollars(value: object, field: str) -> Fraction:
@@ -91,43 +129,67 @@ def dollars(value: object, field: str) -> Fraction:
 
 
 def usd_text(units: Units) -> str:
-    return decimal_text(Fraction(units, PER_USD), 18)
+    return decimal_text(Fraction(units, PER_USD), 18) if units else "0"
+
+
+def folded(name: str) -> str:
+    """A name is the same in any letter case, width and spacing."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def load(tx: Transaction, customer_id: str) -> Customer | None:
+    return tx.load(f"{SPACE}/{customer_id}", decode)
 
 
 def find(tx: Transaction, who: str) -> Customer:
     """By id or by name."""
-    known = who if who.startswith(ID_PREFIX) else (tx.get(f"{NAMES}/{who}") or b"-").decode()
-    if (customer := tx.load(f"{SPACE}/{known}", decode)) is None:
-        raise Refusal(404, "no customer has that id or name", reason="unknown_customer")
-    return customer
+    name = folded(who)
+    ids = [name] if name.startswith(ID_PREFIX) else []
+    found = [each for each in (load(tx, id_) for id_ in ids + ids_named(tx, who)) if each]
+    if len(found) > 1:
+        found = [each for each in found if who in (each.name, each.id)]
+    if not found:
+        text = f'no customer has the id or name "{who[:200]}"'
+        raise Refusal(404, text, reason="unknown_customer")
+    return found[0]
 
 
-def exists(tx: Transaction, customer: Customer) -> bool:
-    return tx.get(f"{SPACE}/{customer.id}") is not None
+def ids_named(tx: Transaction, name: str) -> list[str]:
+    return (tx.get(f"{NAMES}/{folded(name)}") or b"").decode().split()
 
 
-def has_used_key(tx: Transaction, customer: Customer) -> bool:
-    return tx.get(f"{USED_KEYS}/{customer.digest}") is not None
+def index_name(tx: Transaction, name: str, ids: list[str]) -> None:
+    if name and ids:
+        tx.put(f"{NAMES}/{folded(name)}", " ".join(ids).encode())
+    elif name:
+        tx.delete(f"{NAMES}/{folded(name)}")
 
 
-def save(tx: Transaction, customer: Customer) -> None:
-    tx.put(f"{USED_KEYS}/{customer.digest}", b"")
-    tx.put(f"{SPACE}/{customer.id}", msgspec.json.encode(customer))
+def save(tx: Transaction, new: Customer) -> None:
+    """Also keeps the indexes and the ledger's bar in step with it."""
+    old = load(tx, new.id) or msgspec.structs.replace(new, name="", keys=())
+    if folded(new.name) != folded(old.name):
+        if ids_named(tx, new.name):
+            raise Refusal(409, "another customer has that name", reason="name_taken")
+        index_name(tx, old.name, [each for each in ids_named(tx, old.name) if each != new.id])
+        index_name(tx, new.name, [new.id])
+    for key in set(new.keys) - set(old.keys):
+        tx.put(f"{USED_KEYS}/{key.digest}", new.id.encode())
+    if new.is_barred != old.is_barred:
+        bar(tx, RAIL, new.id, new.is_barred)  # So that its open sessions draw no more.
+    tx.put(f"{SPACE}/{new.id}", msgspec.json.encode(new))
 
 
-def require_room(tx: Transaction, most: int) -> int:
-    if (count := int(tx.get(COUNT) or 0)) >= most:
+def require_room(tx: Transaction, most: int) -> None:
+    if int(tx.get(COUNT) or 0) >= most:
         text = "no more customers are taken; the operator can raise customers.max_customers"
         raise Refusal(403, text, reason="too_many_customers")
-    return count
 
 
-def insert(tx: Transaction, customer: Customer, most: int) -> None:
-    tx.put(COUNT, b"%d" % (require_room(tx, most) + 1))
-    if customer.name:
-        if tx.get(f"{NAMES}/{customer.name}") is not None:
-            raise Refusal(409, "another customer has that name", reason="name_taken")
-        tx.put(f"{NAMES}/{customer.name}", customer.id.encode())
+def insert(tx: Transaction, customer: Customer) -> None:
+    if not (count := int(tx.get(COUNT) or 0)):
+        tx.put(MIGRATED, b"")
+    tx.put(COUNT, b"%d" % (count + 1))
     save(tx, customer)
 
 

@@ -4,63 +4,56 @@ import asyncio
 from fractions import Fraction
 
 from aiohttp import web
-from msgspec.structs import replace
 
-from ce_gateway import Refusal
+from ce_gateway import Refusal, hookimpl
 from ce_gateway.gateway import Gateway
 from ce_gateway.money import decimal_text
 from ce_gateway.payments import balance_of
 from ce_gateway.routing import json_response
 from ce_gateway.store import Transaction
-from ce_gateway_customers import records, unused_keys
-from ce_gateway_customers.keys import Keys, confirmed, key_in, wrong_key
+from ce_gateway_customers import accounts, records, unused_keys
+from ce_gateway_customers.accounts import Buyer
+from ce_gateway_customers.keys import HEADERS, key_in
 from ce_gateway_customers.rail import TOP_UP
-from ce_gateway_customers.records import KEY_PREFIX, RAIL, Customer, Limits, usd_text
+from ce_gateway_customers.records import RAIL, usd_text
 from ce_gateway_customers.settings import CustomerSettings
 
 
 class TopUp:
-    def __init__(self, gateway: Gateway, settings: CustomerSettings, keys: Keys) -> None:
+    def __init__(self, gateway: Gateway, settings: CustomerSettings) -> None:
         assert gateway.orchestrator is not None
         self._orchestrator = gateway.orchestrator
         self._store, self._hooks = gateway.store, gateway.hooks
         self._settings = settings
-        self._keys = keys
 
     async def top_up(self, request: web.BaseRequest) -> web.Response:
         if len(self._hooks.accept_payment.implementations) < 2:
             text = "no rail is on to pay for a top-up; ask the operator for credit"
             raise Refusal(404, text, reason="no_rail")
         usd, most = self._amount(request), self._settings.max_customers
-        sent = key_in(request.headers)
+        is_own = request.query.get("new") == "true"
+        sent = accounts.sent_key(request.headers, True) if is_own else key_in(request.headers)
         key = sent or records.new_key()
-        customer = await self._customer(request, sent, key)
         recovers, has_left = request.query.get("recover") == "true", False
         if recovers and sent:
             raise Refusal(400, "with recover=true, send no key", reason="bad_key")
 
-        def check(tx: Transaction) -> None:
-            if records.exists(tx, customer):
-                confirmed(tx, customer)
-            elif records.has_used_key(tx, customer):
-                raise wrong_key()
-            else:
-                records.require_room(tx, most)
+        def check(tx: Transaction) -> Buyer:
+            return accounts.find_buyer(tx, key, is_own or not sent, most)
 
         def deliver(tx: Transaction, rail: str, payer: str) -> dict[str, object]:
             if has_left and not sent:
                 # Nobody would learn the key. The money stays in the payer's balance on its rail.
                 raise ConnectionResetError
-            check(tx)
-            credited = customer if sent else _link_to_wallet(tx, rail, payer, customer, recovers)
-            if not records.exists(tx, credited):
-                records.insert(tx, credited, most)
-            records.credit(tx, credited.id, usd, TOP_UP)
+            buyer = check(tx)
+            credited = buyer if sent else _link_to_wallet(tx, rail, payer, buyer, recovers)
+            accounts.create(tx, credited)
+            records.credit(tx, credited.customer_id, usd, TOP_UP)
             return {
-                "id": credited.id,
+                "id": credited.customer_id,
                 **({} if sent else {"key": key}),
-                "balance_usd": usd_text(balance_of(tx, RAIL, credited.id).available),
-                **({"recovered": credited.id != customer.id} if recovers else {}),
+                "balance_usd": usd_text(balance_of(tx, RAIL, credited.customer_id).available),
+                **({"recovered": credited is not buyer} if recovers else {}),
             }
 
         # Whatever can be refused is refused before any money moves.
@@ -72,13 +65,18 @@ class TopUp:
             raise
         return json_response(answer, headers=headers)
 
-    async def _customer(self, request: web.BaseRequest, sent: str | None, key: str) -> Customer:
-        """The owner of the key that was `sent`, or a customer that is not stored yet."""
-        if request.query.get("new") == "true":
-            _require_own_key(sent)
-            await self._store.sync()  # Another replica may have given out the key a moment ago.
-            return self._keys.known(key) or records.new_customer("", key, Limits())
-        return await self._keys.owner(key) if sent else records.new_customer("", key, Limits())
+    @hookimpl
+    def ways_to_pay(self) -> dict[str, dict[str, object]]:
+        rails = [each.plugin for each in self._hooks.accept_payment.implementations]
+        ways: dict[str, dict[str, object]] = {"key": {"headers": HEADERS}}
+        if others := [rail for rail in dict.fromkeys(rails) if rail != RAIL]:
+            ways["top_up"] = {
+                "url": f"{self._orchestrator.service_url}/{TOP_UP}",
+                "rails": others,
+                "min_usd": decimal_text(self._settings.min_top_up, 18),
+                "max_usd": decimal_text(self._settings.max_top_up, 18),
+            }
+        return ways
 
     def _amount(self, request: web.BaseRequest) -> Fraction:
         least, most = self._settings.min_top_up, self._settings.max_top_up
@@ -89,25 +87,16 @@ class TopUp:
         return usd
 
 
-def _link_to_wallet(
-    tx: Transaction, rail: str, payer: str, new: Customer, recovers: bool
-) -> Customer:
+def _link_to_wallet(tx: Transaction, rail: str, payer: str, new: Buyer, recovers: bool) -> Buyer:
     """Whom a top-up with no key credits: `new`, or a recovered customer, which takes its key."""
     if rail not in unused_keys.WALLET_RAILS:
         return new
     wallet = f"{rail}:{payer}"
     unused = unused_keys.of(tx, wallet)
     if not (recovers and unused):
-        unused_keys.save(tx, wallet, [new, *unused])
+        unused_keys.save(tx, wallet, [records.new_customer(new.new_key), *unused])
         return new
-    recovered = replace(unused[0], digest=new.digest)
-    records.save(tx, recovered)
+    records.save(tx, recovered := records.with_first_key(unused[0], new.new_key))
     # Last, so that asking again reaches each of the others, and then this one.
     unused_keys.save(tx, wallet, [*unused[1:], recovered])
-    return recovered
-
-
-def _require_own_key(sent: str | None) -> None:
-    if not (sent and records.is_well_formed(sent)):
-        text = f"with new=true, send a key of your own: {KEY_PREFIX} and 48 random hex digits"
-        raise Refusal(400, text, reason="bad_key")
+    return Buyer(recovered.id)

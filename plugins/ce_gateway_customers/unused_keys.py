@@ -21,11 +21,12 @@ def of(tx: Transaction, wallet: str) -> list[Customer]:
         customer_id, digest = line.split()
         customer, balance = records.find(tx, customer_id), balance_of(tx, RAIL, customer_id)
         # A key that the operator has revoked or replaced is no longer the wallet's to recover.
-        if customer.digest == digest and not (customer.revoked or balance.charged or balance.holds):
+        is_as_bought = [key.digest for key in customer.keys] == [digest] and not customer.is_barred
+        if is_as_bought and not (balance.charged or balance.holds):
             unused.append(customer)
     return unused
 
 
 def save(tx: Transaction, wallet: str, unused: list[Customer]) -> None:
-    lines = (f"{each.id} {each.digest}" for each in unused[:MAX_A_WALLET])
+    lines = (f"{each.id} {each.keys[0].digest}" for each in unused[:MAX_A_WALLET])
     tx.put(f"{SPACE}/{wallet}", "\n".join(lines).encode())

@@ -41,11 +41,11 @@ async def test_the_commands_work_with_or_without_a_gateway_and_survive_a_kill(
     assert "no change" in await customer("credit", name, "1", "--reference", "7")
     assert await call() == 200
     assert "0.35" in await customer("debit", name, "0.5", "--reference", "7")
-    assert name in await customer("limit", name, "--apps", "x, y")
+    assert name in await customer("limit", name, "--models", "x, y")
     assert await call() == 403
     await customer("revoke", name)
     assert await call() == 401
     assert "no customer" in await customer("revoke", "bob", status=2)
     (listed,) = json.loads(await customer("list", "--json"))["customers"]
-    assert (listed["balance_usd"], listed["limits"]["apps"]) == ("0.35", ["x", "y"])
+    assert (listed["balance_usd"], listed["limits"]["models"]) == ("0.35", ["x", "y"])
     assert key not in process.log

@@ -138,12 +138,11 @@ async def test_changes_hold_at_once_on_every_replica(shop):
 
 def test_a_minute_later_the_count_starts_again():
     tx = Transaction(lambda key: None)
-    customer = records.new_customer("ada", "key", records.Limits(requests_per_minute=1))
-    limits.admit(tx, customer, "app", None, 100_000)
+    limits.count(tx, "key", 1, "a minute", 60_000, 100_000)
     with pytest.raises(Refusal) as refused:
-        limits.admit(tx, customer, "app", None, 158_500)
+        limits.count(tx, "key", 1, "a minute", 60_000, 158_500)
     assert refused.value.headers == {"Retry-After": "2"}
-    limits.admit(tx, customer, "app", None, 160_000)
+    limits.count(tx, "key", 1, "a minute", 60_000, 160_000)
 
 
 async def test_calls_at_once_and_apps_are_limited(shop, app):
@@ -155,7 +154,8 @@ async def test_calls_at_once_and_apps_are_limited(shop, app):
         return web.Response()
 
     app.handlers["/slow"] = slow
-    seller = await shop()
+    other = {"another": {"paths": ["/another"], "price": "0", "runners": [{"url": app.url}]}}
+    seller = await shop(apps=other)
     key = await seller.key("100", calls_at_once=1)
     first = asyncio.ensure_future(seller.get(key, "/slow"))
     await arrived.wait()
