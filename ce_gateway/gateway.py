@@ -20,6 +20,7 @@ from ce_gateway.config import Config, load_config
 from ce_gateway.errors import ConfigError, DataDirInUse
 from ce_gateway.metrics import Metrics
 from ce_gateway.money import Terms
+from ce_gateway.payments.payers import Payers
 from ce_gateway.plugins.dispatch import Dispatcher, Hooks, Implementation
 from ce_gateway.proxy.aiohttp_internals import ResolvingConnector
 from ce_gateway.proxy.destinations import Dialer, Guard
@@ -68,8 +69,13 @@ class OrchestratorView(Protocol):
 
     routes: Router
     service_url: str
-    #: Where a person can see prices and pay, if anywhere. It is set once start-up is done.
-    shop_url: str | None
+
+    @property
+    def shop_url(self) -> str | None:
+        """Where a person can see prices and pay, if anywhere. Read it once start-up is done."""
+
+    def open_shop(self, url: str, has_own_host: bool) -> None:
+        """Lead browsers to `url`, and link 402s to it. No app is served on a host of its own."""
 
     @property
     def withhold(self) -> Callable[..., None]:
@@ -165,6 +171,10 @@ class Gateway:
         except OSError as error:
             raise ConfigError(f"data_dir: cannot use {path}: {error.strerror}") from None
         return path
+
+    @property
+    def payers(self) -> Payers:
+        return Payers(self.hooks, self.config, self.store)
 
     def register(self, plugin: object) -> None:
         """In `startup`: add the `@hookimpl` methods of an object, under the caller's name."""

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     )
     from ce_gateway.gateway import Gateway
     from ce_gateway.money import Exact, Price
-    from ce_gateway.payments import Challenge, Payment, Quote, Unsettled, Usage
+    from ce_gateway.payments import Challenge, Payment, PriceLine, Quote, Unsettled, Usage
     from ce_gateway.settings import Section
     from ce_gateway.store import Store
 
@@ -151,6 +151,11 @@ def meter_usage(flow: Flow, runner: RunnerView) -> Usage | None:
 
     For a discovery listing only its ceiling is read, which must be the largest that a call has.
     """
+
+
+@hookspec
+def list_prices(runner: RunnerView) -> Sequence[PriceLine] | None:
+    """Say what your `quote_price` or `meter_usage` asks on an app or runner, for `/prices`."""
 
 
 @hookspec

@@ -29,9 +29,10 @@ class AccountRoutes:
     async def earnings(self, request: web.BaseRequest) -> web.Response:
         gateway, store, query = self._gateway, self._gateway.store, request.query
         with _bad_query():
-            selection = _selection(request, "by", "next")
+            selection = await self._selection(request, "by", "next")
             by = reports.headings(query.get("by", "day"))
             rows, more = await reports.total_page(store, by, selection, query.get("next", ""))
+        await gateway.payers.name(rows)
         unsettled = await reports.unsettled(gateway.hooks, gateway.config, store)
         rails = await reports.summary(store, selection, unsettled)
         return json_response(
@@ -46,11 +47,11 @@ class AccountRoutes:
     async def earnings_csv(self, request: web.BaseRequest) -> web.StreamResponse:
         """Totals with `by`, and otherwise every charge."""
         with _bad_query():
-            selection, store = _selection(request, "by"), self._gateway.store
+            selection, store = await self._selection(request, "by"), self._gateway.store
             by = reports.headings(request.query["by"]) if request.query.get("by") else ()
         headers = {"Content-Type": "text/csv; charset=utf-8", "Cache-Control": "no-store"}
         response = web.StreamResponse(headers=headers)
-        async for text in spreadsheet(store, by, selection):
+        async for text in spreadsheet(store, by, selection, self._gateway.payers):
             await response.prepare(request)
             await response.write(text.encode())
         return response
@@ -65,20 +66,19 @@ class AccountRoutes:
 
     async def charges(self, request: web.BaseRequest) -> web.Response:
         with _bad_query():
-            selection = _selection(request, "request_id", "kind", "limit", "next")
+            selection = await self._selection(request, "request_id", "kind", "limit", "next")
             limit = pages.limit_of(request)
             if (kind := request.query.get("kind", "charge")) not in (*get_args(Kind), "all"):
                 raise ValueError(f"kind must be {', '.join(get_args(Kind))} or all")
         after, store = request.query.get("next", ""), self._gateway.store
         found, more = await reports.entries(store, selection, kind, limit, after)
+        await self._gateway.payers.name(found)
         return json_response({"charges": found, "next": more})
 
-
-def _selection(request: web.BaseRequest, *others: str) -> Selection:
-    pages.require_known(request, *_SELECTORS, *others)
-    return Selection.parse(
-        **{name: request.query.get(name, "") for name in (*_SELECTORS, "request_id")}
-    )
+    async def _selection(self, request: web.BaseRequest, *others: str) -> Selection:
+        pages.require_known(request, *_SELECTORS, *others)
+        given = {name: request.query.get(name, "") for name in (*_SELECTORS, "request_id")}
+        return Selection.parse(**given | {"payer": await self._gateway.payers.find(given["payer"])})
 
 
 @contextmanager

@@ -6,15 +6,16 @@ from collections.abc import Mapping
 from aiohttp import web
 
 from ce_gateway.errors import Refusal
+from ce_gateway.gateway import Gateway
 from ce_gateway.routing import Router, json_response, pages, parse_json, read_body
-from ce_gateway.routing.blocks import KINDS, Blocks
+from ce_gateway.routing.blocks import KINDS
 
 log = logging.getLogger(__name__)
 
 
 class BlockRoutes:
-    def __init__(self, blocks: Blocks, api: Router) -> None:
-        self._blocks = blocks
+    def __init__(self, gateway: Gateway, api: Router) -> None:
+        self._gateway, self._blocks = gateway, gateway.proxy.blocks
         api.add("GET", "/api/blocks", self.list_blocks)
         api.add("POST", "/api/blocks", self.block)
         api.add("DELETE", "/api/blocks", self.unblock)
@@ -23,6 +24,7 @@ class BlockRoutes:
         pages.require_known(request, "limit", "next")
         shown, more = pages.page(request, sorted(self._blocks.all.items()))
         blocks = [{"kind": kind, "value": value, "since": since} for (kind, value), since in shown]
+        await self._gateway.payers.name(blocks, "value")
         return json_response({"blocks": blocks, "next": more})
 
     async def block(self, request: web.BaseRequest) -> web.Response:
@@ -36,8 +38,13 @@ class BlockRoutes:
         try:
             if len(fields) != 1 or fields[0][0] not in KINDS or not isinstance(fields[0][1], str):
                 raise ValueError('give either "address" or "payer", as text')
-            kind, value = fields[0][0], await self._blocks.change(*fields[0], blocked)
+            kind, value = fields[0]
+            if kind == "payer" and not self._blocks.has_payer(value.strip()):
+                value = await self._gateway.payers.find(value)
+            value = await self._blocks.change(kind, value, blocked)
         except ValueError as error:
             raise Refusal(400, str(error), reason="bad_block") from None
         log.info("the operator %s %s %s", "blocked" if blocked else "unblocked", kind, value)
-        return json_response({"kind": kind, "value": value, "blocked": blocked})
+        done = {"kind": kind, "value": value, "blocked": blocked}
+        await self._gateway.payers.name([done] if kind == "payer" else [], "value")
+        return json_response(done)

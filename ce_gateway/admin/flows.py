@@ -5,6 +5,7 @@ import logging
 import re
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import islice, takewhile
 
@@ -12,13 +13,15 @@ from aiohttp import web
 
 from ce_gateway.admin.masking import masked_path, masked_text
 from ce_gateway.errors import Refusal
+from ce_gateway.gateway import Gateway
 from ce_gateway.money import usd_text
 from ce_gateway.proxy.exchange import Exchange
 from ce_gateway.proxy.records import add_headers, record_of
 from ce_gateway.routing import Router, encode_json, json_response, pages
-from ce_gateway.routing.recent import FlowRecord, Headers, Recent
+from ce_gateway.routing.recent import FlowRecord, Headers
 from ce_gateway.runtime.ids import ID_PREFIX, request_id
 from ce_gateway.runtime.tasks import until
+from ce_gateway.store import StoreUnavailable
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +33,8 @@ _FILTERS = (*_EXACT, "route", "status", "q")
 
 
 class FlowRoutes:
-    def __init__(self, recent: Recent, api: Router) -> None:
-        self._recent = recent
+    def __init__(self, gateway: Gateway, api: Router) -> None:
+        self._gateway, self._recent = gateway, gateway.proxy.recent
         self._followers = 0
         api.add("GET", "/api/flows", self.list_flows)
         api.add("GET", "/api/flows/stream", self.follow_flows)
@@ -48,7 +51,7 @@ class FlowRoutes:
         if not re.fullmatch(r"[0-9]{0,18}", last):
             raise pages.bad_query("next must be as the last page gave it")
         below, limit, found = int(last or 1 << 62), pages.limit_of(request), list[FlowRecord]()
-        admits = _matcher(request)
+        admits = await self._matcher(request)
         if state != "ended" and was_open == "o":
             still = (each for serial, each in reversed(self._recent.open.items()) if serial < below)
             found += islice(filter(admits, map(_open_record, still)), limit + 1)
@@ -58,7 +61,7 @@ class FlowRoutes:
             found += islice(ended, limit + 1 - len(found))
         edge = found[limit - 1] if len(found) > limit else None
         more = edge and (f"e:{edge.number}" if edge.number else f"o:{edge.serial}")
-        return json_response({"flows": [_shown(each) for each in found[:limit]], "next": more})
+        return json_response({"flows": await self._named(found[:limit]), "next": more})
 
     async def show_flow(self, request: web.BaseRequest, flow_id: str) -> web.Response:
         record: FlowRecord | None
@@ -71,7 +74,7 @@ class FlowRoutes:
             "request_headers": _headers(record.request_headers),
             "response_headers": _headers(record.response_headers),
         }
-        return json_response(_shown(record) | headers)
+        return json_response((await self._named([record]))[0] | headers)
 
     async def cut_flow(self, request: web.BaseRequest, flow_id: str) -> web.Response:
         if (exchange := self._recent.open.get(_serial(flow_id))) is None:
@@ -84,7 +87,7 @@ class FlowRoutes:
     async def follow_flows(self, request: web.BaseRequest) -> web.StreamResponse:
         """Each follower reads the same ring at its own pace, so a slow one has no queue."""
         pages.require_known(request, *_FILTERS)
-        admits, recent = _matcher(request), self._recent
+        admits, recent = await self._matcher(request), self._recent
         if self._followers >= MAX_FOLLOWERS:
             raise Refusal(503, f"there are {MAX_FOLLOWERS} followers already", reason="busy")
         headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-store"}
@@ -97,15 +100,25 @@ class FlowRoutes:
                 wanted = list(filter(admits, new))
                 missed = recent.count - seen - len(new) + len(wanted[MOST_PER_TURN:])
                 events = [b"event: missed\ndata: %d\n\n" % missed] if missed else []
-                for each in reversed(wanted[:MOST_PER_TURN]):
-                    events.append(b"data: %s\n\n" % encode_json(_shown(each)))
                 seen, quiet = recent.count, quiet + 1
+                for each in reversed(await self._named(wanted[:MOST_PER_TURN])):
+                    events.append(b"data: %s\n\n" % encode_json(each))
                 if events or quiet >= QUIET_TURNS:
                     await response.write(b"".join(events) or b":\n\n")
                     quiet = 0
                 await asyncio.sleep(TURN_SECONDS)
         finally:
             self._followers -= 1
+
+    async def _matcher(self, request: web.BaseRequest) -> Callable[[FlowRecord], bool]:
+        payer = await self._gateway.payers.find(request.query.get("payer", ""))
+        return _matcher({**request.query, "payer": payer})
+
+    async def _named(self, records: list[FlowRecord]) -> list[dict[str, object]]:
+        rows = list(map(_shown, records))
+        with suppress(StoreUnavailable):  # Flows are most needed while the store is away.
+            await self._gateway.payers.name(rows)
+        return rows
 
     def _ended(self) -> Iterator[FlowRecord]:
         recent = self._recent
@@ -124,8 +137,8 @@ def _serial(flow_id: str) -> int:
     return int(flow_id[len(ID_PREFIX) :]) if re.fullmatch(ID_PREFIX + "[0-9]{1,18}", flow_id) else 0
 
 
-def _matcher(request: web.BaseRequest) -> Callable[[FlowRecord], bool]:
-    given = {name: text.strip().lower() for name, text in request.query.items() if text.strip()}
+def _matcher(query: dict[str, str]) -> Callable[[FlowRecord], bool]:
+    given = {name: text.strip().lower() for name, text in query.items() if text.strip()}
     exact = [(name, given[name]) for name in _EXACT if name in given]
     exact += [("operation", given["route"])] if "route" in given else []
     status, text = given.get("status", ""), given.get("q", "")

@@ -32,10 +32,10 @@ class Admin:
         gateway.reloads((), lambda new, _: partial(setattr, self, "_access", Access(new.core)))
         gateway.admin_api = self._api = gateway.router("admin", limit=64)
         AccountRoutes(gateway, self._api)
-        BlockRoutes(gateway.proxy.blocks, self._api)
+        BlockRoutes(gateway, self._api)
         PluginRoutes(gateway, self._api)
         recent = gateway.proxy.recent
-        FlowRoutes(recent, self._api)
+        FlowRoutes(gateway, self._api)
         traffic = TrafficRoutes(recent, self._failing, gateway.store.shared, self._api)
         gateway.every(STEP_SECONDS, traffic.note_step, delay=True)
         gateway.listen("admin", settings, self._route, router)

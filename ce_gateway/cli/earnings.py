@@ -1,6 +1,7 @@
 """`ce-gateway earnings`: reads the store, whether or not a gateway is running."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -8,8 +9,9 @@ import click
 from ce_gateway.commands import looking_on
 from ce_gateway.commands.tables import print_table
 from ce_gateway.config import Config
-from ce_gateway.errors import ConfigError
+from ce_gateway.errors import ConfigError, Refusal
 from ce_gateway.payments import reports
+from ce_gateway.payments.payers import Payers
 from ce_gateway.payments.reports import Selection
 from ce_gateway.payments.spreadsheets import spreadsheet
 from ce_gateway.store import Store
@@ -25,14 +27,19 @@ async def report(config: Config, by: tuple[str, ...], selection: Selection, form
         store, folder = gateway.store, config.core.data_dir
         if not store.shared and not (folder / FILE).exists():
             raise ConfigError(f"{folder} has no accounts; give the gateway's --config")
+        payers = gateway.payers
+        try:
+            selection = replace(selection, payer=await payers.find(selection.payer))
+        except Refusal as refusal:
+            raise ConfigError(f"--payer: {refusal.message}") from None
         if form == "csv":
-            async for text in spreadsheet(store, by, selection):
+            async for text in spreadsheet(store, by, selection, payers):
                 click.echo(text, nl=False)
             return None
         unsettled = await reports.unsettled(gateway.hooks, config, store)
         rails = await reports.summary(store, selection, unsettled)
         if not by and form != "table":
-            return await _print_all_entries(store, selection, rails)
+            return await _print_all_entries(store, selection, rails, payers)
         if by:
             title = f"Earnings by {' and '.join(by)}"
             rows = await reports.totals(store, by, selection)
@@ -40,6 +47,7 @@ async def report(config: Config, by: tuple[str, ...], selection: Selection, form
             found, more = await reports.entries(store, selection, limit=ENTRIES_IN_TABLE)
             title = f"The newest {ENTRIES_IN_TABLE} charges; --csv has all" if more else "Charges"
             rows = [{name: each[name] for name in _ENTRY_COLUMNS} for each in found]
+        await payers.name(rows)
     if form == "json":
         click.echo(json.dumps({"rows": rows, "rails": rails}, indent=2))
     else:
@@ -47,13 +55,16 @@ async def report(config: Config, by: tuple[str, ...], selection: Selection, form
         print_table("Where it stands, in each rail's smallest unit", rails)
 
 
-async def _print_all_entries(store: Store, selection: Selection, rails: Any) -> None:
+async def _print_all_entries(
+    store: Store, selection: Selection, rails: Any, payers: Payers
+) -> None:
     """Written as they are read, since there may be millions."""
     after: str | None = ""
     separator = "\n"
     click.echo('{"charges": [', nl=False)
     while after is not None:
         found, after = await reports.entries(store, selection, limit=reports.PAGE - 1, after=after)
+        await payers.name(found)
         if found:
             click.echo(separator + ",\n".join(map(json.dumps, found)), nl=False)
             separator = ",\n"

@@ -61,7 +61,7 @@ def reload() -> None:
 @click.option("--state", metavar="open|ended")
 @click.option("--status", metavar="404|5xx|failed")
 @click.option("--runner", metavar="ID")
-@click.option("--payer", metavar="ID")
+@click.option("--payer", metavar="WHO")
 @click.option("--client", metavar="IP")
 @click.option("--limit", metavar="COUNT", help="[default: 100]")
 @_as_json
@@ -79,7 +79,12 @@ def flows(request_id: str | None, follow: bool, cut: bool, as_json: bool, **quer
         click.echo(json.dumps(_ask("GET", "flows", **query)["flows"], indent=2))
     else:
         found = _ask("GET", "flows", **query)["flows"]
-        print_table("Flows", [{name: flow[name] for name in _FLOW_COLUMNS} for flow in found])
+        print_table("Flows", list(map(_flow_row, found)))
+
+
+def _flow_row(flow: Mapping[str, object]) -> dict[str, object]:
+    payer = flow.get("payer_name") or flow["payer"]
+    return {name: flow[name] for name in _FLOW_COLUMNS} | {"payer": payer}
 
 
 async def _follow(query: Mapping[str, str], as_json: bool) -> None:
@@ -95,7 +100,9 @@ async def _follow(query: Mapping[str, str], as_json: bool) -> None:
             elif as_json:
                 click.echo(json.dumps(flow))
             else:
-                click.echo(printable("  ".join(str(flow[name] or "-") for name in _FLOW_COLUMNS)))
+                click.echo(
+                    printable("  ".join(str(each or "-") for each in _flow_row(flow).values()))
+                )
 
 
 @click.group()
@@ -107,7 +114,7 @@ def session() -> None:
 @session.command("list")
 @config_flags
 @click.option("--runner", metavar="ID")
-@click.option("--payer", metavar="ID")
+@click.option("--payer", metavar="WHO")
 @_as_json
 def list_sessions(as_json: bool, **query: str) -> None:
     """List them. The ids shown are not the ones that clients hold."""
@@ -158,9 +165,7 @@ def resume(runner_id: str) -> None:
 @click.command()
 @config_flags
 @click.option("--address", metavar="IP|CIDR", help="A client's address, or a range.")
-@click.option(
-    "--payer", metavar="ID", help="A payer's id or address, as flows and earnings show it."
-)
+@click.option("--payer", metavar="WHO", help="A payer's name, id or address.")
 @click.option("--lift", is_flag=True, help="Lift the block.")
 @_as_json
 def block(lift: bool, as_json: bool, **whom: str | None) -> None:
@@ -169,7 +174,8 @@ def block(lift: bool, as_json: bool, **whom: str | None) -> None:
     if not given and not lift:
         return _print_all("blocks", as_json)
     done = _ask("DELETE", "blocks", **given) if lift else _ask("POST", "blocks", given)
-    return click.echo(printable(f"{'Unblocked' if lift else 'Blocked'} {done['value']}."))
+    who = f"{done['payer_name']} ({done['value']})" if done.get("payer_name") else done["value"]
+    return click.echo(printable(f"{'Unblocked' if lift else 'Blocked'} {who}."))
 
 
 COMMANDS = (reload, flows, session, runner, block)

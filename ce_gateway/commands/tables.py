@@ -2,26 +2,33 @@
 
 from collections.abc import Mapping, Sequence
 
+import click
+
 from ce_gateway.runtime.logs import printable
 
 
 def print_table(title: str, rows: Sequence[Mapping[str, object]], most: int | None = None) -> None:
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
-    console = Console(markup=False, highlight=False, emoji=False)
-    console.print(f"\n{title}{'' if rows else ': none'}")
+    """At its full width, since an amount that is folded or cut reads as another."""
+    click.echo(f"\n{title}{'' if rows else ': none'}")
     if not rows:
         return
-    drawn = Table(box=None, caption="more with --json" if len(rows) > (most or len(rows)) else None)
-    for name in rows[0]:
-        drawn.add_column(name.replace("_", " "), no_wrap=True)
-    for row in rows[:most]:
-        drawn.add_row(*(Text(_cell(value)) for value in row.values()))
-    # At its full width, since an amount that is folded or cut reads as another.
-    drawn.width = console.measure(drawn, options=console.options.update_width(10_000)).maximum
-    console.print(drawn, crop=False)
+    columns = [
+        _padded([name.replace("_", " "), *(_cell(row.get(name)) for row in rows[:most])])
+        for name in rows[0]
+    ]
+    head, *lines = (" " + "  ".join(cells).rstrip() for cells in zip(*columns, strict=True))
+    click.secho(head, bold=True)
+    click.echo("\n".join(lines))
+    if len(rows) > len(lines):
+        click.echo(" more with --json")
+
+
+def _padded(cells: list[str]) -> list[str]:
+    from rich.cells import cell_len
+
+    widths = [len(text) if text.isascii() else cell_len(text) for text in cells]
+    widest = max(widths)
+    return [text + " " * (widest - width) for text, width in zip(cells, widths, strict=True)]
 
 
 def _cell(value: object) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import logging
+from contextlib import suppress
 from urllib.parse import unquote
 
 from aiohttp import web
@@ -13,18 +14,23 @@ from ce_gateway.apps.prices import takes_apps_price
 from ce_gateway.apps.runner import Runner
 from ce_gateway.calls.call import Call
 from ce_gateway.errors import Refusal
+from ce_gateway.gateway import Gateway
 from ce_gateway.livepeer.session import Session
 from ce_gateway.livepeer.sessions import Sessions
 from ce_gateway.livepeer.sweep import SESSIONS_PER_TURN
 from ce_gateway.orchestrator.report import app_row, open_work, progress, runner_row
 from ce_gateway.routing import Router, json_response, pages
 from ce_gateway.runtime.logs import without_secrets
+from ce_gateway.store import StoreUnavailable
 
 log = logging.getLogger(__name__)
 
 
 class AdminRoutes:
-    def __init__(self, api: Router, sessions: Sessions, activity: Activity) -> None:
+    def __init__(
+        self, api: Router, sessions: Sessions, activity: Activity, gateway: Gateway
+    ) -> None:
+        self._gateway = gateway
         self._sessions, self._calls, self._activity = sessions, sessions.calls, activity
         self._fleet, self._store = self._calls.fleet, self._calls.backlog.store
         api.add("GET", "/api/apps", self.list_apps)
@@ -66,7 +72,8 @@ class AdminRoutes:
 
     async def list_sessions(self, request: web.BaseRequest) -> web.Response:
         pages.require_known(request, "runner", "payer", "limit", "next")
-        runner, payer = request.query.get("runner"), request.query.get("payer", "").lower()
+        runner, payers = request.query.get("runner"), self._gateway.payers
+        payer = (await payers.find(request.query.get("payer", ""))).lower()
         shown, more = pages.page(
             request,
             (
@@ -76,7 +83,10 @@ class AdminRoutes:
                 if not payer or (each.payer or "").lower() == payer
             ),
         )
-        return json_response({"sessions": [self._session(each) for each in shown], "next": more})
+        sessions = [self._session(each) for each in shown]
+        with suppress(StoreUnavailable):
+            await payers.name(sessions)
+        return json_response({"sessions": sessions, "next": more})
 
     async def stop_session(self, request: web.BaseRequest, handle: str) -> web.Response:
         await self._store.sync()

@@ -5,7 +5,7 @@ from collections.abc import Awaitable
 
 from aiohttp import web
 
-from ce_gateway.addresses.hosts import same_authority
+from ce_gateway.addresses.hosts import host_name, same_authority
 from ce_gateway.addresses.paths import split_target, strip_prefix
 from ce_gateway.calls.routed import RoutedCall
 from ce_gateway.errors import Refusal
@@ -42,6 +42,8 @@ class Dispatch:
         self._calls, self._fleet = sessions.calls, sessions.calls.fleet
         self._routes, self._trickle, self._cors = routes, trickle, cors
         self.call_routes = CallRoutes(routes, sessions)
+        #: A host on which only the gateway's own routes answer, so that no app's page runs there.
+        self.shop_host = ""
         self._root_call = routes.operation("single_shot_call")
         # The base is matched atomically, so that the longer one is removed even if it then fails.
         bases = "|".join(f"{re.escape(base)}(?=/)" for base in urls.bases)
@@ -57,6 +59,8 @@ class Dispatch:
         ).match
 
     def route(self, client: ClientSide) -> Awaitable[web.StreamResponse]:
+        if self.shop_host and host_name(client.headers.get("Host", "")) == self.shop_host:
+            return self._on_shop_host(client)
         if self._is_surely_an_apps(client.target):
             return self._to_app(client, client.target)
         if client.target == "*" and client.method == "OPTIONS" and self._urls.has_root_apps:
@@ -90,12 +94,22 @@ class Dispatch:
 
     def _to_app(self, client: ClientSide, target: str) -> Awaitable[web.StreamResponse]:
         apps, front = self._fleet.apps, self._calls.front
-        app = apps.only or apps.match(client.headers.get("Host", ""), target.partition("?")[0])
+        try:
+            app = apps.only or apps.match(client.headers.get("Host", ""), target.partition("?")[0])
+        except Refusal:
+            if not front.leads_to_shop(client):
+                raise
+            return _answer(client, Response.make(303, b"", front.to_shop))
         flow = front.begin(client, "call", "", target)
         flow.app, flow.runner = app.name, app.face
         call = RoutedCall(self._calls, app=app)
         has_choice = self._fleet.has_choice and flow.hooks.choose_model.implementations
         return front.serve(flow, self._root_call, call.run_by_model if has_choice else call.run)
+
+    def _on_shop_host(self, client: ClientSide) -> Awaitable[web.StreamResponse]:
+        whole, _ = split_target(client.target)
+        paths = (strip_prefix(whole, base) for base in self._urls.bases)
+        return self._routes(client.request(), next(filter(None, paths), whole))
 
     def _other_route(self, client: ClientSide, path: str) -> Awaitable[web.StreamResponse]:
         if self._urls.api_host and path != "/healthz" and not path.startswith("/ai/trickle/"):

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from aiohttp import web
 
+from ce_gateway.addresses.hosts import host_name
 from ce_gateway.apps.activity import Activity
 from ce_gateway.apps.configured.layout import read_layout
 from ce_gateway.apps.fleet import Fleet
@@ -39,12 +40,14 @@ from ce_gateway.livepeer.urls import Urls
 from ce_gateway.money import Terms
 from ce_gateway.orchestrator.admin import AdminRoutes
 from ce_gateway.orchestrator.listener import Dispatch
+from ce_gateway.orchestrator.prices import PriceList
 from ce_gateway.orchestrator.report import report
 from ce_gateway.payments import journal, tokens
 from ce_gateway.payments.challenges import BALANCE, HOLD, MANIFEST
 from ce_gateway.payments.sales import Sales
 from ce_gateway.plugins.dispatch import Hooks
 from ce_gateway.reloading.reloader import Commit
+from ce_gateway.runtime.scope import undo_with_scope
 from ce_gateway.settings.core import OrchestratorSettings, SidecarSettings, TrickleSettings
 from ce_gateway.store import StoreUnavailable, Transaction
 
@@ -84,7 +87,6 @@ class Orchestrator:
         replicas.url = store.replica_url or url
         urls = Urls(settings, url, bool(core.root_apps()))
         self.service_url = urls.public
-        self.shop_url: str | None = None
         if settings.service_url is None and settings.listen.host in ("0.0.0.0", "::"):
             log.warning("orchestrator.service_url is unset, so clients are sent to %s", url)
 
@@ -111,11 +113,12 @@ class Orchestrator:
         trickle = TrickleRoutes(routes, gateway.front(routes), sessions)
         ControlRoutes(routes, sessions, heartbeats, self._sweeper)
         self._payments = PaymentRoutes(routes, sessions)
+        PriceList(routes, front, fleet, urls)
         Callbacks(routes, sessions)
         self._dispatch = dispatch = Dispatch(routes, sessions, trickle, gateway.proxy.cors)
         gateway.serve("orchestrator", dispatch.route, routes)
         if gateway.admin_api is not None:
-            AdminRoutes(gateway.admin_api, sessions, activity)
+            AdminRoutes(gateway.admin_api, sessions, activity, gateway)
 
         replicas.timing = lambda: bool(sessions.stored or sales.timed or heartbeats.registrations)
         gateway.readiness("apps", activity.fault)
@@ -124,6 +127,17 @@ class Orchestrator:
         gateway.reloads(RELOADED, self._prepare)
         gateway.on_reload(self.check_health)
         gateway.on_drained(self._end_calls)
+
+    @property
+    def shop_url(self) -> str | None:
+        return self.calls.front.shop_url
+
+    def open_shop(self, url: str, has_own_host: bool) -> None:
+        self._set_shop(url, host_name(url.split("/")[2]) if has_own_host else "")
+        undo_with_scope(lambda: self._set_shop(None, ""))
+
+    def _set_shop(self, url: str | None, own_host: str) -> None:
+        self.calls.front.shop_url, self._dispatch.shop_host = url, own_host
 
     async def terms(self, rail: str, manifest_id: str, holder: str = "") -> Terms | None:
         sales = self.calls.sales

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 
 from ce_gateway.money import PARTS_PER_USD, usd_text
 from ce_gateway.payments import reports
+from ce_gateway.payments.payers import Payers
 from ce_gateway.payments.reports import Selection
 from ce_gateway.store import Store
 
@@ -16,10 +17,12 @@ _STATEMENT = ("time", *_STATED, "usd", "balance_usd")
 
 
 async def spreadsheet(
-    store: Store, by: tuple[str, ...], selection: Selection
+    store: Store, by: tuple[str, ...], selection: Selection, payers: Payers
 ) -> AsyncIterator[str]:
     """Totals, or with no headings the entries, in pieces: there may be millions."""
     columns = reports.total_columns(by) if by else reports.ENTRY_COLUMNS
+    if "payer" in columns:
+        columns = (*columns, "payer_name")
     after: str | None = ""
     while after is not None:
         is_first = not after
@@ -29,6 +32,7 @@ async def spreadsheet(
             rows, after = await reports.entries(
                 store, selection, limit=reports.PAGE - 1, after=after
             )
+        await payers.name(rows)
         yield csv_lines(columns, rows, is_first)
 
 
@@ -59,7 +63,7 @@ async def statement(
 def csv_lines(columns: Sequence[str], rows: Iterable[Mapping[str, object]], head: bool) -> str:
     writer = csv.writer(text := io.StringIO())
     writer.writerows([columns] if head else [])
-    writer.writerows([_cell(name, row[name]) for name in columns] for row in rows)
+    writer.writerows([_cell(name, row.get(name)) for name in columns] for row in rows)
     return text.getvalue()
 
 

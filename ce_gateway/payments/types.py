@@ -170,6 +170,20 @@ class Repriced(Refusal):
         self.payment = payment
 
 
+class PriceLine(NamedTuple):
+    """One line of `GET /prices`. `rates` has USD for each thing counted, as `{"image": "0.01"}`."""
+
+    name: str
+    rates: Mapping[str, Exact]
+    model: str = ""
+    #: How to call it. `path` is the app's own.
+    method: str = ""
+    path: str = ""
+    note: str = ""
+    #: Whether the app's own price never applies.
+    covers_app: bool = False
+
+
 class Unsettled(NamedTuple):
     """Value that a payer has handed over, and that has not become money yet."""
 

@@ -39,6 +39,17 @@ class Front:
         self._rules = HeaderRules(ignored)
         self._router = router
         self._preflights = 0
+        #: Where a person can see prices and pay, if anywhere.
+        self.shop_url: str | None = None
+
+    @property
+    def to_shop(self) -> dict[str, str]:
+        return {"Location": self.shop_url or "", "Cache-Control": "no-store"}
+
+    def leads_to_shop(self, client: ClientSide) -> bool:
+        """Whether it is a browser that opens a page, and should see the shop if that is refused."""
+        is_page = client.method == "GET" and "text/html" in client.headers.get("Accept", "")
+        return is_page and self.shop_url is not None
 
     def withhold(self, *headers: str) -> None:
         """Keep these request headers from upstreams. Hooks still see them."""
@@ -194,7 +205,14 @@ class Front:
         if flow.client.status or refusal.status == CLIENT_LEFT:
             flow.client.break_off(refusal)
             return SENT
+        if refusal.status == 402 and self.shop_url is not None:
+            refusal.fields = {**(refusal.fields or {"error": refusal.message})}
+            refusal.fields["shop_url"] = self.shop_url
         response = self._router.refuse(refusal, flow.error_body)
+        is_shut_out = refusal.status in (402, 403) and refusal.reason != "blocked"
+        if is_shut_out and flow.payer is None and self.leads_to_shop(flow.client):
+            response.set_status(303)
+            response.headers.update(self.to_shop)
         if refusal.status == 402 and "Origin" in flow.client.headers:
             cors.open_to_all(response.headers)
         return response

@@ -68,8 +68,11 @@ class Rail:
 
     @hookimpl
     async def identify_payer(self, flow: Flow) -> tuple[str, str] | None:
-        key = key_in(flow.request.headers)
-        return None if key is None else (RAIL, (await self._keys.current_caller(key)).customer.id)
+        if (key := key_in(flow.request.headers)) is None:
+            return None
+        customer, _ = await self._keys.current_caller(key)
+        flow.discount = customer.share_off
+        return RAIL, customer.id
 
     async def _look_up(self, flow: Flow, key: str) -> None:
         _identified(flow, await self._keys.caller(key))

@@ -68,7 +68,7 @@ class TopUp:
     @hookimpl
     def ways_to_pay(self) -> dict[str, dict[str, object]]:
         rails = [each.plugin for each in self._hooks.accept_payment.implementations]
-        ways: dict[str, dict[str, object]] = {"key": {"headers": HEADERS}}
+        ways: dict[str, dict[str, object]] = {RAIL: {"headers": HEADERS}}
         if others := [rail for rail in dict.fromkeys(rails) if rail != RAIL]:
             ways["top_up"] = {
                 "url": f"{self._orchestrator.service_url}/{TOP_UP}",

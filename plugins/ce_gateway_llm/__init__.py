@@ -64,7 +64,7 @@ def declare_models(config: Config) -> list[str] | None:
 def startup(gateway: Gateway) -> None:
     if (settings := gateway.config.section(LlmSettings)) is None:
         return
-    if gateway.orchestrator is None:
+    if (orchestrator := gateway.orchestrator) is None:
         raise ConfigError("llm: there is nothing to charge for; add [orchestrator] or --app")
     from ce_gateway_llm.catalog import Catalog
     from ce_gateway_llm.listings import Listings
@@ -75,7 +75,7 @@ def startup(gateway: Gateway) -> None:
     catalog = Catalog(settings, gateway.config)
     gateway.register(Seller(catalog, settings, gateway.metrics))
     gateway.register(Placement(catalog))
-    gateway.register(Listings(catalog))
+    gateway.register(Listings(catalog, lambda: orchestrator.shop_url))
     if catalog.has_public_names:
         gateway.register(Names(catalog))
     gateway.reloads((), lambda config, _: partial(catalog.configure, config))

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from ce_gateway import Refusal
 from ce_gateway.gateway import Config, configured_apps
-from ce_gateway.money import decimal_text
+from ce_gateway.money import Units, decimal_text
 from ce_gateway_llm.routes import METERED
 from ce_gateway_llm.servers import SERVERS, Server
 from ce_gateway_llm.settings import LlmSettings, ModelSettings
@@ -62,9 +62,9 @@ class Model:
         parts = input_tokens * max(self.input, self.cached) + output_tokens * self.output
         return Fraction(parts, PARTS_PER_USD)
 
-    def rates(self) -> dict[str, object]:
+    def rates(self, discount: Units = 0) -> dict[str, object]:
         def text(parts: int) -> str:
-            return decimal_text(Fraction(parts, _PARTS_PER_RATE), 12)
+            return decimal_text(Fraction(parts, _PARTS_PER_RATE) * (1 - discount), 16)
 
         return {
             "usd_per_million_input": text(self.input),

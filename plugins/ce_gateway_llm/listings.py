@@ -1,13 +1,16 @@
 """Says what is for sale. The app's own lists would also name what is not."""
 
 from collections.abc import Callable
+from fractions import Fraction
 from html import escape
 
 import msgspec
 
-from ce_gateway import Flow, Refusal, Response, hookimpl
+from ce_gateway import Flow, Refusal, Response, ServerView, hookimpl
+from ce_gateway.money import Units
+from ce_gateway.payments import PriceLine
 from ce_gateway.routing import encode_json
-from ce_gateway_llm.catalog import ROOT, Catalog, Model
+from ce_gateway_llm.catalog import PARTS_PER_USD, ROOT, Catalog, Model
 
 _EPOCH, _NEVER = "1970-01-01T00:00:00Z", "9999-12-31T00:00:00Z"
 #: The names under which clients look for the size of the context.
@@ -27,8 +30,13 @@ A call with no key or payment is told how to pay.</p>
 
 
 class Listings:
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, has_shop: Callable[[], object]) -> None:
         self._catalog = catalog
+        self._has_shop = has_shop
+
+    @hookimpl
+    def list_prices(self, runner: ServerView) -> list[PriceLine]:
+        return list(map(_price_line, self._catalog.of(runner.app)))
 
     # Last, so that the caller's key has said which models it may use.
     @hookimpl(trylast=True)
@@ -41,16 +49,20 @@ class Listings:
     def _answer(self, flow: Flow, app: str) -> Response | None:
         match flow.request.path_components:
             case ("v1", "models") | ("models",):
-                data = list(map(_listing, self._usable(flow, app)))
+                data = [_listing(each, flow.discount) for each in self._usable(flow, app)]
                 return _json({"object": "list", "data": data, "has_more": False})
             case ("api", "tags" | "ps"):
-                return _json({"models": list(map(_listing, self._usable(flow, app)))})
+                return _json(
+                    {"models": [_listing(each, flow.discount) for each in self._usable(flow, app)]}
+                )
             case ("v1", "models", *name):
                 if (model := self._catalog.find(app, "/".join(name))) in self._usable(flow, app):
-                    return _json(_listing(model))
+                    return _json(_listing(model, flow.discount))
                 text = f'model: this key is not for "{model.name}"'
                 raise Refusal(404, text, reason="model_not_found")
-            case () if "text/html" in flow.request.headers.get("Accept", ""):
+            case () if (
+                "text/html" in flow.request.headers.get("Accept", "") and not self._has_shop()
+            ):
                 page = _PAGE % "".join(map(_row, self._usable(flow, app)))
                 return Response.make(200, page, {"Content-Type": "text/html; charset=utf-8"})
         return None
@@ -86,9 +98,9 @@ def _json(value: object) -> Response:
     return Response.make(200, encode_json(value), {"Content-Type": "application/json"})
 
 
-def _listing(model: Model) -> dict[str, object]:
+def _listing(model: Model, discount: Units) -> dict[str, object]:
     """With the fields that OpenAI's, Anthropic's and Ollama's clients each want."""
-    rates = model.rates()
+    rates = model.rates(discount)
     return {
         **dict.fromkeys(("id", "name", "model", "display_name"), model.name),
         "created": 0,
@@ -105,6 +117,18 @@ def _listing(model: Model) -> dict[str, object]:
         **dict.fromkeys(_CONTEXT, model.max_input),
         "max_tokens": rates["max_output_tokens"],
     }
+
+
+def _price_line(model: Model) -> PriceLine:
+    parts, path = {"million input tokens": model.input}, "/v1/embeddings"
+    note = f"Context of {model.max_input:,} tokens." if model.knows_context else ""
+    if model.cached != model.input:
+        parts["million cached input tokens"] = model.cached
+    if model.generates:
+        parts["million output tokens"], path = model.output, "/v1/chat/completions"
+        note += f" Answers of up to {model.max_output:,} tokens."
+    rates = {per: Fraction(each * 10**6, PARTS_PER_USD) for per, each in parts.items()}
+    return PriceLine(model.name, rates, model.name, "POST", path, note.strip(), covers_app=True)
 
 
 def _row(model: Model) -> str:

@@ -2,7 +2,12 @@
 
 from fractions import Fraction
 
+import pytest
+
 from tests.support.books import charges, settled_books
+
+on_sqlite = pytest.mark.parametrize("store_sections", [{}], ids=["local"])
+on_valkey = pytest.mark.parametrize("store_sections", ["valkey"], indirect=True)
 
 
 def bearer(key):
@@ -25,10 +30,20 @@ class Shop:
         gateway = await start(settings | sections, plugins)
         return cls(http, gateway.urls, gateway.config.core.data_dir, gateway)
 
+    def api(self, method, path, body=None, **headers):
+        url, headers = f"{self.urls['admin']}/api/{path}", bearer(self._token) | headers
+        return self.http.request(method, url, json=body, headers=headers)
+
     async def admin(self, method, path="", body=None, **headers):
-        url, headers = f"{self.urls['admin']}/api/customers{path}", bearer(self._token) | headers
-        answer = await self.http.request(method, url, json=body, headers=headers)
+        answer = await self.api(method, f"customers{path}", body, **headers)
         return answer.status, await answer.json()
+
+    async def json(self, key, path, method="GET", body=None, status=200):
+        """A buyer's route."""
+        url, headers = f"{self.url}/_ce{path}", bearer(key) if key else {}
+        answer = await self.http.request(method, url, json=body, headers=headers)
+        assert answer.status == status, await answer.text()
+        return await answer.json()
 
     async def key(self, usd="1", name="ada", **limits):
         body = {"name": name, "credit_usd": usd, "limits": limits}

@@ -41,11 +41,25 @@ async def test_the_commands_work_with_or_without_a_gateway_and_survive_a_kill(
     assert "no change" in await customer("credit", name, "1", "--reference", "7")
     assert await call() == 200
     assert "0.35" in await customer("debit", name, "0.5", "--reference", "7")
+    assert "12.5" in await customer("set", name, "--discount", "12.5", "--credit-limit", "3")
+    first, key = key, await customer("key", "add", name, "--name", "c/i", "--budget", "0.3")
+    assert [await call(), await call()] == [200, 402]
+    assert "0.08125" in await customer("key", "list", name)
+    old, key = key, await customer("key", "rotate", name, "c/i")
+    assert (await call(), key != old) == (402, True)
+    await customer("key", "delete", name, "c/i")
+    assert await call() == 401
+    key = first
+    for command in ("earnings", "block"):
+        flags = command, "--config", process.file, "--payer"
+        assert name in (await run_command(*flags, name.upper(), env=env))[1]
+        assert "no customer" in (await run_command(*flags, "bob", env=env))[2]
+    await run_command(*flags, name, "--lift", env=env)
     assert name in await customer("limit", name, "--models", "x, y")
     assert await call() == 403
     await customer("revoke", name)
     assert await call() == 401
     assert "no customer" in await customer("revoke", "bob", status=2)
-    (listed,) = json.loads(await customer("list", "--json"))["customers"]
-    assert (listed["balance_usd"], listed["limits"]["models"]) == ("0.35", ["x", "y"])
+    (listed,) = json.loads(await customer("list", "ADA", "--json"))["customers"]
+    assert (listed["balance_usd"], listed["limits"]["models"]) == ("0.13125", ["x", "y"])
     assert key not in process.log

@@ -9,12 +9,9 @@ from aiohttp import web
 from ce_gateway import Refusal, hookimpl
 from ce_gateway.store import Transaction
 from ce_gateway_customers import limits, management, records
-from tests.customers.shop import Shop, bearer
+from tests.customers.shop import Shop, bearer, on_sqlite, on_valkey
 from tests.support.books import Rail, charges, paying, settled_books
 from tests.support.waiting import eventually
-
-on_sqlite = pytest.mark.parametrize("store_sections", [{}], ids=["local"])
-on_valkey = pytest.mark.parametrize("store_sections", ["valkey"], indirect=True)
 
 
 async def test_a_key_pays_until_its_balance_is_gone_and_never_reaches_the_app(shop, http, caplog):
