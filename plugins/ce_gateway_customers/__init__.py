@@ -21,7 +21,7 @@ def takes_payments(config: Config) -> bool:
 
 @hookimpl
 def declare_commands() -> list[click.Command]:
-    from ce_gateway_customers.commands import customer
+    from ce_gateway_customers.operating.commands import customer
 
     return [customer]
 
@@ -55,10 +55,10 @@ async def startup(gateway: Gateway) -> None:
     if (orchestrator := gateway.orchestrator) is None:
         raise ConfigError("customers: there is nothing to charge for; add [orchestrator] or --app")
     from ce_gateway_customers import migration
-    from ce_gateway_customers.api import CustomersApi
     from ce_gateway_customers.buyers import BuyerRoutes
     from ce_gateway_customers.keys import Keys
-    from ce_gateway_customers.management import Management
+    from ce_gateway_customers.operating.api import CustomersApi
+    from ce_gateway_customers.operating.management import Management
     from ce_gateway_customers.rail import Rail
     from ce_gateway_customers.top_up import TopUp
 

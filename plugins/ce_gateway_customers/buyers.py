@@ -24,7 +24,7 @@ from ce_gateway.store import Transaction
 from ce_gateway_customers.accounts import sent_key
 from ce_gateway_customers.keyring import Json, Keyring, shown_key
 from ce_gateway_customers.keys import Caller, Keys
-from ce_gateway_customers.management import shown
+from ce_gateway_customers.operating.management import shown
 from ce_gateway_customers.records import PER_USD, RAIL
 
 PRIVATE = {"Cache-Control": "no-store"}

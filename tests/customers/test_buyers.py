@@ -169,7 +169,12 @@ async def test_a_buyer_sees_only_its_own_and_a_further_key_only_its_own_use(shop
         ]
 
     assert (await seen(ada), await seen(ci["key"], "kind=all")) == (ids[1::-1], ids[1:2])
-    for query in (f"request_id={ids[2]}", f"key={bobs['id']}", f"request_id={ids[2]}%090", "next=0"):
+    for query in (
+        f"request_id={ids[2]}",
+        f"key={bobs['id']}",
+        f"request_id={ids[2]}%090",
+        "next=0",
+    ):
         assert await seen(ada, query) == []
     assert await seen(ci["key"], f"request_id={ids[0]}") == []
     rows = (await seller.json(ada, "/usage?by=key"))["rows"]
@@ -191,7 +196,8 @@ async def test_a_buyer_sees_only_its_own_and_a_further_key_only_its_own_use(shop
         assert (await http.get(f"{seller.url}/_ce{path}")).status == 401
         answer = await seller.get(ada, f"/_ce{path}")
         assert answer.headers["Cache-Control"] == "no-store"
-        assert not any(each in await answer.text() for each in (bobs_id, ids[2], "runner", "sk-ce"))
+        text = await answer.text()
+        assert not any(each in text for each in (bobs_id, ids[2], "runner", "sk-ce"))
 
 
 async def test_a_statement_runs_from_its_opening_to_its_closing_balance(shop, monkeypatch):

@@ -8,7 +8,8 @@ from aiohttp import web
 
 from ce_gateway import Refusal, hookimpl
 from ce_gateway.store import Transaction
-from ce_gateway_customers import limits, management, records
+from ce_gateway_customers import limits, records
+from ce_gateway_customers.operating import management
 from tests.customers.shop import Shop, bearer, on_sqlite, on_valkey
 from tests.support.books import Rail, charges, paying, settled_books
 from tests.support.waiting import eventually

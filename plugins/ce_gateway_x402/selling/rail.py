@@ -54,7 +54,7 @@ class Rail:
         self._token, self._store = settings.token, store
         self._facilitator, self._unknowns = facilitator, unknowns
         self._metrics, self._sells_keys = metrics, sells_keys
-        self._offers = Offers(settings)
+        self._offers, self._network = Offers(settings), settings.network
         self._verifications = Verifications(settings.max_verifications)
         self._defaulters, self._pause = defaulters, pause
         self._claims = f"x402_claim/{self._token.chain_id}:{self._token.address.hex()}"
@@ -66,6 +66,10 @@ class Rail:
     @hookimpl
     def rail_rate(self, rail: str) -> int | None:
         return self._token.per_usd if rail == RAIL else None
+
+    @hookimpl
+    def ways_to_pay(self) -> dict[str, dict[str, str]]:
+        return {RAIL: {**self._offers.money, "network_name": self._network}}
 
     @hookimpl
     def advertise_price(self, price: Price) -> dict[str, object] | None:

@@ -5,7 +5,7 @@ from urllib.parse import unquote
 from aiohttp import web
 
 from ce_gateway.routing import Router, json_response, parse_json, read_body
-from ce_gateway_customers.management import Management
+from ce_gateway_customers.operating.management import Management
 from ce_gateway_customers.records import Movement
 
 _PRIVATE = {"Cache-Control": "no-store"}

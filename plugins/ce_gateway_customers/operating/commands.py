@@ -20,7 +20,7 @@ from ce_gateway.commands import (
 )
 from ce_gateway_customers import migration
 from ce_gateway_customers.keyring import Json
-from ce_gateway_customers.management import Management
+from ce_gateway_customers.operating.management import Management
 from ce_gateway_customers.records import Movement
 from ce_gateway_customers.settings import CustomerSettings
 
