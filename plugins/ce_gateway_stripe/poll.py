@@ -21,6 +21,7 @@ OVERLAP = 300
 #: Stripe keeps events for 30 days.
 LONGEST_GAP = 29 * 86400
 MAX_REMEMBERED = 1000
+MAX_FAILURES = 10
 PAGE = 200
 CURSOR = "stripe/events"
 
@@ -106,7 +107,7 @@ class EventPoll:
         cursor = msgspec.json.decode(await self._store.get(CURSOR) or b"", type=_Cursor)
         if began - cursor.polled > LONGEST_GAP:
             await self._catch_up(cursor.polled - OVERLAP)
-        newest, handled, failure = cursor.newest, list[str](), None
+        newest, handled, failures = cursor.newest, list[str](), list[ProcessorFailed]()
         async for event in self._api.events_since(cursor.newest - OVERLAP):
             newest = max(newest, event.created)
             if event.created >= newest - OVERLAP and len(handled) < MAX_REMEMBERED:
@@ -114,12 +115,13 @@ class EventPoll:
             try:
                 if event.id not in cursor.handled:
                     await self._payments.handle(event)
-            except ProcessorFailed as error:
-                if error.answered != 404:
-                    raise
-                failure = error  # One payment that cannot be read must not hide the others.
-        if failure is not None:
-            raise failure
+            except ProcessorFailed as failure:
+                # One payment that cannot be read must not hide the others.
+                failures.append(failure)
+                if len(failures) == MAX_FAILURES:
+                    break
+        if failures:
+            raise failures[0]
         moved = _Cursor(began, newest, tuple(handled))
         await self._store.transact(lambda tx: tx.save(CURSOR, moved))
 

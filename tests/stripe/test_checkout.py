@@ -2,9 +2,11 @@
 
 import time
 from collections import ChainMap
+from types import SimpleNamespace
 
 import pytest
 
+from ce_gateway_stripe import checkout, orders, poll
 from tests.stripe.seller import bearer, new_key
 from tests.support.waiting import eventually
 
@@ -71,6 +73,24 @@ async def test_an_abandoned_checkout_leaves_no_record(selling, fake, key):
 
     await eventually(is_gone)
     assert (await seller.come_back(session)).status == 404
+
+
+async def test_an_unpaid_checkout_is_read_ever_less_often(selling, fake, key, monkeypatch):
+    seller = await selling()
+    await seller.session(key)
+    ((order_id, stored),) = (await seller.gateway.store.scan("stripe_checkout")).items()
+    began, age, readings = orders.decode(stored).created, 0, []
+
+    async def reconcile(name):
+        readings.append(age)
+
+    clock = SimpleNamespace(time=lambda: began + age, monotonic=lambda: age)
+    monkeypatch.setattr(poll, "time", clock)
+    reader = poll.CheckoutPoll(seller.gateway, SimpleNamespace(reconcile=reconcile), 900)
+    reader.changed(order_id, stored)
+    while (age := age + 1) < checkout.LIFETIME:
+        await reader.run()
+    assert (readings[:4], len(readings)) == ([5, 10, 15, 23], 15)
 
 
 async def test_open_checkouts_are_limited_by_address_and_in_all(selling, fake):

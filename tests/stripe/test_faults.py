@@ -172,6 +172,26 @@ async def test_replicas_that_race_credit_and_take_back_once(selling, valkey, fak
     assert [await each.call(key) for each in replicas] == [403] * 3
 
 
+async def test_a_webhook_that_meets_a_dead_store_is_refused_and_then_credited_once(
+    selling, valkey, fake, key
+):
+    seller = await selling(valkey.sections())
+    event = fake.pay(await seller.session(key))
+    last_reading = fake.fail("GET /v1/disputes", Pause())
+    webhook = asyncio.create_task(seller.notify(event))
+    await last_reading.reached.wait()
+    await valkey.kill()
+    last_reading.released.set()
+    assert await webhook == 503
+    await valkey.start()
+
+    async def is_accepted():
+        return await seller.notify(event) == 200
+
+    await eventually(is_accepted, within=30)
+    assert await seller.entries("credit") == [10]
+
+
 async def test_replicas_share_the_limit_on_checkouts(selling, valkey):
     replicas = [await selling(valkey.sections(), max_checkouts_per_address=3) for _ in range(2)]
     answers = await asyncio.gather(*(each.checkout(new_key()) for each in replicas * 5))

@@ -120,6 +120,7 @@ async def test_an_older_reading_does_not_undo_a_newer_one(seller, fake, key):
     await seller.notify(fake.refund(session, 400))
     slow.released.set()
     assert await older == 200
+    assert (await seller.payments())[0]["taken_back_usd"] == "4"
     assert (await seller.entries("credit"), await seller.entries("debit")) == ([10], [4])
 
 
@@ -149,6 +150,14 @@ async def test_the_poll_takes_up_an_event_again_after_a_failure(selling, fake, k
     fake.dispute(session, 1000)["created"] += 1
     fake.expire(fake.new_session(100))["created"] += 3600
     assert await eventually(lambda: seller.entries("debit")) == [10]
+
+
+async def test_a_payment_that_cannot_be_read_hides_no_other_from_the_poll(selling, fake, key):
+    seller = await selling(poll_interval="50ms")
+    readable, odd = await seller.bought(key), await seller.bought(key)
+    fake.refund(readable, 300)
+    fake.refund(odd, "some")
+    assert await eventually(lambda: seller.entries("debit")) == [3]
 
 
 async def test_after_a_month_away_reversals_are_found_without_their_events(selling, fake, key):
