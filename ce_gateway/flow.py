@@ -1,6 +1,6 @@
 """One client request and its answer, as hooks see them. Names follow mitmproxy's."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 from urllib.parse import parse_qsl, unquote
@@ -72,6 +72,16 @@ class EntryView(Protocol):
     def usage(self) -> Mapping[str, int] | None: ...
 
 
+class Spool(Protocol):
+    """Where a plugin keeps a request's body, in place of `request.content`."""
+
+    async def fill(self, read: Callable[[], Awaitable[bytes]]) -> None:
+        """Take the client's body. `read` gives no bytes at its end."""
+
+    def body(self) -> tuple[AsyncIterator[bytes], int]:
+        """What the app gets, and its length. It is asked for at each try."""
+
+
 class _Record(msgspec.Struct, eq=False):
     """A struct, because each request makes three and its constructor runs no Python."""
 
@@ -93,6 +103,8 @@ class Request(_Record):
     unpaid_limit: int | None = None
     #: Whether `content` stays for later hooks to read, once the app has it.
     retained: bool = True
+    #: Takes a body that is to be buffered. With an `unpaid_limit`, none of it is read unpaid.
+    spool: Spool | None = None
 
     @property
     def path_components(self) -> tuple[str, ...]:
@@ -154,6 +166,8 @@ class Flow(_Record):
     priority: int = 0
     #: Calls with an equal one go to the same runner, unless that is much busier than another.
     affinity: Hashable = None
+    #: The id of the only runner that may serve it.
+    pinned: str | None = None
     #: Whether a second runner may get the request, after one has had it and failed.
     repeatable: bool = False
     #: The seconds that it has spent in the queue, and each runner that it has left, with why.

@@ -18,6 +18,7 @@ from ce_gateway.addresses.destination import Purpose
 from ce_gateway.apps.configured.layout import configured_apps, known_apps, require_known_apps
 from ce_gateway.config import Config, load_config
 from ce_gateway.errors import ConfigError, DataDirInUse
+from ce_gateway.flow import Flow
 from ce_gateway.metrics import Metrics
 from ce_gateway.money import Terms
 from ce_gateway.payments.payers import Payers
@@ -84,6 +85,16 @@ class OrchestratorView(Protocol):
     @property
     def copy_charges(self) -> Callable[[str], None]:
         """Has each charge's entry also written to this space, in the same transaction."""
+
+    @property
+    def refund(self) -> Callable[[str, int, int], Awaitable[bool]]:
+        """Gives back a share of a call's charge, once: `refund(request_id, share, shares)`."""
+
+    async def identify(self, flow: Flow) -> None:
+        """Set `flow.rail` and `flow.payer` from a key or a balance token, and charge nothing.
+
+        The answer is then marked as private.
+        """
 
     async def sell(
         self,

@@ -107,7 +107,7 @@ class RoutedCall(Call, kw_only=True):
                 if flow.model is None
                 else self.calls.fleet.candidates(self.app, flow)
             )
-        if slots.queue or flow.apps or flow.hooks.choose_runners.implementations:
+        if slots.queue or flow.apps or flow.pinned or flow.hooks.choose_runners.implementations:
             return False
         if (runner := candidates.sole) is not None and runner.app == self.app.name:
             # `_use`, spelled out for a sidecar: it would add 2% to each request's CPU.
@@ -153,10 +153,12 @@ class RoutedCall(Call, kw_only=True):
         choice: Choice = Narrowed(candidates, None, tried) if tried else candidates
         await self._require_up(choice)
         plugins = flow.hooks.choose_runners.implementations
-        if not (plugins or flow.apps or self._needs_narrowing(candidates)):
+        if not (plugins or flow.apps or flow.pinned or self._needs_narrowing(candidates)):
             return choice, []
         up = candidates.up()
         able = self._able(choice.runners, flow.request.method)
+        if flow.pinned:
+            able = [each for each in able if each.id == flow.pinned]
         if len(candidates.apps) > 1 or self.app.name not in candidates.apps:
             names = await self._priced_alike(candidates.apps)
             able = [each for each in able if each.app in names]

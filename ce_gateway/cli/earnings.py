@@ -63,7 +63,9 @@ async def _print_all_entries(
     separator = "\n"
     click.echo('{"charges": [', nl=False)
     while after is not None:
-        found, after = await reports.entries(store, selection, limit=reports.PAGE - 1, after=after)
+        found, after = await reports.entries(
+            store, selection, reports.EARNINGS, reports.PAGE - 1, after
+        )
         await payers.name(found)
         if found:
             click.echo(separator + ",\n".join(map(json.dumps, found)), nl=False)

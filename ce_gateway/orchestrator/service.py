@@ -20,9 +20,11 @@ from ce_gateway.apps.queue import Queue
 from ce_gateway.apps.rivals import Rivals
 from ce_gateway.apps.slots import Slots
 from ce_gateway.apps.spec import InvalidRunner
+from ce_gateway.calls.call import tell_payer
 from ce_gateway.calls.calls import Calls
 from ce_gateway.config import Config
 from ce_gateway.errors import REFUSAL, ConfigError, Refusal
+from ce_gateway.flow import Flow
 from ce_gateway.gateway import Gateway
 from ce_gateway.hookspecs import hookimpl
 from ce_gateway.livepeer.callbacks import Callbacks
@@ -46,6 +48,7 @@ from ce_gateway.payments import journal, tokens
 from ce_gateway.payments.challenges import BALANCE, HOLD, MANIFEST
 from ce_gateway.payments.sales import Sales
 from ce_gateway.plugins.dispatch import Hooks
+from ce_gateway.proxy.exchange import Exchange
 from ce_gateway.reloading.reloader import Commit
 from ce_gateway.runtime.scope import undo_with_scope
 from ce_gateway.settings.core import OrchestratorSettings, SidecarSettings, TrickleSettings
@@ -96,7 +99,7 @@ class Orchestrator:
         queue = Queue(slots, self._rivals)
         self.fleet = fleet = Fleet(settings, store, clock, slots, queue, gateway.proxy, metrics)
         sales = Sales(urls.public, gateway.backlog, replicas, hooks, metrics, blocks.require_payer)
-        self.copy_charges = sales.copy_charges
+        self.copy_charges, self.refund = sales.copy_charges, sales.refund
         self.calls = calls = Calls(front, gateway.backlog, clock, replicas, fleet, slots, sales)
         self.activity = activity = Activity(fleet, sales.earned, metrics)
         on_lost = partial(calls.cut, "runner_unhealthy")
@@ -170,6 +173,11 @@ class Orchestrator:
         flow = self._payments.flow_of(request)
         delivered, headers = await self.calls.sales.sell(flow, name, usd, deliver)
         return delivered, headers | PRIVATE
+
+    async def identify(self, flow: Flow) -> None:
+        headers = await self.calls.sales.identify(flow)
+        if isinstance(flow, Exchange):
+            flow.client.header_edits += (partial(tell_payer, headers),)
 
     @hookimpl
     async def status_fields(self) -> dict[str, object]:

@@ -30,10 +30,10 @@ KEEP_ENTRIES = 400 * 86400
 EXPIRE_AT_ONCE = 500
 HOUR_MS, DAY_MS = 3_600_000, 86_400_000
 
-Kind = Literal["charge", "transfer", "credit", "payment", "debit", "opening", "receipt"]
+Kind = Literal["charge", "refund", "transfer", "credit", "payment", "debit", "opening", "receipt"]
 #: What an entry's amount does to its payer's balance. A receipt is the seller's money arriving.
 SIGNS: dict[Kind, int] = {
-    **dict.fromkeys(("credit", "payment", "opening"), 1),
+    **dict.fromkeys(("credit", "payment", "opening", "refund"), 1),
     **dict.fromkeys(("charge", "transfer", "debit"), -1),
     "receipt": 0,
 }
@@ -112,12 +112,23 @@ def write(tx: Transaction, entry: Entry, copies: Sequence[str] = (), name: str =
     tx.later(_write_all, (entry, encode(entry), copies, name))
 
 
+async def charge_of(store: Store, request_id: str) -> Entry | None:
+    """None until it is stored, and once it has expired."""
+    for name, _ in await store.page(OF_REQUEST, f"{request_id}\t", f"{request_id}\n", 10_000):
+        stored = await store.get(f"{ENTRIES}/{name.removeprefix(request_id)[1:]}")
+        if stored and (entry := decode(stored)).kind == "charge":
+            return entry
+    return None
+
+
 def row_of(entries: Sequence[Entry]) -> tuple[int, ...] | None:
     """What entries of one kind add to the totals."""
     amounts = list(map(_amount, entries))
     if entries[0].kind == "charge":
         free = amounts.count(0)
         return len(amounts) - free, free, sum(amounts), sum(map(_usd, entries)), 0, 0
+    if entries[0].kind == "refund":
+        return 0, 0, -sum(amounts), -sum(map(_usd, entries)), 0, 0
     if entries[0].kind == "receipt":
         return 0, 0, 0, 0, sum(amounts), sum(entry.costs for entry in entries)
     return None

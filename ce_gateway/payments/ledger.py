@@ -23,6 +23,8 @@ OF_CALLS = "hold"
 #: Closed with their sessions, by any process.
 OF_SESSIONS = "session_hold"
 BUDGETS = "budget"
+#: The shares of charges that have been given back.
+REFUNDED = "refunded"
 
 
 class Balance(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -254,6 +256,28 @@ def charge(tx: Transaction, key: str, entry: Entry, copies: Sequence[str] = ()) 
         return False
     journal.write(tx, entry, copies)
     return True
+
+
+def refund(
+    tx: Transaction, charged: Entry, share: int, shares: int, copies: Sequence[str] = ()
+) -> Entry | None:
+    """Give back one of a charge's equal shares, counted from 0. None if that was done before."""
+    if not 0 <= share < shares:
+        raise Unbalanced(f"a charge has no share {share} of {shares}")
+    amount, usd = (
+        whole * (share + 1) // shares - whole * share // shares
+        for whole in (charged.amount, charged.usd)
+    )
+    if not amount or tx.get(guard := f"{REFUNDED}/{charged.request_id}\t{share}") is not None:
+        return None
+    # Kept for longer than the charge's entry, without which there is no refund.
+    tx.put(guard, b"", charged.time // 1000 + 2 * journal.KEEP_ENTRIES)
+    _move(tx, charged.rail, charged.payer, charged=-amount)
+    if counted := min(amount, budget_of(tx, charged.rail, charged.payer, charged.key).charged):
+        _add_to_budget(tx, charged, 0, -counted)
+    entry = replace(charged, kind="refund", time=now_ms(), amount=amount, usd=usd)
+    journal.write(tx, entry := replace(entry, outcome="job_failed", usage=None), copies)
+    return entry
 
 
 def release(tx: Transaction, key: str) -> None:

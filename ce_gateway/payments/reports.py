@@ -23,6 +23,8 @@ from ce_gateway.store import Store, Transaction
 HEADINGS = ("day", "rail", "app", "payer", "model", "runner", "key")
 FILTERS = HEADINGS[1:]
 ENTRY_COLUMNS = ("id", *Entry.__struct_fields__)
+#: The kinds of entry that make up what was earned.
+EARNINGS = "charge,refund"
 PAGE = 1000
 #: A page of totals ends once it has this many rows.
 MAX_ROWS = 5000
@@ -138,16 +140,16 @@ async def lifetime(store: Store) -> list[dict[str, str]]:
 async def entries(
     store: Store, selection: Selection, kind: str = "charge", limit: int = 100, after: str = ""
 ) -> tuple[list[Row], str | None]:
-    """Newest first, and what to give as `after` for the next page. `kind` may be `all`."""
+    """Newest first, and the `after` of the next page. `kind` is `all`, or kinds with commas."""
     first = journal.name_at(_milliseconds(selection.since))
     past = journal.name_at(_milliseconds(selection.until + timedelta(days=1)))
     past, found, exact = min(past, after or past), list[Row](), selection.exact.items()
-    size = min(limit + 1, PAGE)
+    size, kinds = min(limit + 1, PAGE), kind.split(",")
     for _ in range(MAX_EXAMINED // PAGE):
         page = await _entry_page(store, selection, first, past, size)
         for name, stored in page:
             entry = journal.decode(stored) if stored else None
-            is_wanted = entry and kind in ("all", entry.kind)
+            is_wanted = entry and (kind == "all" or entry.kind in kinds)
             if entry and is_wanted and selection.admits(entry.rail, entry.payer):  # noqa: SIM102
                 if all(getattr(entry, field) == text for field, text in exact):
                     if len(found) == limit:
@@ -240,7 +242,7 @@ async def _rows(by: tuple[str, ...], sums: _Sums) -> list[Row]:
         (calls, uncharged, amount, usd, _, _), rail = sums[key], key[-1]
         if not count % PAGE:
             await asyncio.sleep(0)
-        if not calls + uncharged:
+        if not (calls or uncharged or amount):
             continue
         if (row := rows.get(key[:-1])) is None:
             row = rows[key[:-1]] = dict(zip(by, key, strict=False))

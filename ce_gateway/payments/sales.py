@@ -1,5 +1,6 @@
 """Makes this process's sales, and looks after the holds of open ones. It knows no rail."""
 
+import asyncio
 import itertools
 import logging
 import time
@@ -16,7 +17,7 @@ from ce_gateway.errors import Refusal
 from ce_gateway.flow import Flow, RunnerView, SessionView
 from ce_gateway.metrics import Metrics
 from ce_gateway.money import PARTS_PER_USD, Price, Terms, decimal_text, fraction
-from ce_gateway.payments import challenges, ledger, proofs, stored_sale, tokens
+from ce_gateway.payments import challenges, journal, ledger, proofs, stored_sale, tokens
 from ce_gateway.payments.challenges import MANIFEST, known_rate
 from ce_gateway.payments.journal import Entry
 from ce_gateway.payments.ledger import Charge, Hold
@@ -38,6 +39,8 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 MAX_LABEL = 256
+#: The seconds between looks for a charge that is to be given back, but is not stored yet.
+CHARGE_WAITS = (0, 0.05, 0.25, 1)
 
 
 @dataclass(eq=False, repr=False)
@@ -68,6 +71,7 @@ class Sales:
         self._revenue_of = lru_cache(1024)(lambda *of: (revenue.labels(*of), usd.labels(*of)))
         text = "Paid calls and sessions that have ended."
         self._charges = lru_cache(1024)(counter("charges_total", text, (*labels, "outcome")).labels)
+        self._refunds = counter("refunds_usd_total", "Charges given back, in USD.", labels)
         self._estimates = counter(
             "estimated_charges_total", "Charges for usage that was estimated.", labels
         )
@@ -94,7 +98,8 @@ class Sales:
         # With no rail, a runner's own price counts for nothing: Livepeer's off-chain mode.
         if not (price := price or (runner.price if has_rail else None)) or not price.usd:
             return None
-        return await self.quote_at(flow, runner, price, by_usage=meter is not None), meter
+        by_usage = meter is not None and not getattr(meter, "is_exact", False)
+        return await self.quote_at(flow, runner, price, by_usage=by_usage), meter
 
     async def quote_at(
         self,
@@ -176,6 +181,35 @@ class Sales:
         if entry.estimated:
             self._estimates.labels(entry.app, entry.rail).value += 1
         self._hooks.charged.notify(entry)
+
+    async def refund(self, request_id: str, share: int = 0, shares: int = 1) -> bool:
+        """False if the call has no charge, or this share of it was given back before."""
+        for pause in CHARGE_WAITS:
+            await asyncio.sleep(pause)
+            if (charged := await journal.charge_of(self._store, request_id)) is not None:
+                break
+        else:
+            return False
+        entry = await self._store.transact(
+            lambda tx: ledger.refund(tx, charged, share, shares, self.copies)
+        )
+        if entry is not None:
+            log.info("a charge is given back: %s", entry)
+            self._refunds.labels(entry.app, entry.rail).value += entry.usd / PARTS_PER_USD
+        return entry is not None
+
+    async def identify(self, flow: Flow) -> dict[str, str]:
+        """Set a free call's payer, if it shows one. Returns the headers for its answer."""
+        headers = {}
+        if flow.payer is None and (token := flow.request.headers.get(tokens.HEADER)) is not None:
+            await self._read_secrets()
+            flow.rail, flow.payer = self._tokens.read(token)
+            headers[tokens.HEADER] = self._tokens.issue(flow.rail, flow.payer)
+        elif flow.payer is None and (found := await flow.hooks.identify_payer.ask(flow)):
+            flow.rail, flow.payer = found
+        if flow.payer is not None:
+            self._screen(flow.payer)
+        return headers
 
     async def sell(
         self, flow: Flow, name: str, usd: Fraction, deliver: Callable[[Transaction, str, str], T]

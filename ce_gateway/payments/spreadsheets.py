@@ -30,8 +30,11 @@ async def spreadsheet(
             rows, after = await reports.total_page(store, by, selection, after)
         else:
             rows, after = await reports.entries(
-                store, selection, limit=reports.PAGE - 1, after=after
+                store, selection, reports.EARNINGS, reports.PAGE - 1, after
             )
+            for row in rows:
+                if row["kind"] == "refund":  # Negative, so that a column adds up to the earnings.
+                    row.update(amount=f"-{row['amount']}", usd=f"-{row['usd']}")
         await payers.name(rows)
         yield csv_lines(columns, rows, is_first)
 

@@ -108,6 +108,16 @@ class ByUsage(Tariff):
         return max(min(-(-top * per * self.price // (bottom * ceiling)), self.price), 0)
 
 
+class AllOrNothing(ByUsage):
+    """A fixed price, whose meter names what it bought, and may find that the work has failed."""
+
+    __slots__ = ()
+    accrues = False
+
+    def charge(self, served: Served, elapsed: int, held: int) -> Charge:
+        return super().charge(served, elapsed, held) if served is Served.ALL else NO_CHARGE
+
+
 class BySecond(Tariff):
     __slots__ = ()
     is_timed = accrues = grows = True
@@ -145,7 +155,8 @@ def tariff_of(
     if discount:
         usd *= 1 - discount
     if meter is not None:
-        return ByUsage(terms.price, usd, meter, may_grow, discount)
+        kind = AllOrNothing if getattr(meter, "is_exact", False) else ByUsage
+        return kind(terms.price, usd, meter, may_grow, discount)
     return (Tariff if terms.unit == "fixed" else BySecond)(terms.price, usd)
 
 

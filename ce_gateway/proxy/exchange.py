@@ -154,6 +154,13 @@ class Exchange(Flow, kw_only=True):
     async def buffer(self, at_most: int | None = None) -> None:
         """Read the body into `request.content`. Past `at_most`, the rest waits for another call."""
         request, client, settings = self.request, self.client, self.proxy.settings
+        if request.spool is not None:
+            self.is_partly_read = at_most is not None
+            if not self.is_partly_read:
+                client.invite()
+                with client.stalled():
+                    await request.spool.fill(client.read)
+            return
         limit = request.limit or settings.max_buffered_body
         at_most = min(limit, at_most or limit)
         start, self._body = self._body or b"", None
@@ -221,6 +228,8 @@ class Exchange(Flow, kw_only=True):
             await self.buffer()
         proxy, request, client, upgrade = self.proxy, self.request, self.client, self.upgrade
         self.asked_at = now = perf_counter()
+        if request.spool is not None:
+            body = request.spool.body()
         whole = self._whole_body() if body is None else None
         upload = None
         if whole is None or (whole and (len(whole) > ONE_WRITE or client.trailers)):

@@ -36,6 +36,7 @@ RESERVED = (
     "x-real-ip",
     "forwarded",
     "expect",
+    "gateway-usage",
     RELAY,
     PAYER,
 )

@@ -215,6 +215,16 @@ class AppRunner(_RunnerKeys):
     url: _AppUrl
 
 
+class JobSettings(Section):
+    """Work that outlasts its call. The `pricing` plugin checks these further, and applies them."""
+
+    started_by: str
+    id: str
+    paths: tuple[str, ...] = Field(min_length=1, max_length=100)
+    failed: str | None = None
+    keep: Interval = written("7d")
+
+
 class AppKeys(Section):
     """What `[sidecar]` and each of `[apps]` have in common."""
 
@@ -230,6 +240,7 @@ class AppKeys(Section):
         (), max_length=100
     )
     paths: tuple[Annotated[str, AfterValidator(_app_path)], ...] = Field((), max_length=100)
+    jobs: tuple[JobSettings, ...] = Field((), max_length=100)
 
 
 class SidecarSettings(AppKeys, _RunnerKeys):

@@ -61,7 +61,7 @@ class PendingCharges:
 def _payload(name: str, stored: bytes) -> bytes:
     entry = shown_entry(name, stored)
     timestamp = str(round(_seconds(entry["time"]) * 1000))
-    head = {"id": name, "type": "charge", "version": 1, "timestamp": timestamp, "gateway": ""}
+    head = {"id": name, "type": entry["kind"], "version": 1, "timestamp": timestamp, "gateway": ""}
     return encode_json(head | {"data": entry})
 
 

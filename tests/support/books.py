@@ -85,14 +85,14 @@ async def audit(store):
     by_kind, earned = defaultdict(Counter), Counter()
     for entry in map(journal.decode, (await store.scan(journal.ENTRIES)).values()):
         by_kind[entry.rail, entry.payer][entry.kind] += entry.amount
-        earned[entry.rail] += entry.amount * (entry.kind == "charge")
+        earned[entry.rail] += entry.amount * {"charge": 1, "refund": -1}.get(entry.kind, 0)
     assert held.keys() | by_kind.keys() <= balances.keys()
     owed = Counter()
     for who, balance in balances.items():
         sums = by_kind[who]
         assert (balance.held, balance.holds) == (held[who], counts[who])
         assert balance.paid_in == sums["credit"] + sums["payment"] + sums["opening"]
-        assert balance.charged == sums["charge"] + sums["transfer"]
+        assert balance.charged == sums["charge"] + sums["transfer"] - sums["refund"]
         assert balance.taken_back == sums["debit"]
         assert balance.available == balance.paid_in - sums["debit"] - balance.charged - held[who]
         assert balance.available >= -balance.taken_back - balance.credit_limit
