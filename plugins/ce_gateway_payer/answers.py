@@ -13,6 +13,8 @@ from ce_gateway.routing import parse_json, read_answer
 
 MAX_ANSWER = 1 << 20
 REFUSAL = "Gateway-Refusal"
+#: Where a gateway with an app at its root has its own routes.
+API_BASE = "/_ce"
 TOKEN, MANIFEST = "Gateway-Balance-Token", "Gateway-Manifest"
 BALANCE, HOLD, SECONDS_LEFT = "Gateway-Balance", "Gateway-Hold", "Gateway-Seconds-Left"
 RETRY_SECONDS = 0.5
@@ -95,6 +97,13 @@ def origin(url: str) -> str:
 def base_of(url: str) -> str:
     """The orchestrator's base path, from one of its URLs for a runner or a session."""
     return url.rpartition("/apps/")[0] or url
+
+
+def apis_of(url: str, origin: str) -> list[str]:
+    """Where the API may be, of the gateway that has a runner at `url`."""
+    if (base := base_of(url)) != url:
+        return [base]
+    return list(dict.fromkeys([url + API_BASE, origin + API_BASE, url]))
 
 
 async def call(

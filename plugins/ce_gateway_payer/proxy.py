@@ -23,7 +23,7 @@ from ce_gateway_payer.seller_routes import SellerRoutes, is_for_seller
 from ce_gateway_payer.sessions import Session, Sessions
 from ce_gateway_payer.settings import PaySettings
 from ce_gateway_payer.spending.budget import Budget, Unsuitable
-from ce_gateway_payer.spending.buying import Buyer, Order
+from ce_gateway_payer.spending.buying import FOR_KNOWN_PAYERS, Buyer, Order
 from ce_gateway_payer.spending.ceilings import Ceilings
 from ce_gateway_payer.spending.saved_state import SavedState
 from ce_gateway_payer.upload import KEPT_PAID, KEPT_UNPAID, Upload
@@ -153,7 +153,7 @@ class PayingProxy:
                 text = f"the runner at {runner.origin} failed: {str(error) or 'it did not answer'}"
                 raise Unsuitable(502, text, reason="runner_down") from None
             answer = await _peek(exchange, response)
-            if answer.status == 402 and upload.repeatable:
+            if (answer.status == 402 or answer.refusal in FOR_KNOWN_PAYERS) and upload.repeatable:
                 upload.hold()
             return answer
 

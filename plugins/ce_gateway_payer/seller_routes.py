@@ -9,13 +9,11 @@ from multidict import CIMultiDict
 
 from ce_gateway import Refusal, Request, Response
 from ce_gateway.money import exact
-from ce_gateway_payer.answers import TOKEN, Answer, base_of, call
+from ce_gateway_payer.answers import API_BASE, TOKEN, Answer, apis_of, call
 from ce_gateway_payer.runners import Runner, TopUp
 from ce_gateway_payer.spending.buying import Buyer, Order
 from ce_gateway_payer.wallet import Currency
 
-#: Where a gateway with an app at its root has its own routes.
-API_BASE = "/_ce"
 #: A seller gives its facilitator 90 seconds to settle.
 TOP_UP_SECONDS = 110
 _CUSTOMER_KEY = re.compile(r"sk-ce-[^\s,]*")
@@ -54,10 +52,7 @@ class SellerRoutes:
 
     async def _find_api(self, runner: Runner, headers: Mapping[str, str]) -> str:
         """Asked with no key, so that only a gateway's own route ever gets one."""
-        bases = [base_of(runner.url)]
-        if bases == [runner.url]:  # It is an app's root, or the API itself.
-            bases = [runner.url + API_BASE, runner.origin + API_BASE, runner.url]
-        for base in dict.fromkeys(bases):
+        for base in apis_of(runner.url, runner.origin):
             answer = await call(self._buyer.http, "GET", f"{base}/balance", headers=headers)
             if answer.refusal == "unknown_payer":
                 return base

@@ -22,6 +22,7 @@ from ce_gateway_payer.answers import (
     RETRY_SECONDS,
     TOKEN,
     Answer,
+    apis_of,
     base_of,
 )
 from ce_gateway_payer.runners import Runner
@@ -38,6 +39,8 @@ Ask = Callable[[Mapping[str, str], bool], Awaitable[Answer]]
 
 #: How often other calls may get to the balance first, before this one gives up.
 MAX_ROUNDS = 32
+#: A gateway's reasons for refusing a free call, which may pass once it knows who is calling.
+FOR_KNOWN_PAYERS = ("unknown_payer", "unknown_job")
 #: How often one call asks for a new challenge because the seller's offer has changed.
 MAX_NEW_OFFERS = 2
 
@@ -102,6 +105,8 @@ class Order:
         while self._rounds < MAX_ROUNDS:
             introduced, asked_at = await wallet.introduce(runner), monotonic()
             challenge = await self._ask(introduced, False)
+            if challenge.refusal in FOR_KNOWN_PAYERS:
+                return await self._identify(challenge, introduced)
             if challenge.status != 402:
                 return challenge
             if (purchase := wallet.read(runner, challenge, introduced)) is None:
@@ -126,6 +131,18 @@ class Order:
         if self._leaves_change:
             self._account.expect_change()
         self._open.close()
+
+    async def _identify(self, refused: Answer, introduced: Mapping[str, str]) -> Answer:
+        """It is free for whoever paid before. That was our change's owner, or our key."""
+        account, answer = await self._buyer.account(self._runner), refused
+        if account.token:
+            answer = await self._ask({**introduced, TOKEN: account.token}, False)
+            await account.note_token(answer)
+        is_refused = answer.refusal in FOR_KNOWN_PAYERS or not account.token
+        for api in apis_of(self._runner.url, self._runner.origin) if is_refused else ():
+            if key := await self._buyer.wallet.key_at(api):
+                return await self._ask({**introduced, **key}, False)
+        return answer
 
     async def _check(self, purchase: Purchase, challenge: Answer) -> None:
         buyer, runner = self._buyer, self._runner
