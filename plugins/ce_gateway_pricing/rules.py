@@ -1,17 +1,31 @@
 """Finds the price of a call, a reservation or a discovery listing."""
 
-import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from functools import lru_cache
 from operator import attrgetter
-from typing import Protocol
+from typing import NamedTuple, Protocol
+
+from multidict import CIMultiDict
 
 from ce_gateway import Flow, Price, Refusal, Request, hookimpl
-from ce_gateway.money import MAX_DIGITS, decimal_text
-from ce_gateway_pricing.settings import PricingSettings, Rule
-from ce_gateway_pricing.spellings import Meanings, Segments, folded
+from ce_gateway_pricing.expressions import Expression
+from ce_gateway_pricing.settings import Rule
+from ce_gateway_pricing.spellings import (
+    Meanings,
+    Segments,
+    bare_path,
+    folded,
+    is_preflight,
+    meanings_of,
+)
 
-log = logging.getLogger(__name__)
+#: `OrchestratorView.identify`.
+Identify = Callable[[Flow], Awaitable[None]]
 
+#: What is found for so many paths is remembered, if they are no longer than this.
+MAX_REMEMBERED, LONGEST_REMEMBERED = 4096, 256
+#: In OpenAI's form, `n` says how many images the answer will have.
+_IMAGES, _IMAGES_ASKED = "length(response.data)", "request.n"
 _usd = attrgetter("usd")
 
 
@@ -21,40 +35,72 @@ class Runner(Protocol):
     price: Price
 
 
-class Matcher:
-    """One rule, ready to be compared with requests."""
+class Paths:
+    """Paths, each with all that is below it."""
 
-    def __init__(self, rule: Rule) -> None:
-        self.price, self.apps, self.is_for_calls = rule.asked, rule.apps, rule.is_for_calls
-        paths = rule.paths or ("/",)
+    def __init__(self, paths: Sequence[str]) -> None:
         self._literal = {tuple(filter(None, path.split("/"))) for path in paths}
         self._loose = set(map(folded, paths))
         self._depths = {len(each) for each in self._literal | self._loose}
-        # Most frameworks answer HEAD by running the handler of GET.
-        self._methods = {*rule.methods, *(["HEAD"] if "GET" in rule.methods else [])}
 
-    def may_match(self, meant: Meanings) -> bool:
-        if self._methods and self._methods.isdisjoint(meant.methods):
-            return False
+    def may_cover(self, meant: Meanings) -> bool:
         return any(self._covers(self._loose, path) for path in meant.loose)
 
-    def surely_matches(self, meant: Meanings) -> bool:
-        if self._methods and not self._methods >= meant.methods:
-            return False
+    def surely_cover(self, meant: Meanings) -> bool:
         return all(self._covers(self._literal, path) for path in meant.literal)
 
     def _covers(self, prefixes: set[Segments], path: Segments) -> bool:
         return any(path[:depth] in prefixes for depth in self._depths)
 
 
+class Matcher:
+    """One rule, ready to be compared with requests. With a count, `price` is its ceiling."""
+
+    def __init__(self, name: str, rule: Rule) -> None:
+        self.name, self.apps, self.needs_key = name, rule.apps, rule.needs_key
+        self.price, self.each, self.unit = rule.asked, rule.price, rule.unit or ""
+        self.is_for_calls, self.is_by_body = rule.is_for_calls, rule.is_by_body
+        self.is_exact, self.max_count = rule.is_exact, rule.most
+        is_for_images = rule.count == _IMAGES and any("/images" in path for path in rule.paths)
+        asks_for = rule.asks_for or (_IMAGES_ASKED if is_for_images else None)
+        self.when, self.count, self.asks_for = (
+            None if text is None else Expression(text) for text in (rule.when, rule.count, asks_for)
+        )
+        self._paths = Paths(rule.paths or ("/",))
+        # Most frameworks answer HEAD by running the handler of GET.
+        self._methods = {*rule.methods, *(["HEAD"] if "GET" in rule.methods else [])}
+
+    def may_match(self, meant: Meanings) -> bool:
+        if self._methods and self._methods.isdisjoint(meant.methods):
+            return False
+        return self._paths.may_cover(meant)
+
+    def surely_matches(self, meant: Meanings) -> bool:
+        if self._methods and not self._methods >= meant.methods:
+            return False
+        return self._paths.surely_cover(meant)
+
+
+class Found(NamedTuple):
+    """Each rule that is the first match for some reading of a request, and None for no rule."""
+
+    rules: tuple[Matcher | None, ...]
+    #: Whether its path and method have one reading, and whether its body decides its price.
+    is_plain: bool
+    is_by_body: bool
+
+
 class Rules:
     def __init__(self, rules: Sequence[Rule]) -> None:
-        self._matchers = [Matcher(rule) for rule in rules]
+        self._matchers = [Matcher(rule_name(n), rule) for n, rule in enumerate(rules)]
+        self._remembered = lru_cache(MAX_REMEMBERED)(self._find_bare)
 
     @hookimpl
-    def quote_price(self, flow: Flow, runner: Runner) -> Price | None:
-        if flow.kind == "call":
-            return self._of_call(flow, runner)
+    def quote_price(self, flow: Flow, runner: Runner) -> Price | Awaitable[Price | None] | None:
+        return self._of_call(flow, runner) if flow.kind == "call" else self.highest(runner)
+
+    def highest(self, runner: Runner) -> Price | None:
+        """For a listing, or for a reservation."""
         rules = self._for_app(runner.app)
         if runner.mode == "persistent":
             return next((rule.price for rule in rules if not rule.is_for_calls), None)
@@ -65,39 +111,44 @@ class Rules:
                 return max(prices, key=_usd)
         return max(*prices, runner.price, key=_usd) if prices else None
 
-    def candidates(self, request: Request, app: str) -> Iterator[Matcher | None]:
-        """Each rule that is the first match for some reading of the request, or None for none."""
-        try:
-            meant = Meanings(request)
-        except ValueError as error:
-            raise Refusal(400, str(error), reason="ambiguous_price") from None
+    def find(self, request: Request, app: str) -> Found:
+        if (path := bare_path(request)) is not None and len(path) <= LONGEST_REMEMBERED:
+            return self._remembered(app, request.method, path)
+        return self._find(meanings_of(request), app)
+
+    def _find_bare(self, app: str, method: str, path: str) -> Found:
+        return self._find(meanings_of(Request(method, path, CIMultiDict())), app)
+
+    def _find(self, meant: Meanings, app: str) -> Found:
+        rules: list[Matcher | None] = []
+        is_plain = True
         for rule in self._for_app(app):
             if rule.may_match(meant):
-                yield rule
-                if rule.surely_matches(meant):
-                    return
-        yield None
+                rules.append(rule)
+                if not rule.surely_matches(meant):
+                    is_plain = False
+                elif rule.when is None:
+                    break
+        else:
+            rules.append(None)
+        return Found(tuple(rules), is_plain, any(rule and rule.is_by_body for rule in rules))
 
-    def _of_call(self, flow: Flow, runner: Runner) -> Price | None:
-        found = list(self.candidates(flow.request, runner.app))
+    def _of_call(self, flow: Flow, runner: Runner) -> Price | Awaitable[Price | None] | None:
+        return self._plain_price(flow, runner, self.find(flow.request, runner.app).rules)
+
+    def _plain_price(
+        self, flow: Flow, runner: Runner, found: Sequence[Matcher | None]
+    ) -> Price | None:
         if len(found) == 1:
             return found[0].price if found[0] else None
-        may_be_metered = found[-1] is None and flow.hooks.meter_usage.implementations
+        may_be_metered = found[-1] is None and has_other_meters(flow)
         if may_be_metered and any(rule and rule.price.usd for rule in found):
             # A rule's price would take the meter's place, and open the routes that it closes.
-            text = (
-                "this spelling of the path or method could mean a price rule or a metered call; "
-                "write it plainly"
-            )
-            raise Refusal(400, text, reason="ambiguous_price")
+            raise ambiguous("a price rule or a metered call")
         # With a tie the runner's wins, so that a meter is still asked about a doubtful free path.
         prices = [rule.price if rule else runner.price for rule in reversed(found)]
         if len({price.unit for price in prices if price.usd}) > 1:
-            text = (
-                "this spelling of the path or method could mean a fixed price or one by the "
-                "second; write it plainly"
-            )
-            raise Refusal(400, text, reason="ambiguous_price")
+            raise ambiguous("a fixed price or one by the second")
         dearest = max(prices, key=_usd)
         return None if dearest is runner.price else dearest
 
@@ -117,10 +168,42 @@ class FreeSessions:
         session = flow.session
         if session is None or session.terms is not None or flow.kind != "call":
             return
-        for rule in self._rules.candidates(flow.request, session.runner.app):
+        for rule in self._rules.find(flow.request, session.runner.app).rules:
             if rule and rule.is_for_calls and rule.price.usd:
-                text = "this path has a price, which a call on a free session cannot pay"
-                raise Refusal(403, text, reason="priced_path")
+                raise priced_path()
+
+
+class KnownPayers:
+    """`needs_key`."""
+
+    def __init__(self, rules: Rules, identify: Identify) -> None:
+        self._rules, self._identify = rules, identify
+
+    @hookimpl(trylast=True)
+    def requestheaders(self, flow: Flow) -> Awaitable[None] | None:
+        if flow.kind not in ("call", "reservation") or flow.runner is None:
+            return None
+        for rule in self._rules.find(flow.request, flow.runner.app).rules:
+            if rule and rule.needs_key and not (rule.is_for_calls and flow.kind == "reservation"):
+                is_passed_whole = flow.session is not None or not is_preflight(flow.request)
+                return self._require_payer(flow) if is_passed_whole else None
+        return None
+
+    async def _require_payer(self, flow: Flow) -> None:
+        await self._identify(flow)
+        if flow.payer is None:
+            text = "this is free, but only for a known payer: send an API key or a balance token"
+            raise Refusal(401, text, reason="unknown_payer", headers={"WWW-Authenticate": "Bearer"})
+
+
+class NotForSale:
+    """Refuses a call that would be free only by an oversight. The flow's note says why."""
+
+    # Last, since another plugin's meter may have a price for it.
+    @hookimpl(trylast=True)
+    def meter_usage(self, flow: Flow, runner: Runner) -> None:
+        if (why := flow.notes.get(NotForSale)) is not None and not runner.price.usd:
+            raise Refusal(403, why, reason="not_for_sale")
 
 
 class ChargedAbandoned:
@@ -138,18 +221,25 @@ class ChargedStatuses:
         return status in self._statuses or None
 
 
-def describe(settings: PricingSettings) -> None:
-    for number, rule in enumerate(settings.rules, 1):
-        what = f"a {_either(rule.methods)} call" if rule.methods else "a call"
-        what += f" to {_either(rule.paths)}" if rule.paths else ""
-        what += "" if rule.is_for_calls else " or a reservation"
-        what += f" of the app {_either(rule.apps)}" if rule.apps else ""
-        cost = f"costs {decimal_text(rule.price, MAX_DIGITS)} USD"
-        cost += " an hour, by the second" if rule.unit == "hour" else ""
-        log.info("price rule %d: %s %s", number, what, cost if rule.price else "is free")
-    if settings.charge_statuses:
-        log.info("an answer with the status %s is charged too", _either(settings.charge_statuses))
+def rule_name(place: int) -> str:
+    return f"price rule {place + 1}"
 
 
-def _either(names: Iterable[object]) -> str:
-    return " or ".join(map(str, names))
+def has_other_meters(flow: Flow) -> bool:
+    return any(each.plugin != "pricing" for each in flow.hooks.meter_usage.implementations)
+
+
+def ambiguous(what: str) -> Refusal:
+    text = f"this spelling of the path or method could mean {what}; write it plainly"
+    return Refusal(400, text, reason="ambiguous_price")
+
+
+def said_by(refusal: Refusal) -> str:
+    """A 402 has its rails' own words. A message may quote bytes that are not UTF-8."""
+    said = (refusal.fields or {}).get("error")
+    return (said if isinstance(said, str) else refusal.message).encode(errors="replace").decode()
+
+
+def priced_path() -> Refusal:
+    text = "this path has a price, which a call on a free session cannot pay"
+    return Refusal(403, text, reason="priced_path")

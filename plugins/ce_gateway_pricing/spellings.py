@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterator
 from urllib.parse import unquote
 
-from ce_gateway import Request
+from ce_gateway import Refusal, Request
 from ce_gateway.forwarding import decodings
 
 Segments = tuple[str, ...]
@@ -18,6 +18,7 @@ _DOTLESS = str.maketrans({"\u0131": "i", "\u0307": None})
 _METHOD_HEADERS = ("X-HTTP-Method-Override", "X-HTTP-Method", "X-Method-Override")
 _PATH_HEADERS = ("X-Original-URL", "X-Rewrite-URL")
 _OVERRIDES = {name.lower(): name for name in (*_METHOD_HEADERS, *_PATH_HEADERS)}
+_has_override = re.compile("|".join(_OVERRIDES).replace("-", "[-_]")).search
 
 
 class Meanings:
@@ -44,6 +45,27 @@ class Meanings:
         else:
             self.literal = {tuple(map(unquote, each[1:].split("/"))) for each in paths}
             self.loose = {reading for each in paths for reading in _readings(each)}
+
+
+def bare_path(request: Request) -> str | None:
+    """Its path without the query, if that and its method are all that `Meanings` would go by."""
+    path, _, query = request.path.partition("?")
+    if query and ("_method" in query or "%" in query) and "_method" in request.query:
+        return None
+    return None if _has_override(" ".join(request.headers).lower()) else path
+
+
+def meanings_of(request: Request) -> Meanings:
+    try:
+        return Meanings(request)
+    except ValueError as error:
+        raise Refusal(400, str(error), reason="ambiguous_price") from None
+
+
+def is_preflight(request: Request) -> bool:
+    """The gateway passes on only the verdict of such a request, and charges nothing."""
+    asks = "Access-Control-Request-Method" in request.headers
+    return request.method == "OPTIONS" and asks and "Origin" in request.headers
 
 
 def folded(path: str) -> Segments:

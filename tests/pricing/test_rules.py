@@ -135,7 +135,9 @@ async def test_only_the_listed_errors_are_charged(priced, app):
 
 async def test_the_log_says_the_rules_in_words(priced, caplog):
     caplog.set_level(logging.INFO)
-    await priced(HEALTH, IMAGES | {"methods": ["POST"]}, {"price": "3", "apps": ["a"]})
+    await priced(
+        HEALTH, IMAGES | {"methods": ["POST"]}, {"price": "3", "unit": "hour", "apps": ["a"]}
+    )
     assert [line for line in caplog.messages if line.startswith("price rule")] == [
         "price rule 1: a call to /health is free",
         "price rule 2: a POST call to /v1/images or /vidéo costs 0.02 USD",

@@ -1,0 +1,1 @@
+"""Rules that read a request or its answer: `count` and `when`."""

@@ -1,0 +1,162 @@
+"""Reads a form, and writes it anew, so that no app can find a field or a file that we did not."""
+
+import io
+import re
+import secrets
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from urllib.parse import parse_qsl, urlencode
+
+from aiohttp import BodyPartReader, MultipartReader, StreamReader
+from aiohttp.http_exceptions import HttpProcessingError
+
+from ce_gateway_pricing.counting.spool import Piece
+from ce_gateway_pricing.reading.fields import bad_field
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+#: Gives up to `size` bytes from an offset.
+ReadAt = Callable[[int, int], bytes]
+
+MAX_FIELDS = 256
+#: Of all the fields that are not files.
+MAX_TEXT = 1 << 20
+MAX_READ, MAX_LINE = 1 << 20, 8192
+#: The most lines that a form may have outside its fields and files.
+MAX_LINES = 16 * MAX_FIELDS
+_UNSAFE = re.compile(r'["\\\x00-\x1f\x7f\ud800-\udfff]')
+_MEDIA_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+", re.ASCII)
+
+
+class Form(NamedTuple):
+    fields: list[tuple[str, str]]
+    #: Each file's field, and where it lies in the body.
+    files: list[tuple[str, range]]
+    content_type: str
+    pieces: list[Piece]
+
+
+class _Part(io.RawIOBase):
+    def __init__(self, read_at: ReadAt, span: range) -> None:
+        self._read_at, self._span, self._at = read_at, span, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = max(offset + (0, self._at, len(self._span))[whence], 0)
+        return self._at
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        view = memoryview(buffer)
+        wanted = self._span[self._at : self._at + len(view)]
+        found = self._read_at(wanted.start, len(wanted))
+        view[: len(found)] = found
+        self._at += len(found)
+        return len(found)
+
+
+class Window(io.BufferedReader):
+    """A span of a body, as a file. Its parser gets `reads` reads, and none that is large."""
+
+    def __init__(self, read_at: ReadAt, span: range, reads: int) -> None:
+        super().__init__(_Part(read_at, span), 32 << 10)
+        self.size, self._reads = len(span), reads
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        self._reads -= 1
+        if self._reads < 0 or size is None or not 0 <= size <= MAX_READ:
+            raise ValueError("it has too many pieces, or one that is too large")
+        return super().read(size)
+
+
+class _Stream:
+    """What aiohttp's reader asks of a stream. It never waits, so it can be read in a thread."""
+
+    def __init__(self, file: Window) -> None:
+        self._file, self._lines = file, MAX_LINES
+
+    async def read(self, size: int) -> bytes:
+        return self._file.read(size)
+
+    async def readline(self, max_line_length: int = MAX_LINE) -> bytes:
+        self._lines -= 1
+        if self._lines < 0 or len(line := self._file.readline(MAX_LINE)) == MAX_LINE:
+            raise ValueError("it has too many lines, or one that is too long")
+        return line
+
+    def at_eof(self) -> bool:
+        return self._file.tell() >= self._file.size
+
+    def unread_data(self, data: bytes) -> None:
+        self._file.seek(-len(data), io.SEEK_CUR)
+
+
+def read_urlencoded(body: bytes) -> Form:
+    try:
+        fields = parse_qsl(body.decode(), True, errors="strict", max_num_fields=MAX_FIELDS)
+    except ValueError:
+        raise bad_field("body", f"must be a form in UTF-8, of up to {MAX_FIELDS} fields") from None
+    return Form(fields, [], "application/x-www-form-urlencoded", [urlencode(fields).encode()])
+
+
+def read_multipart(content_type: str, read_at: ReadAt, size: int) -> Form:
+    try:
+        return _finished(_read_parts(content_type, Window(read_at, range(size), size)))
+    except (ValueError, RuntimeError, AssertionError, LookupError, HttpProcessingError):
+        raise bad_field("body", "is not a valid multipart form in UTF-8") from None
+
+
+def _finished(reading: Coroutine[Any, Any, Form]) -> Form:
+    try:
+        reading.send(None)
+    except StopIteration as end:
+        return cast(Form, end.value)
+    raise RuntimeError("the form's reader has waited")
+
+
+async def _read_parts(content_type: str, file: Window) -> Form:
+    reader = MultipartReader({"Content-Type": content_type}, cast(StreamReader, _Stream(file)))
+    boundary, room = secrets.token_hex(20), MAX_TEXT
+    form = Form([], [], f"multipart/form-data; boundary={boundary}", [])
+    while (part := await reader.next()) is not None:
+        if not isinstance(part, BodyPartReader) or not (name := part.name) or _UNSAFE.search(name):
+            raise bad_field("body", "each part must be one field or file, with a plain name")
+        coding = part.headers.get("Content-Transfer-Encoding", "binary").lower()
+        if coding not in ("binary", "8bit", "7bit") or "Content-Encoding" in part.headers:
+            raise bad_field(name[:100], "must not be encoded")
+        if len(form.fields) + len(form.files) >= MAX_FIELDS:
+            raise bad_field("body", f"a form may have {MAX_FIELDS} fields at most")
+        start, size = file.tell(), 0
+        while not part.at_eof():
+            size += len(await part.read_chunk(256 << 10))
+        if part.filename:
+            form.files.append((name, range(start, start + size)))
+        elif (room := room - size) < 0:
+            raise bad_field(name[:100], f"the fields of a form may have {MAX_TEXT} bytes in all")
+        else:
+            form.fields.append((name, _text_at(file, start, size)))
+        form.pieces.extend((_head(boundary, name, part), range(start, start + size), b"\r\n"))
+    form.pieces.append(f"--{boundary}--\r\n".encode())
+    return form
+
+
+def _text_at(file: Window, start: int, size: int) -> str:
+    after = file.tell()
+    file.seek(start)
+    text = file.read(size).decode()
+    file.seek(after)
+    return text
+
+
+def _head(boundary: str, name: str, part: BodyPartReader) -> bytes:
+    head = f'--{boundary}\r\nContent-Disposition: form-data; name="{name}"'
+    if part.filename:
+        head += f'; filename="{_UNSAFE.sub("_", part.filename)}"'
+        if kind := _MEDIA_TYPE.match(part.headers.get("Content-Type", "")):
+            head += f"\r\nContent-Type: {kind[0]}"
+    return f"{head}\r\n\r\n".encode()

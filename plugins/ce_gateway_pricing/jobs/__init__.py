@@ -1,0 +1,1 @@
+"""Work that outlasts its call, and whose it is."""

@@ -1,0 +1,1 @@
+"""Readers of JSON requests and of answers. `[llm]` uses them too."""

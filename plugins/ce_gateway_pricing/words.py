@@ -1,0 +1,126 @@
+"""Says the prices in words: in the start-up log, in discovery and in the admin API."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from aiohttp import web
+
+from ce_gateway import hookimpl
+from ce_gateway.gateway import Config
+from ce_gateway.money import MAX_DIGITS, decimal_text
+from ce_gateway.routing import json_response
+from ce_gateway_pricing import mcp
+from ce_gateway_pricing.failures import Failures
+from ce_gateway_pricing.jobs.kinds import Kind, kinds_in
+from ce_gateway_pricing.rules import rule_name
+from ce_gateway_pricing.settings import McpSettings, PricingSettings, Rule
+
+log = logging.getLogger(__name__)
+
+#: Discovery repeats them for each runner.
+MAX_LISTED, MAX_LISTED_LENGTH = 20, 500
+
+
+class Sentence(NamedTuple):
+    #: What its failures are counted under.
+    name: str
+    #: The apps that it is about. Empty is all.
+    apps: tuple[str, ...]
+    words: str
+    is_for_sessions: bool = False
+
+
+class PriceList:
+    def __init__(self, failures: Failures) -> None:
+        self._failures = failures
+        self._sentences: list[Sentence] = []
+
+    def configure(self, config: Config) -> None:
+        """Logs what is new."""
+        known, self._sentences = set(self._sentences), list(_sentences(config))
+        for each in self._sentences:
+            if each not in known:
+                log.info("%s: %s", each.name, each.words)
+
+    async def list_prices(self, request: web.BaseRequest) -> web.Response:
+        rows = [
+            {"rule": name, "apps": apps, "words": words, **self._failures.of(name)}
+            for name, apps, words, _ in self._sentences
+        ]
+        return json_response({"prices": rows})
+
+    @hookimpl
+    def discover(self, runners: list[dict[str, Any]], role: str) -> None:
+        listed: dict[tuple[str, bool], list[str]] = {}
+        for record in runners if role == "orchestrator" else ():
+            which = str(record.get("app")), record.get("mode") == "persistent"
+            if which not in listed:
+                listed[which] = self._of_app(*which)
+            if listed[which]:
+                record["prices"] = listed[which]
+
+    def _of_app(self, app: str, has_sessions: bool) -> list[str]:
+        return [
+            each.words[:MAX_LISTED_LENGTH]
+            for each in self._sentences
+            if (not each.apps or app in each.apps) and (each.is_for_sessions or not has_sessions)
+        ][:MAX_LISTED]
+
+
+def _sentences(config: Config) -> Iterator[Sentence]:
+    pricing, tools = config.section(PricingSettings), config.section(McpSettings)
+    for place, rule in enumerate(pricing.rules if pricing else ()):
+        yield Sentence(rule_name(place), rule.apps, _of_rule(rule), not rule.is_for_calls)
+    if pricing and pricing.charge_statuses:
+        words = f"an answer with the status {_either(pricing.charge_statuses)} is charged too"
+        yield Sentence("pricing.charge_statuses", (), words)
+    if tools is not None:
+        yield Sentence(mcp.NAME, tools.apps, _of_tools(tools))
+    for kind in kinds_in(config):
+        yield Sentence(kind.name, (kind.app,), _of_job(kind))
+
+
+def _of_rule(rule: Rule) -> str:
+    what = f"a {_either(rule.methods)} call" if rule.methods else "a call"
+    what += f" to {_either(rule.paths)}" if rule.paths else ""
+    what += "" if rule.is_for_calls else " or a reservation"
+    what += f" of the app {_either(rule.apps)}" if rule.apps else ""
+    what += f", when {rule.when}," if rule.when else ""
+    if not rule.price:
+        return f"{what} is free{' for a known payer' * rule.needs_key}"
+    if rule.count is not None:
+        each = f"for each {rule.unit}, counted as {rule.count}, up to {rule.most}"
+        return f"{what} costs {_usd(rule.price)} {each}"
+    return f"{what} costs {_usd(rule.price)}{' an hour, by the second' * (rule.unit == 'hour')}"
+
+
+def _of_tools(settings: McpSettings) -> str:
+    tools = dict(settings.tools)
+    rest = tools.pop(mcp.ANY_TOOL, None)
+    prices = [f"{_usd(price)} for {name}" for name, price in tools.items()]
+    prices += [f"{_usd(rest)} for any {'other ' * bool(tools)}tool"] if rest is not None else []
+    others = "; other tools are not for sale" if rest is None else ""
+    return f"a tool call at {settings.path} that works costs {', '.join(prices)}{others}"
+
+
+def _of_job(kind: Kind) -> str:
+    job = kind.settings
+    spans = (("day", 86400), ("hour", 3600), ("minute", 60), ("second", 1))
+    unit, count = next(
+        ((u, job.keep / s) for u, s in spans if not job.keep % s), ("second", job.keep)
+    )
+    words = (
+        f"an id from {job.started_by} makes {_either(job.paths)} free for its payer alone, "
+        f"for {count:g} {unit}{'s' * (count != 1)}"
+    )
+    return words + "; the charge is given back if the job fails" * bool(kind.failed)
+
+
+def _usd(amount: Fraction) -> str:
+    return f"{decimal_text(amount, MAX_DIGITS)} USD"
+
+
+def _either(names: Iterable[object]) -> str:
+    return " or ".join(map(str, names))
