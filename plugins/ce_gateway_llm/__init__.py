@@ -71,9 +71,11 @@ def startup(gateway: Gateway) -> None:
     from ce_gateway_llm.names import Names
     from ce_gateway_llm.placement import Placement
     from ce_gateway_llm.seller import Seller
+    from ce_gateway_llm.stored import Stored
+    from ce_gateway_pricing.jobs.ids import Ids
 
     catalog = Catalog(settings, gateway.config)
-    gateway.register(Seller(catalog, settings, gateway.metrics))
+    gateway.register(Seller(catalog, settings, gateway.metrics, Stored(Ids(gateway.store))))
     gateway.register(Placement(catalog))
     gateway.register(Listings(catalog, lambda: orchestrator.shop_url))
     if catalog.has_public_names:

@@ -8,11 +8,11 @@ import msgspec
 from msgspec import Raw
 
 from ce_gateway import Flow
-from ce_gateway_llm.fields import Fields, is_empty
 from ce_gateway_llm.orders import MAX_KEPT, Order
 from ce_gateway_llm.placement import CONTEXT, KIND, cut_to
 from ce_gateway_llm.routes import CHAT, COMPACT, MESSAGES, SHOW
 from ce_gateway_llm.servers import OLLAMA, SERVERS, TIMINGS, USAGE, Server
+from ce_gateway_pricing.reading.fields import Fields, is_empty
 
 #: With these a caller jumps the queue, picks a worker or an account, or runs on after it has left.
 _STEERING = re.compile(

@@ -7,9 +7,9 @@ from ce_gateway import Flow, Refusal, hookimpl
 from ce_gateway.forwarding import chained
 from ce_gateway.routing import encode_json
 from ce_gateway_llm.catalog import Catalog, Model, spellings
-from ce_gateway_llm.fields import Fields
 from ce_gateway_llm.placement import published
 from ce_gateway_llm.routes import METERED
+from ce_gateway_pricing.reading.fields import Fields
 
 #: The end of a chunk waits for the next, in case a name is cut in two. No more than this does.
 MAX_WAITING = 64 << 10

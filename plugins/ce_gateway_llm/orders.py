@@ -8,10 +8,10 @@ from msgspec import Raw
 
 from ce_gateway_llm.answers.readers import RunningCounts
 from ce_gateway_llm.catalog import Catalog, Model
-from ce_gateway_llm.fields import Fields, bad_field, decoded, is_empty
 from ce_gateway_llm.prompts import MAX_PARTS, Prompt, hosted_type, is_plain
 from ce_gateway_llm.routes import COMPACT, RERANK, SHOW, Route
 from ce_gateway_llm.servers import OLLAMA_OPTIONS, OTHER, Server
+from ce_gateway_pricing.reading.fields import Fields, bad_field, decoded, is_empty
 
 #: What a chat template may add to the bytes of a request, and a reranker's to each pair, in tokens.
 TEMPLATE_TOKENS, PAIR_TOKENS = 512, 128

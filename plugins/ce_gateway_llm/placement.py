@@ -9,8 +9,8 @@ from msgspec import Raw
 
 from ce_gateway import Refusal, ServerView, hookimpl
 from ce_gateway_llm.catalog import Catalog, Model, spellings
-from ce_gateway_llm.fields import Fields
 from ce_gateway_llm.servers import BY_OWNER, OLLAMA, OTHER, Server
+from ce_gateway_pricing.reading.fields import Fields
 
 Fetch = Callable[[str], Awaitable[tuple[int, bytes]]]
 

@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from ce_gateway_llm.fields import bad_field, decoded
 from ce_gateway_llm.guesses import Sample
+from ce_gateway_pricing.reading.fields import bad_field, decoded
 
 #: Few models take less for an image, and a guess should be low.
 TOKENS_PER_ATTACHMENT = 256

@@ -65,6 +65,8 @@ METERED = {
     "/tokenize": _COUNTING,
     "/detokenize": _COUNTING,
 }
+#: These may name what the server has stored.
+RESPONSES = frozenset(path for path in METERED if "/responses" in path)
 #: Each covers all below it.
 LISTINGS = ("/v1/models", "/models", "/api/tags", "/api/ps")
 HEALTH = frozenset({"/", "/health", "/v1/health", "/ping", "/api/version"})

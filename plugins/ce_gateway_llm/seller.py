@@ -14,13 +14,15 @@ from ce_gateway.payments import Entry, Usage
 from ce_gateway_llm.answers.meter import Ceiling, Meter
 from ce_gateway_llm.catalog import ROOT, Catalog, Model
 from ce_gateway_llm.errors import error_shape
-from ce_gateway_llm.fields import MAX_SMALL_BODY, Fields, bad_field, require_few_values
 from ce_gateway_llm.fitting import fit
 from ce_gateway_llm.listings import showing
 from ce_gateway_llm.orders import TEMPLATE_TOKENS, Order, model_of, read_order
 from ce_gateway_llm.placement import conversation
-from ce_gateway_llm.routes import HEALTH, METERED, SHOW, Route
+from ce_gateway_llm.routes import HEALTH, METERED, RESPONSES, SHOW, Route
 from ce_gateway_llm.settings import LlmSettings
+from ce_gateway_llm.stored import Stored
+from ce_gateway_pricing.jobs.ids import Claim
+from ce_gateway_pricing.reading.fields import MAX_SMALL_BODY, Fields, bad_field, require_few_values
 
 #: The most that is read of a request whose payer is not known, just to tell it the price.
 MAX_UNPAID_BODY = 1 << 20
@@ -37,7 +39,10 @@ class Runner(Protocol):
 
 
 class Seller:
-    def __init__(self, catalog: Catalog, settings: LlmSettings, metrics: Metrics) -> None:
+    def __init__(
+        self, catalog: Catalog, settings: LlmSettings, metrics: Metrics, stored: Stored
+    ) -> None:
+        self._stored = stored
         self._catalog = catalog
         self._max_request = settings.max_request
         self._has_affinity = settings.affinity
@@ -105,6 +110,8 @@ class Seller:
         app = runner.app if flow.app is None else ROOT
         if request.content is None:
             return self._unread(flow, route, app)
+        if path in RESPONSES:
+            return self._responses_meter(flow, request.content, route, app)
         if len(request.content) > MAX_SMALL_BODY:
             return self._large_meter(flow, request.content, route, app)
         return self._meter(flow, request.content, route, app)
@@ -114,6 +121,8 @@ class Seller:
     def runner_chosen(self, flow: Flow) -> Awaitable[None] | None:
         if (order := flow.notes.get(Order)) is None:
             return None
+        if Claim in flow.notes:
+            self._stored.require_owner(flow)
         if order.size > MAX_SMALL_BODY:
             return self._fit_large(order, flow)
         fit(order, flow)
@@ -128,6 +137,8 @@ class Seller:
             response.headers[DROPPED] = ", ".join(sorted(names))[:MAX_DROPPED]
         if order.route is SHOW and response.status_code == 200:
             response.stream = showing(order.model)
+        elif flow.notes.get(Stored) and response.status_code == 200:
+            self._stored.note_ids(flow, order, response)
 
     @hookimpl
     def charged(self, entry: Entry) -> None:
@@ -178,6 +189,19 @@ class Seller:
             meter = self._meter(flow, body, route, app)
         if not route.limit and meter.ceiling > flow.notes.get(Ceiling, meter.ceiling):
             raise bad_field("body", "is too large a batch to be paid for unread; split it")
+        return meter
+
+    async def _responses_meter(
+        self, flow: Flow, body: bytes, route: Route, app: str
+    ) -> Meter | Ceiling:
+        is_large = len(body) > MAX_SMALL_BODY
+        meter = (
+            await self._large_meter(flow, body, route, app)
+            if is_large
+            else self._meter(flow, body, route, app)
+        )
+        await self._stored.find(flow, flow.notes[Order])
+        flow.notes[Stored] = route.tally is not None
         return meter
 
     async def _fit_large(self, order: Order, flow: Flow) -> None:

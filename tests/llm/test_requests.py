@@ -98,8 +98,10 @@ async def test_bad_input_gets_a_400_that_names_the_field_and_costs_nothing(selli
     assert (script.requests, await seller.charges()) == ([], [])
 
 
-async def test_the_hold_is_the_worst_case(selling):
+async def test_the_hold_is_the_worst_case(selling, script):
     seller = await selling(models={"m": PRICES, "n": PRICES | {"max_choices": 4}})
+    script.answers("application/json", b'{"id": "a"}')
+    await (await seller.post("/v1/responses", {})).read()
     text = b'{"model": "m", "max_tokens": 7}'
     assert held(await seller.post(CHAT, text)) == Fraction((len(text) + 512) * 13 + 7 * 41, 10**8)
     for path, body in [

@@ -8,19 +8,21 @@ import msgspec
 
 from ce_gateway_llm.answers.tallies import OUTPUT_KEYS, UNREADABLE, Event, Tally
 from ce_gateway_llm.guesses import guess_tokens
+from ce_gateway_pricing.reading.answers import (
+    BLANK_LINE,
+    NEW_LINE,
+    Chunks,
+    Keep,
+    Splitter,
+    event_data,
+)
 
-#: `Flow.keep`.
-Keep = Callable[[int, Callable[[], object]], object]
 #: Gives what the client gets in place of the server's error.
 Censor = Callable[[bytes], bytes]
-#: The most of one event, or of an answer that is not streamed, that is kept to be read.
-MAX_KEPT = 64 << 20
 MAX_UNREAD = 16 << 10
 #: The most of an error that is kept, and of an answer that is searched for its text.
 MAX_ERROR, MAX_SEARCHED = 4096, 2 << 20
-_BLANK_LINE = re.compile(rb"\n\r?\n|\r\r")
 _LINE_END = ord("\n")
-_NEW_LINE = re.compile(rb"\n")
 _TEXT = re.compile(rb'"(?:%b)"\s*+:\s*+"((?:[^"\\]++|\\.)*+)' % "|".join(OUTPUT_KEYS).encode())
 _NUMBERS = re.compile(rb'(?:embeddings?|score)"\s*+:[\s\[]*+["\d-]')
 _starts_as_error = re.compile(rb'\s*+\{\s*+"(?:error":\s*+[{"]|\w++":\s*+"error")').match
@@ -34,11 +36,10 @@ _REST = rb"(?:[^{}]++|\{[^{}]*+\})*+\}"
 class Reader:
     """By itself, for an answer that cannot be read."""
 
-    __slots__ = ("_censor", "_keep", "_tally", "ended", "size")
+    __slots__ = ("_censor", "_tally", "ended", "size")
 
     def __init__(self, tally: Tally, keep: Keep, censor: Censor) -> None:
         self._tally = tally
-        self._keep = keep
         self._censor = censor
         self.ended = False
         #: Of an answer that is not read as events.
@@ -76,13 +77,11 @@ class Failure:
 
 
 class Whole(Reader):
-    """It keeps chunks apart, since many buffers that grow at once would fragment the heap."""
-
     __slots__ = ("_chunks", "_failure")
 
     def __init__(self, tally: Tally, keep: Keep, censor: Censor) -> None:
         super().__init__(tally, keep, censor)
-        self._chunks: list[bytes] = []
+        self._chunks = Chunks(keep)
         self._failure: Failure | None = None
 
     def feed(self, chunk: bytes) -> bytes:
@@ -94,41 +93,37 @@ class Whole(Reader):
         if not chunk:
             self.ended = True
             try:
-                self._tally.whole(self._joined())
+                self._tally.whole(self._chunks.joined())
             except UNREADABLE:
                 return chunk
             self._tally.is_final |= self._tally.has_counts
-        elif self.size < MAX_KEPT:
+        else:
             self.size += len(chunk)
-            self._chunks.append(chunk)
-            self._keep(len(chunk), self._chunks.clear)
+            self._chunks.add(chunk)
         return chunk
 
     def seen_tokens(self) -> int:
-        escaped = b" ".join(filter(None, _TEXT.findall(self._joined(), 0, MAX_SEARCHED)))
+        escaped = b" ".join(filter(None, _TEXT.findall(self._chunks.joined(), 0, MAX_SEARCHED)))
         with suppress(*UNREADABLE):
             return guess_tokens(msgspec.json.decode(b'"%b"' % escaped))
         return guess_tokens(escaped.decode(errors="ignore"))
 
     def has_result(self) -> bool:
-        return _NUMBERS.search(self._joined(), 0, MAX_SEARCHED) is not None
-
-    def _joined(self) -> bytes:
-        self._chunks[:] = [b"".join(self._chunks)]
-        return self._chunks[0]
+        return _NUMBERS.search(self._chunks.joined(), 0, MAX_SEARCHED) is not None
 
 
 class Lines(Reader):
     """One JSON value a line. The start of one waits for its end, so that it can be changed."""
 
-    __slots__ = ("_drops_usage", "_kept", "_room", "_unread")
-    _end = _NEW_LINE
+    __slots__ = ("_drops_usage", "_kept", "_room", "_splitter", "_unread")
+    _end = NEW_LINE
     _usual_end = b"\n"
 
     def __init__(self, tally: Tally, keep: Keep, censor: Censor, drops_usage: bool = False) -> None:
         super().__init__(tally, keep, censor)
         self._drops_usage = drops_usage
-        self._kept = bytearray()
+        self._splitter = Splitter(self._end, keep)
+        self._kept = self._splitter.kept
         #: Chunks that have gone to the client. Reading many at once takes far less CPU.
         self._unread: list[bytes] = []
         self._room = MAX_UNREAD
@@ -168,19 +163,8 @@ class Lines(Reader):
         return self._read(chunk)
 
     def _read(self, chunk: bytes) -> bytes:
-        kept, start, passed = self._kept, 0, []
-        searched, before = max(len(kept) - 2, 0), len(kept)
-        kept += chunk
-        for found in self._end.finditer(kept, searched):
-            passed.append(self._taken(bytes(kept[start : found.end()])))
-            start = found.end()
-        del kept[:start]
-        if not chunk or len(kept) > MAX_KEPT:
-            self.ended = not chunk
-            passed.append(self._taken(bytes(kept)))
-            kept.clear()
-        self._keep(len(kept) - before, kept.clear)
-        return b"".join(passed)
+        self.ended |= not chunk
+        return b"".join(map(self._taken, self._splitter.split(chunk)))
 
     def _taken(self, piece: bytes) -> bytes:
         try:
@@ -207,7 +191,7 @@ class Events(Lines):
     """Server-sent events."""
 
     __slots__ = ()
-    _end = _BLANK_LINE
+    _end = BLANK_LINE
     _usual_end = b"\n\n"
 
     def _data(self, piece: bytes) -> bytes:
@@ -215,8 +199,7 @@ class Events(Lines):
             return found[1]
         if b"error" in piece and _ERROR_EVENT.search(piece):
             return b'{"error": true}'
-        lines = piece.removeprefix(b"\xef\xbb\xbf").splitlines()
-        return b"\n".join([line[5:] for line in lines if line[:5] == b"data:"])
+        return event_data(piece)
 
 
 class RunningCounts:
