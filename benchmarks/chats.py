@@ -48,7 +48,7 @@ def seller(folder: Path, app: str, **sections: object) -> Iterator[Seller]:
         "customers": {},
         "llm": {"models": {"bench": PRICES | {"max_input_tokens": 128_000}}},
     }
-    settings |= sections
+    settings = {name: each for name, each in (settings | sections).items() if each is not None}
     if "apps" in settings:
         del settings["sidecar"]
     with gateway(folder := folder / f"seller{free_port()}", settings) as paid:
