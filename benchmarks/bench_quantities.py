@@ -26,7 +26,7 @@ def run(folder: Path) -> Iterator[Result]:
     with peers.app(folder, "llm_app.py") as app, ExitStack() as stack:
 
         def seller(*rules: object, **sections: object) -> chats.Seller:
-            sections |= {"pricing": {"rules": rules}} if rules else {}
+            sections |= {"pricing": {"rules": list(rules)}} if rules else {}
             return stack.enter_context(chats.seller(folder, app, **sections))
 
         sellers = {

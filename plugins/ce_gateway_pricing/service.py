@@ -40,7 +40,7 @@ class Pricing:
         self._list = PriceList(self._failures)
         gateway.register(self._list)
         if gateway.admin_api is not None:
-            gateway.admin_api.add("GET", "/api/prices", self._list.list_prices)
+            gateway.admin_api.add("GET", "/api/prices", self._list.show)
 
     def configure(self, config: Config) -> None:
         if self._jobs is None and any(app.jobs for app in config.core.root_apps().values()):

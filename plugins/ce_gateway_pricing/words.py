@@ -39,12 +39,12 @@ class PriceList:
 
     def configure(self, config: Config) -> None:
         """Logs what is new."""
-        known, self._sentences = set(self._sentences), list(_sentences(config))
+        known, self._sentences = set(self._sentences), list(sentences(config))
         for each in self._sentences:
             if each not in known:
                 log.info("%s: %s", each.name, each.words)
 
-    async def list_prices(self, request: web.BaseRequest) -> web.Response:
+    async def show(self, request: web.BaseRequest) -> web.Response:
         rows = [
             {"rule": name, "apps": apps, "words": words, **self._failures.of(name)}
             for name, apps, words, _ in self._sentences
@@ -69,7 +69,7 @@ class PriceList:
         ][:MAX_LISTED]
 
 
-def _sentences(config: Config) -> Iterator[Sentence]:
+def sentences(config: Config) -> Iterator[Sentence]:
     pricing, tools = config.section(PricingSettings), config.section(McpSettings)
     for place, rule in enumerate(pricing.rules if pricing else ()):
         yield Sentence(rule_name(place), rule.apps, _of_rule(rule), not rule.is_for_calls)

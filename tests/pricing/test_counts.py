@@ -1,10 +1,12 @@
 """There is no way round a count."""
 
 import asyncio
+import email
 import gzip
 import hashlib
 import json
 import logging
+import random
 import re
 import struct
 from pathlib import Path
@@ -13,9 +15,10 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from ce_gateway import ConfigError, hookimpl
+from ce_gateway import ConfigError, Refusal, hookimpl
 from ce_gateway.gateway import load_config
 from ce_gateway_pricing.counting import spool
+from ce_gateway_pricing.counting.forms import read_multipart
 from tests.pricing.conftest import FREE, recipe
 from tests.pricing.speech import wav
 from tests.support.admin import Operator
@@ -137,6 +140,29 @@ async def test_json_and_forms_are_counted_alike(priced, app):
     assert bodies[4].decode() == f"{head}\r\n\r\nné\r\n--{boundary}--\r\n"
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_damaged_form_is_read_or_refused():
+    whole = parts((b'name="_charset_"', b"utf-8"), (b"name=a; filename*=utf-8''a", b"x"), file(b"y" * 40))
+    marks = [b"", b"\r\n", b"\n", b"--b", b"--", b'"', b";", b"\xff", b"\0", b"*0=", b"%", b"\\"]
+    marks += [b"\r\nContent-Type: multipart/mixed; boundary=b", b"\r\nContent-Length: 3"]
+    rng, outcomes = random.Random(1), set()
+    for _ in range(3000):
+        body = bytearray(whole[rng.choice([0, whole.index(b"--b", 1)]) :])
+        for _ in range(rng.choice([1, 3])):
+            at = rng.randrange(len(body))
+            body[at : at + rng.choice([0, 1, 9])] = rng.choice(marks)
+        try:
+            form = read_multipart(MULTIPART, lambda at, n, b=bytes(body): b[at : at + n], len(body))
+        except Refusal as refusal:
+            outcomes.add(refusal.status)
+            continue
+        sent = b"".join(p if type(p) is bytes else body[p.start : p.stop] for p in form.pieces)
+        head = f"Content-Type: {form.content_type}\r\n\r\n".encode()
+        found = email.message_from_bytes(head + sent).get_payload() if form.pieces[1:] else []
+        outcomes.add(len(found) == len(form.fields) + len(form.files))
+    assert outcomes == {True, 400}
+
+
 async def test_a_key_is_guarded_at_any_depth_and_a_number_is_rounded_up(priced):
     seller = await priced(SPEECH | {"count": "request.video.num_frames || `8`"})
     cases = [
@@ -223,6 +249,15 @@ async def test_the_apps_own_seconds_stand_if_they_are_more(priced, app, answer, 
     seller = await priced(AUDIO)
     app.answer = answer
     assert await seller.post(parts(file(wav(4))), MULTIPART) == usd
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+async def test_a_files_name_and_type_reach_the_app(priced, app):
+    seller = await priced(AUDIO)
+    for name in ("réunion 1; l'été (2).wav", "a;b;c.wav", "100%22.wav"):
+        head = f'name="file"; filename="{name}"\r\nContent-Type: audio/wav'.encode()
+        assert await seller.post(parts((head, wav(1))), MULTIPART) == "0.01"
+        assert head in app.bodies[-1][1]
 
 
 async def test_bytes_are_counted_with_a_length_and_without(priced):

@@ -102,14 +102,13 @@ def _mp3(file: Window, at: int) -> float:
         version, place = second >> 3 & 3, third >> 2 & 3
         kilobits = _MP3_KILOBITS[version == 3][third >> 4]
         if sync != 0xFF or second & 0xE6 != 0xE2 or version == 1 or place == 3 or not kilobits:
-            at += 1
+            if (at := at + 1) - start - audio > (file.size - start) // 10 + 1024:
+                raise ValueError("too much of it is not MP3")
             continue
         rate, samples = _MP3_RATES[version][place], 1152 if version == 3 else 576
         size = samples * 125 * kilobits // rate + (third >> 1 & 1)
         packet = samples / rate
         seconds, audio, at = seconds + packet, audio + size, at + size
-    if file.size - start - audio > audio // 10 + 1024:
-        raise ValueError("too much of it is not MP3")
     return _unpadded(seconds, MP3_PADDING * packet)
 
 

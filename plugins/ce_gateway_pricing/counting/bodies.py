@@ -49,7 +49,8 @@ class Bodies:
         if not (wanted.keys or wanted.audio or (wanted.size and length is None)):
             return
         is_file = media_type(request.headers) == MULTIPART or not wanted.keys
-        if request.stream is True:
+        is_ours = request.stream is True
+        if is_ours:
             request.retained = False
             if is_file and (length is None or length > MAX_SMALL_BODY):
                 if (length or 0) > self._max_upload:
@@ -59,7 +60,9 @@ class Bodies:
         elif callable(request.stream):
             flow.notes[Bodies] = request.stream  # Another plugin's edit, which the price must see.
         request.stream = False
-        request.unpaid_limit = 1 if request.spool and not is_needed_unpaid else None
+        # A stranger is given neither disk nor the time that audio takes to measure.
+        may_wait = is_ours and not is_needed_unpaid and (request.spool or wanted.audio)
+        request.unpaid_limit = 1 if may_wait else None
 
     def read(self, flow: Flow, wanted: Wanted) -> Values | Awaitable[Values]:
         request = flow.request

@@ -3,11 +3,18 @@
 import io
 import re
 import secrets
+import warnings
 from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
-from urllib.parse import parse_qsl, urlencode
+from urllib.parse import parse_qsl, unquote, urlencode
 
-from aiohttp import BodyPartReader, MultipartReader, StreamReader
+from aiohttp import (
+    BadContentDispositionHeader,
+    BadContentDispositionParam,
+    BodyPartReader,
+    MultipartReader,
+    StreamReader,
+)
 from aiohttp.http_exceptions import HttpProcessingError
 
 from ce_gateway_pricing.counting.spool import Piece
@@ -26,7 +33,13 @@ MAX_READ, MAX_LINE = 1 << 20, 8192
 #: The most lines that a form may have outside its fields and files.
 MAX_LINES = 16 * MAX_FIELDS
 _UNSAFE = re.compile(r'["\\\x00-\x1f\x7f\ud800-\udfff]')
+#: Of a Content-Disposition. aiohttp's own reading fails on a file name with two semicolons.
+_PARAMETER = re.compile(r';\s*+([\w*-]++)\s*+=\s*+(?:"((?:[^"\\]|\\.)*+)"|([^;\s]*+))')
 _MEDIA_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+", re.ASCII)
+
+# aiohttp's warnings quote the client's header, and Python would remember each one for good.
+warnings.simplefilter("ignore", BadContentDispositionHeader)
+warnings.simplefilter("ignore", BadContentDispositionParam)
 
 
 class Form(NamedTuple):
@@ -124,7 +137,8 @@ async def _read_parts(content_type: str, file: Window) -> Form:
     boundary, room = secrets.token_hex(20), MAX_TEXT
     form = Form([], [], f"multipart/form-data; boundary={boundary}", [])
     while (part := await reader.next()) is not None:
-        if not isinstance(part, BodyPartReader) or not (name := part.name) or _UNSAFE.search(name):
+        name, filename = _names_in(part.headers.get("Content-Disposition", ""))
+        if not isinstance(part, BodyPartReader) or not name or _UNSAFE.search(name):
             raise bad_field("body", "each part must be one field or file, with a plain name")
         coding = part.headers.get("Content-Transfer-Encoding", "binary").lower()
         if coding not in ("binary", "8bit", "7bit") or "Content-Encoding" in part.headers:
@@ -134,15 +148,23 @@ async def _read_parts(content_type: str, file: Window) -> Form:
         start, size = file.tell(), 0
         while not part.at_eof():
             size += len(await part.read_chunk(256 << 10))
-        if part.filename:
+        if filename:
             form.files.append((name, range(start, start + size)))
         elif (room := room - size) < 0:
             raise bad_field(name[:100], f"the fields of a form may have {MAX_TEXT} bytes in all")
         else:
             form.fields.append((name, _text_at(file, start, size)))
-        form.pieces.extend((_head(boundary, name, part), range(start, start + size), b"\r\n"))
+        head = _head(boundary, name, filename, part.headers.get("Content-Type", ""))
+        form.pieces.extend((head, range(start, start + size), b"\r\n"))
     form.pieces.append(f"--{boundary}--\r\n".encode())
     return form
+
+
+def _names_in(disposition: str) -> tuple[str, str]:
+    """A part's field, and its file's name if it has one."""
+    given = {key.lower(): quoted or bare for key, quoted, bare in _PARAMETER.findall(disposition)}
+    filename = given.get("filename") or unquote(given.get("filename*", "").rpartition("'")[2])
+    return given.get("name", ""), filename
 
 
 def _text_at(file: Window, start: int, size: int) -> str:
@@ -153,10 +175,10 @@ def _text_at(file: Window, start: int, size: int) -> str:
     return text
 
 
-def _head(boundary: str, name: str, part: BodyPartReader) -> bytes:
+def _head(boundary: str, name: str, filename: str, content_type: str) -> bytes:
     head = f'--{boundary}\r\nContent-Disposition: form-data; name="{name}"'
-    if part.filename:
-        head += f'; filename="{_UNSAFE.sub("_", part.filename)}"'
-        if kind := _MEDIA_TYPE.match(part.headers.get("Content-Type", "")):
+    if filename:
+        head += f'; filename="{_UNSAFE.sub("_", filename)}"'
+        if kind := _MEDIA_TYPE.match(content_type):
             head += f"\r\nContent-Type: {kind[0]}"
     return f"{head}\r\n\r\n".encode()
