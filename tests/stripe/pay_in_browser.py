@@ -20,7 +20,7 @@ with new_page(viewport={"width": 320, "height": 568}) as page:
     }
     page.screenshot(path=f"{folder}/pay.png")
     page.keyboard.press("Enter")
-    page.wait_for_url("**/return/*")
+    page.wait_for_url(lambda now: now != url)
     page.emulate_media(color_scheme="dark")
     page.screenshot(path=f"{folder}/paid.png")
     print(json.dumps(seen | {"ending": page.inner_text("h1"), "errors": errors}))

@@ -1,7 +1,6 @@
 """Starting a checkout: what is sent, and what is refused."""
 
 import time
-from collections import ChainMap
 from types import SimpleNamespace
 
 import pytest
@@ -136,7 +135,7 @@ async def test_the_list_of_payments_has_pages(selling, key):
 
 async def test_the_price_list_says_how_to_pay_by_card(selling, http):
     seller = await selling(max_usd="50")
-    ways = ChainMap(*await seller.gateway.hooks.ways_to_pay.each())
+    ways = (await (await http.get(f"{seller.url}/_ce/prices")).json())["ways_to_pay"]
     assert ways["stripe"] == {
         "url": f"{seller.url}/_ce/checkout",
         "min_usd": "5",
@@ -150,7 +149,7 @@ async def test_the_buyer_comes_back_to_the_shop_if_there_is_one(seller, fake, ht
     cancelled = fake.forms[(await seller.session(key))["id"]]["cancel_url"]
     assert "Nothing was charged" in await (await http.get(cancelled)).text()
 
-    seller.gateway.orchestrator.shop_url = shop = f"{seller.url}/_ce/shop/"
+    seller.gateway.orchestrator.open_shop(shop := f"{seller.url}/_ce/shop/", False)
     fake.pay(session := await seller.session(key))
     assert fake.forms[session["id"]]["cancel_url"] == f"{shop}#/credit"
     assert (await seller.come_back(session)).headers["Location"] == f"{shop}#/paid"

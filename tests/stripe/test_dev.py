@@ -80,6 +80,21 @@ async def test_a_phone_pays_by_keyboard_under_a_strict_policy(seller, http, key,
     assert await seller.balance(key) == 25
 
 
+@pytest.mark.parametrize("store_sections", [{}], ids=["local"])
+async def test_the_page_may_lead_to_a_shop_on_a_host_of_its_own(seller, key, tmp_path):
+    shop = seller.url.replace("127.0.0.1", "shop.localhost")
+    seller.gateway.orchestrator.open_shop(f"{shop}/_ce/shop/", True)
+    seller.gateway.orchestrator.routes.add("GET", "/shop/", a_shop)
+    url = await seller.page_of(key)
+    seen = await in_browser(Path(__file__).with_name("pay_in_browser.py"), url, tmp_path)
+    assert (seen["ending"], seen["errors"]) == ("The shop", [])
+    assert await seller.balance(key) == 10
+
+
+async def a_shop(request):
+    return pages.page("The shop", "")
+
+
 async def test_a_checkout_outlives_a_kill_and_the_commands_refund_it(spawn, sections, http, key):
     listeners = {name: {"listen": f"127.0.0.1:{free_port()}"} for name in ("admin", "orchestrator")}
     process = await spawn(sections(mode="dev") | listeners | {"data_dir": "data"})
