@@ -31,7 +31,8 @@ def exact(value: object) -> Fraction:
     try:
         number = Decimal(value)
     except InvalidOperation:
-        raise ValueError('must be a decimal number, such as "0.25"') from None
+        hint = ", with a point and no comma" * ("," in str(value))
+        raise ValueError(f'must be a decimal number{hint}, such as "0.25"') from None
     _, digits, exponent = number.as_tuple()
     # Checked before conversion: 1e999999 would take seconds to expand.
     if not isinstance(exponent, int) or len(digits) > MAX_DIGITS or abs(exponent) > MAX_DIGITS:

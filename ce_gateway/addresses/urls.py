@@ -12,6 +12,8 @@ def http_url(text: str) -> URL:
         valid = url.scheme in ("http", "https") and url.raw_host and url.port
     except (ValueError, IndexError):  # yarl raises the second for "http://[]@/".
         valid = False
+    if valid and not re.fullmatch(r"[\w.:%-]+", url.raw_host or ""):
+        raise ValueError(f'has "{url.raw_host}" for its host, which is no name or address')
     if not valid or not re.fullmatch(r"[!-~]{1,4096}", text.strip()):
         raise ValueError("must be an absolute http(s) URL in ASCII, such as http://127.0.0.1:9000")
     return url

@@ -33,7 +33,7 @@ _CORE_FLAGS = (
     Flag("--listen", "orchestrator.listen", "ADDR", "HOST:PORT.  [default: 127.0.0.1:8935]"),
     Flag("--capacity", "sidecar.capacity", "COUNT", "Calls at once.  [default: 10000]"),
     Flag("--price", "sidecar.price", "USD", "The price of one --unit."),
-    Flag("--unit", "sidecar.unit", "hour|fixed", "[default: hour]"),
+    Flag("--unit", "sidecar.unit", "hour|fixed", "Whether --price is for an hour or a call."),
 )
 _GIVEN = "ce_gateway.flags"
 

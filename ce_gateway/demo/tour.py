@@ -12,7 +12,8 @@ import click
 from ce_gateway.demo import DemoFailed, Scene, Stage
 from ce_gateway.demo.app import sample_app, serving
 from ce_gateway.demo.scenes import fleet, free_app, video_session
-from ce_gateway.plugins.loader import Plugins, describe
+from ce_gateway.plugins.faults import describe
+from ce_gateway.plugins.loader import Plugins
 from ce_gateway.runtime import logs
 from ce_gateway.runtime.tasks import Tasks
 from ce_gateway.settings.sources import forget_environment

@@ -49,7 +49,7 @@ from ce_gateway.payments.challenges import BALANCE, HOLD, MANIFEST
 from ce_gateway.payments.sales import Sales
 from ce_gateway.plugins.dispatch import Hooks
 from ce_gateway.proxy.exchange import Exchange
-from ce_gateway.reloading.reloader import Commit
+from ce_gateway.reloading.reloader import Changed, Commit
 from ce_gateway.runtime.scope import undo_with_scope
 from ce_gateway.settings.core import OrchestratorSettings, SidecarSettings, TrickleSettings
 from ce_gateway.store import StoreUnavailable, Transaction
@@ -247,11 +247,15 @@ class Orchestrator:
             if static.id in known and known[static.id].heartbeat_id:
                 raise ConfigError(f'runner "{static.id}": a registered runner has this id')
 
-        def commit() -> None:
+        def commit() -> Changed:
+            before = {each.id: each.static for each in known.values() if not each.retired}
+            after = {each.id: each for each in statics}
             self.fleet.configure(settings, layout)
             self.hub.settings = core.trickle
             self._health.use(settings.health_grants)
             self._dispatch.call_routes.configure(settings)
+            differing = (name for name in before | after if before.get(name) != after.get(name))
+            return Changed(f"runner {name}" for name in differing)
 
         return commit
 

@@ -2,7 +2,6 @@
 
 import inspect
 import sys
-import traceback
 from collections.abc import Callable, Iterable
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
@@ -14,6 +13,7 @@ import pluggy
 from ce_gateway import hookspecs
 from ce_gateway.errors import ConfigError
 from ce_gateway.plugins.dispatch import Found
+from ce_gateway.plugins.faults import FILE_MODULES, describe
 from ce_gateway.runtime.ids import random_id
 from ce_gateway.settings import suggestion
 
@@ -21,7 +21,6 @@ GROUP = "ce_gateway"
 DISTRIBUTION = "ce-gateway"
 #: The core's listeners are plugins too. They start first, since the others add to them.
 CORE = "ce_gateway."
-FILE_MODULES = "ce_gateway_plugin_"
 
 
 class Plugins:
@@ -154,12 +153,12 @@ class Plugins:
                 raise ConfigError(f"declare_hooks: {' '.join(str(error).split())}") from error
 
     def _check(self, owner: str, plugin: object) -> None:
-        where = f'plugin "{owner}"'
         known = self.specs
         spellings = {hook.replace("_", ""): hook for hook in known}
         marked = False
         for attribute, member in inspect.getmembers_static(plugin, inspect.isroutine):
             function = getattr(member, "__func__", member)
+            where = f'plugin "{owner}"{_place_of(function)}'
             options = self._manager.parse_hookimpl_opts(plugin, attribute)
             if options is None:
                 own = not isinstance(plugin, ModuleType) or function.__module__ == plugin.__name__
@@ -178,14 +177,14 @@ class Plugins:
             if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
                 raise ConfigError(f"{where}: {hook} is a wrapper; write it without yield")
         if not marked:
-            raise ConfigError(f"{where} has no hooks; put @hookimpl on at least one function")
+            raise ConfigError(
+                f'plugin "{owner}" has no hooks; put @hookimpl on at least one function'
+            )
 
 
-def describe(error: BaseException) -> str:
-    """An exception and where it was raised, on one line."""
-    frames = traceback.extract_tb(error.__traceback__)
-    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {error}{'' if isinstance(error, SyntaxError) else place}"
+def _place_of(function: object) -> str:
+    code = getattr(inspect.unwrap(function), "__code__", None) if callable(function) else None
+    return f" ({code.co_filename}, line {code.co_firstlineno})" if code else ""
 
 
 def _installed() -> list[tuple[EntryPoint, bool]]:

@@ -8,12 +8,13 @@ import weakref
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ce_gateway.config import Config
 from ce_gateway.errors import ConfigError, Refusal
 from ce_gateway.plugins.dispatch import Hooks
-from ce_gateway.plugins.loader import FILE_MODULES, Plugins, describe
+from ce_gateway.plugins.faults import FILE_MODULES, describe
+from ce_gateway.plugins.loader import Plugins
 from ce_gateway.reloading.differences import differences, with_old
 from ce_gateway.reloading.running import RunningPlugins
 from ce_gateway.runtime.scope import undo_with_scope
@@ -27,8 +28,14 @@ Commit = Callable[[], object]
 #: Gets the new configuration and the hooks that go with it. It may raise `ConfigError`.
 Prepare = Callable[[Config, Hooks], Commit | Awaitable[Commit]]
 
+T = TypeVar("T")
 MAX_FORMER_SECTIONS = 32
+STEP_SECONDS = 30
 _ALWAYS_APPLIED = ("plugins.paths", "plugins.disable", "shutdown_timeout")
+
+
+class Changed(list[str]):
+    """What a `Commit` may return, to name changes that the settings do not show."""
 
 
 class Outcome(NamedTuple):
@@ -54,7 +61,8 @@ class Reloader:
         async with self._turn:
             old, modules = self._running.config, _file_modules()
             try:
-                outcome = await self._apply(old, await asyncio.to_thread(old.read_again))
+                reading = asyncio.to_thread(old.read_again)
+                outcome = await self._apply(old, await _in_time(reading, "a file is still loading"))
             except Exception as error:
                 is_clear = isinstance(error, ConfigError | Refusal)
                 fault = located(str(error) if is_clear else describe(error), old.loaded_from.file)
@@ -102,7 +110,9 @@ class Reloader:
             running.dispatcher.order = list(new.plugins.origins)
             staying = list(self._preparers)
             started = [
-                await running.start_anew(name, new, undo)
+                await _in_time(
+                    running.start_anew(name, new, undo), f'plugin "{name}" is still in startup'
+                )
                 for name in new.plugins.origins
                 if name in renewed
             ]
@@ -116,8 +126,7 @@ class Reloader:
                 commits.append(await prepared if isinstance(prepared, Awaitable) else prepared)
             undo.pop_all()
             running.config = new
-            for commit in commits:
-                commit()
+            results = [commit() for commit in commits]
             for name in renewed & running.scopes.keys():
                 running.retire(name, [weakref.ref(each) for each in leaving if each.plugin == name])
             for scope in started:
@@ -125,7 +134,16 @@ class Reloader:
         changed = [name for name in differing if name not in kept]
         files = old.plugins.files.keys() | new.plugins.files.keys()
         changed += [f"plugin {name}" for name in sorted(renewed & files)]
+        changed += [name for each in results if isinstance(each, Changed) for name in each]
         return Outcome(time.time(), changed, kept)
+
+
+async def _in_time(step: Awaitable[T], fault: str) -> T:
+    """A step that never ends would hold up every later reload."""
+    try:
+        return await asyncio.wait_for(step, STEP_SECONDS)
+    except TimeoutError:
+        raise ConfigError(f"{fault} after {STEP_SECONDS} s") from None
 
 
 def _renewed(old: Plugins, new: Plugins, differing: list[str]) -> set[str]:

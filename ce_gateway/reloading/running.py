@@ -10,7 +10,7 @@ from typing import Any
 from ce_gateway.config import Config
 from ce_gateway.errors import ConfigError
 from ce_gateway.plugins.dispatch import Dispatcher, Implementation
-from ce_gateway.plugins.loader import describe
+from ce_gateway.plugins.faults import describe
 from ce_gateway.runtime.scope import Moment, Scope, current_scope
 from ce_gateway.store import StoreUnavailable
 

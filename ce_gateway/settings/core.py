@@ -242,6 +242,13 @@ class AppKeys(Section):
     paths: tuple[Annotated[str, AfterValidator(_app_path)], ...] = Field((), max_length=100)
     jobs: tuple[JobSettings, ...] = Field((), max_length=100)
 
+    @model_validator(mode="after")
+    def _price_has_a_unit(self) -> Self:
+        if self.price and "unit" not in self.model_fields_set:
+            price = decimal_text(self.price, MAX_DIGITS)
+            raise ValueError(f'price = "{price}" needs a unit: "fixed" for each call, or "hour"')
+        return self
+
 
 class SidecarSettings(AppKeys, _RunnerKeys):
     """What `run --app` sets: one app, with one runner."""
@@ -252,13 +259,6 @@ class SidecarSettings(AppKeys, _RunnerKeys):
 
 class AppSettings(AppKeys):
     runners: tuple[AppRunner, ...] = Field((), max_length=10_000)
-
-    @model_validator(mode="after")
-    def _price_has_a_unit(self) -> Self:
-        if self.price and "unit" not in self.model_fields_set:
-            price = decimal_text(self.price, MAX_DIGITS)
-            raise ValueError(f'price = "{price}" needs a unit: "fixed" for each call, or "hour"')
-        return self
 
 
 class EdgeRoute(Section):

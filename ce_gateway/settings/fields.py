@@ -47,8 +47,16 @@ class Address(NamedTuple):
         return join_address(self.host, self.port)
 
 
-def _duration(value: object) -> float:
+def _unambiguous(value: object) -> str:
     text = str(value).strip().lower()
+    if found := re.match(r"([1-9]\d{0,2})[.,](\d{3})(?!\d)", text):
+        whole, part = f"{found[1]}{found[2]}", f"{Decimal(f'{found[1]}.{found[2]}').normalize():f}"
+        raise ValueError(f'"{found[0]}" may mean {whole} or {part}; write it with no separator')
+    return text
+
+
+def _duration(value: object) -> float:
+    text = _unambiguous(value)
     if text != "0" and not re.fullmatch(f"(?:{_SPAN}){{1,5}}", text):
         raise ValueError('must be a duration with a unit, such as "500ms", "30s" or "10m"')
     return sum((float(count) * _SECONDS[unit] for count, unit in re.findall(_SPAN, text)), 0.0)
@@ -61,15 +69,31 @@ def _positive(value: float) -> float:
 
 
 def _size(value: object) -> int:
-    found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([a-z]*)", str(value).strip().lower())
-    if not found or found[2] not in _BYTES:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([a-z]*)", _unambiguous(value))
+    if not found or found[2] not in _BYTES or ("." in found[1] and _BYTES[found[2]] == 1):
         raise ValueError('must be a size, such as 1048576 or "16MiB"')
     return int(Decimal(found[1]) * _BYTES[found[2]])
 
 
 def beside_file(path: Path, info: ValidationInfo) -> Path:
     base: Path = (info.context or {}).get("base", Path.cwd())
-    return base / path.expanduser()
+    if variable := re.search(r"\$[A-Z_]\w*|%[A-Z_]{3,}%", str(path)):
+        raise ValueError(unexpanded(variable[0]))
+    try:
+        return base / path.expanduser()
+    except RuntimeError:
+        raise ValueError(f'there is no user "{path.parts[0][1:]}" on this machine') from None
+
+
+def unexpanded(variable: str) -> str:
+    return f"{variable} looks like a variable, and none is expanded here; write its value"
+
+
+def _not_blank(value: object) -> object:
+    """An empty path would be the configuration's own folder."""
+    if isinstance(value, str) and not value.strip():
+        raise ValueError("must be a path, and is empty")
+    return value
 
 
 def _lowercase(value: object) -> object:
@@ -83,7 +107,7 @@ Size = Annotated[int, BeforeValidator(_size), AfterValidator(_positive)]
 Amount = Annotated[
     Fraction, PlainValidator(exact), PlainSerializer(lambda a: decimal_text(a, MAX_DIGITS))
 ]
-LocalPath = Annotated[Path, AfterValidator(beside_file)]
+LocalPath = Annotated[Path, BeforeValidator(_not_blank), AfterValidator(beside_file)]
 BaseUrl = Annotated[str, AfterValidator(base_url)]
 ListenAddress = Annotated[Address, PlainValidator(Address.parse), _AS_TEXT]
 Grants = tuple[Annotated[Grant, PlainValidator(lambda text: Grant.parse(str(text))), _AS_TEXT], ...]

@@ -16,13 +16,15 @@ def located(fault: str, file: Path | None) -> str:
     def locate(message: str) -> str:
         place, _, cause = message.partition(": ")
         keys = [] if place == "configuration" else place.split(".")
-        number = _line_of([*keys, *re.findall(r'^unknown key "(.*?)"', cause)], lines)
+        # A section's own check names the key at the start of its message.
+        named = re.findall(r'^unknown key "(.*?)"', cause) or re.findall(r"^\w+", cause)
+        number = line_of([*keys, *named], lines)
         return f"{file}, line {number}: {message}" if number else message
 
     return "\n".join(map(locate, fault.splitlines()))
 
 
-def _line_of(wanted: list[str], lines: list[str]) -> int:
+def line_of(wanted: list[str], lines: list[str]) -> int:
     """The line that spells out the most of `wanted`, or 0. tomllib keeps no positions."""
     table, counts, best = list[str](), dict[str, int](), (0, 0)
     keys, listed = list[str](), list[str]()

@@ -1,8 +1,10 @@
 """The base of every configuration section."""
 
 import difflib
+import re
 import ssl
 from collections.abc import Iterable
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, Self, get_args
 
@@ -14,14 +16,31 @@ from pydantic import (
     model_validator,
 )
 
-from ce_gateway.settings.fields import ListenAddress, LocalPath, beside_file
+from ce_gateway.settings.fields import ListenAddress, LocalPath, beside_file, unexpanded
 from ce_gateway.settings.files import read_text
+
+#: As a shell, Kubernetes or a template would have filled it in.
+_VARIABLE = re.compile(r"\$\{\w[^}]{0,99}\}|\$\([A-Z_]\w*\)|\{\{ *[\w.]+ *\}\}")
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
     """The end of an error message that offers the nearest known name, if one is near."""
     nearest = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=0.5)
     return f'; did you mean "{nearest[0]}"?' if nearest else ""
+
+
+def _require_whole(key: str, value: object) -> None:
+    """pydantic would read 1.000, which is a thousand in much of the world, as 1."""
+    if isinstance(value, bool):
+        raise ValueError(f"{key} must be a number, not true or false")
+    if isinstance(value, str | Decimal) and re.fullmatch(r"\s*\d+([.,' ]\d{3})+\s*", str(value)):
+        raise ValueError(f"{key} must be a whole number, with no point or separator")
+
+
+def _refuse_variables(key: str, value: object) -> None:
+    for each in value if isinstance(value, list) else [value]:
+        if isinstance(each, str) and (variable := _VARIABLE.search(each)):
+            raise ValueError(f"{key}: {unexpanded(variable[0])}")
 
 
 class Section(BaseModel):
@@ -55,8 +74,10 @@ class Section(BaseModel):
             if key not in known:
                 raise ValueError(f'unknown key "{key}"{suggestion(key, known)}')
             field = cls.model_fields.get(key)
-            if isinstance(values[key], bool) and field and field.annotation in (int, int | None):
-                raise ValueError(f"{key} must be a number, not true or false")
+            if field and field.annotation in (int, int | None):
+                _require_whole(key, values[key])
+            if key not in cls.secret_names():
+                _refuse_variables(key, values[key])
         for name in cls.secret_names():
             file = values.pop(f"{name}_file", None)
             if file is not None and name not in values:

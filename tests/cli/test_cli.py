@@ -77,7 +77,8 @@ async def test_start_up_faults_are_one_line_with_no_traceback(tmp_path, app):
         (["--app", app.url, "--price", "cheap"], "sidecar.price: must be a decimal"),
         (["--app", app.url, "--plugin", "bad.py"], "ZeroDivisionError"),
         (["--config", "none.toml"], "cannot read none.toml"),
-        (["--app", app.url, *FREE, "--price", "1"], "no payment rail is on to collect it"),
+        (["--app", app.url, *FREE, "--price", "1"], 'needs a unit: "fixed" for each call, or'),
+        (["--app", app.url, "--price", "1", "--unit", "hour"], "no payment rail is on to collect"),
         ([], "nothing to run"),
     ):
         status, _, err = await run_command("run", *arguments, cwd=tmp_path)
@@ -88,7 +89,7 @@ async def test_check_prints_the_settings_without_secrets(tmp_path):
     file = tmp_path / "gateway.toml"
     file.write_text(
         '[sidecar]\napp = "http://user:hunter2@127.0.0.1:9/v1?key=hunter2"\nprice = 0.1\n'
-        '[chain]\nnetwork = "dev"\n[tickets]'
+        'unit = "hour"\n[chain]\nnetwork = "dev"\n[tickets]'
     )
     env = {"CE_GATEWAY_ORCHESTRATOR__BOOTSTRAP_SECRET": "hunter2"}
     status, out, _ = await run_command("check", "--config", file, env=env)

@@ -10,6 +10,7 @@ import trustme
 
 from ce_gateway.gateway import Gateway, load_config
 from ce_gateway.plugins.dispatch import Implementation
+from ce_gateway.reloading import reloader
 from tests.support.admin import Operator
 from tests.support.process import toml
 from tests.support.waiting import eventually
@@ -112,7 +113,10 @@ async def test_a_plugin_comes_and_goes_with_its_file(running, tmp_path):
         (TAGGER.replace("    gateway.on_close(close)", "    1 / 0"), {}, "tagger.py, line 8"),
         (TAGGER, {"sidecar": {"capacity": "many"}}, "gateway.toml, line 7: sidecar.capacity"),
         (TAGGER, {"log": {"levle": "info"}}, "gateway.toml, line 11: log: unknown key"),
-        (TAGGER, {"sidecar": {"price": "1"}}, "no payment rail"),
+        (TAGGER, {"sidecar": {"price": "1", "unit": "hour"}}, "no payment rail"),
+        ("import re\n\nre.compile('(')", {}, "tagger.py, line 3"),
+        ("import json, pathlib\njson.loads(pathlib.Path('none').read_text())", {}, "py, line 2)"),
+        (TAGGER.replace("def sse_event", "def sse_events"), {}, "line 14): there is no hook"),
     ],
 )
 async def test_a_fault_is_located_and_changes_nothing(running, plugin, sections, named):
@@ -122,6 +126,53 @@ async def test_a_fault_is_located_and_changes_nothing(running, plugin, sections,
     assert named in (await one.reload(400, **sections))["error"]
     assert await one.tags() == ["old"]
     assert (await one.operator.get("runners"))["runners"][0]["capacity"] == 10_000
+
+
+async def test_a_startup_that_never_returns_is_refused_and_later_reloads_work(running, monkeypatch):
+    monkeypatch.setattr(reloader, "STEP_SECONDS", 1)
+    one = await running(TAGGER.format(tag="old"))
+    waits = "import asyncio\nasync def startup():\n    await asyncio.Event().wait()"
+    one.plugin(f"from ce_gateway import hookimpl\n{waits}\nstartup = hookimpl(startup)")
+    text = 'plugin "tagger" is still in startup after 1 s'
+    assert (await one.reload(400))["error"] == text
+    assert (await one.operator.get("plugins"))["last_reload"]["error"] == text
+    assert await one.tags() == ["old"]
+    one.plugin(TAGGER.format(tag="new"))
+    await one.reload()
+    assert await one.tags() == ["new"]
+
+
+@pytest.mark.parametrize(
+    ("name", "runner", "whole", "line"),
+    [
+        (
+            "r.toml",
+            '[[runners]]\nid = "%s"\napp = "a"\nrunner_url = "http://a.example"\n'
+            'price_info = { price = "%s", unit = "fixed" }\n',
+            "%s%s",
+            10,
+        ),
+        (
+            "r.json",
+            '{"id": "%s", "app": "{a}",\n"runner_url": "http://a.example",\n'
+            '"price_info": {"price": "%s"}}',
+            '{"runners": [\n%s,\n%s]}',
+            7,
+        ),
+    ],
+)
+async def test_a_change_in_the_runners_file_names_the_runner_and_a_fault_its_line(
+    running, tmp_path, name, runner, whole, line
+):
+    def price(usd):
+        (tmp_path / name).write_text(whole % (runner % ("one", "1"), runner % ("two", usd)))
+
+    price("1")
+    one = await running(orchestrator={"runners_file": name})
+    price("2")
+    assert (await one.reload())["changed"] == ["runner two"]
+    price("2,5")
+    assert (await one.reload(400))["error"].startswith(f"{tmp_path / name}, line {line}: runner 2:")
 
 
 async def test_a_setting_that_needs_a_restart_is_named_each_time(running):

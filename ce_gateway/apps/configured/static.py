@@ -9,7 +9,12 @@ from typing import Any
 
 from ce_gateway.addresses.target import TOKEN
 from ce_gateway.addresses.urls import as_http, socket_path
-from ce_gateway.apps.configured.static_file import GUARDING_KEYS, read_entries, with_our_keys
+from ce_gateway.apps.configured.static_file import (
+    GUARDING_KEYS,
+    line_of_fault,
+    read_entries,
+    with_our_keys,
+)
 from ce_gateway.apps.rules import check_fit, generated_id
 from ce_gateway.apps.spec import (
     SINGLE_SHOT,
@@ -84,16 +89,18 @@ def app_name(place: str, app: AppKeys) -> str:
 
 
 def _add_file(file: Path, runners: dict[str, StaticRunner], settings: OrchestratorSettings) -> None:
-    place = ""
     try:
         entries, strict = read_entries(file)
-        for number, entry in enumerate(entries, 1):
-            place = f"{file}, runner {number}: "
+    except (InvalidRunner, ValueError) as error:
+        raise ConfigError(f"orchestrator.runners_file: {error}") from None
+    for number, entry in enumerate(entries):
+        try:
             runner = _runner(entry, strict, file.parent, settings)
             if runners.setdefault(runner.id, runner) is not runner:
                 raise InvalidRunner("another runner has the same id or label")
-    except (InvalidRunner, ValueError) as error:
-        raise ConfigError(f"orchestrator.runners_file: {place}{error}") from None
+        except (InvalidRunner, ValueError) as error:
+            line = line_of_fault(file, number, str(error))
+            raise ConfigError(f"{file}, line {line}: runner {number + 1}: {error}") from None
 
 
 def _at_the_root(settings: CoreSettings) -> dict[str, StaticRunner]:
@@ -161,6 +168,9 @@ def _runner(
         price = with_our_keys(fields["price_info"], PriceInfo.__struct_fields__, True, "price_info")
         if price.get("price") is None and fields["price_info"]:
             raise InvalidRunner('price_info needs a "price", in USD; for free work, remove it')
+        # The JSON form is Livepeer's, in which a price is by the hour unless it says otherwise.
+        if strict and "unit" not in price and str(price.get("price", "")).strip("0."):
+            raise InvalidRunner('price_info needs a unit: "fixed" for each call, or "hour"')
         fields["price_info"] = price
     spec = parse_spec(fields, by_operator=True)
     runner_id = _runner_id(fields, spec, settings)

@@ -34,6 +34,21 @@ def read_entries(file: Path) -> tuple[list[Any], bool]:
     return entries, is_toml
 
 
+def line_of_fault(file: Path, number: int, fault: str) -> int:
+    """In the runner of this place, from 0: the line of a key that `fault` names, or its first."""
+    text = read_text(file)
+    starts = [each.start() for each in re.finditer(r"(?im)^[ \t]*\[\[\s*runners\s*\]\]", text)]
+    if not starts:
+        depth, outer = 0, int(file.suffix.lower() != ".toml")
+        for each in re.finditer(r'"(?:[^"\\]|\\.)*"|#.*|[{}]', text):
+            starts += [each.start()] * (each[0] == "{" and depth == outer)
+            depth += (each[0] == "{") - (each[0] == "}")
+    start, end = [*starts[number : number + 2], len(text), len(text)][:2]
+    keys = re.finditer(r'(\w+)"?\s*[=:.\]]', text[start:end])
+    named = (key.start() for key in keys if re.search(rf"\b{key[1]}\b", fault, re.IGNORECASE))
+    return text.count("\n", 0, start + next(named, 0)) + 1
+
+
 def with_our_keys(table: object, known: Iterable[str], strict: bool, what: str) -> dict[str, Any]:
     """The table under our names: `RunnerURL`, `runnerUrl` and `runner_url` are one key."""
     if not isinstance(table, dict):
@@ -57,7 +72,8 @@ def _is_misspelt(key: str, names: Iterable[str]) -> bool:
     is_start = len(stem := word.removesuffix("s")) > 3 and any(
         guard.replace("_", "").startswith(stem) for guard in GUARDING_KEYS
     )
-    return is_start or bool(difflib.get_close_matches(word, list(names), cutoff=0.76))
+    is_money = re.search("price|usd", word) is not None
+    return is_start or is_money or bool(difflib.get_close_matches(word, list(names), cutoff=0.76))
 
 
 def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
