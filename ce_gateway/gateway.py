@@ -158,6 +158,8 @@ class Gateway:
         self._checks: dict[str, Callable[[], str | None]] = {}
         #: Each app that has no runner up, with why. The gateway may be ready all the same.
         self.apps_down: Callable[[], dict[str, str]] = dict
+        #: Whether the runner or the app that a flow names can be reached now.
+        self.is_up: Callable[[str], bool] = lambda name: False
         self._on_reload, self._on_drained = Moment(), Moment()
         self._locks = AsyncExitStack()
 

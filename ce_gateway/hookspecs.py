@@ -234,6 +234,11 @@ def settle() -> None:
 
 
 @hookspec
+def needs_attention() -> Sequence[Mapping[str, str]] | None:
+    """Return what needs a person, each with a `kind`, a `subject`, `what` is wrong and `advice`."""
+
+
+@hookspec
 def status_fields() -> Mapping[str, object] | None:
     """Return this plugin's fields for `/status`, which anyone on the admin listener can read."""
 

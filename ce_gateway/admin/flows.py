@@ -4,17 +4,20 @@ import asyncio
 import logging
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
-from itertools import islice, takewhile
+from itertools import islice
+from operator import attrgetter
 
 from aiohttp import web
 
+from ce_gateway.admin.advice import advice_for
 from ce_gateway.admin.masking import masked_path, masked_text
 from ce_gateway.errors import Refusal
 from ce_gateway.gateway import Gateway
 from ce_gateway.money import usd_text
+from ce_gateway.payments import reports
 from ce_gateway.proxy.exchange import Exchange
 from ce_gateway.proxy.records import add_headers, record_of
 from ce_gateway.routing import Router, encode_json, json_response, pages
@@ -26,9 +29,12 @@ from ce_gateway.store import StoreUnavailable
 log = logging.getLogger(__name__)
 
 MAX_FOLLOWERS = 16
+MATCHED_AT_ONCE = 500
 #: A follower gets at most so many flows in each turn, and is told how many it missed.
 TURN_SECONDS, MOST_PER_TURN, QUIET_TURNS = 0.25, 300, 40
 _EXACT = ("client", "runner", "payer", "rail", "reason", "method")
+#: As a filter's value, it asks for flows that have none.
+NONE = "-"
 _FILTERS = (*_EXACT, "route", "status", "q")
 
 
@@ -50,31 +56,40 @@ class FlowRoutes:
         was_open, _, last = request.query.get("next", "o:").partition(":")
         if not re.fullmatch(r"[0-9]{0,18}", last):
             raise pages.bad_query("next must be as the last page gave it")
-        below, limit, found = int(last or 1 << 62), pages.limit_of(request), list[FlowRecord]()
-        admits = await self._matcher(request)
-        if state != "ended" and was_open == "o":
-            still = (each for serial, each in reversed(self._recent.open.items()) if serial < below)
-            found += islice(filter(admits, map(_open_record, still)), limit + 1)
-            below = 1 << 62
-        if state != "open":
-            ended = (each for each in self._ended() if each.number < below and admits(each))
-            found += islice(ended, limit + 1 - len(found))
+        below, limit = int(last or 1 << 62), pages.limit_of(request)
+        still, ended = await self._matching(await self._matcher(request), state)
+        if was_open == "o":
+            found = [each for each in still if each.serial < below] + ended
+        else:
+            found = [each for each in ended if each.number < below]
         edge = found[limit - 1] if len(found) > limit else None
         more = edge and (f"e:{edge.number}" if edge.number else f"o:{edge.serial}")
-        return json_response({"flows": await self._named(found[:limit]), "next": more})
+        flows = await self._named(found[:limit])
+        return json_response({"flows": flows, "count": len(still) + len(ended), "next": more})
 
     async def show_flow(self, request: web.BaseRequest, flow_id: str) -> web.Response:
+        """Its entries outlast it, so one from another replica or an earlier run has only those."""
         record: FlowRecord | None
         if (exchange := self._recent.open.get(serial := _serial(flow_id))) is not None:
             add_headers(record := _open_record(exchange), exchange)
-        elif not (record := next((e for e in self._ended() if e.serial == serial), None)):
-            text = "this replica has no such flow; it keeps only the last few thousand"
-            raise Refusal(404, text, reason="unknown_flow")
-        headers = {
+        else:
+            record = next((each for each in self._ended() if each.serial == serial), None)
+        entries: list[reports.Row] = []
+        if record is None or (record.payer and record.number and not self._gateway.store.fault):
+            selection = reports.Selection(request_id=flow_id[:128])
+            entries, _ = await reports.entries(self._gateway.store, selection, "all")
+            await self._gateway.payers.name(entries)
+        if record is None:
+            if not entries:
+                text = "this replica has no such flow, and the accounts have no entry for it"
+                raise Refusal(404, text, reason="unknown_flow")
+            return json_response({"id": flow_id, "state": "forgotten", "entries": entries})
+        more = {
             "request_headers": _headers(record.request_headers),
             "response_headers": _headers(record.response_headers),
+            "entries": entries,
         }
-        return json_response((await self._named([record]))[0] | headers)
+        return json_response((await self._named([record]))[0] | more)
 
     async def cut_flow(self, request: web.BaseRequest, flow_id: str) -> web.Response:
         if (exchange := self._recent.open.get(_serial(flow_id))) is None:
@@ -120,11 +135,29 @@ class FlowRoutes:
             await self._gateway.payers.name(rows)
         return rows
 
-    def _ended(self) -> Iterator[FlowRecord]:
+    async def _matching(
+        self, admits: Callable[[FlowRecord], bool], state: str
+    ) -> tuple[list[FlowRecord], list[FlowRecord]]:
+        """The open ones and those that have ended, each newest first, as they were at the call."""
+        opened = list(self._recent.open.values()) * (state != "ended")
+        every = self._ended() * (state != "open")
+        still, ended = list[FlowRecord](), list[FlowRecord]()
+        for count, exchange in enumerate(reversed(opened), 1):
+            if not count % MATCHED_AT_ONCE:
+                await asyncio.sleep(0)
+            if admits(record := _open_record(exchange)):
+                still.append(record)
+        for start in range(0, len(every), MATCHED_AT_ONCE):
+            ended += filter(admits, every[start : start + MATCHED_AT_ONCE])
+            await asyncio.sleep(0)
+        return still, ended
+
+    def _ended(self) -> list[FlowRecord]:
         recent = self._recent
-        yield from reversed(recent.ended)
-        older = takewhile(lambda each: each.number < recent.ended[0].number, recent.failures)
-        yield from reversed(list(older))
+        oldest = recent.ended[0].number if recent.ended else 0
+        kept = (each for cause in recent.causes.values() for each in cause.flows)
+        older = sorted((each for each in kept if each.number < oldest), key=attrgetter("number"))
+        return [*older, *recent.ended][::-1]
 
 
 def _open_record(exchange: Exchange) -> FlowRecord:
@@ -139,7 +172,7 @@ def _serial(flow_id: str) -> int:
 
 def _matcher(query: dict[str, str]) -> Callable[[FlowRecord], bool]:
     given = {name: text.strip().lower() for name, text in query.items() if text.strip()}
-    exact = [(name, given[name]) for name in _EXACT if name in given]
+    exact = [(name, given[name] * (given[name] != NONE)) for name in _EXACT if name in given]
     exact += [("operation", given["route"])] if "route" in given else []
     status, text = given.get("status", ""), given.get("q", "")
     if not re.fullmatch(r"|failed|[1-5](xx|[0-9]{2})", status):
@@ -151,7 +184,7 @@ def _matcher(query: dict[str, str]) -> Callable[[FlowRecord], bool]:
             return False
         if exact and any((getattr(flow, name) or "").lower() != value for name, value in exact):
             return False
-        words = (flow.path, flow.client, flow.runner, flow.payer, flow.reason)
+        words = (flow.prefix + flow.path, flow.client, flow.runner, flow.payer, flow.reason)
         return not text or text == request_id(flow.serial) or text in _joined(words)
 
     return admits
@@ -163,6 +196,9 @@ def _joined(words: tuple[str | None, ...]) -> str:
 
 def _shown(flow: FlowRecord) -> dict[str, object]:
     began = datetime.fromtimestamp(time.time() - time.perf_counter() + flow.began, UTC)
+    advice = advice_for(flow) if flow.failed else None
+    # A known payer's call that was refused has no entry.
+    charge = 0 if flow.charge_usd is None and flow.payer and flow.failed else flow.charge_usd
     return {
         "id": request_id(flow.serial),
         "state": "ended" if flow.number else "open",
@@ -173,10 +209,13 @@ def _shown(flow: FlowRecord) -> dict[str, object]:
         "protocol": flow.protocol,
         "method": flow.method,
         "path": masked_path(flow.path, flow.operation.startswith("trickle")),
+        "prefix": masked_path(flow.prefix, False),
         "status": flow.status or None,
         "failed": flow.failed,
         "reason": flow.reason and masked_text(flow.reason),
         "message": flow.message and masked_text(flow.message),
+        "fault": advice and advice.fault,
+        "advice": advice and advice.text,
         "wait_ms": _ms(flow.waited),
         "tries": len(flow.tries) + bool(flow.asked_at),
         "failovers": [{"runner": runner, "reason": reason} for runner, reason in flow.tries],
@@ -187,7 +226,7 @@ def _shown(flow: FlowRecord) -> dict[str, object]:
         "bytes_out": flow.sent,
         "rail": flow.rail,
         "payer": flow.payer,
-        "charge_usd": None if flow.charge_usd is None else usd_text(flow.charge_usd),
+        "charge_usd": None if charge is None else usd_text(charge),
     }
 
 

@@ -8,12 +8,14 @@ from aiohttp import web
 
 from ce_gateway.admin.access import Access
 from ce_gateway.admin.accounts import AccountRoutes
+from ce_gateway.admin.attention import concerns
 from ce_gateway.admin.blocks import BlockRoutes
 from ce_gateway.admin.flows import FlowRoutes
 from ce_gateway.admin.plugins import PluginRoutes
 from ce_gateway.admin.traffic import STEP_SECONDS, TrafficRoutes
 from ce_gateway.gateway import Gateway
-from ce_gateway.routing import json_response
+from ce_gateway.routing import json_response, pages
+from ce_gateway.routing.listing import LISTING, Listing
 from ce_gateway.runtime.logs import without_secrets
 from ce_gateway.settings.core import AdminSettings
 
@@ -34,9 +36,9 @@ class Admin:
         AccountRoutes(gateway, self._api)
         BlockRoutes(gateway, self._api)
         PluginRoutes(gateway, self._api)
-        recent = gateway.proxy.recent
         FlowRoutes(gateway, self._api)
-        traffic = TrafficRoutes(recent, self._failing, gateway.store.shared, self._api)
+        self._api.add("GET", "/api/attention", self.attention)
+        traffic = TrafficRoutes(gateway, self._failing, self._api)
         gateway.every(STEP_SECONDS, traffic.note_step, delay=True)
         gateway.listen("admin", settings, self._route, router)
         metrics = gateway.metrics
@@ -78,9 +80,15 @@ class Admin:
             "ready": not any(gateway.faults().values()),
             "failing": self._failing(),
         }
+        status["attention"] = len(await concerns(gateway))
         for fields in await gateway.hooks.status_fields.each():
             status.update(fields or {})
         return json_response(status)
+
+    async def attention(self, request: web.BaseRequest) -> web.Response:
+        pages.require_known(request, *LISTING)
+        listing = await Listing(request).add(await concerns(self._gateway))
+        return json_response(listing.page("attention"))
 
     def _failing(self) -> dict[str, str]:
         failing = {name: fault for name, fault in self._gateway.faults().items() if fault}

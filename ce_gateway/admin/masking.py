@@ -4,8 +4,9 @@ import re
 
 from ce_gateway.routing.recent import MASK
 
-#: Session ids, generated proxies and channels are the gateway's own credentials.
-_OURS = re.compile(r"(?<=/)(session|run|proxy|trickle)/[^/]+")
+#: Session ids, generated proxies and channels are the gateway's own credentials. None is shorter,
+#: so an app's own `/run/predict` is shown.
+_OURS = re.compile(r"(?<=/)(session|run|proxy|trickle)/[^/]{16,}")
 _WORD = re.compile(r"[A-Za-z0-9_%+=~-]{10,}")
 _RANDOM = re.compile(
     r"[A-Za-z0-9]{20}|[0-9a-fA-F]{8}-[0-9a-fA-F]{4}-|(?:session|sk|key|token)[_-][\w-]*\d"

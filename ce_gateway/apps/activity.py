@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from time import monotonic
 from weakref import WeakKeyDictionary
 
+from ce_gateway.apps.app import App
 from ce_gateway.apps.fleet import Fleet
 from ce_gateway.apps.runner import Runner
 from ce_gateway.metrics import Metrics
@@ -67,6 +68,13 @@ class Activity:
             for name, runners in by_app.items()
             if all(runner.hindrance for runner in runners)
         }
+
+    def is_up(self, offer_id: str) -> bool:
+        """An app counts only with all of its runners, since any one may be a model's last."""
+        offer = self._fleet.offers.get(offer_id)
+        runners = offer.candidates.runners if isinstance(offer, App) else [offer]
+        states = {each.hindrance if isinstance(each, Runner) else "gone" for each in runners}
+        return "" in states and states <= {"", "draining"}
 
     def fault(self) -> str | None:
         """Only a gateway with nothing to sell is unready. Heartbeats must still reach one."""

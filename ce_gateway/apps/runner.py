@@ -27,11 +27,17 @@ FAILURES_TO_HIDE = 3
 Hindrance = Literal["", "draining", "not ready", "unhealthy", "gone", "down", "starting"]
 #: With these, a call that names the runner is still tried, since that is the quickest way to know.
 UNPROVEN = ("", "down", "starting")
-_REASONS = {
-    "draining": "it finishes its work, and takes no more",
-    "not ready": "it says that it is not ready",
-    "gone": "its heartbeats have stopped",
-    "starting": "it has not yet said what it serves",
+#: Each state in which a runner takes no work: its reason, if that is constant, and the remedy.
+_EXPLAINED = {
+    "removed": ("it has left the configuration, and finishes its work", ""),
+    "drained": ("the operator has drained it", "Resume it."),
+    "draining": ("it says that it finishes its work, and takes no more", ""),
+    "not ready": ("it says that it is not ready", "Look in the runner's log."),
+    "gone": ("its heartbeats have stopped", "Start the runner, and check its way to the gateway."),
+    "starting": ("it has not yet said what it serves", ""),
+    "down": ("", "Start the app, or correct its address."),
+    "unhealthy": ("", "Look in the app's log, or correct its health_url."),
+    "full": ("", "Raise that limit, or add a runner."),
 }
 _purpose = lru_cache(Purpose)
 
@@ -90,11 +96,30 @@ class Runner:
         return "down" if self.outage else "starting" if self.is_starting else ""
 
     @property
+    def state(self) -> str:
+        """Its hindrance as the operator sees it, which also tells the causes of draining apart."""
+        if self.retired and not self.is_stand_in:
+            return "removed"
+        if self.drained and self.healthy:
+            return "drained"
+        return self.hindrance or ("ready" if self.has_room else "full")
+
+    @property
     def reason(self) -> str:
-        """Its hindrance, for the operator."""
-        if (hindrance := self.hindrance) == "unhealthy":
+        if self.is_stand_in:
+            return "a stored session names it, and this replica's configuration does not"
+        if (state := self.state) == "unhealthy":
             return f"its health check fails: {self._check_fault or 'no answer yet'}"
-        return self.outage if hindrance == "down" else _REASONS.get(hindrance, "")
+        if state == "full":
+            count = next(each for each in self.counts if each.used >= each.limit)
+            kind, _, name = count.name.partition(":")
+            limit = {"runner": "its capacity", "pool": f'the pool "{name}"', "": "max_sessions"}
+            return f"{limit[kind]} allows {count.limit} at once, and {count.used} are in use"
+        return self.outage if state == "down" else _EXPLAINED.get(state, ("",))[0]
+
+    @property
+    def remedy(self) -> str:
+        return "" if self.is_stand_in else _EXPLAINED.get(self.state, ("", ""))[1]
 
     @property
     def is_listed(self) -> bool:

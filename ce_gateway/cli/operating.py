@@ -178,4 +178,12 @@ def block(lift: bool, as_json: bool, **whom: str | None) -> None:
     return click.echo(printable(f"{'Unblocked' if lift else 'Blocked'} {who}."))
 
 
-COMMANDS = (reload, flows, session, runner, block)
+@click.command()
+@config_flags
+@_as_json
+def attention(as_json: bool) -> None:
+    """List what needs a person, such as a runner that is down or a disputed payment."""
+    _print_all("attention", as_json)
+
+
+COMMANDS = (attention, reload, flows, session, runner, block)

@@ -33,6 +33,8 @@ def show(report: dict[str, Any]) -> None:
     click.echo(f"ce-gateway {report['version']}: {'ready' if report['ready'] else 'NOT READY'}")
     for name, text in (*report["failing"].items(), *report["listeners"].items()):
         click.echo(printable(f"  {name}: {text}"))
+    if report.get("attention"):
+        click.echo(f"  needing a person: {report['attention']}; run `ce-gateway attention`")
     if "runners" not in report:
         return
     if report["apps"]:

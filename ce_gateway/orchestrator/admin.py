@@ -20,6 +20,7 @@ from ce_gateway.livepeer.sessions import Sessions
 from ce_gateway.livepeer.sweep import SESSIONS_PER_TURN
 from ce_gateway.orchestrator.report import app_row, open_work, progress, runner_row
 from ce_gateway.routing import Router, json_response, pages
+from ce_gateway.routing.listing import LISTING, Listing
 from ce_gateway.runtime.logs import without_secrets
 from ce_gateway.store import StoreUnavailable
 
@@ -41,17 +42,16 @@ class AdminRoutes:
         api.add("DELETE", "/api/sessions/{handle}", self.stop_session)
 
     async def list_apps(self, request: web.BaseRequest) -> web.Response:
-        pages.require_known(request, "limit", "next")
-        shown, more = pages.page(request, self._fleet.apps.by_name.values())
-        return json_response({"apps": list(map(app_row, shown)), "next": more})
+        pages.require_known(request, *LISTING)
+        listing = await Listing(request).add(map(app_row, list(self._fleet.apps.by_name.values())))
+        return json_response(listing.page("apps"))
 
     async def list_runners(self, request: web.BaseRequest) -> web.Response:
-        pages.require_known(request, "q", "limit", "next")
-        text, every = request.query.get("q", "").lower(), self._fleet.runners.values()
-        found = [each for each in every if text in f"{each.id}\n{each.app}".lower()]
-        shown, more = pages.page(request, sorted(found, key=lambda each: each.id))
-        runners = [self._runner(each) for each in shown]
-        return json_response({"runners": runners, "count": len(found), "next": more})
+        pages.require_known(request, *LISTING, "app")
+        app, every = request.query.get("app"), self._fleet.runners
+        runners = [every[name] for name in sorted(every) if not app or every[name].app == app]
+        listing = await Listing(request).add(map(self._runner, runners))
+        return json_response(listing.page("runners"))
 
     async def drain_runner(self, request: web.BaseRequest, runner_id: str) -> web.Response:
         await self._store.sync()
@@ -108,6 +108,8 @@ class AdminRoutes:
             spec = self._fleet.apps.by_name[runner.app].spec
         return runner_row(runner, self._activity) | {
             "drained": runner.drained,
+            "free": 0 if runner.hindrance else runner.free,
+            "remedy": runner.remedy or None,
             "url": without_secrets(runner.spec.runner_url),
             "price_usd": f"{spec.price_info.price:f}" if spec.states_price else None,
             "unit": "fixed" if runner.price.unit == "fixed" else "hour",

@@ -70,16 +70,13 @@ def app_row(app: App) -> dict[str, object]:
 
 def runner_row(runner: Runner, activity: Activity) -> dict[str, object]:
     busy, usd = activity.last_hour(runner)
-    state: str = runner.hindrance or ("ready" if runner.has_room else "full")
-    if runner.drained and state != "unhealthy":
-        state = "draining"
     return {
         "id": runner.id,
         "app": runner.app,
         "mode": runner.mode,
         "static": not runner.heartbeat_id,
         "ready": not runner.hindrance,
-        "state": "not ready" if state == "gone" else state,
+        "state": {"gone": "not ready", "drained": "draining"}.get(runner.state, runner.state),
         "sessions": runner.used,
         "capacity": runner.spec.capacity,
         "busy_percent": round(100 * busy),

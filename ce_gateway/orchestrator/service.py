@@ -125,7 +125,7 @@ class Orchestrator:
 
         replicas.timing = lambda: bool(sessions.stored or sales.timed or heartbeats.registrations)
         gateway.readiness("apps", activity.fault)
-        gateway.apps_down = activity.apps_down
+        gateway.apps_down, gateway.is_up = activity.apps_down, activity.is_up
         gateway.before_serving(self._start)
         gateway.reloads(RELOADED, self._prepare)
         gateway.on_reload(self.check_health)
@@ -182,6 +182,14 @@ class Orchestrator:
     @hookimpl
     async def status_fields(self) -> dict[str, object]:
         return await report(self.sessions, self.activity)
+
+    @hookimpl
+    def needs_attention(self) -> list[dict[str, str]]:
+        return [
+            {"kind": "runner", "subject": each.id, "what": each.reason, "advice": each.remedy}
+            for each in self.fleet.runners.values()
+            if each.hindrance in ("down", "unhealthy") and not (each.retired or each.drained)
+        ]
 
     async def sweep(self) -> None:
         self.hub.sweep()

@@ -8,16 +8,19 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Container, Coroutine, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from time import perf_counter
+from time import perf_counter, time
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ce_gateway.errors import ConfigError, Refusal
 from ce_gateway.metrics import Metrics
+from ce_gateway.plugins.faults import describe
+from ce_gateway.runtime.logs import without_secrets
 
 log = logging.getLogger(__name__)
 
 TIMEOUT = 30.0
 MAX_PENDING_OBSERVERS = 10_000
+MAX_FAULT = 1000
 
 
 class Found(NamedTuple):
@@ -31,12 +34,23 @@ class Found(NamedTuple):
     is_async: bool
 
 
+class Fault(NamedTuple):
+    """The last exception in a hook, at this Unix time and at this count of its calls."""
+
+    text: str
+    time: float
+    at_call: float
+
+
 class Implementation:
     """One plugin's function for one hook, timed and with its failures counted."""
 
     def __init__(self, found: Found, argnames: tuple[str, ...], metrics: Metrics) -> None:
         self.plugin, self.hook, self.function, self.rank, self.is_async = found
         self._flow_at = argnames.index("flow") if "flow" in argnames else None
+        #: Since this code was loaded. The metrics go on counting across reloads.
+        self.failures = 0
+        self.last_fault: Fault | None = None
         labels = ("plugin", "hook")
         self.seconds, self.calls, self._errors = (
             metrics.counter(f"plugin_{name}_total", text, labels).labels(self.plugin, self.hook)
@@ -80,9 +94,14 @@ class Implementation:
             self._took(perf_counter() - began, values)
 
     @property
-    def totals(self) -> dict[str, float]:
-        counters = {"calls": self.calls, "seconds": self.seconds, "errors": self._errors}
-        return {name: counter.value for name, counter in counters.items()}
+    def totals(self) -> dict[str, object]:
+        fault = self.last_fault
+        return {
+            "calls": self.calls.value,
+            "seconds": self.seconds.value,
+            "errors": self.failures,
+            "last_error": fault and {"message": without_secrets(fault.text), "time": fault.time},
+        }
 
     def _took(self, seconds: float, values: tuple[Any, ...], weight: int = 1) -> None:
         self.seconds.value += seconds * weight
@@ -96,6 +115,8 @@ class Implementation:
 
     def failure(self, error: BaseException) -> Refusal:
         self._errors.value += 1
+        self.failures += 1
+        self.last_fault = Fault(describe(error)[-MAX_FAULT:], time(), self.calls.value)
         log.error('plugin "%s" failed in %s', self.plugin, self.hook, exc_info=error)
         return Refusal(500, "a gateway plugin failed", reason="plugin_error")
 

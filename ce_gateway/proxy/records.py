@@ -102,6 +102,7 @@ def record_of(flow: Exchange, status: int, number: int = 0) -> FlowRecord:
         None if flow.entry is None else flow.entry.usd,
         flow.waited,
         flow.tries,
+        flow.prefix,
     )
 
 
@@ -115,4 +116,6 @@ def _add_cause(record: FlowRecord, flow: Exchange) -> None:
     if flow.error is not None:
         record.refused(flow.error)
     elif flow.response is not None:
-        record.reason = flow.response.headers.get(REFUSAL, "")[:MAX_TEXT] or None
+        record.reason = flow.response.headers.get(REFUSAL, "")[:MAX_TEXT] or "app_error"
+        if record.reason == "app_error":
+            record.message = f"the app answered {record.status}"

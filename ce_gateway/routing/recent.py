@@ -1,7 +1,7 @@
 """What is remembered of requests that have ended. No body is, nor any header's secret."""
 
 import re
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +10,8 @@ from multidict import MultiMapping
 
 from ce_gateway.errors import Refusal
 
-KEPT, FAILURES_KEPT = 4096, 1024
+KEPT, MAX_CAUSES, KEPT_OF_A_CAUSE = 4096, 1024, 32
+COUNTED_MINUTES = 15
 MAX_TEXT, MAX_HEADERS = 300, 40
 #: Copying headers costs a tenth of a request, so only so many a second get that.
 DETAILED_A_SECOND = 20
@@ -55,6 +56,8 @@ class FlowRecord(msgspec.Struct, gc=False):
     charge_usd: int | None = None
     waited: float = 0.0
     tries: tuple[tuple[str, str], ...] = ()
+    #: What came before `path` in the client's own address, such as the route of a runner.
+    prefix: str = ""
     reason: str | None = None
     message: str | None = None
     request_headers: Headers | None = None
@@ -70,14 +73,34 @@ class FlowRecord(msgspec.Struct, gc=False):
         self.reason, self.message = refusal.reason[:MAX_TEXT], refusal.message[:MAX_TEXT]
 
 
+class Cause:
+    """The failures with one reason, status and runner: the newest, and a true count of all."""
+
+    def __init__(self) -> None:
+        self.flows = deque[FlowRecord](maxlen=KEPT_OF_A_CAUSE)
+        self._minutes = deque[list[int]](maxlen=COUNTED_MINUTES + 1)
+
+    def add(self, record: FlowRecord) -> None:
+        self.flows.append(record)
+        minute = int(record.ended // 60)
+        if not self._minutes or self._minutes[-1][0] != minute:
+            self._minutes.append([minute, 0])
+        self._minutes[-1][1] += 1
+
+    def count(self, now: float) -> int:
+        """In this minute, and in the `COUNTED_MINUTES` before it."""
+        return sum(count for at, count in self._minutes if at >= now // 60 - COUNTED_MINUTES)
+
+
 class Recent:
-    """Failures are kept apart too, so that a flood of good requests does not push them out."""
+    """Each cause of failure keeps its own flows too, so that no flood pushes them out."""
 
     def __init__(self) -> None:
         #: The data path's open flows, by serial number.
         self.open: dict[int, Any] = {}
         self.ended = deque[FlowRecord](maxlen=KEPT)
-        self.failures = deque[FlowRecord](maxlen=FAILURES_KEPT)
+        #: By reason, status and runner. The one that was seen last is at the end.
+        self.causes = OrderedDict[tuple[str | None, int, str | None], Cause]()
         self.count = self.refusals = self.errors = 0
         #: How many more may keep their headers, this second.
         self.details = self.failure_details = 0
@@ -94,7 +117,11 @@ class Recent:
         if (record.status < 400 and record.reason is None) or not record.failed:
             self.details -= 1
             return self.details >= 0
-        self.failures.append(record)
+        key = record.reason, record.status, record.runner
+        self.causes[key] = cause = self.causes.pop(key, None) or Cause()
+        cause.add(record)
+        if len(self.causes) > MAX_CAUSES:
+            self.causes.popitem(last=False)
         is_refusal = 400 <= record.status < 500
         self.refusals += is_refusal
         self.errors += not is_refusal

@@ -85,7 +85,8 @@ async def test_no_credential_or_body_is_shown(orchestrator, http):
         ("/v1/models/llama-3.1-8b-instruct", "/v1/models/llama-3.1-8b-instruct"),
         ("/hook/9f8e7d6c5b4a/send?a=1&b", "/hook/•••/send?a=•••&•••"),
         ("/k/3b241101-e2bb-4255-8caf-4136c566a962", "/k/•••"),
-        ("/run/short/x", "/run/•••/x"),
+        ("/run/abcdefghijklmnop/x", "/run/•••/x"),
+        ("/gradio_api/run/predict", "/gradio_api/run/predict"),
     ],
 )
 def test_a_path_keeps_its_words_and_loses_what_looks_random(path, shown):

@@ -188,7 +188,7 @@ async def test_a_node_in_the_same_process_needs_no_url_or_token_setting(start, a
     gateway = await start(
         {
             "node": {"listen": "127.0.0.1:0"},
-            "sidecar": {"app": app.url, "price": "1"},
+            "sidecar": {"app": app.url, "price": "1", "unit": "hour"},
             "orchestrator": {"listen": "127.0.0.1:0"},
             "credits": {"credits_per_usd": "36"},
         }

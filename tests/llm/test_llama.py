@@ -129,7 +129,9 @@ async def test_failures_are_free_and_a_broken_stream_costs_what_arrived(selling,
     await seller.charges()
     assert await seller.balance(seller.secret) == before
     await llama.start()
-    answer = await create(**ASK, max_tokens=2)
+    answer = await seller.openai.with_options(max_retries=2).chat.completions.create(
+        **ASK, max_tokens=2
+    )
     assert await last(seller) == of_chat(answer.usage)
 
 

@@ -142,7 +142,9 @@ async def test_json_and_forms_are_counted_alike(priced, app):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_damaged_form_is_read_or_refused():
-    whole = parts((b'name="_charset_"', b"utf-8"), (b"name=a; filename*=utf-8''a", b"x"), file(b"y" * 40))
+    whole = parts(
+        (b'name="_charset_"', b"utf-8"), (b"name=a; filename*=utf-8''a", b"x"), file(b"y" * 40)
+    )
     marks = [b"", b"\r\n", b"\n", b"--b", b"--", b'"', b";", b"\xff", b"\0", b"*0=", b"%", b"\\"]
     marks += [b"\r\nContent-Type: multipart/mixed; boundary=b", b"\r\nContent-Length: 3"]
     rng, outcomes = random.Random(1), set()
