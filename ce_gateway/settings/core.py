@@ -299,6 +299,12 @@ class CoreSettings(Section):
     edge: EdgeSettings | None = None
     cors: CorsSettings | None = None
 
+    @model_validator(mode="after")
+    def _jobs_stay_private(self) -> Self:
+        if "pricing" in self.plugins.disable and any(a.jobs for a in self.root_apps().values()):
+            raise ValueError('jobs are kept private by the plugin "pricing"; do not disable it')
+        return self
+
     def root_apps(self) -> dict[str, SidecarSettings | AppSettings]:
         """By the names of their sections."""
         apps = {f"apps.{name}": app for name, app in self.apps.items()}

@@ -50,10 +50,10 @@ _evaluate = TreeInterpreter(Options(custom_functions=_FUNCTIONS)).visit
 
 
 class _Operand(NamedTuple):
-    """A field of the request that must be there, and the literal that it is compared with."""
+    """A value from the request that must be there, and the literals that it is compared with."""
 
-    path: Node
-    literal: object = None
+    node: Node
+    literals: list[object]
 
 
 class Expression:
@@ -82,13 +82,7 @@ class Expression:
 
     def of(self, values: Mapping[str, object]) -> Any:
         """Raises `Failed`."""
-        try:
-            return _evaluate(self._tree, values)
-        except JMESPathTypeError as error:
-            got = kind_of(error.current_value)
-            raise Failed(f"{error.function_name}() cannot take {got}") from None
-        except (TypeError, ValueError, ArithmeticError, RecursionError):
-            raise Failed("it met a value of the wrong type") from None
+        return _value_of(self._tree, values)
 
     def holds(self, values: Mapping[str, object]) -> bool:
         """By JMESPath's own rule, in which zero is true."""
@@ -97,9 +91,8 @@ class Expression:
 
     def is_doubtful(self, values: Mapping[str, object]) -> bool:
         """Whether it rests on a field that the app may fill in, convert or read loosely."""
-        for path, literal in self._operands:
-            value = _evaluate(path, values)
-            if value is None or (literal is not None and _is_near(value, literal)):
+        for node, literals in self._operands:
+            if (value := _value_of(node, values)) is None or _is_near(value, literals):
                 return True
         return False
 
@@ -130,6 +123,16 @@ class Expression:
         for node in _nodes(self._tree):
             if node["type"] == "function_expression":
                 _check_call(node["value"], len(node["children"]))
+
+
+def _value_of(node: Node, values: Mapping[str, object]) -> Any:
+    try:
+        return _evaluate(node, values)
+    except JMESPathTypeError as error:
+        got = kind_of(error.current_value)
+        raise Failed(f"{error.function_name}() cannot take {got}") from None
+    except (TypeError, ValueError, ArithmeticError, RecursionError):
+        raise Failed("it met a value of the wrong type") from None
 
 
 def kind_of(value: object) -> str:
@@ -171,14 +174,22 @@ def _first_key(node: Node) -> str | None:
 
 def _operands_of(node: Node) -> Iterator[_Operand]:
     literals = [child["value"] for child in node["children"] if child["type"] == "literal"]
-    is_comparison = node["type"] == "comparator" and None not in literals
-    if is_comparison or (node["type"] == "function_expression" and node["value"] not in _TAKE_NULL):
-        for child in node["children"]:
-            if child["type"] in _CHAINS and _first_key(child) == "request":
-                yield _Operand(child, literals[0] if literals and is_comparison else None)
+    if node["type"] == "function_expression" and node["value"] not in _TAKE_NULL:
+        # As in contains(`["hd", "high"]`, request.quality).
+        is_choice = node["value"] == "contains" and literals and isinstance(literals[0], list)
+        literals = literals[0] if is_choice else []
+    elif node["type"] != "comparator" or None in literals:
+        return
+    for child in node["children"]:
+        is_value = child["type"] not in ("literal", "expref")
+        if is_value and any(each.get("value") == "request" for each in _nodes(child)):
+            yield _Operand(child, literals)
 
 
-def _is_near(value: object, literal: object) -> bool:
-    if isinstance(value, str) and isinstance(literal, str):
-        return value != literal and value.strip().casefold() == literal.casefold()
-    return kind_of(value) != kind_of(literal)
+def _is_near(value: object, literals: list[object]) -> bool:
+    """Whether it is none of them, but has another type, or differs only in its case or spaces."""
+    if not literals or kind_of(value) not in map(kind_of, literals):
+        return bool(literals)
+    if not isinstance(value, str) or value in literals:
+        return False
+    return value.strip().casefold() in (str(each).casefold() for each in literals)

@@ -25,7 +25,7 @@ Identify = Callable[[Flow], Awaitable[None]]
 #: What is found for so many paths is remembered, if they are no longer than this.
 MAX_REMEMBERED, LONGEST_REMEMBERED = 4096, 256
 #: In OpenAI's form, `n` says how many images the answer will have.
-_IMAGES, _IMAGES_ASKED = "length(response.data)", "request.n"
+_IMAGES, _IMAGES_ASKED = "length(response.data)", "request.n || `1`"
 _usd = attrgetter("usd")
 
 

@@ -203,6 +203,19 @@ async def test_a_doubtful_when_pays_the_dearer_rule(priced):
     assert [await seller.post(body) for body, _ in cases] == [said for _, said in cases]
 
 
+@pytest.mark.parametrize(
+    "when",
+    [
+        "(request.quality || 'low') == 'hd'",
+        """contains(`["hd", "high"]`, not_null(request.quality, 'low'))""",
+    ],
+)
+async def test_a_default_takes_away_only_the_doubt_of_a_missing_field(priced, when):
+    seller = await priced(fixed("0.5", when=when), fixed("0.1"))
+    bodies = {}, *({"quality": each} for each in ("low", "hd", "HD", ["hd"], 1))
+    assert [await seller.post(each) for each in bodies] == ["0.1"] * 2 + ["0.5"] * 4
+
+
 async def test_what_fits_no_when_costs_the_runners_price_and_is_never_free(priced):
     rule = fixed("0.01", when="(request.size || 'small') == 'small'", paths=["/"])
     seller = await priced(rule)
@@ -413,6 +426,18 @@ async def test_a_client_that_leaves_pays_for_what_it_asked_and_a_broken_answer_i
     assert await seller.failures() == {}
 
 
+async def test_streamed_images_are_charged_as_they_were_asked_for(priced, app):
+    seller = await priced(IMAGES | {"paths": ["/v1/images"]})
+    event = b'data: {"type": "image_generation.completed", "b64_json": "AA=="}\n\n'
+    app.handlers["/v1/images"] = streaming(event, kind="text/event-stream")
+    assert [await seller.post(each, path="/v1/images") for each in ({}, {"n": 2})] == [
+        "0.01",
+        "0.02",
+    ]
+    app.handlers["/v1/images"] = answering({})
+    assert await seller.post({"n": 2}, path="/v1/images") == "0.1"
+
+
 async def test_an_exact_count_is_free_if_its_answer_breaks_off(priced, app):
     async def crash(request):
         request.transport.abort()
@@ -470,6 +495,20 @@ async def test_prices_are_said_in_words(priced, caplog):
     assert (runner["prices"], runner["customers"]["price_usd"]) == (words, "0.1")
     assert [row["words"] for row in (await seller.operator.get("prices"))["prices"]] == words
     assert f"price rule 1: {words[0]}" in caplog.messages
+
+
+async def test_the_public_list_has_each_rate_and_not_its_ceiling(priced):
+    job = {"started_by": "POST /jobs", "id": "response.id", "paths": ["/jobs/{id}"]}
+    rules = IMAGES | {"paths": ["/images"]}, FRAMES, fixed("9", paths=["/never"])
+    seller = await priced(*rules, own={"jobs": [job]}, mcp={"tools": {"paint": "0.05"}})
+    rows = json.loads((await seller.send("/_ce/prices", "GET", key={})).said)["prices"]
+    assert [(row["name"], row["words"]) for row in rows] == [
+        ("/images", "$0.01 per image"),
+        ("app", "$0.01 per frame"),
+        ("MCP tool paint", "$0.05 per call"),
+        ("/jobs/{id}", "Free"),
+    ]
+    assert (rows[0]["url"], rows[0]["note"]) == (f"{seller.url}/images", "Up to 10 in one call.")
 
 
 async def test_the_example_meter_sells_by_the_pixel(priced, app):

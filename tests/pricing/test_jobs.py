@@ -287,6 +287,21 @@ async def test_an_answer_with_no_id_is_not_charged(batches, ids):
     assert (await seller.paid(), list(await seller.failures())) == ([], ["sidecar.jobs.0"])
 
 
+async def test_an_answer_with_no_body_is_not_charged(batches, app):
+    async def nothing(request):
+        return web.Response(status=204)
+
+    seller = await batches()
+    app.handlers["/jobs"] = nothing
+    assert ((await seller.send("/jobs")).refusal, await seller.paid()) == ("no_job_id", [])
+
+
+def test_jobs_cannot_be_left_without_their_plugin():
+    settings = recipe("Jobs", *(f"http://127.0.0.1:{port}" for port in (7, 8, 9)))
+    with pytest.raises(ConfigError, match="do not disable it"):
+        load_config(None, settings | {"plugins": {"disable": ["pricing"]}})
+
+
 async def test_an_id_is_kept_for_its_stated_time(batches):
     seller = await batches(keep="2s")
     await seller.send("/jobs", json={"ids": "a"})

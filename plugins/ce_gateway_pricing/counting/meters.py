@@ -15,7 +15,7 @@ from ce_gateway.payments import Cost
 from ce_gateway_pricing.counting.bodies import Values
 from ce_gateway_pricing.expressions import Failed, kind_of
 from ce_gateway_pricing.failures import Failures
-from ce_gateway_pricing.reading.answers import json_texts
+from ce_gateway_pricing.reading.answers import is_in_pieces, json_texts
 from ce_gateway_pricing.rules import Matcher
 
 USAGE = "Gateway-Usage"
@@ -101,7 +101,8 @@ class Counted:
         except Failed as failure:
             if not self._has_left and trailers and trailers.get("grpc-status", "0") != "0":
                 return NOTHING
-            count, is_estimated = self._most, True
+            is_partial = self._has_left or self._is_streamed
+            count, is_estimated = self._most if is_partial else rule.max_count, True
             if not self._has_left:
                 self._note(f"{failure}, so the call was charged for {count}")
         if count > rule.max_count:
@@ -128,7 +129,7 @@ class Counted:
     @property
     def _is_streamed(self) -> bool:
         response = self._flow.response
-        return response is not None and "/json" not in response.headers.get("Content-Type", "")
+        return response is not None and is_in_pieces(response)
 
     def _with_reports(self, trailers: MultiMapping[str] | None) -> Values:
         if self._reports or trailers:

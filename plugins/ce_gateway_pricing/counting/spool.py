@@ -1,6 +1,7 @@
 """A large upload, kept in an unlinked file until it has been priced."""
 
 import asyncio
+import logging
 import os
 import tempfile
 import weakref
@@ -9,6 +10,8 @@ from dataclasses import dataclass
 from typing import IO
 
 from ce_gateway import Refusal
+
+log = logging.getLogger(__name__)
 
 #: The file's own bytes, by their offsets, or bytes of ours.
 Piece = range | bytes
@@ -45,7 +48,8 @@ class _File:
             self.size += len(chunk)
             disk.size += len(chunk)
             await asyncio.to_thread(self._write, self._file, chunk)
-        except OSError:
+        except OSError as error:
+            log.error("an upload cannot be kept on disk: %s; see to TMPDIR", error.strerror)
             raise _no_room() from None
 
     def read_at(self, offset: int, size: int) -> bytes:

@@ -81,6 +81,8 @@ class Jobs:
         call: _Call | None = flow.notes.get(_Call)
         if call is None or (response := flow.response) is None:
             return
+        if call.kind is None and response.status_code == 204:
+            raise self._no_id(flow, call.gives)
         # An error tells nothing of a job, since a buyer can cause one.
         if 200 <= response.status_code < 300 and self._is_read(call, response):
             flow.notes[Jobs], response.stream = response.stream, False
@@ -134,10 +136,7 @@ class Jobs:
         """Before the client has the answer. If this raises, the call is not charged."""
         given = {kind: self._names(flow, kind, values) for kind in kinds}
         if not any(given.values()):
-            for kind in (each for each, names in given.items() if names is not None):
-                self._note(flow, kind, "id", kind.id, "it gives no id")
-            text = "the app's answer has no job id, so nothing was charged"
-            raise Refusal(502, text, reason="no_job_id")
+            raise self._no_id(flow, [each for each, names in given.items() if names is not None])
         for kind, names in given.items():
             try:
                 if names:
@@ -171,6 +170,12 @@ class Jobs:
             self._note(flow, kind, "id", kind.id, str(failure))
             return None
         return names
+
+    def _no_id(self, flow: Flow, kinds: Sequence[Kind]) -> Refusal:
+        for kind in kinds:
+            self._note(flow, kind, "id", kind.id, "it gives no id")
+        text = "the app's answer has no job id, so nothing was charged"
+        return Refusal(502, text, reason="no_job_id")
 
     def _note(self, flow: Flow, kind: Kind, key: str, expression: Expression, fault: str) -> None:
         self._failures.note(kind.name, flow, f'{key} = "{expression.text}": {fault}')

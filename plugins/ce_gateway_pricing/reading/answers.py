@@ -12,6 +12,7 @@ Tap = Callable[[bytes], bytes]
 #: The most of one event, or of an answer that is not streamed, that is kept to be read.
 MAX_KEPT = 64 << 20
 BLANK_LINE, NEW_LINE = re.compile(rb"\n\r?\n|\r\r"), re.compile(rb"\n")
+_EVENTS, _LINES = "text/event-stream", "application/x-ndjson"
 
 
 class Chunks:
@@ -66,6 +67,10 @@ def event_data(event: bytes) -> bytes:
     return b"\n".join([line[5:] for line in lines if line[:5] == b"data:"])
 
 
+def is_in_pieces(response: Response) -> bool:
+    return response.headers.get("Content-Type", "").lower().startswith((_EVENTS, _LINES))
+
+
 def json_texts(response: Response, keep: Keep, take: Callable[[bytes], None]) -> Tap | None:
     """A meter's function, which gives `take` the whole answer, or each of its events or lines.
 
@@ -75,8 +80,8 @@ def json_texts(response: Response, keep: Keep, take: Callable[[bytes], None]) ->
     is_plain = response.headers.get("Content-Encoding", "identity").lower() == "identity"
     if not is_plain or kind.startswith(("audio/", "image/", "video/")):
         return None
-    has_events = kind.startswith("text/event-stream")
-    if has_events or kind.startswith("application/x-ndjson"):
+    if kind.startswith((_EVENTS, _LINES)):
+        has_events = kind.startswith(_EVENTS)
         splitter = Splitter(BLANK_LINE if has_events else NEW_LINE, keep)
 
         def read_pieces(chunk: bytes) -> bytes:
