@@ -15,6 +15,7 @@ from ce_gateway.payments.journal import Kind
 from ce_gateway.payments.reports import Selection
 from ce_gateway.payments.spreadsheets import spreadsheet
 from ce_gateway.routing import Router, json_response, pages
+from ce_gateway.routing.listing import LISTING, Listing
 
 _SELECTORS = ("since", "until", *reports.FILTERS)
 
@@ -29,20 +30,29 @@ class AccountRoutes:
     async def earnings(self, request: web.BaseRequest) -> web.Response:
         gateway, store, query = self._gateway, self._gateway.store, request.query
         with _bad_query():
-            selection = await self._selection(request, "by", "next")
+            selection = await self._selection(request, "by", *LISTING)
             by = reports.headings(query.get("by", "day"))
-            rows, more = await reports.total_page(store, by, selection, query.get("next", ""))
-        await gateway.payers.name(rows)
+            if query.keys() & {"q", "order", "limit"}:
+                page = await self._listed(request, by, selection)
+            else:
+                rows, more = await reports.total_page(store, by, selection, query.get("next", ""))
+                await gateway.payers.name(rows)
+                page = {"rows": rows, "next": more}
         unsettled = await reports.unsettled(gateway.hooks, gateway.config, store)
         rails = await reports.summary(store, selection, unsettled)
-        return json_response(
-            {
-                "rows": rows,
-                "next": more,
-                "rails": rails,
-                "rails_usd": [await self._in_usd(each) for each in rails],
-            }
-        )
+        in_usd = [await self._in_usd(each) for each in rails]
+        return json_response(page | {"rails": rails, "rails_usd": in_usd})
+
+    async def _listed(
+        self, request: web.BaseRequest, by: tuple[str, ...], selection: Selection
+    ) -> reports.Row:
+        """A search, an order or a count takes reading every total of the period."""
+        listing = Listing(request, self._gateway.payers.name)
+        after: str | None = ""
+        while after is not None:
+            rows, after = await reports.total_page(self._gateway.store, by, selection, after)
+            await listing.add(rows)
+        return await listing.page("rows")
 
     async def earnings_csv(self, request: web.BaseRequest) -> web.StreamResponse:
         """Totals with `by`, and otherwise every charge."""

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from functools import partial
 
 from aiohttp import web
 
@@ -9,6 +10,7 @@ from ce_gateway.errors import Refusal
 from ce_gateway.gateway import Gateway
 from ce_gateway.routing import Router, json_response, pages, parse_json, read_body
 from ce_gateway.routing.blocks import KINDS
+from ce_gateway.routing.listing import LISTING, Listing
 
 log = logging.getLogger(__name__)
 
@@ -21,11 +23,11 @@ class BlockRoutes:
         api.add("DELETE", "/api/blocks", self.unblock)
 
     async def list_blocks(self, request: web.BaseRequest) -> web.Response:
-        pages.require_known(request, "limit", "next")
-        shown, more = pages.page(request, sorted(self._blocks.all.items()))
-        blocks = [{"kind": kind, "value": value, "since": since} for (kind, value), since in shown]
-        await self._gateway.payers.name(blocks, "value")
-        return json_response({"blocks": blocks, "next": more})
+        pages.require_known(request, *LISTING)
+        every = sorted(self._blocks.all.items())
+        rows = ({"kind": kind, "value": value, "since": since} for (kind, value), since in every)
+        listing = Listing(request, partial(self._gateway.payers.name, field="value"))
+        return json_response(await listing.page("blocks", rows))
 
     async def block(self, request: web.BaseRequest) -> web.Response:
         return await self._change(parse_json(await read_body(request)), True)

@@ -21,10 +21,10 @@ from ce_gateway.payments import reports
 from ce_gateway.proxy.exchange import Exchange
 from ce_gateway.proxy.records import add_headers, record_of
 from ce_gateway.routing import Router, encode_json, json_response, pages
+from ce_gateway.routing.listing import LISTING, Listing
 from ce_gateway.routing.recent import FlowRecord, Headers
 from ce_gateway.runtime.ids import ID_PREFIX, request_id
 from ce_gateway.runtime.tasks import until
-from ce_gateway.store import StoreUnavailable
 
 log = logging.getLogger(__name__)
 
@@ -49,15 +49,19 @@ class FlowRoutes:
 
     async def list_flows(self, request: web.BaseRequest) -> web.Response:
         """Open ones, then those that have ended, each newest first."""
-        pages.require_known(request, *_FILTERS, "state", "limit", "next")
+        pages.require_known(request, *_FILTERS, "state", *LISTING)
         if (state := request.query.get("state", "")) not in ("", "open", "ended"):
             raise pages.bad_query("state must be open or ended")
+        still, ended = await self._matching(await self._matcher(request), state)
+        if request.query.get("order"):
+            listing = Listing(request, self._gateway.payers.name_if_able)
+            listing.text = ""  # They have been searched, in their paths as they were sent.
+            return json_response(await listing.page("flows", map(_shown, still + ended)))
         # A page ends at a flow and not at a count, since flows keep coming.
         was_open, _, last = request.query.get("next", "o:").partition(":")
         if not re.fullmatch(r"[0-9]{0,18}", last):
             raise pages.bad_query("next must be as the last page gave it")
         below, limit = int(last or 1 << 62), pages.limit_of(request)
-        still, ended = await self._matching(await self._matcher(request), state)
         if was_open == "o":
             found = [each for each in still if each.serial < below] + ended
         else:
@@ -127,12 +131,14 @@ class FlowRoutes:
 
     async def _matcher(self, request: web.BaseRequest) -> Callable[[FlowRecord], bool]:
         payer = await self._gateway.payers.find(request.query.get("payer", ""))
-        return _matcher({**request.query, "payer": payer})
+        named = ""
+        with suppress(Refusal):  # A search need not be a payer's name.
+            named = await self._gateway.payers.find(request.query.get("q", ""))
+        return _matcher({**request.query, "payer": payer}, named)
 
     async def _named(self, records: list[FlowRecord]) -> list[dict[str, object]]:
         rows = list(map(_shown, records))
-        with suppress(StoreUnavailable):  # Flows are most needed while the store is away.
-            await self._gateway.payers.name(rows)
+        await self._gateway.payers.name_if_able(rows)
         return rows
 
     async def _matching(
@@ -170,7 +176,7 @@ def _serial(flow_id: str) -> int:
     return int(flow_id[len(ID_PREFIX) :]) if re.fullmatch(ID_PREFIX + "[0-9]{1,18}", flow_id) else 0
 
 
-def _matcher(query: dict[str, str]) -> Callable[[FlowRecord], bool]:
+def _matcher(query: dict[str, str], named: str) -> Callable[[FlowRecord], bool]:
     given = {name: text.strip().lower() for name, text in query.items() if text.strip()}
     exact = [(name, given[name] * (given[name] != NONE)) for name in _EXACT if name in given]
     exact += [("operation", given["route"])] if "route" in given else []
@@ -185,7 +191,9 @@ def _matcher(query: dict[str, str]) -> Callable[[FlowRecord], bool]:
         if exact and any((getattr(flow, name) or "").lower() != value for name, value in exact):
             return False
         words = (flow.prefix + flow.path, flow.client, flow.runner, flow.payer, flow.reason)
-        return not text or text == request_id(flow.serial) or text in _joined(words)
+        if not text or flow.payer == named:
+            return True
+        return text == request_id(flow.serial) or text in _joined(words)
 
     return admits
 

@@ -87,8 +87,8 @@ class Admin:
 
     async def attention(self, request: web.BaseRequest) -> web.Response:
         pages.require_known(request, *LISTING)
-        listing = await Listing(request).add(await concerns(self._gateway))
-        return json_response(listing.page("attention"))
+        listing = Listing(request, self._gateway.payers.name_if_able)
+        return json_response(await listing.page("attention", await concerns(self._gateway)))
 
     def _failing(self) -> dict[str, str]:
         failing = {name: fault for name, fault in self._gateway.faults().items() if fault}

@@ -40,7 +40,13 @@ def _print_all(name: str, as_json: bool, **query: str | None) -> None:
     while after is not None:
         page = _ask("GET", name, limit="1000", next=after, **query)
         rows, after = rows + page[name], page["next"]
-    click.echo(json.dumps(rows, indent=2)) if as_json else print_table(name.title(), rows)
+    if as_json:
+        return click.echo(json.dumps(rows, indent=2))
+    for row in rows:
+        if "prices" in row:  # Its own price may be overruled by a rule or a plugin.
+            row["prices"] = "; ".join(row["prices"])
+            del row["price_usd"], row["unit"]
+    return print_table(name.title(), rows)
 
 
 @click.command()

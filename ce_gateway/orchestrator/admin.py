@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import logging
-from contextlib import suppress
+from functools import partial
 from urllib.parse import unquote
 
 from aiohttp import web
@@ -12,17 +12,18 @@ from ce_gateway.apps.activity import Activity
 from ce_gateway.apps.fleet import DRAINED
 from ce_gateway.apps.prices import takes_apps_price
 from ce_gateway.apps.runner import Runner
+from ce_gateway.apps.spec import PERSISTENT
 from ce_gateway.calls.call import Call
 from ce_gateway.errors import Refusal
 from ce_gateway.gateway import Gateway
 from ce_gateway.livepeer.session import Session
 from ce_gateway.livepeer.sessions import Sessions
 from ce_gateway.livepeer.sweep import SESSIONS_PER_TURN
+from ce_gateway.orchestrator.prices import Prices
 from ce_gateway.orchestrator.report import app_row, open_work, progress, runner_row
 from ce_gateway.routing import Router, json_response, pages
-from ce_gateway.routing.listing import LISTING, Listing
+from ce_gateway.routing.listing import LISTING, Listing, Row
 from ce_gateway.runtime.logs import without_secrets
-from ce_gateway.store import StoreUnavailable
 
 log = logging.getLogger(__name__)
 
@@ -43,15 +44,16 @@ class AdminRoutes:
 
     async def list_apps(self, request: web.BaseRequest) -> web.Response:
         pages.require_known(request, *LISTING)
-        listing = await Listing(request).add(map(app_row, list(self._fleet.apps.by_name.values())))
-        return json_response(listing.page("apps"))
+        rows = map(app_row, list(self._fleet.apps.by_name.values()))
+        listing = Listing(request, partial(self._price_apps, request), adds_text=False)
+        return json_response(await listing.page("apps", rows))
 
     async def list_runners(self, request: web.BaseRequest) -> web.Response:
         pages.require_known(request, *LISTING, "app")
         app, every = request.query.get("app"), self._fleet.runners
         runners = [every[name] for name in sorted(every) if not app or every[name].app == app]
-        listing = await Listing(request).add(map(self._runner, runners))
-        return json_response(listing.page("runners"))
+        listing = Listing(request, partial(self._price_runners, request), adds_text=False)
+        return json_response(await listing.page("runners", map(self._runner, runners)))
 
     async def drain_runner(self, request: web.BaseRequest, runner_id: str) -> web.Response:
         await self._store.sync()
@@ -71,22 +73,16 @@ class AdminRoutes:
         return json_response({"id": runner_id, "drained": False})
 
     async def list_sessions(self, request: web.BaseRequest) -> web.Response:
-        pages.require_known(request, "runner", "payer", "limit", "next")
+        pages.require_known(request, "runner", "payer", *LISTING)
         runner, payers = request.query.get("runner"), self._gateway.payers
         payer = (await payers.find(request.query.get("payer", ""))).lower()
-        shown, more = pages.page(
-            request,
-            (
-                each
-                for each in open_work(self._sessions)
-                if not runner or each.runner.id == runner
-                if not payer or (each.payer or "").lower() == payer
-            ),
+        rows = (
+            self._session(each)
+            for each in list(open_work(self._sessions))
+            if not runner or each.runner.id == runner
+            if not payer or (each.payer or "").lower() == payer
         )
-        sessions = [self._session(each) for each in shown]
-        with suppress(StoreUnavailable):
-            await payers.name(sessions)
-        return json_response({"sessions": sessions, "next": more})
+        return json_response(await Listing(request, payers.name_if_able).page("sessions", rows))
 
     async def stop_session(self, request: web.BaseRequest, handle: str) -> web.Response:
         await self._store.sync()
@@ -101,6 +97,18 @@ class AdminRoutes:
             if not count % SESSIONS_PER_TURN:
                 await asyncio.sleep(0)
         raise Refusal(404, "no open session has that id", reason="unknown_session")
+
+    async def _price_apps(self, request: web.BaseRequest, rows: list[Row]) -> None:
+        prices, apps = Prices(request, self._calls.front, self._fleet), self._fleet.apps.by_name
+        for row in rows:
+            row["prices"] = await prices.of(apps[row["name"]]) if row["name"] in apps else []
+
+    async def _price_runners(self, request: web.BaseRequest, rows: list[Row]) -> None:
+        prices = Prices(request, self._calls.front, self._fleet)
+        for row in rows:
+            runner = self._fleet.runners.get(row["id"])
+            row["prices"] = await prices.of(runner) if runner else []
+            await asyncio.sleep(0)
 
     def _runner(self, runner: Runner) -> dict[str, object]:
         spec = runner.spec
@@ -127,6 +135,7 @@ class AdminRoutes:
             "rail": work.rail,
             "payer": work.payer,
             "charged": str(so_far.charged),
+            "if_stopped": _if_stopped(work),
         }
 
 
@@ -134,3 +143,13 @@ def _handle(work: Session | Call) -> str:
     """Its own id is a credential."""
     salt = work.record.token if isinstance(work, Session) else work.serial
     return hashlib.sha256(f"{work.id} {salt}".encode()).hexdigest()[:16]
+
+
+def _if_stopped(work: Session | Call) -> str:
+    if work.terms is None:
+        return "It is free."
+    if work.terms.unit != "fixed":
+        return "Its payer is charged for the seconds that were served."
+    if work.mode == PERSISTENT:
+        return "Its payer has paid a fixed price for the whole session, and gets nothing back."
+    return "Its payer is charged only for what a meter has counted. A fixed price is not charged."

@@ -79,6 +79,30 @@ class PriceList:
         return str(root).rstrip("/") + (path or next(iter(app.settings.paths), "/"))
 
 
+class Prices:
+    """What a call to an app or a runner would be charged now, for the operator."""
+
+    def __init__(self, request: web.BaseRequest, front: Front, fleet: Fleet) -> None:
+        self._flow, self._fleet = front.open(request, "discovery", "", "/"), fleet
+        self._known: dict[RunnerView, list[PriceLine]] = {}
+
+    async def of(self, offer: App | Runner) -> list[str]:
+        """In words. A runner has its app's, for the models that it serves."""
+        flow, app = self._flow, self._fleet.apps.by_name.get(offer.app)
+        sold = app if app is not None and offer.mode != PERSISTENT else offer
+        if sold not in self._known:
+            self._known[sold] = await _lines(flow, sold)
+        said = []
+        for line in self._known[sold]:
+            flow.model = line.model or None
+            is_by_model = isinstance(offer, Runner) and sold is app and line.model
+            if app and is_by_model and offer not in self._fleet.candidates(app, flow).runners:
+                continue
+            words = _row(flow, offer.app, line, "", ())["words"]
+            said.append(words if line.name == offer.app else f"{line.name}: {words}")
+        return said
+
+
 async def _lines(flow: Flow, offer: RunnerView) -> list[PriceLine]:
     """What plugins list for an app, and then its own price if that applies to any call."""
     flow.model, flow.runner, lines, listing = None, offer, list[PriceLine](), set[str]()

@@ -4,6 +4,7 @@ from ce_gateway.money import Terms
 from ce_gateway.payments.collection import Attempt, open_attempts, resolve_attempt
 from ce_gateway.payments.journal import Entry
 from ce_gateway.payments.ledger import (
+    all_balances,
     balance_of,
     bar,
     budget_of,
@@ -52,6 +53,7 @@ __all__ = [
     "Terms",
     "Unsettled",
     "Usage",
+    "all_balances",
     "balance_of",
     "bar",
     "budget_of",

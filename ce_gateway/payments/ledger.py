@@ -4,7 +4,7 @@ Amounts are whole units of a rail. Every write checks that all a payer has paid 
 charged, is held or is in its balance, and money in or out is always an entry in the journal.
 """
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from fractions import Fraction
 from functools import lru_cache
 
@@ -120,6 +120,17 @@ def balance_key(rail: str, payer: str) -> str:
 
 def balance_of(tx: Transaction, rail: str, payer: str) -> Balance:
     return tx.load(balance_key(rail, payer), decode_balance) or _NO_BALANCE
+
+
+async def all_balances(store: Store, rail: str) -> AsyncIterator[tuple[str, Balance]]:
+    """Each payer's, read a page at a time."""
+    first = ""
+    while page := await store.page(BALANCES, first, "\U0010ffff", 2000):
+        for name, stored in page:
+            _, its_rail, payer = name.split("\t", 2)
+            if its_rail == rail:
+                yield payer, decode_balance(stored)
+        first = f"{page[-1][0]}\x01"
 
 
 async def balances(store: Store, payer: str) -> dict[str, list[Balance]]:

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from ce_gateway.payments import ledger
 from ce_gateway.plugins.dispatch import Hooks
-from ce_gateway.store import Store
+from ce_gateway.store import Store, StoreUnavailable
 
 #: A wallet's or a node's, which may be blocked before it has ever paid.
 _ADDRESS = re.compile(r"(0x)?([0-9a-f]{40}|[0-9a-f]{64})", re.IGNORECASE)
@@ -34,3 +35,11 @@ class Payers:
                 if (names := await plugin.call(self._config, self._store, payers)) is not None:
                     for row in some:
                         row["payer_name"] = row.get("payer_name") or names.get(row[field])
+
+    async def name_if_able(self, rows: Sequence[dict[str, Any]]) -> None:
+        """For lists that are most needed while the store is away."""
+        if self._store.fault is None:
+            with suppress(StoreUnavailable):
+                await self.name(rows)
+        for row in rows:
+            row.setdefault("payer_name", None)

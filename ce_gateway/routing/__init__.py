@@ -1,5 +1,6 @@
 """Control routes, and JSON in and out."""
 
+from ce_gateway.routing.blocks import is_blocked
 from ce_gateway.routing.json_bodies import (
     encode_json,
     json_response,
@@ -8,14 +9,17 @@ from ce_gateway.routing.json_bodies import (
     read_body,
     read_json,
 )
+from ce_gateway.routing.listing import Listing
 from ce_gateway.routing.pages import bad_query, limit_of, require_known
 from ce_gateway.routing.router import Router
 from ce_gateway.runtime.tasks import shielded
 
 __all__ = [
+    "Listing",
     "Router",
     "bad_query",
     "encode_json",
+    "is_blocked",
     "json_response",
     "limit_of",
     "parse_json",

@@ -18,6 +18,11 @@ def refusal() -> Refusal:
     return Refusal(403, "the operator has blocked this client", reason="blocked")
 
 
+def is_blocked(tx: Transaction, payer: str) -> bool:
+    """From the store, so that it is also known with no gateway running."""
+    return bool(int(tx.get(COUNT) or 0)) and tx.get(f"{SPACE}/payer {payer.lower()}") is not None
+
+
 class Blocks:
     def __init__(self) -> None:
         #: When each was blocked, by its kind and its value.

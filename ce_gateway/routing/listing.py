@@ -4,7 +4,7 @@ import asyncio
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable
 from itertools import islice
 from operator import itemgetter
 from time import perf_counter
@@ -15,47 +15,59 @@ from aiohttp import web
 from ce_gateway.routing.pages import bad_query, limit_of, number
 from ce_gateway.settings import suggestion
 
-Row = Mapping[str, Any]
+Row = dict[str, Any]
+#: Adds to rows the fields that are dear to find, such as their payers' names.
+Complete = Callable[[list[Row]], Awaitable[object]]
 #: The parameters of a query that a `Listing` reads.
 LISTING = ("q", "order", "limit", "next")
 ROWS_AT_ONCE, TURN_SECONDS = 100, 0.003
 _is_number = re.compile(r"-?[0-9]+(\.[0-9]+)?").fullmatch
 
 
+async def _as_they_are(rows: list[Row]) -> None:
+    pass
+
+
 class Listing:
     """One page of the rows that it is given, and their count. It keeps no others.
 
     The query's `q` is a part of any text in a row. Its `order` names a field, with "-" before it
-    for the largest first.
+    for the largest first. Only the page is completed, unless the search or the order needs more.
     """
 
-    def __init__(self, request: web.BaseRequest) -> None:
+    def __init__(
+        self, request: web.BaseRequest, complete: Complete = _as_they_are, adds_text: bool = True
+    ) -> None:
         self.text = _folded(request.query.get("q", ""))
         order = request.query.get("order", "")
         self.field, self._is_reversed = order.removeprefix("-"), order.startswith("-")
+        self._complete, self._adds_text = complete, adds_text
         self._start = number(request, "next", 0)
         self._end = self._start + limit_of(request)
         self._best: list[tuple[object, Row]] = []
         self._count = 0
 
-    async def add(self, rows: Iterable[Row]) -> "Listing":
+    async def add(self, rows: Iterable[Row]) -> None:
         """Other work runs meanwhile, so `rows` must not be a view of anything that changes."""
         rows, pause_at = iter(rows), perf_counter() + TURN_SECONDS
         while some := list(islice(rows, ROWS_AT_ONCE)):
-            self._take(some)
+            await self._take(some)
             if perf_counter() > pause_at:
                 await asyncio.sleep(0)
                 pause_at = perf_counter() + TURN_SECONDS
-        return self
 
-    def page(self, name: str, shown: Callable[[Row], Row] = dict) -> dict[str, Any]:
+    async def page(self, name: str, rows: Iterable[Row] = ()) -> Row:
+        """`rows` are added first."""
+        await self.add(rows)
         self._trim()
-        rows = [shown(row) for _, row in self._best[self._start :]]
+        await self._complete(shown := [row for _, row in self._best[self._start :]])
         more = str(self._end) if self._count > self._end else None
-        return {name: rows, "count": self._count, "next": more}
+        return {name: shown, "count": self._count, "next": more}
 
-    def _take(self, rows: list[Row]) -> None:
+    async def _take(self, rows: list[Row]) -> None:
         field = self.field
+        if (self.text and self._adds_text) or (field and field not in rows[0]):
+            await self._complete(rows)
         if field and field not in rows[0]:
             raise bad_query(f'order: there is no field "{field}"{suggestion(field, rows[0])}')
         if self.text:

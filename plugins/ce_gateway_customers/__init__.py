@@ -69,6 +69,6 @@ async def startup(gateway: Gateway) -> None:
     orchestrator.routes.add("POST", "/top-up", top_up.top_up)
     BuyerRoutes(gateway, orchestrator.routes, keys)
     if gateway.admin_api is not None:
-        CustomersApi(gateway.admin_api, Management(gateway, settings))
+        CustomersApi(gateway.admin_api, gateway.store, Management(gateway, settings), keys)
     count = gateway.metrics.gauge("customers", "Customers, revoked ones included.").labels()
     gateway.metrics.on_scrape(lambda: setattr(count, "value", len(keys.customers)))

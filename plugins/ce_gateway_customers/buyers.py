@@ -20,7 +20,7 @@ from ce_gateway.routing import (
     read_body,
     require_known,
 )
-from ce_gateway.store import Transaction
+from ce_gateway.store import Store, Transaction
 from ce_gateway_customers.accounts import sent_key
 from ce_gateway_customers.keyring import Json, Keyring, shown_key
 from ce_gateway_customers.keys import Caller, Keys
@@ -98,12 +98,8 @@ class BuyerRoutes:
     async def statement(self, request: web.BaseRequest) -> web.StreamResponse:
         caller = _require_first(await self._caller(request))
         selection = _selection(request, caller, "since", "until")
-        response = web.StreamResponse(headers=PRIVATE | {"Content-Type": "text/csv; charset=utf-8"})
         with self._reporting(caller):
-            async for text in statement(self._store, RAIL, caller.customer.id, PER_USD, selection):
-                await response.prepare(request)
-                await response.write(text.encode())
-        return response
+            return await send_statement(request, self._store, caller.customer.id, selection)
 
     async def list_keys(self, request: web.BaseRequest) -> web.Response:
         return json_response(await (await self._keyring(request)).list(), headers=PRIVATE)
@@ -139,6 +135,16 @@ class BuyerRoutes:
             self._reports[who] -= 1
             if not self._reports[who]:
                 del self._reports[who]
+
+
+async def send_statement(
+    request: web.BaseRequest, store: Store, payer: str, selection: Selection
+) -> web.StreamResponse:
+    response = web.StreamResponse(headers=PRIVATE | {"Content-Type": "text/csv; charset=utf-8"})
+    async for text in statement(store, RAIL, payer, PER_USD, selection):
+        await response.prepare(request)
+        await response.write(text.encode())
+    return response
 
 
 def _require_first(caller: Caller) -> Caller:

@@ -1,5 +1,6 @@
 """Reads what operators and buyers type. Each function raises the 400 that names the field."""
 
+import re
 import time
 import unicodedata
 from collections.abc import Collection, Iterable
@@ -16,6 +17,7 @@ from ce_gateway_customers.records import ID_PREFIX, folded
 
 T = TypeVar("T")
 MAX_LABEL = 200
+_KINDS = {"int": "a whole number", "str": "text", "array": "a list", "object": "an object"}
 #: Invisible, but Persian, Indic scripts and emoji are spelt with them.
 _JOINERS = "\u200c\u200d"
 _LAST_EXPIRY = datetime(2999, 12, 31, tzinfo=UTC).timestamp()
@@ -29,7 +31,16 @@ def checked(body: object, shape: type[T]) -> T:
     try:
         return msgspec.convert(body, shape)
     except (msgspec.ValidationError, UnicodeError) as error:
-        raise bad(str(error)) from None
+        raise bad(_in_words(str(error))) from None
+
+
+def _in_words(fault: str) -> str:
+    """msgspec's message, as a sentence that starts with its field."""
+    found = re.fullmatch(r"Expected `(\w+)[^`]*`(.*?)(?:, got `\w+`)? - at `\$\.(.+)`", fault)
+    if found is None:
+        return fault.replace("Object ", "the body ").replace("`$.", "`")
+    bound = found[2].replace(">=", "at least").replace("<=", "at most")
+    return f"{found[3]} must be {_KINDS.get(found[1], found[1])}{',' * bool(bound)}{bound}"
 
 
 def label(text: str, field: str) -> str:

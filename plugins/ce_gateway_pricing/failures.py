@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from time import monotonic
 
-from ce_gateway import Flow
+from ce_gateway import Flow, hookimpl
 from ce_gateway.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
 #: One rule's failures are logged this far apart at most, since a buyer may be able to cause them.
 LOG_SECONDS = 10
+#: For how long after its last failure a rule needs a person.
+CONCERNS_SECONDS = 86_400
 
 
 @dataclass
@@ -36,6 +38,20 @@ class Failures:
         if monotonic() >= record.quiet_until:
             record.quiet_until = monotonic() + LOG_SECONDS
             log.warning("%s: %s (request %s, failure %d)", rule, error, flow.id, record.count)
+
+    @hookimpl
+    def needs_attention(self) -> list[dict[str, str]]:
+        return [
+            {
+                "kind": "rule",
+                "subject": rule,
+                "what": f"It has failed on {record.count} answers, last on request "
+                f"{record.last['request_id']}: {record.last['error']}",
+                "advice": "Compare its expression with the app's answer, and reload.",
+            }
+            for rule, record in self._records.items()
+            if record.last and monotonic() < record.quiet_until + CONCERNS_SECONDS
+        ]
 
     def of(self, rule: str) -> dict[str, object]:
         record = self._records.get(rule, _Record())

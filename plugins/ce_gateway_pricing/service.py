@@ -39,6 +39,7 @@ class Pricing:
             gateway.register(ChargedAbandoned())
         self._list = PriceList(self._failures)
         gateway.register(self._list)
+        gateway.register(self._failures)
         if gateway.admin_api is not None:
             gateway.admin_api.add("GET", "/api/prices", self._list.show)
 

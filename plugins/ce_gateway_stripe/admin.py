@@ -34,11 +34,11 @@ class PaymentsApi:
         space = orders.REVIEWS if request.query.get("review") == "true" else orders.PAYMENTS
         past = request.query.get("next") or "~"
         ids = [name for name, _ in await self._store.page(space, "", past, PAGE + 1, True)]
-        shown = await self._store.transact(lambda tx: [_shown(tx, each) for each in ids[:PAGE]])
-        return json_response({"payments": shown, "next": ids[-2] if len(ids) > PAGE else None})
+        found = await self._store.transact(lambda tx: [shown(tx, each) for each in ids[:PAGE]])
+        return json_response({"payments": found, "next": ids[-2] if len(ids) > PAGE else None})
 
     async def show_card_payment(self, request: web.BaseRequest, name: str) -> web.Response:
-        return json_response(await self._store.transact(lambda tx: _shown(tx, name)))
+        return json_response(await self._store.transact(lambda tx: shown(tx, name)))
 
     async def refund_card_payment(self, request: web.BaseRequest, name: str) -> web.Response:
         cents, reference = _refund_asked(parse_json(await read_body(request)))
@@ -65,7 +65,7 @@ class PaymentsApi:
     async def review_card_payment(self, request: web.BaseRequest, name: str) -> web.Response:
         def clear(tx: Transaction) -> dict[str, object]:
             tx.delete(f"{orders.REVIEWS}/{_existing(tx, name).id}")
-            return _shown(tx, name)
+            return shown(tx, name)
 
         return json_response(await self._store.transact(clear))
 
@@ -74,7 +74,7 @@ class PaymentsApi:
             await self._payments.reconcile(name)
         except ProcessorFailed as failure:
             raise _explained(failure, advice) from None
-        return json_response(await self._store.transact(lambda tx: _shown(tx, name)))
+        return json_response(await self._store.transact(lambda tx: shown(tx, name)))
 
 
 def _refund_asked(body: object) -> tuple[int | None, str]:
@@ -98,7 +98,7 @@ def _existing(tx: Transaction, name: str) -> Order:
     return order
 
 
-def _shown(tx: Transaction, name: str) -> dict[str, object]:
+def shown(tx: Transaction, name: str) -> dict[str, object]:
     order = _existing(tx, name)
     review = tx.get(f"{orders.REVIEWS}/{order.id}")
     return {

@@ -7,7 +7,7 @@ from ce_gateway import ConfigError, hookimpl
 from ce_gateway.gateway import Gateway
 from ce_gateway.store import Transaction
 from ce_gateway_stripe import dev, orders
-from ce_gateway_stripe.admin import PaymentsApi
+from ce_gateway_stripe.admin import PaymentsApi, shown
 from ce_gateway_stripe.checkout import CANCELLED, RETURN, Checkout
 from ce_gateway_stripe.payments import Payments
 from ce_gateway_stripe.poll import CheckoutPoll, EventPoll
@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 VERSION = 1
 _FORMAT, _X402_FORMAT = "stripe/format", "x402/format"
+MOST_REVIEWS = 200
 
 
 class Cards:
@@ -61,6 +62,22 @@ class Cards:
             "failing": dict(self._failing),
         }
         return {"stripe": fields}
+
+    @hookimpl
+    async def needs_attention(self) -> list[dict[str, str]]:
+        wanted = sorted(self._to_review)[-MOST_REVIEWS:]
+        found = await self._gateway.store.transact(lambda tx: [shown(tx, each) for each in wanted])
+        advice = "Answer it in Stripe's dashboard, or refund it. Then mark it as reviewed."
+        concerns = [
+            {"kind": "card", "subject": str(each["id"]), "payer": str(each["customer"])}
+            | {"what": f"A card payment of {each['usd']} USD: {each['review']}", "advice": advice}
+            for each in found
+        ]
+        advice = "Check the key, and the log for Stripe's own words."
+        return concerns + [
+            {"kind": "stripe", "subject": call, "what": why, "advice": advice}
+            for call, why in self._failing.items()
+        ]
 
     def _with_dev(self) -> tuple[Processor, Payments]:
         processor = dev.DevProcessor(self._gateway.store, self._url)

@@ -8,6 +8,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
+from ce_gateway import Price, hookimpl
 from ce_gateway.routing.recent import KEPT
 from tests.support.admin import Operator
 from tests.support.programs import free_port
@@ -179,3 +180,54 @@ async def test_a_hook_that_raises_shows_its_message_and_line_until_it_is_mended(
     file.write_text(source % "{}")
     await operator.ask("POST", "reload")
     assert ((await hook())["errors"], (await operator.get("attention"))["count"]) == (0, 0)
+
+
+class Dearer:
+    @hookimpl
+    def quote_price(self):
+        return Price.of("0.3", "fixed")
+
+
+@pytest.mark.parametrize(
+    ("plugins", "sections", "prices"),
+    [
+        ((), {}, ["$0.125 per call"]),
+        ((Dearer(),), {}, ["$0.30 per call"]),
+        ((), {"pricing": {"rules": [{"price": "0.3", "unit": "fixed"}]}}, ["$0.30 per call"]),
+        ((), {"llm": {"models": {"m": {"usd_per_million_input": "2"}}}}, ["m: $2 per million"]),
+    ],
+)
+async def test_a_runners_price_is_what_is_charged(seller, app, plugins, sections, prices):
+    sidecar = {"app": app.url, "price": "0.125", "unit": "fixed"}
+    _, operator = await seller(*plugins, sidecar=sidecar, customers={}, **sections)
+    for name in ("runners", "apps"):
+        (row,) = (await operator.get(name))[name]
+        assert len(row["prices"]) == len(prices), row["prices"]
+        assert all(map(str.__contains__, row["prices"], prices)), row["prices"]
+
+
+async def test_customers_and_their_earnings_are_found_by_name_and_ordered(seller, app, http):
+    url, operator = await seller(sidecar={"app": app.url, **PRICED}, customers={})
+    for calls, name in enumerate(["Cy Lab", "ada lab", "Bo"], 1):
+        _, key = await operator.customer(name)
+        for _ in range(calls):
+            await (await http.get(url, headers=key)).read()
+    await operator.ask("POST", "blocks", json={"payer": "bo"})
+
+    async def names(path, field="name", **query):
+        page = await operator.get(path, **query)
+        rows = page.get(path) or page["rows"]
+        return [each[field] for each in rows], page["count"]
+
+    assert await names("customers", order="name") == (["ada lab", "Bo", "Cy Lab"], 3)
+    assert await names("customers", order="balance_usd", limit=2) == (["Bo", "ada lab"], 3)
+    assert await names("customers", order="-spent_usd", q="LAB") == (["ada lab", "Cy Lab"], 2)
+    assert await names("customers", "blocked", order="-blocked") == ([True, False, False], 3)
+    by_payer = await names("earnings", "payer_name", by="payer", order="-usd", q="lab")
+    assert by_payer == (["ada lab", "Cy Lab"], 2)
+    assert await names("flows", "payer_name", q="Cy Lab", order="-duration_ms") == (["Cy Lab"], 1)
+    assert await names("blocks", "payer_name", q="bo") == (["Bo"], 1)
+    statement = await (await operator.send("GET", "customers/bo/statement.csv")).text()
+    assert statement.splitlines()[-1].endswith("closing_balance,,,,,,,,,9.25")
+    refusal = await operator.ask("PATCH", "customers/bo", 400, json={"priority": 5000})
+    assert refusal["error"] == "priority must be a whole number, at most 1000"

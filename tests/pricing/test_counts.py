@@ -370,6 +370,8 @@ async def test_a_count_that_fails_pays_the_most_and_tells_the_operator(priced, a
     assert len([line for line in caplog.messages if f"price rule 2: {error}" in line]) == 1
     admin = seller.gateway.urls["admin"]
     assert await metric(http, admin, "expression_failures_total", rule="price rule 2") == 2
+    (concern,) = (await seller.operator.get("attention"))["attention"]
+    assert (concern["subject"], error in concern["what"]) == ("price rule 2", True)
     app.answer = answering({"data": [1] * 12})
     assert await seller.post({}) == "0.1"
     assert "it gives 12" in (await seller.failures())["price rule 2"]

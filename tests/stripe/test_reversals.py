@@ -43,6 +43,8 @@ async def test_a_dispute_of_spent_credit_leaves_a_debt_until_it_is_won(seller, f
     (payment,) = await seller.payments("?review=true")
     assert fake.disputes[0]["id"] in payment["review"] and payment["review"] in caplog.text
     assert (await seller.status())["payments_to_review"] == 1
+    (concern,) = (await seller.admin("GET", "/attention"))[1]["attention"]
+    assert (concern["subject"], concern["payer"]) == (payment["id"], payment["customer"])
     assert "livepeer_stripe_payments_to_review 1.0" in await seller.metrics()
 
     await seller.notify(fake.decide(fake.disputes[0], "won"))

@@ -81,6 +81,8 @@ async def test_an_unknown_outcome_is_503_and_shown_to_the_operator(
     first, *others = (await operator.get("x402/unknown"))["unknown"]
     assert (first["payer"], first["amount"], len(others)) == (payer.address.lower(), "10000", 4)
     assert await metric(http, gateway.urls["admin"], "x402_unknown_settlements") == 5
+    concern, *_ = (await operator.get("attention", q=first["nonce"]))["attention"]
+    assert (concern["subject"], "of 0.01 USD" in concern["what"]) == (first["id"], True)
 
     path = f"x402/unknown/{first['id']}"
     for body, status in [({}, 400), ({"transaction": "0x1"}, 400), ({"transaction": None}, 409)]:

@@ -4,7 +4,19 @@ from urllib.parse import unquote
 
 from aiohttp import web
 
-from ce_gateway.routing import Router, json_response, parse_json, read_body
+from ce_gateway.payments import Selection
+from ce_gateway.routing import (
+    Router,
+    bad_query,
+    json_response,
+    parse_json,
+    read_body,
+    require_known,
+)
+from ce_gateway.store import Store
+from ce_gateway_customers.buyers import send_statement
+from ce_gateway_customers.keys import Keys
+from ce_gateway_customers.operating.directory import ordered_page
 from ce_gateway_customers.operating.management import Management
 from ce_gateway_customers.records import Movement
 
@@ -12,8 +24,8 @@ _PRIVATE = {"Cache-Control": "no-store"}
 
 
 class CustomersApi:
-    def __init__(self, api: Router, management: Management) -> None:
-        self._management = management
+    def __init__(self, api: Router, store: Store, management: Management, keys: Keys) -> None:
+        self._store, self._management, self._keys = store, management, keys
         api.add("POST", "/api/customers", self.add_customer)
         api.add("GET", "/api/customers", self.list_customers)
         api.add("GET", "/api/customers/{who}", self.show_customer)
@@ -24,6 +36,7 @@ class CustomersApi:
         api.add("POST", "/api/customers/{who}/limit", self.limit_customer)
         api.add("POST", "/api/customers/{who}/rekey", self.rekey_customer)
         api.add("POST", "/api/customers/{who}/resume", self.resume_customer)
+        api.add("GET", "/api/customers/{who}/statement.csv", self.customer_statement)
         api.add("GET", "/api/customers/{who}/keys", self.list_customer_keys)
         api.add("POST", "/api/customers/{who}/keys", self.add_customer_key)
         api.add("DELETE", "/api/customers/{who}/keys/{which}", self.delete_customer_key)
@@ -34,8 +47,19 @@ class CustomersApi:
         return json_response(await self._management.add(body), headers=_PRIVATE)
 
     async def list_customers(self, request: web.BaseRequest) -> web.Response:
+        if request.query.get("order"):
+            return json_response(await ordered_page(request, self._store, self._keys))
         after, search = request.query.get("next", ""), request.query.get("q", "")
         return json_response(await self._management.page(after, search))
+
+    async def customer_statement(self, request: web.BaseRequest, who: str) -> web.StreamResponse:
+        require_known(request, "since", "until")
+        payer = (await self._management.show(unquote(who)))["id"]
+        try:
+            selection = Selection.parse(**request.query)
+        except ValueError as error:
+            raise bad_query(str(error)) from None
+        return await send_statement(request, self._store, payer, selection)
 
     async def set_terms(self, request: web.BaseRequest, who: str) -> web.Response:
         body = parse_json(await read_body(request))

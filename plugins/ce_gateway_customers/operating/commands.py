@@ -287,6 +287,6 @@ def _row(found: Json) -> dict[str, Any]:
     )
     names = (
         *("id", "name", "balance_usd", "held_usd", "spent_usd"),
-        *("discount_percent", "credit_limit_usd", "priority", "revoked", "stopped"),
+        *("discount_percent", "credit_limit_usd", "priority", "revoked", "stopped", "blocked"),
     )
     return {name: found[name] for name in names} | {"limits": "; ".join(limits) or None}

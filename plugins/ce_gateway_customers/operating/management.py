@@ -11,6 +11,7 @@ from msgspec.structs import asdict, replace
 from ce_gateway.gateway import Gateway
 from ce_gateway.money import decimal_text
 from ce_gateway.payments import balance_of, set_credit_limit
+from ce_gateway.routing import is_blocked
 from ce_gateway.store import Transaction
 from ce_gateway_customers import fields, records
 from ce_gateway_customers.fields import checked
@@ -168,6 +169,7 @@ def shown(tx: Transaction, customer: Customer) -> Json:
         "limits": asdict(customer.limits),
         "revoked": customer.revoked,
         "stopped": bool(customer.stops),
+        "blocked": is_blocked(tx, customer.id),
         "created": customer.created,
     }
 

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from fractions import Fraction
 from functools import partial
 from typing import NamedTuple, Self
 
@@ -11,6 +12,7 @@ from aiohttp import web
 from ce_gateway import Refusal, hookimpl
 from ce_gateway.gateway import Gateway
 from ce_gateway.metrics import Series
+from ce_gateway.money import decimal_text
 from ce_gateway.payments import Attempt, open_attempts, resolve_attempt
 from ce_gateway.routing import json_response, read_json
 from ce_gateway_x402.facilitators.remote import SETTLE_SECONDS, TRANSACTION
@@ -85,6 +87,24 @@ class UnknownOutcomes:
     @hookimpl
     def status_fields(self) -> dict[str, object]:
         return {"x402_unknown_settlements": int(self._gauge.value)}
+
+    @hookimpl
+    async def needs_attention(self) -> list[dict[str, str]]:
+        advice = "Look for its nonce on the chain, and resolve it."
+        if self._chain is not None:
+            advice = "The gateway is looking on the chain. If it lasts, resolve it yourself."
+        return [
+            {
+                "kind": "x402",
+                "subject": each.id,
+                "payer": each.payer,
+                "what": "It is unknown whether a payment of "
+                f"{decimal_text(Fraction(each.usd, 10**18), 6)} USD came. "
+                f"Its nonce is 0x{Note.of(each).nonce}",
+                "advice": advice,
+            }
+            for each in await self._unknown()
+        ]
 
     @hookimpl
     async def settle(self) -> None:
