@@ -21,7 +21,7 @@ from ce_gateway.errors import ConfigError, DataDirInUse
 from ce_gateway.flow import Flow
 from ce_gateway.metrics import Metrics
 from ce_gateway.money import Terms
-from ce_gateway.payments.payers import Payers
+from ce_gateway.payments.reports import Payers
 from ce_gateway.plugins.dispatch import Dispatcher, Hooks, Implementation
 from ce_gateway.proxy.aiohttp_internals import ResolvingConnector
 from ce_gateway.proxy.destinations import Dialer, Guard

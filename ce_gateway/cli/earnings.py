@@ -11,8 +11,7 @@ from ce_gateway.commands.tables import print_table
 from ce_gateway.config import Config
 from ce_gateway.errors import ConfigError, Refusal
 from ce_gateway.payments import reports
-from ce_gateway.payments.payers import Payers
-from ce_gateway.payments.reports import Selection
+from ce_gateway.payments.reports import Payers, Selection
 from ce_gateway.payments.spreadsheets import spreadsheet
 from ce_gateway.store import Store
 from ce_gateway.store.local import FILE

@@ -3,8 +3,10 @@
 import asyncio
 import calendar
 import heapq
+import re
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 from functools import partial
@@ -18,7 +20,7 @@ from ce_gateway.payments import journal, ledger
 from ce_gateway.payments.journal import BY_DAY, BY_MONTH, BY_PAYER, BY_RUNNER, Entry, Table
 from ce_gateway.payments.types import Unsettled
 from ce_gateway.plugins.dispatch import Hooks
-from ce_gateway.store import Store, Transaction
+from ce_gateway.store import Store, StoreUnavailable, Transaction
 
 HEADINGS = ("day", "rail", "app", "payer", "model", "runner", "key")
 FILTERS = HEADINGS[1:]
@@ -30,6 +32,8 @@ PAGE = 1000
 MAX_ROWS = 5000
 #: A page of a filtered list looks at no more entries than this, and then gives `next`.
 MAX_EXAMINED = 100_000
+#: A wallet's or a node's, which may be blocked before it has ever paid.
+_ADDRESS = re.compile(r"(0x)?([0-9a-f]{40}|[0-9a-f]{64})", re.IGNORECASE)
 
 Row = dict[str, Any]
 #: The totals of one heading, in the order of `journal.COLUMNS`.
@@ -67,6 +71,39 @@ class Selection:
     def admits(self, rail: str, payer: str) -> bool:
         is_payer = not self.payer or self.payer.lower() == payer.lower()
         return is_payer and self.rail in ("", rail)
+
+
+class Payers:
+    """Payers as an operator knows them: by the names that plugins give them, and by id."""
+
+    def __init__(self, hooks: Hooks, config: object, store: Store) -> None:
+        self._hooks, self._config, self._store = hooks, config, store
+
+    async def find(self, text: str) -> str:
+        """The id for an id or a name, or "" for no text. Raises `Refusal` for an unknown one."""
+        if not (text := text.strip()) or _ADDRESS.fullmatch(text):
+            return text
+        if await ledger.balances(self._store, text):
+            return text
+        return await self._hooks.find_payer.ask(self._config, self._store, text) or text
+
+    async def name(self, rows: Sequence[Row], field: str = "payer") -> None:
+        """Give `payer_name` to each row that has a payer, if any plugin keeps names."""
+        for start in range(0, len(rows), PAGE):
+            some = [row for row in rows[start : start + PAGE] if field in row]
+            payers = list({row[field] for row in some if row[field]})
+            for plugin in self._hooks.name_payers.implementations if some else ():
+                if (names := await plugin.call(self._config, self._store, payers)) is not None:
+                    for row in some:
+                        row["payer_name"] = row.get("payer_name") or names.get(row[field])
+
+    async def name_if_able(self, rows: Sequence[Row]) -> None:
+        """For lists that are most needed while the store is away."""
+        if self._store.fault is None:
+            with suppress(StoreUnavailable):
+                await self.name(rows)
+        for row in rows:
+            row.setdefault("payer_name", None)
 
 
 def headings(text: str) -> tuple[str, ...]:

@@ -6,8 +6,7 @@ from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 
 from ce_gateway.money import PARTS_PER_USD, usd_text
 from ce_gateway.payments import reports
-from ce_gateway.payments.payers import Payers
-from ce_gateway.payments.reports import Selection
+from ce_gateway.payments.reports import Payers, Selection
 from ce_gateway.store import Store
 
 _NUMBERS = frozenset({"calls", "uncharged", "usd", "amount", "costs", "balance_usd"})
