@@ -54,6 +54,7 @@ with new_page(permissions=["clipboard-read", "clipboard-write"]) as page:
     agree("Copy")
     see("Copied")
     key = page.evaluate("navigator.clipboard.readText()")
+    page.get_by_label("I have saved this key").check()
     agree("Done")
     request_id = call().headers["x-request-id"]
     page.get_by_role("link", name=NAME).click()
@@ -69,11 +70,15 @@ with new_page(permissions=["clipboard-read", "clipboard-write"]) as page:
     page.get_by_label("Requests a minute").fill("600")
     agree("Save")
     see("600")
+    press("Terms")
+    page.get_by_label("Credit limit in USD").fill("20")
+    agree("Save")
+    expect(page.get_by_role("dialog")).to_have_count(0)
     customer = page.url
 
     go("Earnings")
     page.get_by_label("By", exact=True).select_option("payer")
-    see("cus_")
+    see(NAME)
     with page.expect_download() as download:
         press("Charges as CSV")
     assert request_id in Path(download.value.path()).read_text()

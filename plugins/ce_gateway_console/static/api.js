@@ -1,5 +1,7 @@
 // The admin API. Paths are relative, so that the console works behind a proxy's prefix.
 
+import { save } from "./widgets/dialogs.js";
+
 const KEY = "ce-gateway pass";
 
 export class Refused extends Error {
@@ -43,7 +45,5 @@ export async function getIfPresent(path, fields) {
 
 export async function download(path, fields, name) {
   const response = await send("GET", path + query(fields), undefined, 600);
-  const href = URL.createObjectURL(await response.blob());
-  Object.assign(document.createElement("a"), { href, download: name }).click();
-  setTimeout(() => URL.revokeObjectURL(href), 10_000);
+  save(await response.blob(), name);
 }

@@ -1,7 +1,23 @@
 import { change, get, getIfPresent } from "./api.js";
-import { ask, confirm, tell } from "./dialogs.js";
-import { badge, button, card, code, empty, facts, field, figure, h, link, pager, region, table, title } from "./dom.js";
-import { count, day, usd } from "./format.js";
+import { ask, confirm, showKey, tell } from "./widgets/dialogs.js";
+import {
+  badge,
+  button,
+  card,
+  code,
+  empty,
+  facts,
+  field,
+  figure,
+  filters,
+  h,
+  link,
+  pager,
+  region,
+  table,
+  title,
+} from "./widgets/dom.js";
+import { count, day, usd } from "./widgets/format.js";
 
 const LIMITS = {
   requests_per_minute: "Requests a minute",
@@ -9,27 +25,42 @@ const LIMITS = {
   apps: "Only these apps",
   models: "Only these models",
 };
+const TERMS = {
+  name: "Name",
+  discount_percent: "Discount in percent",
+  credit_limit_usd: "Credit limit in USD",
+  priority: "Priority",
+};
 const shown = (limit) => (Array.isArray(limit) ? limit.join(", ") : String(limit || ""));
-const state = (customer) => (customer.revoked ? badge("bad", "revoked") : badge("good", "active"));
+const state = ({ revoked, stopped }) =>
+  revoked || stopped ? badge("bad", revoked ? "revoked" : "stopped") : badge("good", "active");
 
 export const customers = (view) => (view.id ? one(view.id) : all(view));
 
 function all(view) {
   const columns = [
-    ["Name", (each) => link(`#/customers/${each.id}`, each.name)],
+    ["Name", (each) => link(`#/customers/${each.id}`, each.name || each.id)],
     ["Id", (each) => code(each.id)],
     ["State", state],
     ["Balance", (each) => usd(each.balance_usd), "number"],
     ["Spent", (each) => usd(each.spent_usd), "number"],
   ];
-  const adding = button("Add customer", add, "", "primary");
+  const adding = button("Add customer", add, "primary");
   const list = region((page) => {
     adding.hidden = !page;
     if (!page) return empty("API keys are off. Add ", code("[customers]"), " to the configuration, and restart.");
-    return [table(columns, page.customers, "No customers yet. Add one to get its API key."), pager(view, page.next)];
+    return [
+      table(
+        columns,
+        page.customers,
+        view.query.q ? "No customer matches." : "No customers yet. Add one to get its API key.",
+      ),
+      pager(view, page.next),
+    ];
   });
-  const refresh = async () => list.show(await getIfPresent("customers", { next: view.query.next }));
-  return { nodes: [title("Customers", adding), card(null, list)], refresh, seconds: 3 };
+  const refresh = async () => list.show(await getIfPresent("customers", { q: view.query.q, next: view.query.next }));
+  const search = filters(view, field("Name or id", "q", view.query.q, { type: "search" }));
+  return { nodes: [title("Customers", adding), search, card(null, list)], refresh, seconds: 3 };
 }
 
 function add() {
@@ -38,25 +69,11 @@ function add() {
     field("Opening credit in USD", "credit_usd", "0", { inputmode: "decimal", required: true }),
   ];
   ask("Add a customer", body, "Add", async (given) =>
-    showKey(await change("POST", "customers", { name: given.name.trim(), credit_usd: given.credit_usd.trim() })),
+    showKeyOf(await change("POST", "customers", { name: given.name.trim(), credit_usd: given.credit_usd.trim() })),
   );
 }
 
-function showKey({ name, key }) {
-  const box = field("API key", "key", key, { readonly: true });
-  const copy = button(
-    "Copy",
-    async () => {
-      box.lastChild.select();
-      // Only a secure page has a clipboard.
-      await navigator.clipboard?.writeText(key);
-      copy.textContent = navigator.clipboard ? "Copied" : "Press Ctrl+C";
-    },
-    "",
-    "primary",
-  );
-  tell(`The key of ${name}`, [h("p", {}, "Copy it now. It is not shown again."), box], copy);
-}
+const showKeyOf = ({ id, name, key }) => showKey(`The key of ${name || id}`, key, "It is not shown again.");
 
 function one(id) {
   const body = region(drawOne);
@@ -70,13 +87,14 @@ function one(id) {
 function drawOne(customer, days) {
   if (!customer) return card(null, empty("There is no such customer."));
   const path = `customers/${customer.id}`;
+  const name = customer.name || customer.id;
   const revoke = () =>
-    confirm(`Revoke the key of ${customer.name}?`, "It stops working at once. The balance stays.", "Revoke", () =>
+    confirm(`Revoke the keys of ${name}?`, "They stop working at once. The balance stays.", "Revoke", () =>
       change("DELETE", path),
     );
   const rekey = () =>
-    confirm("Make a new key?", "The old one stops working at once.", "Make a new key", async () =>
-      showKey(await change("POST", `${path}/rekey`)),
+    confirm(`Make a new first key for ${name}?`, "The old one stops working at once.", "Make a new key", async () =>
+      showKeyOf(await change("POST", `${path}/rekey`)),
     );
   const limits = Object.entries(customer.limits).filter(([, value]) => shown(value));
   const usage = [
@@ -86,9 +104,10 @@ function drawOne(customer, days) {
   ];
   return [
     title(
-      customer.name,
-      button("Credit", () => credit(path), "", "primary"),
+      name,
+      button("Credit", () => credit(path), "primary"),
       button("Limit", () => limit(path, customer.limits)),
+      button("Terms", () => terms(path, customer)),
       button("New key", rekey),
       !customer.revoked && button("Revoke", revoke),
       h("p", {}, state(customer), " ", code(customer.id), " ", link(`#/flows?q=${customer.id}`, "Its flows")),
@@ -103,7 +122,10 @@ function drawOne(customer, days) {
     h(
       "div.columns",
       {},
-      card("Usage in 30 days", table(usage, days.toReversed(), "No calls yet.")),
+      card(
+        "Usage in 30 days",
+        table(usage, days.toReversed(), "No calls yet.", (row) => row.day),
+      ),
       card(
         "Limits",
         limits.length
@@ -127,6 +149,15 @@ function credit(path) {
       reference: given.reference.trim(),
     });
     if (!credited) tell("Nothing was added", h("p", {}, "That reference has been credited already."));
+  });
+}
+
+function terms(path, customer) {
+  const body = Object.entries(TERMS).map(([name, label]) => field(label, name, customer[name]));
+  ask(`The terms of ${customer.name || customer.id}`, body, "Save", (given) => {
+    const edited = Object.entries(given).filter(([name, text]) => text !== String(customer[name]));
+    const typed = edited.map(([name, text]) => [name, name === "priority" ? Number(text) : text]);
+    return change("PATCH", path, Object.fromEntries(typed));
   });
 }
 

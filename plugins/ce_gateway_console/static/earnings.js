@@ -1,9 +1,9 @@
 import { download, get } from "./api.js";
-import { tell } from "./dialogs.js";
-import { button, card, choice, field, figure, filters, h, region, table, title } from "./dom.js";
-import { count, day, sum, usd } from "./format.js";
+import { tell } from "./widgets/dialogs.js";
+import { button, card, choice, field, figure, filters, h, region, table, title } from "./widgets/dom.js";
+import { count, day, sum, usd } from "./widgets/format.js";
 
-const HEADINGS = { day: "Day", app: "App", payer: "Payer", rail: "Rail" };
+const HEADINGS = { day: "Day", app: "App", payer: "Payer", model: "Model", runner: "Runner", key: "Key", rail: "Rail" };
 const STANDING = {
   earned: "Earned",
   owed: "Owed to buyers",
@@ -49,7 +49,7 @@ function draw(by, { rows, next, rails, rails_usd }) {
   ]);
   const sorted = by === "day" ? rows.toReversed() : rows.toSorted((a, b) => b.usd - a.usd);
   const columns = [
-    [HEADINGS[by], (row) => row[by]],
+    [HEADINGS[by], (row) => row.payer_name ?? row[by]],
     ["Calls charged", (row) => count(row.calls), "number"],
     ["Not charged", (row) => count(row.uncharged), "number"],
     ["Earned", (row) => usd(row.usd), "number"],
@@ -62,7 +62,12 @@ function draw(by, { rows, next, rails, rails_usd }) {
     ),
     card(
       null,
-      table(columns, sorted.slice(0, MOST_ROWS), "Nothing was charged on these days. Try a longer range."),
+      table(
+        columns,
+        sorted.slice(0, MOST_ROWS),
+        "Nothing was charged on these days. Try a longer range.",
+        (row) => row[by],
+      ),
       (next || rows.length > MOST_ROWS) && h("p.dim", {}, "There are more rows. The CSV has them all."),
     ),
     rails.length > 0 &&

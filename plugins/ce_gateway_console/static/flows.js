@@ -1,5 +1,5 @@
 import { change, get, getIfPresent } from "./api.js";
-import { ask, confirm } from "./dialogs.js";
+import { ask, confirm } from "./widgets/dialogs.js";
 import {
   badge,
   button,
@@ -15,8 +15,8 @@ import {
   region,
   table,
   title,
-} from "./dom.js";
-import { clock, count, duration, size, usd } from "./format.js";
+} from "./widgets/dom.js";
+import { clock, count, duration, size, usd } from "./widgets/format.js";
 
 const STATUSES = { "": "Any", failed: "Failed", "2xx": "2xx", "4xx": "4xx", "5xx": "5xx" };
 const STATES = { "": "Any", open: "Open", ended: "Ended" };
@@ -42,18 +42,10 @@ function status(flow) {
 const COLUMNS = [
   ["Time", (flow) => clock(flow.time)],
   ["Status", status],
-  [
-    "Request",
-    (flow) =>
-      h(
-        "a",
-        { href: `#/flows/${flow.id}`, "data-key": flow.id },
-        code(`${flow.method} ${flow.path}`.trim() || "malformed"),
-      ),
-  ],
+  ["Request", (flow) => link(`#/flows/${flow.id}`, code(`${flow.method} ${flow.path}`.trim() || "malformed"))],
   ["Runner", (flow) => flow.runner],
   ["Client", (flow) => flow.client],
-  ["Payer", (flow) => flow.payer],
+  ["Payer", (flow) => flow.payer_name ?? flow.payer],
   ["Reason", (flow) => flow.reason],
   ["Took", (flow) => duration(flow.duration_ms), "number"],
   ["Size", (flow) => size(flow.bytes_out), "number"],
@@ -110,12 +102,18 @@ function drawBlocks(blocks) {
       change("DELETE", `blocks?${new URLSearchParams({ [kind]: value })}`),
     );
   const columns = [
-    ["Who", (each) => each.value],
+    ["Who", (each) => each.payer_name ?? each.value],
     ["Kind", (each) => each.kind],
     ["Since", (each) => new Date(each.since).toLocaleString()],
-    ["", (each) => button("Lift", () => lift(each), each.value), "number"],
+    ["", (each) => button("Lift", () => lift(each)), "number"],
   ];
-  return blocks.length > 0 && card("Blocked", table(columns, blocks));
+  return (
+    blocks.length > 0 &&
+    card(
+      "Blocked",
+      table(columns, blocks, null, (each) => each.value),
+    )
+  );
 }
 
 function one(id) {
@@ -157,7 +155,7 @@ function drawOne(flow) {
           ["Route", `${flow.route}, ${flow.protocol}`],
           ["Runner", flow.runner],
           ["Client", flow.client],
-          ["Payer", flow.payer && `${flow.payer}, by ${flow.rail}`],
+          ["Payer", flow.payer && `${flow.payer_name ?? flow.payer}, by ${flow.rail}`],
           ["Charge", flow.charge_usd && `${flow.charge_usd} USD`],
         ]),
       ),

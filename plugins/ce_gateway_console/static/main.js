@@ -2,12 +2,12 @@
 
 import { query, Refused, signIn, signOut } from "./api.js";
 import { customers } from "./customers.js";
-import { card, code, field, h, title } from "./dom.js";
 import { earnings } from "./earnings.js";
 import { flows } from "./flows.js";
 import { overview } from "./overview.js";
 import { plugins } from "./plugins.js";
 import { runners } from "./runners.js";
+import { card, code, field, h, title } from "./widgets/dom.js";
 
 // A screen takes a view, and returns its `nodes` and a `refresh`, which runs every so many `seconds`.
 const SCREENS = { overview, flows, earnings, customers, runners, plugins };

@@ -1,7 +1,7 @@
 import { get, query } from "./api.js";
-import { bars } from "./charts.js";
-import { badge, card, empty, figure, h, link, region, table, title } from "./dom.js";
-import { clock, count, day, dollars, sum, usd } from "./format.js";
+import { bars } from "./widgets/charts.js";
+import { badge, card, empty, figure, h, link, region, table, title } from "./widgets/dom.js";
+import { clock, count, day, dollars, sum, usd } from "./widgets/format.js";
 
 const DAYS = 30;
 const BARS = 60;
@@ -108,5 +108,6 @@ function failures(list) {
     ],
     list,
     "Nothing is failing.",
+    (each) => [each.status, each.reason, each.runner].join(),
   );
 }

@@ -1,7 +1,7 @@
 import { change, get } from "./api.js";
-import { ask } from "./dialogs.js";
-import { badge, button, card, code, facts, h, region, table, title } from "./dom.js";
-import { count, duration } from "./format.js";
+import { ask } from "./widgets/dialogs.js";
+import { badge, button, card, code, facts, h, region, table, title } from "./widgets/dom.js";
+import { count, duration } from "./widgets/format.js";
 
 const total = (plugin, name) => Object.values(plugin.hooks).reduce((sum, hook) => sum + hook[name], 0);
 const isAtWork = (plugin) => plugin.is_file || total(plugin, "calls") > 0;
@@ -25,7 +25,6 @@ export function plugins() {
   const reload = button(
     "Reload",
     () => ask("Reload this replica?", text, "Reload", () => change("POST", "reload")),
-    "",
     "primary",
   );
   const head = title("Plugins", reload, h("p.dim", {}, "On this replica, since it started."));

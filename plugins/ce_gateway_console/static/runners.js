@@ -1,7 +1,21 @@
 import { change, getIfPresent } from "./api.js";
-import { ask, confirm } from "./dialogs.js";
-import { badge, button, card, code, empty, field, filters, h, link, pager, region, table, title } from "./dom.js";
-import { count, duration, usd } from "./format.js";
+import { ask, confirm } from "./widgets/dialogs.js";
+import {
+  badge,
+  button,
+  card,
+  code,
+  empty,
+  field,
+  filters,
+  h,
+  link,
+  pager,
+  region,
+  table,
+  title,
+} from "./widgets/dom.js";
+import { count, duration, usd } from "./widgets/format.js";
 
 const TONES = { ready: "good", full: "warn", draining: "warn" };
 const NONE = "No runner matches. Run a sidecar, list one in runners_file, or have one send heartbeats.";
@@ -33,9 +47,9 @@ export function runners(view) {
 function drainOrResume({ id, drained }) {
   const path = `runners/${encodeURIComponent(id)}`;
   if (drained)
-    return button("Resume", () => ask(`Resume ${id}?`, null, "Resume", () => change("POST", `${path}/resume`)), id);
+    return button("Resume", () => ask(`Resume ${id}?`, null, "Resume", () => change("POST", `${path}/resume`)));
   const text = "It takes no new work, on any replica, until you resume it. Its sessions go on.";
-  return button("Drain", () => confirm(`Drain ${id}?`, text, "Drain", () => change("POST", `${path}/drain`)), id);
+  return button("Drain", () => confirm(`Drain ${id}?`, text, "Drain", () => change("POST", `${path}/drain`)));
 }
 
 function price(runner) {
@@ -69,8 +83,8 @@ const stop = ({ id }) =>
 const SESSIONS = [
   ["Session", (each) => code(each.id)],
   ["Runner", (each) => each.runner],
-  ["Payer", (each) => each.payer],
+  ["Payer", (each) => each.payer_name ?? each.payer],
   ["Open for", (each) => (each.seconds ? duration(each.seconds * 1000) : null), "number"],
   ["Streams on this replica", (each) => each.streams, "number"],
-  ["", (each) => button("Stop", () => stop(each), each.id), "number"],
+  ["", (each) => button("Stop", () => stop(each)), "number"],
 ];

@@ -10,7 +10,7 @@ export function bars(name, list, show) {
       y -= height;
       return h(`svg:rect.${tone}`, { x: place + 0.12, y, width: 0.76, height });
     });
-    return h("svg:g", {}, h("svg:title", {}, `${bar.label}: ${bar.hint}`), parts);
+    return h("svg:g", { key: bar.label }, h("svg:title", {}, `${bar.label}: ${bar.hint}`), parts);
   });
   const picture = { viewBox: `0 0 ${list.length} 100`, preserveAspectRatio: "none", role: "img", "aria-label": name };
   const axis = (kind, ...ends) =>

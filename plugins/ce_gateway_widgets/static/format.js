@@ -1,6 +1,6 @@
 // Amounts come as decimal strings. They are added as integers, and rounded only to be shown.
 
-import { h } from "./dom.js";
+import { h } from "./elements.js";
 
 const PLACES = 18;
 
@@ -14,8 +14,9 @@ export function sum(amounts) {
 }
 
 export function dollars(text) {
-  const isSmall = Number(text) !== 0 && Math.abs(text) < 0.1;
-  const digits = isSmall ? { maximumSignificantDigits: 3 } : {};
+  const isTiny = Number(text) !== 0 && Math.abs(text) < 0.01;
+  // Cut off and not rounded, so that a balance shows that a small call has been taken from it.
+  const digits = isTiny ? { maximumSignificantDigits: 3 } : { maximumFractionDigits: 4, roundingMode: "trunc" };
   return new Intl.NumberFormat("en-US", { style: "currency", currency: "USD", ...digits }).format(text);
 }
 
@@ -23,11 +24,11 @@ export function dollars(text) {
 export function usd(text) {
   if (text == null) return null;
   const exact = `${text} USD`;
-  const toggle = () => node.replaceChildren(node.textContent === exact ? dollars(text) : exact);
-  const isRounded = Number(dollars(text).replace(/[$,]/g, "")) !== Number(text);
-  const onkeydown = (event) => event.key === "Enter" && toggle();
-  const node = h("span", { title: exact, onclick: toggle, onkeydown, tabindex: isRounded && 0 }, dollars(text));
-  return node;
+  const shown = dollars(text);
+  if (Number(shown.replace(/[$,]/g, "")) === Number(text)) return h("span", {}, shown);
+  const onclick = ({ currentTarget: self }) => self.replaceChildren(self.textContent === exact ? shown : exact);
+  const onkeydown = (event) => event.key === "Enter" && onclick(event);
+  return h("span", { key: text, "data-own": true, title: exact, onclick, onkeydown, tabindex: 0 }, shown);
 }
 
 export const count = (number) => number.toLocaleString("en-US");
