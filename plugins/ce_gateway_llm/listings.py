@@ -30,9 +30,9 @@ A call with no key or payment is told how to pay.</p>
 
 
 class Listings:
-    def __init__(self, catalog: Catalog, has_shop: Callable[[], object]) -> None:
+    def __init__(self, catalog: Catalog, shop_url: Callable[[], str | None]) -> None:
         self._catalog = catalog
-        self._has_shop = has_shop
+        self._shop_url = shop_url
 
     @hookimpl
     def list_prices(self, runner: ServerView) -> list[PriceLine]:
@@ -60,9 +60,9 @@ class Listings:
                     return _json(_listing(model, flow.discount))
                 text = f'model: this key is not for "{model.name}"'
                 raise Refusal(404, text, reason="model_not_found")
-            case () if (
-                "text/html" in flow.request.headers.get("Accept", "") and not self._has_shop()
-            ):
+            case () if "text/html" in flow.request.headers.get("Accept", ""):
+                if url := self._shop_url():
+                    return Response.make(303, b"", {"Location": url})
                 page = _PAGE % "".join(map(_row, self._usable(flow, app)))
                 return Response.make(200, page, {"Content-Type": "text/html; charset=utf-8"})
         return None
