@@ -1,5 +1,6 @@
 """A small balance buys as much as it is worth, of a real server."""
 
+import json
 from fractions import Fraction
 
 import anthropic
@@ -78,3 +79,29 @@ async def test_a_402_names_the_balance_that_would_do(selling, script):
     assert "this needs 2.56 USD, and the balance is 1 USD" in refusal["error"]["message"]
     seller.secret = await seller.key("2.56", name="bob")
     assert (await seller.post(CHAT, ask)).status == 200
+
+
+@pytest.mark.parametrize("usd", ["3", "9"], ids=["short", "enough"])
+@pytest.mark.parametrize("is_shown", [False, True])
+async def test_last_counts_that_pass_the_balance_take_all_of_it(selling, script, usd, is_shown):
+    """Hidden reasoning shows only in the counts, when the client has had the whole answer."""
+    counts = {"choices": [], "usage": {"prompt_tokens": 5, "completion_tokens": 900}}
+    script.answers(SSE, wire(SSE, delta("42")), 0.1, wire(SSE, counts))
+    seller = await selling(models={"m": DEAR}, usd=usd)
+    ask = {"stream": True, "stream_options": {"include_usage": is_shown}}
+    assert b'"42"' in await (await seller.post(CHAT, ask)).read()
+    (entry,) = await seller.charges()
+    assert (entry["usd"], entry["estimated"]) == (usd, False)
+    assert await seller.balance(seller.secret) == 0
+
+
+@pytest.mark.parametrize("text", ["42", ""])
+async def test_a_whole_answer_whose_counts_pass_the_balance_takes_all_of_it(selling, script, text):
+    """The first hold is for a usual context, and this server has not said that it has more."""
+    counts = {"prompt_tokens": 400_000, "completion_tokens": 1}
+    script.answers("application/json", json.dumps({"text": text, "usage": counts}).encode())
+    prices = {"usd_per_million_input": 10, "usd_per_million_output": 0}
+    seller = await selling(models={"m": prices}, usd="3")
+    answer = await seller.post(CHAT, asking("a" * 500_000))
+    assert (await answer.content.readuntil(b"}}")).endswith(b"}}")
+    assert [each["usd"] for each in await seller.charges()] == ["3"]
