@@ -18,7 +18,7 @@ from ce_gateway.payments.challenges import may_charge
 from ce_gateway.payments.journal import Entry
 from ce_gateway.payments.sale import Sale
 from ce_gateway.payments.tariffs import Served
-from ce_gateway.payments.types import Payment, Quote
+from ce_gateway.payments.types import Payment, Quote, Repriced
 from ce_gateway.proxy.cors import is_preflight
 from ce_gateway.proxy.exchange import Exchange
 from ce_gateway.proxy.sides import UpstreamFailed
@@ -174,7 +174,11 @@ class Reservation(_OpensSession, kw_only=True):
                 await self._price()
             if not self._take_slot():
                 await self._wait_for_slot()
-            await self._open()
+            try:
+                await self._open()
+            except Repriced as changed:
+                self._reprice(changed.payment)
+                await self._open()
             self._begin()
             if self.sale is not None and self.session.record.pending:
                 await self.sale.collect(self.calls.backlog)

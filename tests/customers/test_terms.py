@@ -82,6 +82,23 @@ async def test_a_call_that_was_quoted_before_a_discount_gets_it(shop, store_sect
     assert [each["usd"] for each in await seller.charges()] == ["0.2"]
 
 
+async def test_a_session_that_was_quoted_before_a_discount_gets_it(orchestrator, http):
+    class Slow:
+        @hookimpl
+        async def quote_price(self, flow):
+            if flow.kind == "reservation":
+                await seller.admin("PATCH", "/ada", {"discount_percent": 25})
+
+    orch = await orchestrator(Slow(), sections={"customers": {}}, heartbeat_ttl="1h")
+    await orch.register(price_info={"price": "36", "unit": "hour"})
+    seller = Shop(http, orch.gateway.urls, orch.gateway.config.core.data_dir, orch.gateway)
+    session = await orch.reserve(headers=bearer(await seller.key()))
+    await orch.skip(4)
+    await session.stop()
+    (entry,) = await seller.charges()
+    assert Fraction(entry["usd"]) == entry["usage"]["seconds"] * Fraction("0.0075") > 0
+
+
 async def test_racing_calls_stop_at_the_credit_limit(shop, store_sections):
     sellers = [await shop() for _ in range(2 if store_sections else 1)]
     key = await sellers[0].key("0.6")
