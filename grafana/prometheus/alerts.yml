@@ -159,6 +159,20 @@ groups:
         annotations:
           summary: An x402 payer may have paid for nothing; see GET /api/x402/unknown.
 
+      - alert: CardPaymentToReview
+        expr: livepeer_stripe_payments_to_review > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: A card payment is disputed or was not credited; run ce-gateway card list --review.
+
+      - alert: StripeFailing
+        expr: livepeer_stripe_failing > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: Calls to Stripe fail, so payments or disputes may be waiting; /status says why.
+
       - alert: SignerDepositRunningOut
         expr: predict_linear(livepeer_signer_deposit_wei[6h], 86400) <= 0
         for: 15m

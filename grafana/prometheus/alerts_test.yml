@@ -279,6 +279,32 @@ tests:
           - exp_labels: { severity: "warning", instance: "a" }
             exp_annotations: { summary: "An x402 payer may have paid for nothing; see GET /api/x402/unknown." }
 
+  - name: CardPaymentToReview - one that waits, not one that is new or reviewed
+    interval: 1m
+    input_series:
+      - { series: 'livepeer_stripe_payments_to_review{instance="a"}', values: "1x20" }
+      - { series: 'livepeer_stripe_payments_to_review{instance="b"}', values: "0x18 1x1" }
+      - { series: 'livepeer_stripe_payments_to_review{instance="c"}', values: "1x10 0x9" }
+    alert_rule_test:
+      - alertname: CardPaymentToReview
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { severity: "warning", instance: "a" }
+            exp_annotations: { summary: "A card payment is disputed or was not credited; run ce-gateway card list --review." }
+
+  - name: StripeFailing - a fault that lasts, not one that is new or over
+    interval: 1m
+    input_series:
+      - { series: 'livepeer_stripe_failing{instance="a"}', values: "1x20" }
+      - { series: 'livepeer_stripe_failing{instance="b"}', values: "0x18 1x1" }
+      - { series: 'livepeer_stripe_failing{instance="c"}', values: "1x10 0x9" }
+    alert_rule_test:
+      - alertname: StripeFailing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { severity: "warning", instance: "a" }
+            exp_annotations: { summary: "Calls to Stripe fail, so payments or disputes may be waiting; /status says why." }
+
   - name: SignerDepositRunningOut - hours left, not weeks
     interval: 1m
     input_series:

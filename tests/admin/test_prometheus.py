@@ -24,13 +24,13 @@ RULES = [
 ]
 
 
-def documented():
+def documented(page="monitoring.md", prefix="livepeer_"):
     """Each metric of the manual, with its type and labels."""
-    text = (ROOT / "docs" / "monitoring.md").read_text()
+    text = (ROOT / "docs" / page).read_text()
     rows = re.findall(r"(?m)^\| `(\w+)` \| (counter|gauge|histogram) \|([^|]*)\|", text)
     rows += [(f"signer_{name}", *rest) for name, *rest in rows if name.startswith("discovery_")]
     return {
-        f"livepeer_{name}": (
+        prefix + name: (
             kind,
             set(re.findall(r"\w+", labels.replace("R", "app runner_id mode"))),
         )
@@ -138,7 +138,7 @@ def test_alerts_fire_as_their_unit_tests_say():
 
 
 def test_alerts_use_only_metrics_and_labels_that_exist():
-    manual = documented()
+    manual = documented() | documented("cards.md", "livepeer_stripe_")
     for rule in RULES:
         for name, selector in re.findall(
             r"(livepeer_\w+?)(?:_sum|_count)?\b(\{.*?\})?", rule["expr"]
