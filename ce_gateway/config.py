@@ -14,6 +14,7 @@ from ce_gateway.errors import ConfigError
 from ce_gateway.plugins.loader import Plugins
 from ce_gateway.settings import Listener, Section, sources
 from ce_gateway.settings.core import CoreSettings, PluginSettings
+from ce_gateway.store import play_money
 
 S = TypeVar("S", bound=Section)
 
@@ -60,6 +61,10 @@ class Config:
     def may_take_payments(self) -> bool:
         """An operator's plugin may add a rail as it starts, so only the start can tell then."""
         return self.plugins.has_others or any(self.plugins.call("takes_payments", self))
+
+    def kind_of_money(self) -> str | None:
+        """Play or real, if any rail says. Raises `ConfigError` if they differ."""
+        return play_money.kind_of(self.plugins.call("takes_play_money", self))
 
     def is_public(self, listener: Listener) -> bool:
         """Whether other machines can reach it, directly or through this process's edge."""
@@ -112,6 +117,7 @@ def _load(loaded_from: LoadArguments, onlooker: bool, earlier: Plugins | None) -
     if not onlooker:
         _refuse_shared_ports(config)
         loaded.call("check_settings", config)
+        config.kind_of_money()
     return config
 
 

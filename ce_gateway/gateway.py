@@ -45,7 +45,7 @@ from ce_gateway.runtime.scope import Moment, Scope, undo_with_scope
 from ce_gateway.runtime.tasks import Work, shielded
 from ce_gateway.runtime.writes import Writes
 from ce_gateway.settings import Listener
-from ce_gateway.store import Store, StoreUnavailable, Transaction
+from ce_gateway.store import Store, StoreUnavailable, Transaction, play_money
 from ce_gateway.store.backlog import Backlog
 from ce_gateway.store.horizon import Horizon
 from ce_gateway.store.local import FILE, LocalStore
@@ -370,6 +370,8 @@ class Gateway:
     async def _start(self) -> None:
         await self._open_store()
         await self._start_store()
+        if kind := self.config.kind_of_money():
+            await self.store.transact(partial(play_money.keep_to, kind))
         self.replicas = (Cluster if self.store.shared else Replicas)(self.store, self.clock)
         await self.replicas.start()
         await self.proxy.blocks.follow(self.store)

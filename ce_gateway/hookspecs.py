@@ -274,6 +274,11 @@ def takes_payments(config: Config) -> bool | None:
 
 
 @hookspec
+def takes_play_money(config: Config) -> Mapping[str, bool] | None:
+    """Say whether a section's money is play or real, by its name. A store takes only one kind."""
+
+
+@hookspec
 def restarts_on_reload() -> bool | None:
     """True if a reload may apply a change to this plugin's section by running its `startup` again.
 

@@ -35,11 +35,12 @@ def check_settings(config: Config) -> None:
             f"stripe: {what} is play money, and other machines can reach the orchestrator; "
             "give a live key, or set stripe.allow_public_dev = true"
         )
-    if (x402 := sections.get("x402")) and x402.token.is_test != settings.is_play:
-        raise ConfigError(
-            "stripe: one of [stripe] and [x402] is play money and the other is real, and both "
-            "would credit the same balances; make both real, or both play"
-        )
+
+
+@hookimpl
+def takes_play_money(config: Config) -> dict[str, bool] | None:
+    settings = config.section(StripeSettings)
+    return None if settings is None else {"stripe": settings.is_play}
 
 
 @hookimpl

@@ -1,7 +1,6 @@
 """Puts cards together in a gateway."""
 
 import logging
-from functools import partial
 
 from ce_gateway import ConfigError, hookimpl
 from ce_gateway.gateway import Gateway
@@ -17,7 +16,7 @@ from ce_gateway_stripe.settings import StripeSettings
 log = logging.getLogger(__name__)
 
 VERSION = 1
-_FORMAT, _X402_FORMAT = "stripe/format", "x402/format"
+_FORMAT = "stripe/format"
 MOST_REVIEWS = 200
 
 
@@ -34,7 +33,7 @@ class Cards:
 
     async def start(self) -> None:
         gateway, settings, store = self._gateway, self._settings, self._gateway.store
-        await store.transact(partial(_require_same_money, settings.is_play))
+        await store.transact(_require_known_format)
         if settings.is_play:
             log.warning("stripe: card payments are play money")
         processor, payments = await self._with_stripe() if settings.secret_key else self._with_dev()
@@ -127,16 +126,8 @@ class Cards:
         metrics.on_scrape(refresh)
 
 
-def _require_same_money(is_play: bool, tx: Transaction) -> None:
-    """Balances outlast the settings, so play money must not turn real, nor mix with x402's."""
-    ours = "play" if is_play else "real"
-    stored = tx.get(_FORMAT) or f"{VERSION} {ours}".encode()
+def _require_known_format(tx: Transaction) -> None:
+    stored = tx.get(_FORMAT) or b"%d" % VERSION
     if int(stored.split()[0]) > VERSION:
         raise ConfigError("stripe: a newer release wrote this store; upgrade")
-    for marker in filter(None, (stored, tx.get(_X402_FORMAT))):
-        if (money := marker.decode().split()[1]) != ours:
-            raise ConfigError(
-                f"stripe: this store's balances are in {money} money, and the settings are for "
-                f"{ours} money; use another data_dir, or another Valkey"
-            )
     tx.put(_FORMAT, stored)

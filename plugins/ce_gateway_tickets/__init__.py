@@ -11,7 +11,7 @@ from ce_gateway.payments import Unsettled
 from ce_gateway.settings import Listener, Section
 from ce_gateway.store import Store
 from ce_gateway_tickets import hookspecs
-from ce_gateway_tickets.settings import ChainSettings, TicketSettings
+from ce_gateway_tickets.settings import ARBITRUM, ChainSettings, TicketSettings
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +53,15 @@ def declare_demo() -> list[Scene]:
 @hookimpl
 def takes_payments(config: Config) -> bool:
     return config.section(TicketSettings) is not None
+
+
+@hookimpl
+def takes_play_money(config: Config) -> dict[str, bool] | None:
+    """Tickets reach another rail's balances only as a customer's top-up."""
+    chain, sells_keys = config.section(ChainSettings), dict(config.core).get("customers")
+    if chain is None or sells_keys is None or config.section(TicketSettings) is None:
+        return None
+    return {"chain": chain.chain_id != ARBITRUM["chain_id"]}
 
 
 @hookimpl

@@ -34,6 +34,12 @@ def takes_payments(config: Config) -> bool:
 
 
 @hookimpl
+def takes_play_money(config: Config) -> dict[str, bool] | None:
+    settings = config.section(X402Settings)
+    return None if settings is None else {"x402": settings.token.is_test}
+
+
+@hookimpl
 def check_settings(config: Config) -> None:
     if (settings := config.section(X402Settings)) is None:
         return

@@ -1,5 +1,6 @@
 """The section, and the rules for play money."""
 
+import shutil
 import subprocess
 import sys
 
@@ -7,10 +8,13 @@ import pytest
 
 from ce_gateway import ConfigError
 from ce_gateway.gateway import Gateway, load_config
+from tests.formats.saved import restored
+from tests.formats.test_format_2 import SAVED
 from tests.stripe.fake import LIVE_KEY
 
 PUBLIC = {"orchestrator": {"listen": "0.0.0.0:0"}}
 PLAY_X402 = {"x402": {"network": "dev"}}
+PLAY_TICKETS = {"chain": {"network": "dev"}, "tickets": {}}
 LOCAL = {"listen": "127.0.0.1:0"}
 
 
@@ -49,9 +53,10 @@ async def test_play_money_serves_other_machines_only_on_request(sections, play):
     assert not load_config(None, sections(secret_key=LIVE_KEY) | PUBLIC).core.stripe.is_play
 
 
-async def test_real_cards_and_play_usdc_do_not_share_a_gateway(sections):
+@pytest.mark.parametrize("play", [PLAY_X402, PLAY_TICKETS], ids=["x402", "tickets"])
+async def test_real_cards_and_play_top_ups_do_not_share_a_gateway(sections, play):
     with pytest.raises(ConfigError, match="make both real, or both play"):
-        load_config(None, sections(secret_key=LIVE_KEY) | PLAY_X402)
+        load_config(None, sections(secret_key=LIVE_KEY) | play)
 
 
 async def test_a_store_keeps_to_one_kind_of_money(sections, tmp_path, caplog):
@@ -68,9 +73,20 @@ async def test_a_store_keeps_to_one_kind_of_money(sections, tmp_path, caplog):
     assert "card payments are play money" in caplog.text
     await run("play", sections())
     await run("usdc", {"sidecar": sections()["sidecar"], **PLAY_X402, "orchestrator": LOCAL})
-    for folder in ("play", "usdc"):
+    await run("tickets", {k: v for k, v in sections().items() if k != "stripe"} | PLAY_TICKETS)
+    for folder in ("play", "usdc", "tickets"):
         with pytest.raises(ConfigError, match="balances are in play money"):
             await run(folder, sections(secret_key=LIVE_KEY))
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "valkey"])
+async def test_play_usdc_in_a_store_of_format_2_keeps_real_cards_out(
+    sections, stack, tmp_path, kind
+):
+    store = await restored(kind, shutil.copytree(SAVED, tmp_path / "saved"), stack)
+    with pytest.raises(ConfigError, match="balances are in play money"):
+        async with Gateway(load_config(None, sections(secret_key=LIVE_KEY) | store)):
+            pass
 
 
 @pytest.mark.parametrize("section", [{}, {"stripe": {"mode": "dev"}}], ids=["absent", "dev"])

@@ -66,6 +66,22 @@ async def test_play_balances_never_become_real(tmp_path, facilitator):
             pass
 
 
+@pytest.mark.parametrize(
+    "play",
+    [{"stripe": {"mode": "dev"}}, {"chain": {"network": "dev"}, "tickets": {}}],
+    ids=["cards", "tickets"],
+)
+async def test_play_credit_from_a_rail_that_is_gone_never_becomes_real(tmp_path, facilitator, play):
+    shared = {"customers": {}, "data_dir": str(tmp_path)}
+    sidecar = {"app": "http://127.0.0.1:9", "price": "0.01", "unit": "fixed"}
+    settings = {"sidecar": sidecar, "orchestrator": {"listen": "127.0.0.1:0"}}
+    async with Gateway(load_config(None, settings | shared | play)):
+        pass
+    with pytest.raises(ConfigError, match="balances are in play money"):
+        async with Gateway(config(facilitator.section(network="base"), **shared)):
+            pass
+
+
 async def test_another_token_is_priced_in_its_own_decimals_by_both_halves(seller, buyer, http):
     gateway = await seller(network="eip155:31337", asset_decimals=18, **OTHER_TOKEN)
     response = await http.get(gateway.url)

@@ -29,7 +29,7 @@ _FORMAT = "x402/format"
 async def take_x402(gateway: Gateway, settings: X402Settings) -> None:
     assert gateway.orchestrator is not None
     token = settings.token
-    await gateway.store.transact(partial(_require_same_money, token))
+    await gateway.store.transact(partial(_require_same_unit, token))
     if token.is_test:
         log.warning('x402.network is "%s": payments are play money', settings.network)
     # Stock clients put the last on their requests too, so a preflight must allow it.
@@ -59,14 +59,14 @@ def _facilitator(gateway: Gateway, settings: X402Settings) -> Facilitator:
     return remote
 
 
-def _require_same_money(token: Token, tx: Transaction) -> None:
-    """Balances outlast the settings, so play money must not turn real, nor change its unit."""
+def _require_same_unit(token: Token, tx: Transaction) -> None:
+    """Balances outlast the settings, so they must not change their unit."""
     ours = f"{'play' if token.is_test else 'real'} money of {token.decimals} decimals"
     stored = tx.get(_FORMAT) or f"{VERSION} {ours}".encode()
     version, _, money = stored.decode().partition(" ")
     if int(version) > VERSION:
         raise ConfigError("x402: a newer release wrote this store; upgrade")
-    if money != ours:
+    if money.split()[-2:] != ours.split()[-2:]:
         raise ConfigError(
             f"x402.network: this store's balances are in {money}, and the settings are for {ours}; "
             "use another data_dir, or another Valkey"
