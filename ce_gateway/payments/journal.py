@@ -22,6 +22,8 @@ from ce_gateway.store import Store, Transaction, encode
 ENTRIES = "sorted_journal"
 #: Indexes. A name is a payer or a request id, a tab, and the name of an entry.
 OF_PAYER, OF_REQUEST = "sorted_journal_by_payer", "sorted_journal_by_request"
+#: Like `OF_PAYER`, without the charges, among which a busy payer's few credits would be lost.
+NOT_CHARGES = "sorted_journal_not_charges"
 #: What all of a rail's payers have, in a few shares, so that replicas seldom write the same one.
 OWED, _SHARE = "owed", os.urandom(1).hex()[0]
 #: What each payer's expired entries added up to.
@@ -175,6 +177,8 @@ def _drop(names: list[str], tx: Transaction) -> None:
         if (entry := tx.load(f"{ENTRIES}/{name}", decode)) is not None:
             tx.delete(f"{ENTRIES}/{name}")
             tx.delete(f"{OF_PAYER}/{folded(entry.payer)}\t{name}")
+            if entry.kind != "charge":
+                tx.delete(f"{NOT_CHARGES}/{folded(entry.payer)}\t{name}")
             tx.delete(f"{OF_REQUEST}/{entry.request_id}\t{name}")
             add_to(tx, f"{CARRIED}/{entry.rail}\t{entry.payer}", SIGNS[entry.kind] * entry.amount)
 
@@ -187,6 +191,8 @@ def _write_all(tx: Transaction, items: list[tuple[Entry, bytes, Sequence[str], s
         name = name or f"{entry.time:014d}-{ID_PREFIX}{_next_number()}"
         tx.put(f"{ENTRIES}/{name}", stored)
         tx.put(f"{OF_PAYER}/{folded(entry.payer)}\t{name}", b"")
+        if entry.kind != "charge":
+            tx.put(f"{NOT_CHARGES}/{folded(entry.payer)}\t{name}", b"")
         if entry.request_id:
             tx.put(f"{OF_REQUEST}/{entry.request_id}\t{name}", b"")
         for space in copies:

@@ -15,6 +15,7 @@ from typing import Any
 
 import msgspec
 
+from ce_gateway.errors import Refusal
 from ce_gateway.money import usd_text
 from ce_gateway.payments import journal, ledger
 from ce_gateway.payments.journal import BY_DAY, BY_MONTH, BY_PAYER, BY_RUNNER, Entry, Table
@@ -183,7 +184,7 @@ async def entries(
     past, found, exact = min(past, after or past), list[Row](), selection.exact.items()
     size, kinds = min(limit + 1, PAGE), kind.split(",")
     for _ in range(MAX_EXAMINED // PAGE):
-        page = await _entry_page(store, selection, first, past, size)
+        page = await _entry_page(store, selection, kinds, first, past, size)
         for name, stored in page:
             entry = journal.decode(stored) if stored else None
             is_wanted = entry and (kind == "all" or entry.kind in kinds)
@@ -197,6 +198,21 @@ async def entries(
             return found, None
         size = PAGE
     return found, past
+
+
+async def cut_off_at(store: Store, rail: str, payer: str, selection: Selection) -> int | None:
+    """When a payer's `history` begins, if some of the selected entries may have expired.
+
+    Raises the 410 if all of them have, since the balances of that time are then unknown.
+    """
+    if await store.get(f"{journal.CARRIED}/{rail}\t{payer}") is None:
+        return None
+    oldest = await store.page(journal.ENTRIES, "", "~", 1)
+    kept_from = journal.decode(oldest[0][1]).time if oldest else journal.now_ms()
+    if kept_from >= _milliseconds(selection.until + timedelta(days=1)):
+        text = f"the entries from before {time_text(kept_from)} are no longer kept"
+        raise Refusal(410, text, reason="entries_expired")
+    return kept_from if kept_from > _milliseconds(selection.since) else None
 
 
 async def history(
@@ -248,13 +264,14 @@ def _shown(name: str, entry: Entry) -> Row:
 
 
 async def _entry_page(
-    store: Store, selection: Selection, first: str, past: str, size: int
+    store: Store, selection: Selection, kinds: list[str], first: str, past: str, size: int
 ) -> list[tuple[str, bytes]]:
     """Through an index where there is one. An entry that has just expired is empty."""
     if selection.request_id:
         index, prefix = journal.OF_REQUEST, f"{selection.request_id}\t"
     elif selection.payer:
-        index, prefix = journal.OF_PAYER, f"{journal.folded(selection.payer)}\t"
+        index = journal.OF_PAYER if {"all", "charge"} & {*kinds} else journal.NOT_CHARGES
+        prefix = f"{journal.folded(selection.payer)}\t"
     else:
         return await store.page(journal.ENTRIES, first, past, size, backwards=True)
 

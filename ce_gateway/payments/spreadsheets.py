@@ -49,9 +49,11 @@ async def statement(
     def balance_row(kind: str, units: int) -> dict[str, object]:
         return dict.fromkeys(_STATEMENT) | {"kind": kind, "balance_usd": usd(units)}
 
-    is_first, balance = True, 0
+    is_first, balance, notice = True, 0, {}
+    if cut_off := await reports.cut_off_at(store, rail, payer, selection):
+        notice = {"time": reports.time_text(cut_off), "reference": "earlier entries have expired"}
     async for balance, entries in reports.history(store, rail, payer, selection):
-        rows = [balance_row("opening_balance", balance)] if is_first else []
+        rows = [balance_row("opening_balance", balance) | notice] if is_first else []
         for entry in entries:
             balance += entry.change
             row = {name: getattr(entry, name) for name in _STATED}

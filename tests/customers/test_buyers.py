@@ -227,6 +227,11 @@ async def test_a_statement_runs_from_its_opening_to_its_closing_balance(shop, mo
         ("closing_balance", "", "", "14.25"),
     ]
     assert [row[3] for row in await lines(f"until={yesterday}")] == ["1", "3", "7", "15", "15"]
+    assert (await lines(""))[0] == ("opening_balance", "earlier entries have expired", "", "1")
+    await seller.json(key, "/statement.csv?until=2020-01", status=410)
+    moved = (await seller.json(key, "/charges?kind=credit,debit"))["charges"]
+    assert sorted(each["usd"] for each in moved) == ["0.5", "2", "4", "8"]
+    assert len(await store.scan(journal.NOT_CHARGES)) == 4
     assert [row[3] for row in await lines("since=2990-01")] == ["14.25", "14.25"]
 
 
