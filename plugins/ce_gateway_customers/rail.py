@@ -101,11 +101,13 @@ def _payment(flow: Flow, quote: Quote, caller: Caller, manifest_id: str = "") ->
     """With a `manifest_id`, it takes the place of a payment whose discount was out of date."""
     customer, key = caller
     app, model = quote.runner.app, flow.model
+    # What a plugin sells outside a call may be money, such as credit on another rail.
+    is_for_work = flow.kind != "payment"
     is_counted = Caller in flow.notes or flow.session is None
 
     def admit(tx: Transaction) -> None:
         now = caller.confirmed(tx)
-        if now.discount != customer.discount:
+        if now.discount != customer.discount and is_for_work:
             raise Repriced(_payment(flow, quote, Caller(now, key), terms.manifest_id))
         if now.limits.apps:
             limits.require_among("app", now.limits.apps, app)
@@ -116,7 +118,7 @@ def _payment(flow: Flow, quote: Quote, caller: Caller, manifest_id: str = "") ->
         if is_counted:
             limits.admit(tx, now)
 
-    discount = customer.discount and customer.share_off
+    discount = customer.share_off if customer.discount and is_for_work else 0
     price = quote.price.convert(PER_USD * (1 - discount) if discount else PER_USD)
     terms = quote.direct(RAIL, price, key.id)
     if manifest_id:

@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from ce_gateway import Refusal
-from ce_gateway.money import Units, decimal_text, exact
+from ce_gateway.money import Units, exact
 from ce_gateway.payments import bar, record_credit, record_debit
 from ce_gateway.store import Transaction
 
@@ -128,8 +128,10 @@ def dollars(value: object, field: str) -> Fraction:
     return usd
 
 
-def usd_text(units: Units) -> str:
-    return decimal_text(Fraction(units, PER_USD), 18) if units else "0"
+def usd_text(units: int) -> str:
+    """With no fractions, since a list of customers has four amounts for each."""
+    whole, part = divmod(abs(units), PER_USD)
+    return f"{'-' * (units < 0)}{whole}.{part:018d}".rstrip("0").rstrip(".")
 
 
 def folded(name: str) -> str:

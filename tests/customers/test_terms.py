@@ -57,6 +57,25 @@ async def test_a_discount_is_not_for_payments_on_another_rail(shop, http):
     assert [(each["rail"], each["usd"]) for each in await seller.charges()] == [("test", "0.25")]
 
 
+@on_sqlite
+async def test_a_discount_is_for_counts_but_not_for_a_plugins_own_sale(shop, http):
+    rule = {"price": "0.1", "unit": "image", "count": "request.n"}
+    seller = await shop(pricing={"rules": [rule]})
+    key, orchestrator = await seller.key("9"), seller.gateway.orchestrator
+
+    async def voucher(request):
+        await orchestrator.sell(request, "voucher", Fraction(2), lambda tx: None)
+        return web.json_response({})
+
+    orchestrator.routes.add("POST", "/voucher", voucher)
+    await seller.admin("PATCH", "/ada", {"discount_percent": 50})
+    assert (await seller.json(key, "/prices"))["prices"][0]["words"] == "$0.05 per image"
+    await (await http.post(seller.url, json={"n": 3}, headers=bearer(key))).read()
+    await seller.json(key, "/voucher", "POST")
+    assert [each["usd"] for each in await seller.charges()] == ["0.15"]
+    assert await seller.balance(key) == Fraction("6.85")
+
+
 async def test_a_session_is_discounted_by_the_second(orchestrator, http):
     orch = await orchestrator(sections={"customers": {}}, heartbeat_ttl="1h")
     await orch.register(price_info={"price": "36", "unit": "hour"})
