@@ -18,6 +18,7 @@ with new_page(permissions=["clipboard-read", "clipboard-write"]) as page:
     offer = page.get_by_role("listitem").filter(has_text="smollm2")
     expect(offer).to_contain_text("Up")
     expect(offer).to_contain_text("$400 per million output tokens")
+    curl = page.locator("pre").inner_text()
     buyer.press("Python")
     buyer.see("from openai import OpenAI")
     buyer.press("Copy")
@@ -60,5 +61,6 @@ with new_page(permissions=["clipboard-read", "clipboard-write"]) as page:
     with page.expect_download() as download:
         buyer.press("Download CSV")
     statement = Path(download.value.path()).read_text()
-    seen = {"key": key, "tokens": tokens, "cost": cost, "statement": statement}
+    by_curl = json.loads(subprocess.check_output(["sh", "-c", curl], env=env))["object"]
+    seen = {"by_curl": by_curl, "key": key, "tokens": tokens, "cost": cost, "statement": statement}
     print(json.dumps(seen | {"faults": buyer.faults, "urls": buyer.urls}))

@@ -7,8 +7,11 @@ from pathlib import Path
 import pytest
 
 from ce_gateway.payments import Entry, journal, ledger
+from ce_gateway_tickets.keystore import write_keystore
+from ce_gateway_tickets.protocol.keys import Key
 from tests.support.browser import in_browser
 from tests.support.llama import MODEL
+from tests.support.process import COMMAND
 from tests.support.programs import free_port
 
 pytestmark = [pytest.mark.timeout(300), pytest.mark.xdist_group("browser")]
@@ -46,7 +49,15 @@ async def test_a_stranger_pays_by_card_calls_a_model_and_sees_the_charge_and_a_r
         ("closing_balance", 6 - cost),
     ]
     assert seen["key"][6:] not in f"{seen['urls']}{caplog.text}"
-    assert len(await seller.charges()) == 1
+    assert (seen["by_curl"], len(await seller.charges())) == ("chat.completion", 2)
+
+
+async def test_the_commands_for_a_wallet_buy_credit_for_the_new_key(shop, tmp_path):
+    seller = await shop(x402={"network": "dev"})
+    write_keystore(tmp_path / "wallet.json", Key.generate(), "", light=True)
+    arguments = seller.url, " ".join(map(str, COMMAND)), free_port(), tmp_path
+    seen = await in_browser(HERE / "wallet.py", *arguments)
+    assert (seen["faults"], await seller.balance(seen["key"])) == ([], 5)
 
 
 async def spend_for_weeks(seller, key):

@@ -25,6 +25,7 @@ const SCREENS = {
 };
 const SLOW_SECONDS = 4;
 const RETRY_SECONDS = 3;
+const REST = 30;
 const [header, main, footer, banner] = ["header", "main", "footer", "#connection"].map((name) =>
   document.querySelector(name),
 );
@@ -70,6 +71,7 @@ async function refresh() {
   clearTimeout(timer);
   const [mine, screen, key] = [++round, current, session.key];
   const slow = setTimeout(() => mine === round && announce("This is taking longer than usual…"), SLOW_SECONDS * 1000);
+  const began = performance.now();
   let seconds = screen.seconds;
   try {
     seller ??= await get("shop/seller.json", {}, { key: null });
@@ -83,6 +85,8 @@ async function refresh() {
     drawFrame();
     announce(null);
     draw();
+    // A report that is slow to make is asked for less often.
+    seconds &&= Math.min(Math.max(seconds, ((performance.now() - began) / 1000) * REST), 60);
   } catch (error) {
     if (mine !== round) return;
     // The key may be one that this page has just rotated, or is rotating.
