@@ -62,6 +62,8 @@ class Order(msgspec.Struct, eq=False):
     #: The longest that one answer may be, and how many answers there are.
     limit: int = 0
     choices: int = 1
+    #: How many different prompts those answer.
+    prompts: int = 1
     #: The most tokens that the call can use.
     max_input: int = 0
     max_output: int = 0
@@ -107,6 +109,7 @@ def read_order(
         order.max_input = _input_bound(order) if prompts == 1 else _batch_bound(order, prompts)
         return order
     if is_unusual or prompts > 1:
+        order.prompts = prompts
         order.choices = _choices(fields, model, prompts)
     stream, bound = fields.get("stream", bool), _input_bound(order)
     order.is_stream = route.limit == "num_predict" if stream is None else stream

@@ -226,3 +226,15 @@ async def test_a_call_that_times_out_in_the_servers_queue_costs_nothing(selling,
     await busy.close()
     charged = [entry["usd"] != "0" for entry in await seller.charges()]
     assert sorted(charged) == [False, False, False, True]
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/completion"])
+@pytest.mark.parametrize("stream", [False, True])
+async def test_each_prompt_of_a_list_is_paid_for(selling, llama, path, stream):
+    """The server's answer may count only one of them."""
+    seller = await selling(url=llama.url, models={MODEL: PRICES | {"max_choices": 3}})
+    prompts = [" one" * 10, " two" * 20, " ten" * 30]
+    ask = {"model": MODEL, "prompt": prompts, "max_tokens": 2, "stream": stream}
+    await (await seller.post(path, ask)).read()
+    plain, cached, _ = used((await seller.charges())[-1])
+    assert 55 <= plain + cached <= 60

@@ -140,7 +140,19 @@ class Meter:
             prompt, cached, is_guess = max(prompt or 0, self._guessed_input()), None, True
         elif cached is None and (is_over or server.counts_cache_early):
             cached = 0
+        # The guess has a space between each two prompts, which may be a token.
+        guess = self._guessed_input() - order.prompts + 1 if self._counts_one_prompt() else 0
+        if (others := guess - prompt) > 0:
+            prompt, is_guess = prompt + others, True
+            if cached is not None and order.model.cached < order.model.input:
+                cached += others
         return self._priced(prompt, cached, output, is_guess)
+
+    def _counts_one_prompt(self) -> bool:
+        """llama.cpp counts each of a list only in a whole answer of its own API."""
+        order = self._order
+        counts_each = order.route.server is not None and not order.is_stream
+        return order.prompts > 1 and order.server.counts_one_choice and not counts_each
 
     def _is_owed_for_prompt(self, reader: Reader) -> bool:
         """Of an answer with no output."""
