@@ -36,7 +36,7 @@ def run(folder: Path) -> Iterator[Result]:
 
 
 def _among(count: int, folder: Path, app: str) -> Iterator[Result]:
-    uvloop.run(_fill(folder / "data", count))
+    uvloop.run(fill(folder / "data", count))
     settings = {
         "orchestrator": {"listen": "127.0.0.1:0"},
         "admin": {"listen": f"127.0.0.1:{free_port()}"},
@@ -72,8 +72,8 @@ def _milliseconds(url: str, key: str) -> float:
     return median(times) * 1000
 
 
-async def _fill(data_dir: Path, count: int) -> None:
-    """The first customer has ten calls on each of 30 days. Each of the others has one call."""
+async def fill(data_dir: Path, count: int, calls: int = 1) -> None:
+    """The first customer has ten calls on each of 30 days. Each other has `calls` on one day."""
     data_dir.mkdir(parents=True)
     await (store := LocalStore(lambda: data_dir)).open()
 
@@ -82,7 +82,7 @@ async def _fill(data_dir: Path, count: int) -> None:
             digest = records.digest(str(number) if number else KEY)
             records.insert(tx, customer := records.new_customer(digest, f"buyer {number}"))
             records.credit(tx, customer.id, Fraction(5), "opening credit")
-            for day in [number % DAYS] if number else [*range(DAYS)] * 10:
+            for day in [number % DAYS] * calls if number else [*range(DAYS)] * 10:
                 when, key = journal.now_ms() - day * journal.DAY_MS, customer.keys[0].id
                 entry = Entry("charge", when, records.RAIL, customer.id, 1, 1, app="app", key=key)
                 journal.write(tx, entry)

@@ -7,6 +7,7 @@ import msgspec
 import pytest
 
 from tests.stripe.fake import Pause, answer_with, lose_the_answer
+from tests.support.browser import attend
 from tests.support.waiting import eventually
 
 
@@ -208,3 +209,11 @@ async def test_a_refund_that_cannot_be_made_says_why(seller, fake, key):
         assert answered == status and words in answer["error"]
     assert fake.refunds == []
     assert (await seller.status())["failing"] == {}
+
+
+@pytest.mark.xdist_group("browser")
+async def test_a_dispute_is_shown_and_marked_as_reviewed_in_the_console(seller, fake, key):
+    await seller.notify(fake.dispute(await seller.bought(key, "5"), 500))
+    _, result = await attend(seller.gateway, "A card payment of 5 USD", "Reviewed", "Mark as")
+    assert result == "The payment is marked as reviewed."
+    assert await seller.payments("?review=true") == []

@@ -5,6 +5,7 @@ import json
 import os
 from contextlib import asynccontextmanager, suppress
 
+from ce_gateway_console.command import link
 from tests.support.programs import ROOT, TOOLS, need
 
 QUIET = {
@@ -42,3 +43,9 @@ async def script(file, *arguments):
 async def in_browser(file, *arguments):
     need("chromium")
     return await script(file, *arguments)
+
+
+async def attend(gateway, *steps):
+    """In the console, deal with what needs a person. Returns the heading and the result."""
+    file = ROOT / "tests" / "support" / "pages" / "attend.py"
+    return await in_browser(file, link(gateway.config, gateway.urls["admin"]), *steps)

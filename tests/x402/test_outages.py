@@ -17,6 +17,7 @@ from ce_gateway_x402.selling import unknowns
 from tests.support.admin import Operator
 from tests.support.apps import raw_app
 from tests.support.books import settled_books
+from tests.support.browser import attend
 from tests.support.orchestrator import metric
 from tests.support.programs import free_port
 from tests.support.waiting import eventually
@@ -182,3 +183,16 @@ async def test_a_nonce_with_an_unknown_outcome_is_never_taken_again(
     await gateway.store.forget()
     assert all(nonce[2:] in name for name in await gateway.store.scan("x402_claim"))
     assert (await http.get(gateway.url, headers=payer.headers(nonce=nonce))).status == 409
+
+
+@pytest.mark.xdist_group("browser")
+async def test_an_unknown_outcome_is_resolved_in_the_console(seller, facilitator, payer, http):
+    gateway, facilitator.settle = await seller(), hanging_up
+    assert (await http.get(gateway.url, headers=payer.headers())).status == 503
+    who = payer.address.lower()
+    assert await attend(gateway, "An x402 payment", "Resolve", "Resolve", HASH) == [
+        f"Resolve the payment of {who}",
+        f"{who} has been credited.",
+    ]
+    (rail,) = (await Operator.of(gateway, http).get("earnings"))["rails_usd"]
+    assert rail["owed"] == "0.01"

@@ -1,6 +1,7 @@
 // The admin API. Paths are relative, so that the console works behind a proxy's prefix.
 
-import { save } from "./widgets/dialogs.js";
+import { save, tell } from "./widgets/dialogs.js";
+import { h, sentence } from "./widgets/dom.js";
 
 const KEY = "ce-gateway pass";
 
@@ -11,27 +12,33 @@ export class Refused extends Error {
   }
 }
 
-export const signIn = (pass) => localStorage.setItem(KEY, pass.trim());
+export const storedPass = () => localStorage.getItem(KEY);
 export const signOut = () => localStorage.removeItem(KEY);
+
+// A pass is tried first, so that a bad one does not replace the good one that other tabs use.
+export async function signIn(pass) {
+  await send("GET", "plugins", { pass: pass.trim() });
+  localStorage.setItem(KEY, pass.trim());
+}
 
 export function query(fields) {
   const text = new URLSearchParams(Object.entries(fields).filter(([, value]) => value)).toString();
   return text && `?${text}`;
 }
 
-async function send(method, path, body, seconds) {
+async function send(method, path, { body, seconds = 30, pass = storedPass() }) {
   const response = await fetch(`../api/${path}`, {
     method,
     body: body && JSON.stringify(body),
-    headers: { Authorization: `Bearer ${encodeURI(localStorage.getItem(KEY) ?? "")}` },
+    headers: { Authorization: `Bearer ${encodeURI(pass ?? "")}` },
     signal: AbortSignal.timeout(seconds * 1000),
   });
   if (!response.ok) throw new Refused(response.status, (await response.json()).error);
   return response;
 }
 
-export const get = async (path, fields = {}) => (await send("GET", path + query(fields), undefined, 10)).json();
-export const change = async (method, path, body) => (await send(method, path, body, 60)).json();
+export const get = async (path, fields = {}) => (await send("GET", path + query(fields), {})).json();
+export const change = async (method, path, body) => (await send(method, path, { body, seconds: 60 })).json();
 
 // For routes that exist only with a role or a plugin.
 export async function getIfPresent(path, fields) {
@@ -43,7 +50,19 @@ export async function getIfPresent(path, fields) {
   }
 }
 
+// Fills a list from the route of that name. A route that is absent has no rows.
+export async function fill(list, name, fields = {}) {
+  const page = await get(name, { ...list.asked(), ...fields }).catch((error) => {
+    if (error.message !== "no such route") throw error;
+  });
+  list.show({ rows: page?.[name] ?? [], count: page?.count, next: page?.next });
+  return page;
+}
+
 export async function download(path, fields, name) {
-  const response = await send("GET", path + query(fields), undefined, 600);
-  save(await response.blob(), name);
+  try {
+    save(await (await send("GET", path + query(fields), { seconds: 600 })).blob(), name);
+  } catch (error) {
+    tell("The download failed", h("p", {}, error.status ? sentence(error.message) : "The gateway did not answer."));
+  }
 }

@@ -1,52 +1,105 @@
-import { get, query } from "./api.js";
+import { change, fill, get, query } from "./api.js";
+import { capital, earningsChart, payer, payerName } from "./parts.js";
 import { bars } from "./widgets/charts.js";
-import { badge, card, empty, figure, h, link, region, table, title } from "./widgets/dom.js";
-import { clock, count, day, dollars, sum, usd } from "./widgets/format.js";
+import { ask } from "./widgets/dialogs.js";
+import { badge, button, card, empty, field, figure, h, link, region, title } from "./widgets/dom.js";
+import { clock, count, day, duration, sum, usd } from "./widgets/format.js";
+import { list } from "./widgets/list.js";
 
 const DAYS = 30;
 const BARS = 60;
-const ADVICE = {
-  upstream_unreachable: "Start the app, or correct its address.",
-  runner_down: "Start the app, or correct its address.",
-  upstream_timeout: "Look at the app, or raise proxy.response_header_timeout.",
-  upstream_closed: "The app hung up. Look in its log.",
-  upstream_denied: "Add the app's address to the grants. The log names it.",
-  capacity_exhausted: "Raise the capacity, or add a runner.",
-  unknown_runner: "Check on the Runners screen that it is registered and ready.",
-  too_many_streams: "Raise proxy.max_streams, or the limit on open files.",
-  store_unavailable: "Check the disk, or the connection to Valkey.",
-  plugin_error: "The Plugins screen names the plugin, and the log has its traceback.",
-  wrong_key: "A client has an old or mistyped key. Give it a new one, or block its address.",
-  underpaid: "A payer's balance is too low. It must pay or be credited.",
-  bad_credential: "A runner has the wrong secret. Compare it with bootstrap_secret_file.",
-  session_ended: "Nothing, if it was meant to end. The cause says why it did.",
-  blocked: "Nothing, unless the block should be lifted.",
-  operator_cut: "Nothing: an operator cut it.",
-};
+const SUBJECTS = { x402: "An x402 payment", card: "A card payment" };
 
-export function overview() {
+const CONCERNS = [
+  ["What", subject, "wrap", "subject"],
+  ["Payer", payer, "wrap", "payer_name"],
+  ["Trouble", (each) => capital(each.what), "wrap.long"],
+  ["What to do", (each) => each.advice, "wrap"],
+  ["", action, "number"],
+];
+
+// "-" asks for flows that have none, so that the link shows these and no others.
+const itsFlows = ({ status, reason, runner }) =>
+  `#/flows${query({ status, reason: reason ?? "-", runner: runner ?? "-" })}`;
+const FAILURES = [
+  ["Status", (each) => badge(each.over ? "dim" : each.fault === "client" ? "warn" : "bad", each.status), "", "status"],
+  ["Cause", (each) => link(`#/flows/${each.latest}`, capital(each.message ?? each.reason)), "wrap", "message"],
+  ["Runner", (each) => each.runner, "wrap", "runner"],
+  ["Count", (each) => link(itsFlows(each), count(each.count)), "number", "count"],
+  [
+    "Last",
+    (each) => (each.seconds_ago < 5 ? "just now" : `${duration(each.seconds_ago * 1000)} ago`),
+    "number",
+    "seconds_ago",
+  ],
+  ["What to do", (each) => each.advice, "wrap"],
+];
+
+export function overview(view) {
+  const keyOf = (each) => `${each.kind} ${each.subject}`;
+  const concerns = list(view, { name: "a", columns: CONCERNS, keyOf, search: "Search", none: "Nothing needs you." });
+  const failures = list(view, {
+    name: "f",
+    columns: FAILURES,
+    keyOf: itsFlows,
+    search: "Cause or runner",
+    none: "No request has failed.",
+  });
+  const attention = card("Needs a person", concerns);
+  attention.hidden = true;
   const body = region(draw);
-  const refresh = async () =>
-    body.show(...(await Promise.all([get("traffic"), get("earnings", { since: day(DAYS - 1) })])));
-  return { nodes: [title("Overview"), body], refresh, seconds: 3 };
+  async function refresh() {
+    const [traffic, { rows }, page] = await Promise.all([
+      get("traffic"),
+      get("earnings", { since: day(DAYS - 1) }),
+      fill(concerns, "attention"),
+    ]);
+    attention.hidden = !page.count && !concerns.asked().q;
+    body.show(traffic, rows);
+    failures.showAll(traffic.failures);
+  }
+  return {
+    nodes: [title("Overview"), attention, body, card("Failures in the last 15 minutes", failures)],
+    refresh,
+    seconds: 3,
+  };
 }
 
-function draw(traffic, { rows }) {
-  const byDay = new Map(rows.map((row) => [row.day, row.usd]));
+function subject({ kind, subject }) {
+  const screen = { runner: "runners", plugin: "plugins" }[kind];
+  return screen
+    ? link(`#/${screen}${query({ q: subject })}`, `${capital(kind)} ${subject}`)
+    : (SUBJECTS[kind] ?? capital(subject));
+}
+
+function action(each) {
+  const id = encodeURIComponent(each.subject);
+  const text = h("p", {}, each.what);
+  function resolve() {
+    const body = [text, field("Transaction, or nothing if no money came", "transaction", "")];
+    ask(`Resolve the payment of ${payerName(each)}`, body, "Resolve", async ({ transaction }) => {
+      await change("POST", `x402/unknown/${id}`, { transaction: transaction.trim() || null });
+      return transaction.trim() ? `${payerName(each)} has been credited.` : "The payment is taken as never made.";
+    });
+  }
+  const review = () =>
+    ask(`Have you dealt with the payment of ${payerName(each)}?`, text, "Mark as reviewed", async () => {
+      await change("POST", `stripe/payments/${id}/reviewed`);
+      return "The payment is marked as reviewed.";
+    });
+  return { x402: button("Resolve", resolve), card: button("Reviewed", review) }[each.kind] ?? "";
+}
+
+function draw(traffic, rows) {
   const lastMinute = traffic.steps.slice(-60 / traffic.step).reduce((total, step) => total + step[1], 0);
-  const days = Array.from({ length: DAYS }, (_, place) => {
-    const label = day(DAYS - 1 - place);
-    const earned = byDay.get(label) ?? "0";
-    return { label, hint: `${earned} USD`, parts: [["good", Number(earned)]] };
-  });
   const faults = Object.entries(traffic.faults).map(([name, text]) => h("p.bad", {}, h("b", {}, `${name}: `), text));
   return [
-    faults.length > 0 && card("Not ready", faults),
+    faults.length > 0 && card("Not working now", faults),
     h(
       "div.figures",
       {},
-      figure("Earned today (UTC)", usd(byDay.get(day(0)) ?? "0")),
-      figure(`Earned in ${DAYS} days`, usd(sum([...byDay.values()]))),
+      figure("Earned today (UTC)", usd(rows.find((row) => row.day === day(0))?.usd ?? "0")),
+      figure(`Earned in ${DAYS} days`, usd(sum(rows.map((row) => row.usd)))),
       figure("Requests, last minute", count(lastMinute)),
       figure("Open now", count(traffic.open)),
     ),
@@ -58,12 +111,11 @@ function draw(traffic, { rows }) {
       card(
         "Earnings by day",
         rows.length
-          ? bars("Earnings by day", days, dollars)
+          ? earningsChart(rows, day(DAYS - 1))
           : empty("Nothing earned yet. Set a price and a rail, and paid calls show here."),
       ),
       card("Requests a second", trafficChart(traffic)),
     ),
-    card("Failing in the last 15 minutes", failures(traffic.failures)),
   ];
 }
 
@@ -84,30 +136,4 @@ function trafficChart({ steps, step }) {
   });
   const key = [badge("accent", "served"), " ", badge("warn", "refused"), " ", badge("bad", "errors")];
   return [bars("Requests a second", list, (rate) => count(Number(rate.toPrecision(2)))), h("div.number", {}, key)];
-}
-
-function failures(list) {
-  const all = (each) => `#/flows${query({ status: each.reason ? "failed" : each.status, q: each.reason })}`;
-  return table(
-    [
-      ["Status", (each) => badge(each.status >= 400 && each.status < 500 ? "warn" : "bad", each.status)],
-      [
-        "Cause",
-        (each) => link(`#/flows/${each.latest}`, each.message ?? each.reason ?? "The app's own answer"),
-        "wrap",
-      ],
-      ["Runner", (each) => each.runner],
-      ["Count", (each) => link(all(each), count(each.count)), "number"],
-      [
-        "What to do",
-        (each) =>
-          ADVICE[each.reason] ??
-          (each.reason ? "Open the latest flow to see who sent it." : "Look in the app's log for the request id."),
-        "wrap",
-      ],
-    ],
-    list,
-    "Nothing is failing.",
-    (each) => [each.status, each.reason, each.runner].join(),
-  );
 }

@@ -1,4 +1,4 @@
-import { button, copyButton, h } from "./dom.js";
+import { button, copyButton, field, h, sentence } from "./dom.js";
 
 const NO_ANSWER = "There was no answer. Check the result before you try again.";
 
@@ -10,7 +10,14 @@ function open(heading, body, actions, onsubmit = (event) => event.preventDefault
   return dialog;
 }
 
-// Runs `act(fields)` once it is agreed to. A refusal is shown in the dialog, which stays open.
+// Says how an action went, for a few seconds, whichever screen is open by then.
+export function report(text) {
+  document.querySelector(".report")?.remove();
+  const node = document.body.appendChild(h("p.report", { role: "status" }, text));
+  setTimeout(() => node.remove(), 8000);
+}
+
+// Runs `act(fields)` once it is agreed to, and reports any text that it returns. A refusal is shown in the dialog.
 export function ask(heading, body, verb, act, tone = "primary") {
   const fault = h("p.bad", { role: "alert" });
   const cancel = button("Cancel", () => dialog.close());
@@ -20,10 +27,11 @@ export function ask(heading, body, verb, act, tone = "primary") {
     if (dialog.ariaBusy) return;
     setBusy(true);
     try {
-      await act(Object.fromEntries(new FormData(event.target)));
+      const result = await act(Object.fromEntries(new FormData(event.target)));
       dialog.close();
+      if (typeof result === "string") report(result);
     } catch (error) {
-      fault.textContent = error.status ? error.message : NO_ANSWER;
+      fault.textContent = error.status ? sentence(error.message, dialog) : NO_ANSWER;
       if (!dialog.open) tell(heading, fault);
     }
     setBusy(false);
@@ -40,6 +48,22 @@ export function ask(heading, body, verb, act, tone = "primary") {
 }
 
 export const confirm = (heading, text, verb, act) => ask(heading, h("p", {}, text), verb, act, "danger");
+
+// A form for `values`. `save` gets only the edited ones, so that a change made elsewhere to another one stays.
+export function edit(heading, labels, values, save) {
+  const text = (name) => (Array.isArray(values[name]) ? values[name].join(", ") : String(values[name]));
+  function typed(name, given) {
+    if (Array.isArray(values[name])) return given.match(/[^,\s][^,]*/g) ?? [];
+    // What is no plain whole number, such as 1.000, is sent as text and refused.
+    return typeof values[name] === "number" && /^\s*(-?\d+)?\s*$/.test(given) ? Number(given) : given;
+  }
+  const body = Object.entries(labels).map(([name, label]) => field(label, name, text(name)));
+  ask(heading, body, "Save", async (given) => {
+    const edited = Object.entries(given).filter(([name, typed]) => typed !== text(name));
+    if (edited.length) await save(Object.fromEntries(edited.map(([name, given]) => [name, typed(name, given)])));
+    return edited.length ? `Saved: ${edited.map(([name]) => labels[name]).join(", ")}.` : "Nothing was changed.";
+  });
+}
 
 export function tell(heading, body, ...actions) {
   const dialog = open(heading, body, [actions, button("Done", () => dialog.close())]);

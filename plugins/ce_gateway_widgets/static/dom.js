@@ -49,17 +49,17 @@ export const facts = (pairs) =>
 // A column is [heading, cell(row), class]. A row keeps its elements for as long as it has the same `keyOf(row)`.
 export function table(columns, rows, whenEmpty, keyOf = (row) => row.id) {
   if (!rows.length) return empty(whenEmpty);
-  const head = columns.map(([name, , kind = ""]) => h(`th.${kind}`, { scope: "col" }, name));
+  const head = columns.map(([name, , kind = "", shown = name]) => h(`th.${kind}`, { scope: "col" }, shown));
   const cells = (row) =>
     columns.map(([name, cell, kind = ""]) => h(`td.${kind}`, { "data-label": name }, h("div", {}, cell(row) ?? "–")));
-  const body = rows.map((row) => h("tr", { key: keyOf(row) }, cells(row)));
+  const body = rows.map((row) => h(row.isGone ? "tr.gone" : "tr", { key: keyOf(row) }, cells(row)));
   const shape = columns.length > 3 ? "table.wide" : "table";
   return h("div.scroll", {}, h(shape, {}, h("thead", {}, h("tr", {}, head)), h("tbody", {}, body)));
 }
 
 // A part of a screen that follows its data, in place.
 export function region(draw) {
-  const node = h("div", {}, h("p.empty.loading", { role: "status" }, "Loading…"));
+  const node = h("div.region", {}, h("p.empty.loading", { role: "status" }, "Loading…"));
   let drawn;
   node.show = (...data) => {
     const text = JSON.stringify(data);
@@ -82,12 +82,28 @@ export function choice(label, name, value, options) {
 
 // Its fields are kept in the page's address.
 export function filters(view, ...fields) {
-  const oninput = (event) => view.filter({ ...Object.fromEntries(new FormData(event.currentTarget)), next: "" });
-  return h("form.filters", { oninput, onsubmit: (event) => event.preventDefault() }, fields);
+  // A date that cannot be, such as 31 November, reads as empty. It must not pass for "any day".
+  const typed = (each) => [each.name, each.validity.badInput ? "invalid" : each.value];
+  function oninput({ currentTarget: form }) {
+    view.filter({ ...Object.fromEntries([...form.elements].filter((each) => each.name).map(typed)), next: "" });
+  }
+  // Such a date fires no input event if the field was empty before.
+  const onkeyup = (event) => event.target.type === "date" && oninput(event);
+  return h("form.filters", { oninput, onkeyup, onsubmit: (event) => event.preventDefault() }, fields);
 }
 
 export function pager(view, next) {
   const first = view.query.next && button("First page", () => view.filter({ next: "" }));
   const following = next && button("Next page", () => view.filter({ next }));
   return first || following ? h("p.actions", {}, first || null, following || null) : null;
+}
+
+// A refusal as a sentence. If it starts with the name of a field in `scope`, it gets the labels of those it names.
+export function sentence(message, scope = null) {
+  const labels = new Map(
+    [...(scope?.querySelectorAll("label > [name]") ?? [])].map((each) => [each.name, each.parentNode.firstChild.data]),
+  );
+  const isOfField = labels.has(message.match(/^\w+/)?.[0]);
+  const text = isOfField ? message.replace(/^\w+|\w+$/g, (word) => labels.get(word) ?? word) : message;
+  return text.replace(/^(?!\w*[_.:/]).(?=\w* )/, (letter) => letter.toUpperCase()).replace(/[^.?]$/, "$&.");
 }

@@ -20,6 +20,10 @@ export function dollars(text) {
   return new Intl.NumberFormat("en-US", { style: "currency", currency: "USD", ...digits }).format(text);
 }
 
+// For a price, which is never rounded.
+export const exactly = (text) =>
+  new Intl.NumberFormat("en-US", { style: "currency", currency: "USD", maximumFractionDigits: PLACES }).format(text);
+
 // A click, or Enter, shows the exact amount.
 export function usd(text) {
   if (text == null) return null;
