@@ -37,7 +37,7 @@ class PriceList:
         rows: dict[tuple[str, ...], Row] = {}
         async for row in self._rows(flow):
             # A model may be on several apps at one address, and an app on several runners.
-            key = row["model"] or row["app"], row["name"], row["words"]
+            key = row["model"] or row["app"], row["name"], row["words"], row["note"]
             if key not in rows or (row["up"] and not rows[key]["up"]):
                 rows[key] = row
             if len(rows) > MAX_LINES:

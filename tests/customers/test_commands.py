@@ -50,6 +50,7 @@ async def test_the_commands_work_with_or_without_a_gateway_and_survive_a_kill(
     await customer("key", "delete", name, "c/i")
     assert await call() == 401
     key = first
+    assert not json.loads(await customer("resume", name, "--json"))["stopped"]
     for command in ("earnings", "block"):
         flags = command, "--config", process.file, "--payer"
         assert name in (await run_command(*flags, name.upper(), env=env))[1]

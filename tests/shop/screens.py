@@ -85,6 +85,10 @@ with new_page() as page:
     buyer.picture("statement")
 
     buyer.go("Keys")
+    buyer.press("Rotate")
+    page.go_back()
+    expect(buyer.dialog).to_have_count(0)
+    buyer.go("Keys")
     tab_to("New key")
     page.keyboard.type(NAME)
     page.get_by_label("Budget").fill("0.2")

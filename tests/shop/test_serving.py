@@ -3,7 +3,7 @@
 import pytest
 
 from ce_gateway import ConfigError, Price, hookimpl
-from ce_gateway.gateway import load_config
+from ce_gateway.gateway import Gateway, load_config
 from tests.customers.shop import bearer
 from tests.support.books import Rail
 
@@ -90,6 +90,16 @@ async def test_no_runners_page_is_served_on_the_shops_own_host(orchestrator, htt
 def test_an_unsafe_shop_is_refused(orchestrator, shop, words):
     with pytest.raises(ConfigError, match=words):
         load_config(None, {"orchestrator": orchestrator, "customers": {}, "shop": shop})
+
+
+async def test_a_reload_cannot_let_runners_register_beside_the_shop(stack, tmp_path):
+    file, base = tmp_path / "gateway.toml", '[customers]\n[orchestrator]\nlisten = "127.0.0.1:0"\n'
+    (tmp_path / "secret").write_text("s")
+    file.write_text(f"{base}[shop]")
+    gateway = await stack.enter_async_context(Gateway(load_config(file)))
+    for shop in ("[shop]", '[shop]\nurl = "https://shop.example"', ""):
+        file.write_text(f'{base}bootstrap_secret_file = "secret"\n{shop}')
+        assert "a host of its own" in (await gateway.reload()).error
 
 
 async def prices(seller, key=None):

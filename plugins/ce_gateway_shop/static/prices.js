@@ -7,7 +7,7 @@ import { badge, card, choice, code, empty, field, filters, h, region, title } fr
 
 const MOST_SHOWN = 100;
 const json = JSON.stringify;
-const identity = (item) => `${item.model ?? item.app} ${item.name} ${item.words}`;
+const identity = (item) => `${item.model ?? item.app} ${item.name} ${item.words} ${item.note}`;
 
 export function prices(view) {
   const search = filters(view, field("Search", "q", view.query.q, { type: "search" }));
@@ -98,7 +98,14 @@ function howToCall(view, items, item, language) {
       items.length > 1 && filters(view, choice("Example for", "item", item.name, names)),
     ),
     snippet(examples[chosen]),
-    h("p.dim", {}, "Put your key in the environment variable ", code("API_KEY"), " first."),
+    h(
+      "p.dim",
+      {},
+      "Put your key in the environment variable ",
+      code("API_KEY"),
+      " first.",
+      !item.model && " Add the body that the app expects.",
+    ),
   );
 }
 
