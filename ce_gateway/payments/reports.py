@@ -291,24 +291,23 @@ async def _owed(store: Store, payer: str) -> list[tuple[str, int]]:
 
 
 async def _rows(by: tuple[str, ...], sums: _Sums) -> list[Row]:
-    rows: dict[tuple[str, ...], Row] = {}
+    rows, row, heading, parts = list[Row](), Row(), None, 0
     for count, key in enumerate(sorted(sums), 1):
         (calls, uncharged, amount, usd, _, _), rail = sums[key], key[-1]
         if not count % PAGE:
             await asyncio.sleep(0)
         if not (calls or uncharged or amount):
             continue
-        if (row := rows.get(key[:-1])) is None:
-            row = rows[key[:-1]] = dict(zip(by, key, strict=False))
-            row |= {"rail": rail, "calls": 0, "uncharged": 0, "amount": str(amount), "usd": 0}
+        if key[:-1] != heading:
+            heading, parts, row = key[:-1], 0, dict(zip(by, key, strict=False))
+            row |= {"rail": rail, "calls": 0, "uncharged": 0, "amount": str(amount)}
+            rows.append(row)
         else:
             row["rail"] = row["amount"] = None
         row["calls"] += calls
         row["uncharged"] += uncharged
-        row["usd"] += usd
-    for row in rows.values():
-        row["usd"] = usd_text(row["usd"])
-    return list(rows.values())
+        row["usd"] = usd_text(parts := parts + usd)
+    return rows
 
 
 async def _sums(
@@ -336,7 +335,7 @@ async def _sums(
                 return sums, parts[1]
             payer = parts[1]
         heading_of, filters = pickers[table]
-        if all(parts[place] == text for place, text in filters):
+        if not filters or all(parts[place] == text for place, text in filters):
             key, row = heading_of(parts)[:-1], map(int, stored.split())
             known = sums.get(key)
             sums[key] = list(row if known is None else map(add, known, row))
@@ -359,7 +358,8 @@ async def _by_payer(
         else:
             periods[day] = BY_PAYER
     first, past = (f"\t{who}\t", f"\t{who}\n") if who else (f"\t{after}", "\n")
-    size = min(max(20 * PAGE // (len(periods) or 1), 100), PAGE)
+    # Together, a little more than a page of totals takes, since the next page reads the rest again.
+    size = min(max(MAX_ROWS * 5 // 4 // (len(periods) or 1), 100), PAGE)
     return [_read(store, table, at + first, at + past, size) for at, table in periods.items()]
 
 

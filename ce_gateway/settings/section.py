@@ -29,6 +29,11 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f'; did you mean "{nearest[0]}"?' if nearest else ""
 
 
+def _is_whole(kind: object) -> bool:
+    """Also if it is optional, or has bounds."""
+    return kind is int or any(map(_is_whole, get_args(kind)[:1]))
+
+
 def _require_whole(key: str, value: object) -> None:
     """pydantic would read 1.000, which is a thousand in much of the world, as 1."""
     if isinstance(value, bool):
@@ -74,7 +79,7 @@ class Section(BaseModel):
             if key not in known:
                 raise ValueError(f'unknown key "{key}"{suggestion(key, known)}')
             field = cls.model_fields.get(key)
-            if field and field.annotation in (int, int | None):
+            if field and _is_whole(field.annotation):
                 _require_whole(key, values[key])
             if key not in cls.secret_names():
                 _refuse_variables(key, values[key])

@@ -35,7 +35,7 @@ async def test_a_removed_runner_finishes_its_work_and_gets_no_more(reloading, bo
     await eventually(lambda: a.held)
     waiting = await chat.queued()
     await chat.reload(chat_on(b.listed()))
-    assert ((await waiting).said, (await chat.runner("a"))["state"]) == ("b", "draining")
+    assert ((await waiting).said, (await chat.runner("a"))["state"]) == ("b", "removed")
     a.let_go()
     assert (await working).said == "a"
     await eventually(lambda: "a" not in chat.gateway.orchestrator.fleet.runners)

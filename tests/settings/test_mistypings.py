@@ -69,6 +69,8 @@ def test_in_the_environment(tmp_path, env, advice):
         ({"trickle": {"drain": "2.000s"}, **APP}, 'drain: "2.000" may mean 2000 or 2;'),
         ({"data_dir": "~nobody-here/x", **APP}, 'data_dir: there is no user "nobody-here"'),
         ({"data_dir": "$HOME/data", **APP}, "data_dir: $HOME looks like a variable"),
+        ({"node": {"mem_mb": "8.000"}}, "mem_mb must be a whole number"),
+        ({"orchestrator": {"pools": {"a": {"capacity": 1, "apps": ["App"]}}}, **APP}, 'mean "app"'),
         ({"data_dir": "", **APP}, "data_dir: must be a path"),
         ({"orchestrator": {"listen": ":8936"}, "admin": {}}, "8936"),
         ({"cors": {"origins": ["https://a.example/app"]}, **APP}, "origins"),

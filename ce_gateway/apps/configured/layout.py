@@ -1,6 +1,7 @@
 """The apps and static runners of a configuration, checked against each other."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from difflib import get_close_matches
 from itertools import product
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from ce_gateway.apps.spec import SINGLE_SHOT
 from ce_gateway.config import Config
 from ce_gateway.errors import ConfigError
 from ce_gateway.settings import suggestion
-from ce_gateway.settings.core import AppKeys, CoreSettings, SidecarSettings
+from ce_gateway.settings.core import AppKeys, CoreSettings, PoolSettings, SidecarSettings
 
 
 class Layout(NamedTuple):
@@ -32,7 +33,20 @@ def read_layout(config: Config) -> Layout:
         if name not in served and not _takes_heartbeats(core):
             example = 'runners = [{ url = "http://127.0.0.1:8080" }]'
             raise ConfigError(f"apps.{name}.runners: the app has no runner; add one: {example}")
+    if core.orchestrator is not None and not _takes_heartbeats(core):
+        _require_members(core.orchestrator.pools, runners)
     return Layout(runners, apps, routes)
+
+
+def _require_members(pools: Mapping[str, PoolSettings], runners: list[StaticRunner]) -> None:
+    """A misspelt member would escape its pool's limit. One that is only absent does no harm."""
+    ids, apps = {each.id for each in runners}, {each.spec.app for each in runners}
+    for name, pool in pools.items():
+        for kind, named, known in (("runner", pool.runners, ids), ("app", pool.apps, apps)):
+            for each in sorted(set(named) - known):
+                for meant in get_close_matches(each.lower(), known - set(named), 1, 0.8):
+                    fault = f'there is no {kind} "{each}"; did you mean "{meant}"?'
+                    raise ConfigError(f"orchestrator.pools.{name}.{kind}s: {fault}")
 
 
 def configured_apps(config: Config) -> dict[str, AppKeys]:
