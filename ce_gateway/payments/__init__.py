@@ -11,6 +11,7 @@ from ce_gateway.payments.ledger import (
     record_credit,
     record_debit,
     record_receipt,
+    retire,
     set_budget,
     set_credit_limit,
 )
@@ -66,6 +67,7 @@ __all__ = [
     "record_debit",
     "record_receipt",
     "resolve_attempt",
+    "retire",
     "set_budget",
     "set_credit_limit",
     "shown_entry",

@@ -22,6 +22,7 @@ BALANCES = "sorted_balance"
 OF_CALLS = "hold"
 #: Closed with their sessions, by any process.
 OF_SESSIONS = "session_hold"
+RETIRED = "retired_holder"
 BUDGETS = "budget"
 #: The shares of charges that have been given back.
 REFUNDED = "refunded"
@@ -82,6 +83,8 @@ class Hold(msgspec.Struct, frozen=True, omit_defaults=True):
     accrued: Charge = NO_CHARGE
     #: Whether it counts against the budget of its key.
     budgeted: bool = False
+    #: The `holder` in the terms of a key's payment, if the hold may grow.
+    holder: str = ""
 
     def entry(self, charge: Charge, outcome: str, kind: Kind = "charge") -> Entry:
         return Entry(
@@ -166,6 +169,11 @@ def set_budget(
     tx.save(_budget_key(rail, payer, key), budget)
 
 
+def retire(tx: Transaction, rail: str, holder: str) -> None:
+    """A key's secret has been replaced, so no hold that it opened may grow."""
+    tx.put(f"{RETIRED}/{rail}\t{holder}", b"")
+
+
 def unbarred_balance(tx: Transaction, rail: str, payer: str) -> Balance:
     """Refuses a payer that is barred."""
     balance = tx.load(balance_key(rail, payer), decode_balance) or _NO_BALANCE
@@ -248,7 +256,7 @@ def extend(tx: Transaction, key: str, wanted: int) -> Hold | None:
     added = min(wanted, balance.available + balance.credit_limit)
     if old.key:
         added = within_budget(tx, old, added)
-    if added <= 0:
+    if added <= 0 or (old.holder and tx.get(f"{RETIRED}/{old.rail}\t{old.holder}") is not None):
         return old
     _set_aside(tx, old, added, 0)
     tx.save(key, new := replace(old, amount=old.amount + added))

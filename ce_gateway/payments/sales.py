@@ -146,6 +146,8 @@ class Sales:
         hold = Hold(
             terms.rail, payer, 0, flow.id, runner.app, runner.id, model, key, payment.source
         )
+        if tariff.grows and payment.key:
+            hold = replace(hold, holder=terms.holder)
         if payment.budgeted:
             hold = replace(hold, budgeted=True)
         outlives = tariff.is_timed and flow.kind == "reservation"

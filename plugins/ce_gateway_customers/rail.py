@@ -81,7 +81,7 @@ class Rail:
         """A metered call on a session is paid as the session was: by its key, within its budget."""
         if (customer := self._keys.customers.get(payer or "")) and terms:
             for key in customer.keys:
-                if terms.holder in (key.id, ""):
+                if terms.holder in (key.digest, ""):
                     return Caller(customer, key)
         raise wrong_key()
 
@@ -120,7 +120,7 @@ def _payment(flow: Flow, quote: Quote, caller: Caller, manifest_id: str = "") ->
 
     discount = customer.share_off if customer.discount and is_for_work else 0
     price = quote.price.convert(PER_USD * (1 - discount) if discount else PER_USD)
-    terms = quote.direct(RAIL, price, key.id)
+    terms = quote.direct(RAIL, price, key.digest)
     if manifest_id:
         terms = replace(terms, manifest_id=manifest_id)
     return Payment(

@@ -12,7 +12,7 @@ import msgspec
 
 from ce_gateway import Refusal
 from ce_gateway.money import Units, exact
-from ce_gateway.payments import bar, record_credit, record_debit
+from ce_gateway.payments import bar, record_credit, record_debit, retire
 from ce_gateway.store import Transaction
 
 RAIL = "customers"
@@ -177,6 +177,8 @@ def save(tx: Transaction, new: Customer) -> None:
         index_name(tx, new.name, [new.id])
     for key in set(new.keys) - set(old.keys):
         tx.put(f"{USED_KEYS}/{key.digest}", new.id.encode())
+    for gone in {key.digest for key in old.keys} - {key.digest for key in new.keys}:
+        retire(tx, RAIL, gone)  # Whoever had it may have left a session open.
     if new.is_barred != old.is_barred:
         bar(tx, RAIL, new.id, new.is_barred)  # So that its open sessions draw no more.
     tx.put(f"{SPACE}/{new.id}", msgspec.json.encode(new))

@@ -48,7 +48,7 @@ async def test_a_call_that_is_not_charged_leaves_the_budget_whole(shop, app):
     assert [(await seller.get(key, path)).status for path in paths] == [500, 500, 200, 402]
 
 
-@pytest.mark.parametrize("ending", ["budget", "deleted", "stopped"])
+@pytest.mark.parametrize("ending", ["rotated", "budget", "deleted", "stopped"])
 async def test_a_session_ends_with_its_key(orchestrator, http, ending):
     orch = await orchestrator(sections={"customers": {}}, heartbeat_ttl="1h")
     await orch.register(price_info={"price": "36", "unit": "hour"})
@@ -59,6 +59,8 @@ async def test_a_session_ends_with_its_key(orchestrator, http, ending):
     await orch.reserve(headers=bearer(made["key"]))
     if ending == "deleted":
         await seller.admin("DELETE", f"/ada/keys/{made['id']}")
+    if ending == "rotated":
+        await seller.admin("POST", f"/ada/keys/{made['id']}/rotate")
     if ending == "stopped":
         await orch.gateway.store.transact(lambda tx: accounts.stop(tx, "ada", "dispute"))
 
