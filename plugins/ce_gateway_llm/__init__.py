@@ -3,6 +3,8 @@
 from functools import partial
 from typing import TYPE_CHECKING
 
+import click
+
 from ce_gateway import ConfigError, hookimpl
 from ce_gateway.gateway import Config, Gateway, require_known_apps
 from ce_gateway.settings import Section
@@ -20,6 +22,13 @@ NO_RAIL = (
 @hookimpl
 def declare_settings() -> dict[str, type[Section]]:
     return {"llm": LlmSettings}
+
+
+@hookimpl
+def declare_commands() -> list[click.Command]:
+    from ce_gateway_llm.init import init
+
+    return [init]
 
 
 @hookimpl

@@ -26,7 +26,7 @@ _NO_SUCH_ROUTE = (404, 405, 501)
 MESSAGE_BYTES, PROMPT_BYTES = 16 << 10, 256
 
 
-class _Listed(msgspec.Struct):
+class Listed(msgspec.Struct):
     id: str
     #: llama.cpp answers to these too.
     aliases: list[str] = []
@@ -41,7 +41,7 @@ class _Listed(msgspec.Struct):
 
 
 class _Listing(msgspec.Struct):
-    data: list[_Listed]
+    data: list[Listed]
 
 
 class _Loaded(msgspec.Struct):
@@ -75,23 +75,19 @@ class Placement:
     async def inspect_runner(self, runner: ServerView, fetch: Fetch) -> Mapping[str, object] | None:
         if not self._catalog.covers(runner.app):
             return None
-        status, body = await fetch("/v1/models")
-        if status in (429, 502, 503, 504):
-            raise Refusal(503, f"it answers {status} for /v1/models, so it may still be loading")
+        status, listing = await ask_models(fetch)
         # A fault must not pass for "it has no list", which would let every model in.
-        listed, known = list[_Listed](), published(runner)
+        listed, known = listing or [], published(runner)
         names = None if status in _NO_SUCH_ROUTE or (status == 200 and not known) else known
-        with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
-            if status == 200:
-                listed = _listing(body).data
-                names = sorted({name for each in listed for name in (each.id, *each.aliases)})
-        server = await _kind(listed, fetch)
+        if listing is not None:
+            names = sorted({name for each in listed for name in (each.id, *each.aliases)})
+        server = await ask_kind(listed, fetch)
         for model in self._catalog.of(runner.app):
             own = set(spellings(model.upstream_name))
             found = [each for each in listed if not own.isdisjoint((each.id, *each.aliases))]
             if found or names is None or len(self._catalog) == 1 or model.settings.apps:
                 model.runs_on(runner.id, server, _context(found or listed))
-        loaded = await _loaded(fetch) if server is OLLAMA else {}
+        loaded = await ask_loaded(fetch) if server is OLLAMA else {}
         return {MODELS: names, KIND: server.name, CONTEXT: _context(listed), LOADED: loaded}
 
     @hookimpl
@@ -121,13 +117,24 @@ class Placement:
         ]
 
 
-async def _kind(listed: list[_Listed], fetch: Fetch) -> Server:
+async def ask_models(fetch: Fetch) -> tuple[int, list[Listed] | None]:
+    """The status of `/v1/models`, and its list if it has one."""
+    status, body = await fetch("/v1/models")
+    if status in (429, 502, 503, 504):
+        raise Refusal(503, f"it answers {status} for /v1/models, so it may still be loading")
+    with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+        if status == 200:
+            return status, _listing(body).data
+    return status, None
+
+
+async def ask_kind(listed: list[Listed], fetch: Fetch) -> Server:
     if listed and (server := BY_OWNER.get(str(listed[0].owned_by))):
         return server
     return OLLAMA if (await fetch("/"))[1] == b"Ollama is running" else OTHER
 
 
-async def _loaded(fetch: Fetch) -> dict[str, int]:
+async def ask_loaded(fetch: Fetch) -> dict[str, int]:
     with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
         models = msgspec.json.decode((await fetch("/api/ps"))[1], type=_Running).models
         return {each.name: each.context_length for each in models if each.context_length > 0}
@@ -139,7 +146,7 @@ def cut_to(facts: Mapping[str, Any], model: Model) -> int | None:
     return next(filter(None, map(loaded.get, spellings(model.upstream_name))), None)
 
 
-def _context(listed: list[_Listed]) -> int | None:
+def _context(listed: list[Listed]) -> int | None:
     return max((each.context or 0 for each in listed), default=0) or None
 
 
