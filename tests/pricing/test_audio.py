@@ -6,27 +6,23 @@ import struct
 import pytest
 
 from ce_gateway_pricing.counting.audio import audio_seconds
-from tests.pricing.speech import recordings, wav  # noqa: F401
+from tests.pricing.speech import SAMPLES, patched, recordings, wav, with_no_positions  # noqa: F401
 
 
 def seconds(data):
     return audio_seconds(lambda offset, size: data[offset : offset + size], range(len(data)))
 
 
-def patched(data, mark, offset, new):
-    at = data.index(mark) + offset
-    return data[:at] + new + data[at + len(new) :]
-
-
-def with_no_positions(ogg):
-    pages = ogg.split(b"OggS")
-    return b"OggS".join([b"", *(page[:2] + struct.pack("<q", 1) + page[10:] for page in pages[1:])])
-
-
 def test_each_format_has_its_length(recordings):  # noqa: F811
     found = {name: seconds(data) for name, data in recordings.items()}
-    assert len(found) == 18
+    assert len(found) == 19
     assert {name: each for name, each in found.items() if not 7.25 <= each <= 7.51} == {}
+
+
+def test_libvorbis_packets_tell_their_length():
+    """Two seconds from `oggenc`, which has short blocks and long ones. FFmpeg's has only long."""
+    data = (SAMPLES / "clicks.ogg").read_bytes()
+    assert 1.9 < seconds(with_no_positions(data)) <= seconds(data) <= 2
 
 
 def test_a_header_that_claims_less_is_not_believed(recordings):  # noqa: F811

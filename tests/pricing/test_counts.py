@@ -20,7 +20,7 @@ from ce_gateway.gateway import load_config
 from ce_gateway_pricing.counting import spool
 from ce_gateway_pricing.counting.forms import read_multipart
 from tests.pricing.conftest import FREE, recipe
-from tests.pricing.speech import wav
+from tests.pricing.speech import falsified, recordings, wav  # noqa: F401
 from tests.support.admin import Operator
 from tests.support.books import Rail, paying
 from tests.support.orchestrator import metric
@@ -231,6 +231,13 @@ async def test_an_odd_spelling_of_a_counted_path_is_refused(priced, app):
     override = {"X-Original-URL": "/speak"}
     assert await seller.post({"input": "a"}, **override) == "ambiguous_price"
     assert ((await seller.send("/other", data=b"{")).status, len(app.requests)) == (200, 1)
+
+
+async def test_no_false_rate_or_time_shortens_a_file(priced, recordings):  # noqa: F811
+    seller, files = await priced(AUDIO), falsified(recordings)
+    paid = {name: await seller.post(parts(file(data)), MULTIPART) for name, data in files.items()}
+    refused = dict.fromkeys(("rate.flac", "hidden.ogg"), "unreadable_audio")
+    assert paid == dict.fromkeys(files, "0.08") | refused
 
 
 async def test_every_file_of_a_form_is_measured_before_the_app_has_it(priced, app):

@@ -1,25 +1,28 @@
 """How long an audio file is.
 
 A header's length is only a claim. Recorders and pipes leave it out, joined files have the first
-one's, and a buyer can edit it. A decoder plays every packet, so those are counted too.
+one's, and a buyer can edit it. A decoder plays every packet, so those are counted too, at
+the rate that a decoder would use. A file whose packets cannot be timed is refused.
 """
 
 import re
 import struct
+import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from tinytag import TinyTag, TinyTagException
 
-from ce_gateway_pricing.counting.forms import ReadAt, Window
+from ce_gateway_pricing.counting.forms import MAX_READ, ReadAt, Window
+from ce_gateway_pricing.counting.vorbis import Vorbis
 
 FORMATS = "WAV, MP3, M4A, FLAC, Ogg or WebM"
 #: Enough for ten hours in packets of 20 ms.
 MAX_READS = 8_000_000
 #: The silence that encoders add is not the buyer's to pay for: in packets, or else in seconds.
-MP3_PADDING, AAC_PADDING, OTHER_PADDING = 4, 2, 0.03
-#: The shortest packet that encoders make, for codecs whose packets do not tell their length.
-SHORTEST_PACKET = 0.0025
+MP3_PADDING, AAC_PADDING, OTHER_PADDING = 4, 2, 0.07
+MOST_PADDING = 0.3
+LEAST_FLAC_RATE = 4000
 _BLOCK = 1 << 20
 
 _MP3_RATES = {3: (44100, 48000, 32000), 2: (22050, 24000, 16000), 0: (11025, 12000, 8000)}
@@ -30,12 +33,37 @@ _MP3_KILOBITS = (
 #: The milliseconds of an Opus frame, by the top five bits of its packet.
 _OPUS_FRAMES = (*(10, 20, 40, 60) * 3, *(10, 20) * 2, *(2.5, 5, 10, 20) * 4)
 _FLAC_FRAME = re.compile(rb"\xff[\xf8\xf9][\x10-\xff][\x00-\xaf]")
+_FLAC_RATES = (0, 88200, 176400, 192000, 8000, 16000, 22050, 24000, 32000, 44100, 48000, 96000)
+_AAC_RATES = (
+    96000,
+    88200,
+    64000,
+    48000,
+    44100,
+    32000,
+    24000,
+    22050,
+    16000,
+    12000,
+    11025,
+    8000,
+    7350,
+)
+#: Main, LC, LTP, and the two kinds of HE-AAC. Each has 1,024 samples in a packet, at most.
+_AAC_KINDS = (1, 2, 4, 5, 29)
+#: The descriptors of an `esds` box, each with its length, down to the decoder's own two bytes.
+_AAC_CONFIG = re.compile(
+    rb"esds\0{4}\x03%b..[\0-\x1f]\x04%b[\x40\x66-\x68].{12}\x05%b(..)"
+    % ((rb"[\x80-\xff]{0,3}[\0-\x7f]",) * 3),
+    re.DOTALL,
+)
+_MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 _SEGMENT, _INFO, _TRACKS, _TRACK, _CLUSTER, _GROUP = (
     *(0x18538067, 0x1549A966, 0x1654AE6B),
     *(0xAE, 0x1F43B675, 0xA0),
 )
-_SCALE, _NUMBER, _CODEC, _TIME, _BLOCKS = 0x2AD7B1, 0xD7, 0x86, 0xE7, (0xA1, 0xA3)
-_MP4_PARENTS = (b"moov", b"trak", b"mdia", b"minf", b"stbl", b"moof", b"traf")
+_NUMBER, _CODEC, _HEADERS, _ENCODINGS, _BLOCKS = 0xD7, 0x86, 0x63A2, 0x6D80, (0xA1, 0xA3)
+_MP4_PARENTS = (b"moov", b"trak", b"mdia", b"minf", b"stbl", b"moof", b"traf", b"edts")
 
 
 def audio_seconds(read_at: ReadAt, span: range) -> float:
@@ -62,12 +90,16 @@ def _seconds(file: Window) -> float:
         start = 10 + sum(byte << 7 * (3 - place) for place, byte in enumerate(head[6:10]))
     file.seek(start)
     if (magic := file.read(4)) == b"fLaC":
-        return max(claimed, _flac_samples(file) / rate)
+        frames = _FlacFrames(file)
+        frames.require_rate(rate)
+        while block := file.read(_BLOCK):
+            frames.add(block)
+        return max(claimed, frames.seconds())
     if magic == b"OggS":
         return _unpadded(max(claimed, _ogg(file, start)), OTHER_PADDING)
     if head[4:8] == b"ftyp":
-        packet = 1024 / rate  # AAC's, which is the shortest.
-        return _unpadded(max(claimed, _mp4_packets(file) * packet), AAC_PADDING * packet)
+        seconds, padding = _mp4(file)
+        return _unpadded(max(claimed, seconds), min(padding, MOST_PADDING))
     return _mp3(file, start)  # With no header of its own, its claim is only a guess.
 
 
@@ -112,29 +144,49 @@ def _mp3(file: Window, at: int) -> float:
     return _unpadded(seconds, MP3_PADDING * packet)
 
 
-def _flac_samples(file: Window) -> int:
+class _FlacFrames:
     """Frames have no length, so each is found by its header, and that by its checksum."""
-    in_order = others = found = expected = 0
-    tail = b""
-    while tail or file.tell() < file.size:
-        block = tail + file.read(_BLOCK)
-        end = len(block) - 16 if file.tell() < file.size else len(block)
+
+    def __init__(self, file: Window) -> None:
+        self._file, self._tail = file, b""
+        self._rate = self._expected = 0
+        #: Samples: of frames that come in order, of those that do not, and of those at other rates.
+        self._in_order = self._others = self._foreign = 0
+
+    def require_rate(self, rate: int) -> None:
+        if rate < LEAST_FLAC_RATE or self._rate not in (0, rate):
+            raise ValueError("its sample rate is too low, or changes")
+        self._rate = rate
+
+    def add(self, data: bytes) -> None:
+        block = self._tail + data
+        end = max(len(block) - 16, 0)
         for match in _FLAC_FRAME.finditer(block, 0, end + 3):
-            if (found := found + 1) > MAX_READS // 8:
-                raise ValueError("it has too many frames")
-            number, size = _flac_frame(block[match.start() : match.start() + 16])
-            if size and number == expected:
-                in_order += size
-                expected += size if match[0][1] & 1 else 1
+            self._file.spend(8)
+            number, size, rate = _flac_frame(block[match.start() : match.start() + 16])
+            if rate not in (0, self._rate):
+                self._foreign += size
+            elif size and number == self._expected:
+                self._in_order += size
+                self._expected += size if match[0][1] & 1 else 1
             else:
-                others += size
-        tail = block[end:]
-    # Audio can look like a header by chance, but only now and then.
-    return in_order + others * (others > in_order // 100 + 2 * 65536)
+                self._others += size
+        self._tail = block[end:]
+
+    def seconds(self) -> float:
+        self.add(bytes(16))
+        # Audio can look like a header by chance, but only now and then.
+        found = self._in_order + self._others
+        by_chance = self._in_order // 100 + 2 * 65536 if found else 0
+        if self._foreign > by_chance:
+            raise ValueError("its frames have another sample rate than its header")
+        is_by_chance = self._in_order and self._others <= by_chance
+        samples = self._in_order if is_by_chance else found
+        return samples and samples / self._rate
 
 
-def _flac_frame(head: bytes) -> tuple[int, int]:
-    """Its number and its samples, or zeros if it is no header."""
+def _flac_frame(head: bytes) -> tuple[int, int, int]:
+    """Its number, its samples, and its rate if it has its own. Zeros if it is no header."""
     head = head.ljust(16, b"\0")
     ones = 8 - (head[4] ^ 0xFF).bit_length()
     number, at = head[4] & 0x7F >> ones, 4 + max(ones, 1)
@@ -145,12 +197,17 @@ def _flac_frame(head: bytes) -> tuple[int, int]:
     size = int.from_bytes(head[at : at + extra]) + 1
     if not extra:
         size = 192 if code == 1 else 144 << code if code < 6 else 1 << code
+    at += extra
+    end = at + (rate == 12) + 2 * (rate in (13, 14))
     checksum = 0
-    for byte in head[: at + extra + (rate == 12) + 2 * (rate in (13, 14)) + 1]:
+    for byte in head[: end + 1]:
         checksum ^= byte
         for _ in range(8):
             checksum = (checksum << 1 ^ 7 * (checksum >> 7)) & 0xFF
-    return (0, 0) if checksum else (number, size)
+    if checksum or rate == 15:
+        return 0, 0, 0
+    stated = int.from_bytes(head[at:end]) * {12: 1000, 14: 10}.get(rate, 1)
+    return number, size, _FLAC_RATES[rate] if rate < 12 else stated
 
 
 def _opus(packet: bytes) -> float:
@@ -158,70 +215,122 @@ def _opus(packet: bytes) -> float:
     return frames * _OPUS_FRAMES[packet[0] >> 3] / 1000
 
 
+class _OggStream:
+    """Opus or Vorbis. It times each packet that comes after the codec's headers."""
+
+    def __init__(self, file: Window, is_opus: bool) -> None:
+        self._file, self._is_opus = file, is_opus
+        self._headers: list[bytearray] = []
+        self._time: Callable[[bytes], float] | None = None
+        self._is_in_a_packet = False
+
+    def seconds_of(self, page: bytes, sizes: bytes, continues: bool) -> float:
+        seconds, offset = 0.0, 0
+        self._is_in_a_packet &= continues
+        for size in sizes:
+            if self._time is None:
+                self._add_header(page[offset : offset + size])
+            elif size and not self._is_in_a_packet:
+                seconds += self._time(page[offset : offset + min(size, 2)])
+            offset, self._is_in_a_packet = offset + size, size == 255
+        return seconds
+
+    def _add_header(self, piece: bytes) -> None:
+        headers = self._headers
+        if not self._is_in_a_packet:
+            headers.append(bytearray())
+        if len(headers) != 2:  # The second has the tags, and perhaps a picture.
+            headers[-1] += piece
+            self._file.spend(len(piece))
+        if len(piece) == 255:
+            return
+        if self._is_opus and len(headers) == 2:
+            self._time = _opus
+        elif len(headers) == 3:
+            self._time = Vorbis(bytes(headers[0]), bytes(headers[2]), self._file.spend).seconds
+
+
 def _ogg(file: Window, at: int) -> float:
     """Each stream of it, whether they follow one another or not."""
-    seconds, rates, positions = 0.0, dict[int, int](), dict[int, int]()
-    packets = Counter[int]()
+    seconds, flac = 0.0, _FlacFrames(file)
+    streams: dict[int, _OggStream | None] = {}
     while at + 27 <= file.size:
         file.seek(at)
-        magic, flags, position, stream, count = struct.unpack("<4sxBqI8xB", file.read(27))
+        magic, flags, number, count = struct.unpack("<4sxB8xI8xB", head := file.read(27))
         if magic != b"OggS":
             if file.size - at > 1024:
                 raise ValueError("it has bytes between its pages")
             break
+        file.spend(count)
         sizes = file.read(count)
-        page, offset, begins = file.read(sum(sizes)), 0, not flags & 1
-        at = file.tell()
-        if flags & 2:
-            seconds += _ogg_stream(rates, positions, packets, stream)
-            rates[stream] = _ogg_rate(page)
-        for size in sizes:
-            if begins and size:
-                packets[stream] += 1
-                if not rates[stream] and packets[stream] > 2:
-                    seconds += _opus(page[offset : offset + min(size, 2)])
-            offset, begins = offset + size, size < 255
-        positions[stream] = max(position, positions.get(stream, 0))
-        if len(rates) > 1000 or packets.total() > MAX_READS:
-            raise ValueError("it has too many streams or packets")
-    return seconds + sum(_ogg_stream(rates, positions, packets, each) for each in list(rates))
+        page, at = file.read(sum(sizes)), file.tell()
+        # A decoder looks for pages inside one that is damaged. The last may just be cut off.
+        is_cut_off = len(page) < sum(sizes) and b"OggS" not in page
+        if not (is_cut_off or _has_its_checksum(head, sizes + page)):
+            raise ValueError("it has a damaged page")
+        if flags & 2 and page.startswith(b"\x7fFLAC"):
+            flac.require_rate(int.from_bytes(page[27:30]) >> 4)
+            streams[number] = None
+        elif flags & 2:
+            streams[number] = _OggStream(file, page.startswith(b"OpusHead"))
+        if len(streams) > 1000:
+            raise ValueError("it has too many streams")
+        if (stream := streams[number]) is None:
+            flac.add(page)
+        elif not is_cut_off:
+            seconds += stream.seconds_of(page, sizes, bool(flags & 1))
+    if not (seconds := seconds + flac.seconds()):
+        raise ValueError("it has no Opus, Vorbis or FLAC")
+    return seconds
 
 
-def _ogg_rate(first: bytes) -> int:
-    """Zero for Opus, whose packets tell their own length."""
-    if first.startswith(b"\x01vorbis") and (rate := int.from_bytes(first[12:16], "little")):
-        return rate
-    if first.startswith(b"\x7fFLAC") and (rate := int.from_bytes(first[27:30]) >> 4):
-        return rate
-    if not first.startswith(b"OpusHead"):
-        raise ValueError("it is not Opus, Vorbis or FLAC")
-    return 0
+def _has_its_checksum(head: bytes, rest: bytes) -> bool:
+    """Ogg's CRC is zlib's, with each byte's bits in the other order, and nothing inverted."""
+    page = (head[:22] + bytes(4) + head[26:] + rest).translate(_MIRRORED)
+    found = zlib.crc32(page, 0xFFFFFFFF) ^ 0xFFFFFFFF
+    return found.to_bytes(4).translate(_MIRRORED) == head[22:26]
 
 
-def _ogg_stream(
-    rates: dict[int, int], positions: dict[int, int], packets: Counter[int], stream: int
-) -> float:
-    """Ends a stream, and returns the seconds that its packets have not told."""
-    rate, position, count = rates.pop(stream, 0), positions.pop(stream, 0), packets.pop(stream, 0)
-    return max(position / rate, count * SHORTEST_PACKET) if rate else 0
-
-
-def _mp4_packets(file: Window) -> int:
-    packets, sounds, track = Counter[bytes](), set(), b""
+def _mp4(file: Window) -> tuple[float, float]:
+    """The seconds of its audio's packets, and how many of them an encoder may have added."""
+    packets, track, is_sound = Counter[bytes](), b"", False
+    timings: dict[bytes, tuple[float, int]] = {}
     for kind, start in _mp4_boxes(file):
         if kind == b"tkhd":
-            track = start[20:24] if start[0] else start[12:16]
+            track, is_sound = start[20:24] if start[0] else start[12:16], False
         elif kind == b"tfhd":
             track = start[4:8]
-        elif kind == b"hdlr" and start[8:12] == b"soun":
-            sounds.add(track)
+        elif kind == b"hdlr":
+            is_sound |= start[8:12] == b"soun"
+        elif kind == b"stsd" and (is_sound or start[12:16] in (b"mp4a", b"alac")):
+            timings[track] = max(_mp4_packet(start), timings.get(track, (0, 0)))
         elif kind in (b"stsz", b"stz2", b"trun"):
             packets[track] += int.from_bytes(start[4:8] if kind == b"trun" else start[8:12])
-        if len(packets) + len(sounds) > 1000:
+        elif kind == b"elst" and _plays_twice(start):
+            raise ValueError("its edits may play its audio more than once")
+        if len(packets) + len(timings) > 1000:
             raise ValueError("it has too many tracks")
-    if not (count := sum(packets[each] for each in sounds)):
+    if not (seconds := sum(packets[each] * packet for each, (packet, _) in timings.items())):
         raise ValueError("it has no audio")
-    return count
+    return seconds, max(packet * added for packet, added in timings.values())
+
+
+def _mp4_packet(description: bytes) -> tuple[float, int]:
+    """A packet's seconds by the codec's own header, and how many packets are padding."""
+    codec = description[12:16] if description[4:8] == b"\0\0\0\1" else b""
+    if codec == b"alac" and description.count(b"alac") == 2:
+        samples, rate = struct.unpack_from(">8xI16xI", description, description.rindex(b"alac"))
+        return samples / rate, 1
+    found = _AAC_CONFIG.search(description) if description.count(b"esds") == 1 else None
+    if codec != b"mp4a" or found is None or found[1][0] >> 3 not in _AAC_KINDS:
+        raise ValueError("it is not AAC or ALAC")
+    return 1024 / _AAC_RATES[int.from_bytes(found[1]) >> 7 & 15], AAC_PADDING
+
+
+def _plays_twice(edits: bytes) -> bool:
+    """Whether it has several edits, other than a pause before the first."""
+    begins_with_a_pause = edits[16 if edits[0] else 12 :].startswith(b"\xff" * 4)
+    return int.from_bytes(edits[4:8]) > 1 + begins_with_a_pause
 
 
 def _mp4_boxes(file: Window) -> Iterator[tuple[bytes, bytes]]:
@@ -234,42 +343,65 @@ def _mp4_boxes(file: Window) -> Iterator[tuple[bytes, bytes]]:
         if kind in _MP4_PARENTS:
             at = file.tell()
         else:
-            yield kind, file.read(24)
+            yield kind, file.read(min(max(size - 8, 0), MAX_READ) if kind == b"stsd" else 24)
             at += max(size, 8)
 
 
 def _webm(file: Window) -> float:
     """Browsers write no length, so this goes by the blocks of its audio tracks."""
-    scale, track, cluster, last, seconds = 1_000_000, 0, 0, 0, 0.0
-    codecs: dict[int, bytes] = {}
-    codec, is_timed = b"", False
+    seconds, entry = 0.0, dict[int, bytes]()
+    entries: list[dict[int, bytes]] = []
+    timers: dict[int, Callable[[bytes], float] | None] = {}
     file.seek(0)
     while file.tell() + 2 <= file.size:
         kind, size = _ebml_number(file, with_marker=True), _ebml_number(file)
         if kind == _TRACK:
-            track, codec = 0, b""
+            entries.append(entry := {})
+        if len(entries) + len(timers) > 1000:
+            raise ValueError("it has too many tracks")
         if kind in (_SEGMENT, _INFO, _TRACKS, _TRACK, _CLUSTER, _GROUP):
             continue
         if (after := file.tell() + size) > file.size + 4096:
             raise ValueError("it is cut off")
-        if kind == _SCALE:
-            scale = int.from_bytes(file.read(size))
-        elif kind == _TIME:
-            cluster = int.from_bytes(file.read(size))
-        elif kind in (_NUMBER, _CODEC) and len(codecs) < 1000:
-            value = file.read(size)
-            track, codec = (int.from_bytes(value), codec) if kind == _NUMBER else (track, value)
-            codecs[track] = max(codec, codecs.get(track, b""), key=lambda each: each[:2] == b"A_")
-        elif kind in _BLOCKS and (its := codecs[_ebml_number(file)]).startswith(b"A_"):
-            time, flags, start = struct.unpack(">hB2s", file.read(5).ljust(5, b"\0"))
-            last = max(last, cluster + time)
-            if its.startswith(b"A_OPUS") and not flags & 6:
-                seconds += _opus(start)
-            else:  # A laced block has several packets.
-                seconds += SHORTEST_PACKET * (start[0] + 1 if flags & 6 else 1)
-                is_timed = True
+        if kind in (_NUMBER, _CODEC, _HEADERS, _ENCODINGS):
+            file.spend(size)
+            entry[kind] = file.read(size)
+        elif kind in _BLOCKS:
+            while entries:
+                _add_webm_track(file, entries.pop(), timers)
+            if (time := timers[_ebml_number(file)]) is not None:
+                block = file.read(min(max(after - file.tell(), 0), 5))
+                if len(block) > 3 and block[2] & 6:
+                    raise ValueError("it has several packets in a block")
+                seconds += time(block[3:]) if len(block) > 3 else 0
         file.seek(after)
-    return max(seconds, is_timed * last * scale / 1e9)
+    return seconds
+
+
+def _add_webm_track(
+    file: Window, entry: dict[int, bytes], timers: dict[int, Callable[[bytes], float] | None]
+) -> None:
+    """Its timer is None if it is not audio."""
+    number, codec = int.from_bytes(entry[_NUMBER]), entry[_CODEC].rstrip(b"\0")
+    if not codec.startswith(b"A_"):
+        time = None
+    elif codec not in (b"A_OPUS", b"A_VORBIS") or _ENCODINGS in entry:
+        raise ValueError("it is not plain Opus or Vorbis")
+    elif codec == b"A_OPUS":
+        time = _opus
+    else:
+        time = _vorbis_in_webm(file, entry[_HEADERS]).seconds
+    # Joined files number their tracks alike, and a decoder goes on with the first one's codec.
+    if timers.setdefault(number, time) is not time:
+        raise ValueError("it has two tracks with one number")
+
+
+def _vorbis_in_webm(file: Window, headers: bytes) -> Vorbis:
+    """The sizes of the first two headers come first. Each is a sum of bytes, of which 255 go on."""
+    if (sizes := re.match(rb"\x02\x1e(\xff*[^\xff])", headers)) is None:
+        raise ValueError("it lacks a Vorbis header")
+    first = headers[sizes.end() :]
+    return Vorbis(first, first[30 + sum(sizes[1]) :], file.spend)
 
 
 def _ebml_number(file: Window, with_marker: bool = False) -> int:

@@ -81,10 +81,16 @@ class Window(io.BufferedReader):
         self.size, self._reads = len(span), reads
 
     def read(self, size: int | None = -1, /) -> bytes:
-        self._reads -= 1
-        if self._reads < 0 or size is None or not 0 <= size <= MAX_READ:
-            raise ValueError("it has too many pieces, or one that is too large")
+        self.spend(1)
+        if size is None or not 0 <= size <= MAX_READ:
+            raise ValueError("it has a piece that is too large")
         return super().read(size)
+
+    def spend(self, reads: int) -> None:
+        """Also for steps through what has been read."""
+        self._reads -= reads
+        if self._reads < 0:
+            raise ValueError("it has too many pieces")
 
 
 class _Stream:

@@ -17,6 +17,7 @@ FORMATS = {
     "low.mp3": ("mp3", "libmp3lame", 16000, {}),
     "piped.mp3": ("mp3", "libmp3lame", 24000, {"id3v2_version": "0"}),
     "a.m4a": ("ipod", "aac", 44100, {}),
+    "phone.m4a": ("ipod", "aac", 16000, {}),
     "lossless.m4a": ("ipod", "alac", 44100, {}),
     "piped.m4a": ("mp4", "aac", 48000, FRAGMENTS),
     "a.flac": ("flac", "flac", 44100, {}),
