@@ -29,6 +29,10 @@ class _Item(msgspec.Struct):
     type: str | None = None
     role: str | None = None
 
+    @property
+    def is_reference(self) -> bool:
+        return self.type == "item_reference" or not (self.type or self.role)
+
 
 class _Answer(msgspec.Struct):
     """A whole answer, or an event. Its other objects may echo ids of the client's choosing."""
@@ -113,8 +117,7 @@ def _named_by(order: Order) -> Iterator[tuple[str, str]]:
         except _UNREADABLE:
             raise bad_field("input", "must be a text, or a list of items") from None
         for item in items:
-            is_reference = isinstance(item, _Item) and item.type in ("item_reference", None)
-            if isinstance(item, _Item) and is_reference and item.id and not item.role:
+            if isinstance(item, _Item) and item.id and item.is_reference:
                 yield item.id, "input"
 
 

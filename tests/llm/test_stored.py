@@ -73,6 +73,7 @@ async def test_nobody_else_can_name_it(seller):
         ),
         *({"conversation": each} for each in ("conv_1", {"id": first["id"]})),
         *({"input": [each]} for each in ({"type": "item_reference", "id": item}, {"id": item})),
+        {"input": [{"type": "item_reference", "id": item, "role": "user"}]},
     ]:
         assert await seller.respond(bob, **fields) == "unknown_id"
     assert await seller.respond(bob, previous_response_id=[first["id"]]) == "bad_field"
