@@ -120,7 +120,8 @@ async def test_the_manual_lists_exactly_the_metrics_of_live_gateways(
     await busy.round()
     await http.get(f"{busy.urls['signer']}/discover-orchestrators")
     await eventually(lambda: busy.orchestrator.metric("runner_health_checks_total"))
-    replica = await orchestrator(sections=valkey.sections())
+    pricing = {"pricing": {"rules": [{"paths": ["/free"], "price": "0"}]}}
+    replica = await orchestrator(sections=valkey.sections() | pricing)
     live = await scraped(http, replica.admin_url) | await scraped(http, busy.urls["admin"])
     manual = documented()
     assert live.keys() == manual.keys()

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from aiohttp import web
 
 from tests.customers.shop import Shop
 from tests.support.programs import free_port
@@ -41,6 +42,25 @@ async def test_every_replicas_charges_arrive(start, http, app, kafka, valkey):  
         return not await sellers[0].gateway.store.scan("sorted_kafka_charge")
 
     await eventually(none_waits)
+
+
+async def test_a_failed_jobs_refund_arrives_beside_its_charge(start, http, app, kafka):
+    async def failed(request):
+        return web.json_response({"id": "a", "failed": True})
+
+    app.handlers |= {"/jobs": failed, "/jobs/a": failed}
+    job = {"started_by": "POST /jobs", "id": "response.id", "paths": ["/jobs/{id}"]}
+    sidecar = PRICE | {"jobs": [job | {"failed": "response.failed"}]}
+    topic = await kafka.topic()
+    broker = {"broker": kafka.url, "charges_topic": topic}
+    seller = await Shop.open(start, http, app.url, sidecar=sidecar, kafka=broker)
+    url, key = seller.gateway.urls["orchestrator"], {"X-Api-Key": await seller.key()}
+    for method, path in (("POST", "/jobs"), ("GET", "/jobs/a"), ("GET", "/jobs/a")):
+        assert (await http.request(method, url + path, headers=key)).status == 200
+    found = {each["type"]: each["data"] for each in (await events(kafka, topic, 2)).values()}
+    charge, refund = found["charge"], found["refund"]
+    assert (refund["kind"], refund["outcome"], refund["usd"]) == ("refund", "job_failed", "0.01")
+    assert (refund["request_id"], refund["payer"]) == (charge["request_id"], charge["payer"])
 
 
 async def test_charges_outlast_an_outage_and_a_kill(spawn, http, app, kafka):
