@@ -34,6 +34,12 @@ log = logging.getLogger(__name__)
 CHALLENGE_SECONDS = 15
 _ABOUT_THE_CALL = ("content-", "accept", "sec-", "if-", "host", "range")
 _WORTH_READING = (402, 403, 404, 429, 502, 503)
+#: A gateway's reasons for refusing an id that another runner may have given.
+_UNKNOWN_IDS = ("unknown_job", "unknown_session", "unknown_id")
+
+
+class _NotHere(Refusal):
+    """The request names a job, a session or a stored response that this runner does not have."""
 
 
 class PayingProxy:
@@ -96,20 +102,37 @@ class PayingProxy:
                 self._address(exchange, sent, session.runner)
                 if await self._try_session(exchange, upload, session):
                     return
-            *others, last = await self._runners.candidates()
-            fault = None
-            for runner in (*others, last):
-                self._address(exchange, sent, runner)
-                try:
-                    await self._require_safe(runner)
-                    if runner.persistent:
-                        return await self._start_session(exchange, upload, runner)
-                    return await self._call(exchange, upload, runner, runner is not last)
-                except Unsuitable as unsuitable:
-                    self._runners.shun(runner)
-                    fault = fault or unsuitable
-            assert fault is not None
-            raise fault
+            await self._try_runners(exchange, sent, upload)
+
+    async def _try_runners(
+        self, exchange: Exchange, sent: MultiMapping[str], upload: Upload
+    ) -> None:
+        runners = await self._runners.candidates(may_poll=exchange.request.method == "GET")
+        fault: Refusal | None = None
+        missing: _NotHere | None = None
+        for runner in runners:
+            # An id may be a secret, so it is not shown to sellers that cannot have given it.
+            if missing and not await self._may_have_ids(runner, runners[0]):
+                continue
+            self._address(exchange, sent, runner)
+            try:
+                await self._require_safe(runner)
+                if runner.persistent:
+                    return await self._start_session(exchange, upload, runner)
+                return await self._call(exchange, upload, runner, runners)
+            except Unsuitable as unsuitable:
+                self._runners.shun(runner)
+                fault = fault or unsuitable
+            except _NotHere as refusal:
+                missing = refusal
+        fault = fault or missing  # The runner that failed may be the one that has the id.
+        assert fault is not None
+        raise fault
+
+    async def _may_have_ids(self, runner: Runner, first: Runner) -> bool:
+        if base_of(runner.url) == base_of(first.url):
+            return True
+        return await self._buyer.is_known_at(runner)
 
     async def _ask_seller(self, exchange: Exchange) -> None:
         runner, *others = await self._runners.candidates()
@@ -130,10 +153,11 @@ class PayingProxy:
             raise Unsuitable(502, str(error), reason="plain_http") from None
 
     async def _call(
-        self, exchange: Exchange, upload: Upload, runner: Runner, has_spare: bool
+        self, exchange: Exchange, upload: Upload, runner: Runner, runners: Sequence[Runner]
     ) -> None:
-        """`has_spare` says whether there is another runner to try."""
+        """`runners` are all that may be tried, in order."""
         response: Response
+        has_spare = runner is not runners[-1]
         timeout = CHALLENGE_SECONDS if has_spare and runner.priced and upload.has_arrived else None
 
         async def ask(headers: Mapping[str, str], pays: bool) -> Answer:
@@ -153,12 +177,17 @@ class PayingProxy:
                 text = f"the runner at {runner.origin} failed: {str(error) or 'it did not answer'}"
                 raise Unsuitable(502, text, reason="runner_down") from None
             answer = await _peek(exchange, response)
-            if (answer.status == 402 or answer.refusal in FOR_KNOWN_PAYERS) and upload.repeatable:
+            may_repeat = answer.status == 402 or answer.refusal in FOR_KNOWN_PAYERS + _UNKNOWN_IDS
+            if may_repeat and upload.repeatable:
                 upload.hold()
             return answer
 
         with closing(Order(self._buyer, runner, ask)) as order:
             answer = await order.place()
+            if answer.refusal in _UNKNOWN_IDS and len(runners) > 1 and not order.sent_proof:
+                raise _NotHere(404, answer.error, reason=answer.refusal)
+            if order.names_a_job and not answer.refusal:
+                self._runners.polled = runner.url
             if has_spare and not order.sent_proof and _is_down(answer, runner, order.is_priced):
                 raise Unsuitable(answer.status, answer.error, reason="runner_down")
             if answer.has_no_room:

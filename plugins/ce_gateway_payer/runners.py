@@ -85,6 +85,8 @@ class Runners:
         self._known: list[Runner] = []
         self._fresh_until = 0.0
         self._shunned: dict[str, float] = {}
+        #: The URL of the runner that last answered for a job of ours.
+        self.polled = ""
         self._fetching = asyncio.Lock()
         self._purpose = purpose_of(settings)
         if (url := settings.discovery) is None:
@@ -96,7 +98,7 @@ class Runners:
         self._url = f"{url}?{urlencode({'app': settings.app})}"
         self._http = gateway.client()
 
-    async def candidates(self) -> list[Runner]:
+    async def candidates(self, may_poll: bool = False) -> list[Runner]:
         """In the order listed, but with those that are full or failed lately at the end."""
         # While one request fetches, the others go by the last listing.
         if self._app is not None and not (self._known and self._fetching.locked()):
@@ -106,7 +108,10 @@ class Runners:
         if not self._known:
             raise Refusal(503, f'discovery lists no runner of "{self._app}"', reason="no_runner")
         now, shunned = monotonic(), self._shunned
-        return sorted(self._known, key=lambda r: (shunned.get(r.url, 0) > now, r.full))[:MAX_TRIES]
+        runners = sorted(self._known, key=lambda r: (shunned.get(r.url, 0) > now, r.full))
+        if may_poll:  # A file's name may be ours on several runners, and means the last job read.
+            runners.sort(key=lambda runner: runner.url != self.polled)
+        return runners[:MAX_TRIES]
 
     def shun(self, runner: Runner) -> None:
         self._shunned[runner.url] = monotonic() + SHUN_SECONDS

@@ -72,6 +72,11 @@ class Buyer:
     async def account(self, runner: Runner) -> Account:
         return self._named(f"{base_of(runner.url)} (paid by {await self.wallet.payer()})")
 
+    async def is_known_at(self, runner: Runner) -> bool:
+        """Whether its seller has given us a token or a key."""
+        keys = [await self.wallet.key_at(api) for api in apis_of(runner.url, runner.origin)]
+        return any(keys) or bool((await self.account(runner)).token)
+
     def _named(self, name: str) -> Account:
         if name not in self._accounts:
             self._accounts[name] = Account(name, self.saved)
@@ -92,6 +97,7 @@ class Order:
         self._open = ExitStack()
         #: Whether a challenge was taken up, and whether a proof then went out.
         self.is_priced = self.sent_proof = False
+        self.names_a_job = False
         self.funding: Funding | Refilling | None = None
         self._has_waited = self._has_drawn = self._leaves_change = False
         #: Whether the charge can be less than the hold.
@@ -106,6 +112,7 @@ class Order:
             introduced, asked_at = await wallet.introduce(runner), monotonic()
             challenge = await self._ask(introduced, False)
             if challenge.refusal in FOR_KNOWN_PAYERS:
+                self.names_a_job = challenge.refusal == "unknown_job"
                 return await self._identify(challenge, introduced)
             if challenge.status != 402:
                 return challenge
