@@ -1,8 +1,10 @@
 """Sells an MCP server by the tool call that works. All else in the protocol is free."""
 
+import hashlib
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Raw
@@ -10,10 +12,18 @@ from msgspec import Raw
 from ce_gateway import Flow, Price, Refusal, Response, hookimpl
 from ce_gateway.gateway import Config, configured_apps
 from ce_gateway.payments import Cost
+from ce_gateway.store import StoreUnavailable
 from ce_gateway_pricing.failures import Failures
 from ce_gateway_pricing.jobs.ids import Ids, pin
 from ce_gateway_pricing.reading.answers import json_texts
-from ce_gateway_pricing.reading.fields import MAX_SMALL_BODY, bad_field, require_few_values
+from ce_gateway_pricing.reading.fields import (
+    MAX_SCALAR,
+    MAX_SMALL_BODY,
+    Fields,
+    bad_field,
+    decoded,
+    require_few_values,
+)
 from ce_gateway_pricing.reading.strict import JSON, Guarded, media_type, wrong_type
 from ce_gateway_pricing.rules import (
     Identify,
@@ -48,6 +58,14 @@ class _Reply(msgspec.Struct):
 
 
 _decode_reply = msgspec.json.Decoder(_Reply).decode
+
+
+class _Asking(NamedTuple):
+    """A request in a session. Its `name` stands for its JSON-RPC id."""
+
+    scope: str
+    session: str
+    name: str
 
 
 class ToolCall:
@@ -155,9 +173,24 @@ class Mcp:
         return meter
 
     @hookimpl
+    def runner_chosen(self, flow: Flow) -> Awaitable[None] | None:
+        asking = flow.notes.pop(_Asking, None)
+        return None if asking is None else self._await_reply(flow, asking)
+
+    @hookimpl
+    def response(self, flow: Flow) -> Awaitable[None] | None:
+        return self._replied(flow) if _Reply in flow.notes else None
+
+    @hookimpl
+    def error(self, flow: Flow) -> Awaitable[None] | None:
+        """A request that the app has may still get its reply, so its id stays in use."""
+        is_over = _Reply in flow.notes and not getattr(flow, "delivered", True)
+        return self._replied(flow) if is_over else None
+
+    @hookimpl
     def charges_abandoned(self, flow: Flow) -> bool | None:
         """In a session the tool goes on, and another request can be given its result."""
-        return (Mcp in flow.notes and SESSION in flow.request.headers) or None
+        return SESSION in flow.notes or None
 
     @hookimpl
     def responseheaders(self, flow: Flow) -> Awaitable[None] | None:
@@ -181,6 +214,18 @@ class Mcp:
         claim = await self._ids.find(flow, _scope(app), names[0])
         if len(names) > 1 or not pin(flow, claim):
             raise Refusal(404, "there is no such session of yours", reason="unknown_session")
+        flow.notes[SESSION] = _scope(app), names[0]
+
+    async def _await_reply(self, flow: Flow, asking: _Asking) -> None:
+        """A server gives a reply to the last request with its id, which a dearer call could be."""
+        if not await self._ids.await_reply(*asking):
+            text = "this session has a request with this id, or too many, still to be answered"
+            raise Refusal(409, text, reason="request_id_in_use")
+        flow.notes[_Reply] = asking
+
+    async def _replied(self, flow: Flow) -> None:
+        with suppress(StoreUnavailable):  # The id then stays in use until it expires.
+            await self._ids.replied(*flow.notes.pop(_Reply))
 
     async def _price(self, flow: Flow) -> Price | None:
         request, body = flow.request, flow.request.content or b""
@@ -190,7 +235,11 @@ class Mcp:
             return _FREE
         if len(body) > MAX_SMALL_BODY:
             await require_few_values(body)
-        if (tool := _tool_in(body, flow)) is None:
+        message = _message_in(body)
+        if SESSION in flow.notes and (id_name := _request_id_in(message)) is not None:
+            scope, session = flow.notes[SESSION]
+            flow.notes[_Asking] = _Asking(scope, session, id_name)
+        if (tool := _tool_in(message, flow)) is None:
             return _FREE
         name, price = self._price_of(tool)
         if not price:
@@ -209,11 +258,27 @@ class Mcp:
         return "tool", max(tools[ANY_TOOL], self._by_folded.get(_folded(tool), Fraction(0)))
 
 
-def _tool_in(body: bytes, flow: Flow) -> str | None:
-    """None if the message is no tool call."""
+def _message_in(body: bytes) -> Fields:
     if body[:64].lstrip()[:1] == b"[":
         raise bad_field("body", "send one message in each request, and no batch")
-    message, headers = _MESSAGE.fields(body), flow.request.headers
+    return _MESSAGE.fields(body)
+
+
+def _request_id_in(message: Fields) -> str | None:
+    """The same for all ids that a server may take for one, such as 7, 7.0 and "7"."""
+    if "method" not in message.values or (raw := message.values.get("id")) is None:
+        return None
+    if len(raw) > MAX_SCALAR:
+        raise bad_field("id", "is too long")
+    text = str(decoded(raw, "id"))
+    with suppress(ValueError):
+        text = str(float(text) or 0.0)
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
+
+
+def _tool_in(message: Fields, flow: Flow) -> str | None:
+    """None if the message is no tool call."""
+    headers = flow.request.headers
     method = message.get("method", str) or ""
     if any(each != method for each in headers.getall("Mcp-Method", ())):
         raise bad_field("Mcp-Method", "must be the body's method")

@@ -88,9 +88,7 @@ class Artist:
 @pytest.fixture
 async def settings(boxes):
     fleet = await boxes(["gpu1", "gpu2", "gpu3"])
-    for box in fleet:
-        Comfy(box)
-    settings = type("Settings", (dict,), {"fleet": fleet})
+    settings = type("Settings", (dict,), {"fleet": fleet, "machines": list(map(Comfy, fleet))})
     return settings(recipe("Jobs", *(box.url for box in fleet)))
 
 
@@ -121,6 +119,26 @@ async def test_a_job_is_paid_for_once_and_given_back_if_it_fails(market, setting
     assert [line["usd"] for line in csv.DictReader(sheet.splitlines())] == ["-0.04", *["0.04"] * 4]
 
 
+async def test_pay_finds_a_jobs_runner_by_discovery(selling, settings, http, buyer, facilitator):
+    seller = await selling({**settings, "x402": facilitator.section()})
+    proxy = await buyer(None, app="comfy", discovery=seller.url)
+    artist, jobs = Artist(http, proxy.url, {}), []
+    for number in range(3):
+        jobs.append(await artist.start(f"cat {number}"))
+        await settings.fleet[number].kill()  # So that the next job goes to the next runner.
+        await artist.get(f"/history/{jobs[-1]}")
+    for box in settings.fleet:
+        await box.start()
+
+    async def are_back():
+        return all([isinstance(await artist.get(f"/history/{job}"), str) for job in jobs])
+
+    await eventually(are_back)
+    pictures = [await artist.picture(job) for job in jobs]
+    assert pictures == [f"cat {number} by gpu{number + 1}" for number in range(3)]
+    assert (await artist.get("/history/unknown"), len(await seller.paid())) == (404, 3)
+
+
 async def test_no_spelling_shows_another_payers_job(studio, settings):
     seller, ada, bob, stranger = studio
     job, own = await ada.start("secret"), await bob.start("fail")
@@ -141,7 +159,7 @@ async def test_no_spelling_shows_another_payers_job(studio, settings):
             assert {path: each for path, each in found.items() if each not in (400, 404)} == {}
     assert await bob.get("/history", "POST") == await bob.get("/history", "HEAD") == 404
     for path in ("/prompt", f"/history/{own}"):
-        assert await bob.get(path, **{"X-Original-URL": f"/history/{job}"}) == 404
+        assert await bob.get(path, **{"X-Original-URL": f"/history/{job}"}) in (400, 404)
     assert sum(len(box.seen) for box in settings.fleet) == seen
     assert job in await ada.get(f"/_ce/apps/{home}/app/history/{job}")
     other = next(box.name for box in settings.fleet if box.name != home)
@@ -169,15 +187,37 @@ async def test_a_file_name_gives_only_its_own_file(studio):
         assert await bob.get(f"{ours}&{more}") == 404
 
 
-async def test_an_id_of_the_clients_choosing_takes_nothing(studio):
+async def test_a_file_name_that_comes_again_is_only_the_later_jobs(studio, settings):
+    _, ada, bob, _ = studio
+    earlier = [await ada.start("cat") for _ in range(3)]
+    await ada.picture(earlier[0])  # She reads the others' histories only afterwards.
+    for comfy in settings.machines:
+        comfy.files.clear()
+    for _ in range(3):
+        job = await bob.start("secret")
+        assert "secret" in await bob.picture(job)
+    assert [await ada.picture(each) for each in earlier] == [404] * 3
+    assert "secret" in await bob.picture(job)
+
+
+async def test_a_file_name_opens_nothing_on_another_runner(studio, settings):
+    _, ada, bob, _ = studio
+    jobs = [await who.start(text) for who, text in ((ada, "cat"), (bob, "own"), (bob, "own"))]
+    pictures = [await who.picture(job) for who, job in zip((ada, bob, bob), jobs, strict=True)]
+    view = "/view?filename=ComfyUI_00001_.png"
+    found = [await ada.get(f"/_ce/apps/{box.name}/app{view}") for box in settings.fleet]
+    assert (set(found), await ada.get(view)) == ({pictures[0], 404}, pictures[0])
+
+
+async def test_the_recipe_lets_no_buyer_choose_an_id(studio, settings):
     seller, ada, bob, _ = studio
-    job = await ada.start("secret")
-    assert 409 in [await bob.start("mine", prompt_id=job) for _ in range(3)]
-    assert "another payer" in (await seller.failures())["apps.comfy.jobs.0"]
-    assert "secret" not in str(await bob.get(f"/history/{job}"))
-    for _ in range(6):
-        await bob.history(await bob.start("fail", prompt_id="again"))
-    assert len(await seller.entries("refund")) == 3  # One for each runner.
+    job = await ada.start("cat")
+    for chosen in (job, None):
+        assert await bob.start("free", prompt_id=chosen) == 403
+    body = json.dumps({"prompt": {"text": "free"}, "prompt_id": job})
+    for kind in ("text/plain", "multipart/form-data; boundary=b"):
+        assert (await seller.send("/prompt", headers={"Content-Type": kind}, data=body)).refusal
+    assert sum(len(comfy.history) for comfy in settings.machines) == 1
 
 
 async def test_a_wallet_polls_with_its_token(studio, http):
@@ -256,12 +296,13 @@ def batches(selling, app):
     async def failed(request):
         return web.json_response({"state": "failed"})
 
-    async def batches(**keys):
-        app.handlers |= {"/jobs": start, "/jobs/2": failed}
+    async def batches(*others, **keys):
+        app.handlers |= {"/jobs": start, "/jobs/2": failed, "/films/a": failed, "/films/b": failed}
         job = {"started_by": "POST /jobs", "id": "response.ids", "paths": ["/jobs/{id}"]}
         job |= {"failed": "starts_with(response.state, 'fail')", **keys}
+        jobs = [job, *(job | other for other in others)]
         return await selling(
-            {"sidecar": {"app": app.url, "price": "0.09", "unit": "fixed", "jobs": [job]}}
+            {"sidecar": {"app": app.url, "price": "0.09", "unit": "fixed", "jobs": jobs}}
         )
 
     return batches
@@ -276,6 +317,47 @@ async def test_each_job_of_a_batch_has_its_share_of_the_charge(batches):
     assert statuses == [200, 200, 200, 404, 404]
     assert [each["usd"] for each in await seller.entries("refund")] == ["0.03"]
     assert "starts_with() cannot take nothing" in (await seller.failures())["sidecar.jobs.0"]
+
+
+async def test_jobs_of_several_kinds_share_one_charge(batches):
+    seller = await batches({"id": "response.films", "paths": ["/films/{id}"]})
+    await seller.send("/jobs", json={"ids": 2, "films": ["a", "b"]})
+    for path in ("/jobs/2", "/films/a", "/films/b"):
+        await seller.send(path, "GET")
+    assert [each["usd"] for each in await seller.entries("refund")] == ["0.03"] * 3
+
+
+async def test_an_id_that_two_payers_were_given_is_neithers(batches):
+    seller = await batches()
+    _, bob = await seller.operator.customer("bob")
+    await seller.send("/jobs", json={"ids": 2})
+    assert (await seller.send("/jobs", json={"ids": 2}, key=bob)).refusal == "id_taken"
+    assert "another payer" in (await seller.failures())["sidecar.jobs.0"]
+    for key in (seller.ada, bob, {}):
+        assert (await seller.send("/jobs/2", "GET", key=key)).status == 404
+    assert (len(await seller.paid()), await seller.entries("refund")) == (1, [])
+
+
+async def test_a_failure_under_an_id_that_came_twice_refunds_neither_call(batches):
+    """The one that worked may be the dearer."""
+    seller = await batches()
+    for _ in range(2):
+        await seller.send("/jobs", json={"ids": 2})
+    assert (await seller.send("/jobs/2", "GET")).status == 200
+    assert await seller.entries("refund") == []
+
+
+async def test_an_id_from_a_jobs_answer_is_kept_for_its_own_time(batches):
+    further = {"started_by": "GET /jobs/{id}", "id": "response.state", "paths": ["/logs/{id}"]}
+    seller = await batches(further | {"keep": "2s"})
+    await seller.send("/jobs", json={"ids": 2})
+    await seller.send("/jobs/2", "GET")
+    assert (await seller.send("/logs/failed", "GET")).refusal is None
+
+    async def is_gone():
+        return (await seller.send("/logs/failed", "GET")).refusal == "unknown_job"
+
+    assert await eventually(is_gone, within=5)
 
 
 @pytest.mark.parametrize(
@@ -298,6 +380,7 @@ async def test_an_answer_with_no_body_is_not_charged(batches, app):
 
 def test_jobs_cannot_be_left_without_their_plugin():
     settings = recipe("Jobs", *(f"http://127.0.0.1:{port}" for port in (7, 8, 9)))
+    del settings["pricing"]
     with pytest.raises(ConfigError, match="do not disable it"):
         load_config(None, settings | {"plugins": {"disable": ["pricing"]}})
 

@@ -55,10 +55,39 @@ async def test_the_official_client_pays_only_for_tools_that_work(market, launch)
         SAMPLES / "patron.py", seller.buyer.url, seller.buyer.key
     )
     who = in_a_session[1][0]
-    assert in_a_session == [2, f"{who} painted a cat", None, "5", None, f"{who} painted a dog"]
+    assert in_a_session == [3, f"{who} painted a cat", None, "5", None, f"{who} painted a dog"]
     assert [each and each[-3:] for each in with_none[1:]] == ["cat", None, "5", None, "dog"]
     paint, other = ("0.05", {"paint": 1}), ("0.001", {"tool": 1})
     assert (await seller.paid(), await seller.failures()) == ([paint, other, paint] * 2, {})
+
+
+@pytest.mark.parametrize("form", ["sse", "json"])
+async def test_another_calls_error_does_not_make_a_tool_free(selling, launch, form):  # noqa: F811
+    """The server sends a reply to the latest request that has its id."""
+    seller = await selling(
+        recipe("MCP tools", await launch(SAMPLES / "painter.py", "{port}", "a", form))
+    )
+    headers = {"Accept": "application/json, text/event-stream"}
+
+    async def send(method, params=None, after=0, **more):
+        await asyncio.sleep(after)
+        body = {"jsonrpc": "2.0", "method": method, "params": params or {}, **more}
+        return await seller.send("/mcp", json=body, headers=headers)
+
+    def slow(seconds, works, after, **more):
+        params = {"name": "slow", "arguments": {"seconds": seconds, "works": works}}
+        return asyncio.create_task(send("tools/call", params, after, **more))
+
+    client = {"capabilities": {}, "clientInfo": {"name": "a", "version": "1"}}
+    opened = await send("initialize", {"protocolVersion": "2025-06-18", **client}, id=0)
+    headers["Mcp-Session-Id"] = opened.headers["Mcp-Session-Id"]
+    await send("notifications/initialized")
+    failing = slow(2, False, after=0, id=7)
+    crossing = await asyncio.gather(*(slow(3, True, after=0.5, id=each) for each in (7, "7", 7.0)))
+    assert [each.refusal for each in crossing] == ["request_id_in_use"] * 3
+    assert b"Error executing" in (await failing).said
+    assert b"slowly painted" in (await slow(0, True, after=0.2, id=7)).said
+    assert await seller.paid() == [("0.001", {"tool": 1})]
 
 
 async def test_no_spelling_of_a_tool_call_is_free(tools):

@@ -9,16 +9,21 @@ from collections import Counter
 from collections.abc import Awaitable, Sequence
 
 import msgspec
+from msgspec.structs import replace
 
 from ce_gateway import Flow, Refusal
 from ce_gateway.store import Store, Transaction
 
 #: The number is the version of its entries.
-SPACE = "given_id_1"
-#: How many payers and runners can have one id, as they do a file name that each runner counts up.
+SPACE = "given_id_2"
+#: How many runners can have one id, as they do a file name that each runner counts up.
 MAX_CLAIMS = 1000
 #: How many free calls may be given ids each minute: of one caller, and of all unknown ones.
 FREE_PER_CALLER, FREE_UNKNOWN = 600, 3000
+#: The ids of an MCP session's requests that have had no reply: how many, and for how long.
+AWAITED, MAX_AWAITED, AWAITED_SECONDS = "awaited_id_1", 1000, 3600
+#: The owner of an id that one runner has given to two payers. No caller is this.
+DISPUTED = "disputed"
 
 
 class Claim(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -26,7 +31,8 @@ class Claim(msgspec.Struct, frozen=True, omit_defaults=True):
 
     owner: str
     runner: str
-    #: Unix time.
+    #: Unix time. `began` is when its job was started.
+    began: float
     until: int
     #: The call that paid for it, and which of that call's equal shares this id is.
     request_id: str = ""
@@ -40,6 +46,7 @@ class Taken(Refusal):
 
 
 _decode = msgspec.json.Decoder(list[Claim]).decode
+_decode_awaited = msgspec.json.Decoder(dict[str, int]).decode
 
 
 def owner_of(flow: Flow) -> str:
@@ -73,35 +80,79 @@ class Ids:
         owners = (owner_of(flow), "")
         return next((each for who in owners for each in claims if each.owner == who), None)
 
-    def keep(self, flow: Flow, scope: str, names: Sequence[str], seconds: float) -> Awaitable[None]:
-        """New ids, which share the call's charge. Raises `Taken`, since a client may choose one."""
+    def keep(
+        self,
+        flow: Flow,
+        scope: str,
+        names: Sequence[str],
+        seconds: float,
+        shares: Sequence[str] = (),
+    ) -> Awaitable[None]:
+        """New ids. `shares` are all those that share the call's charge. Raises `Taken`."""
         assert flow.runner is not None
         is_paid = flow.session is not None and flow.session.terms is not None
         if not is_paid:
             self._count_free(flow)
-        who = owner_of(flow), flow.runner.id, int(time.time() + seconds), flow.id * is_paid
+        now, places = time.time(), {name: place for place, name in enumerate(shares)}
+        plain = Claim(owner_of(flow), flow.runner.id, now, int(now + seconds))
+        paid = replace(plain, request_id=flow.id * is_paid, shares=len(shares))
 
-        def add(tx: Transaction) -> None:
-            for share, name in enumerate(names):
-                key, new = _key(scope, name), Claim(*who, share, len(names))
-                claims = _live(tx, key)
-                earlier = next((each for each in claims if each.runner == new.runner), None)
-                if earlier is not None and earlier.owner != new.owner:
-                    raise Taken
-                # An id that comes again keeps its first charge, or one failure could refund many.
-                _put_first(tx, key, earlier or new, claims)
+        def add(tx: Transaction) -> bool:
+            is_taken = False
+            for name in names:
+                new = replace(paid, share=places[name]) if name in places else plain
+                claims = _live(tx, key := _key(scope, name))
+                if (earlier := _on_runner(claims, new.runner)) is not None:
+                    # The runner's record under this id may now be of either call. So it shows
+                    # neither payer the other's work, and its failure refunds neither call.
+                    owner = new.owner if earlier.owner == new.owner else DISPUTED
+                    new = Claim(owner, new.runner, earlier.began, new.until)
+                    is_taken |= owner == DISPUTED
+                _put_first(tx, key, new, claims)
+            return is_taken
 
-        return self._store.transact(add)
+        return _refuse_if_taken(self._store.transact(add))
 
-    def share(self, scope: str, names: Sequence[str], claim: Claim) -> Awaitable[None]:
-        """Ids from a job's answer. Others may have them too, as when an app has cached a file."""
+    def share(
+        self, scope: str, names: Sequence[str], job: Claim, seconds: float
+    ) -> Awaitable[None]:
+        """Ids from a job's answer. If a runner uses a file's name again, the later job has it."""
+        new = replace(job, until=int(job.began + seconds))
 
         def add(tx: Transaction) -> None:
             for name in names:
-                key = _key(scope, name)
-                _put_first(tx, key, claim, _live(tx, key))
+                claims = _live(tx, key := _key(scope, name))
+                rival = _on_runner(claims, new.runner)
+                if rival is None or rival.began <= new.began:
+                    _put_first(tx, key, new, claims)
+                elif rival.owner == new.owner:
+                    _put_first(tx, key, rival, claims)
 
         return self._store.transact(add)
+
+    def await_reply(self, scope: str, session: str, name: str) -> Awaitable[bool]:
+        """False if the session has a request with this id that has had no reply, or too many."""
+
+        def add(tx: Transaction) -> bool:
+            awaited = _awaited(tx, key := _key(scope, session, AWAITED))
+            if name in awaited or len(awaited) >= MAX_AWAITED:
+                return False
+            awaited[name] = int(time.time()) + AWAITED_SECONDS
+            tx.put(key, msgspec.json.encode(awaited), awaited[name])
+            return True
+
+        return self._store.transact(add)
+
+    def replied(self, scope: str, session: str, name: str) -> Awaitable[None]:
+        def remove(tx: Transaction) -> None:
+            awaited = _awaited(tx, key := _key(scope, session, AWAITED))
+            awaited.pop(name, None)
+            if awaited:
+                tx.put(key, msgspec.json.encode(awaited), max(awaited.values()))
+            else:
+                tx.delete(key)
+
+        return self._store.transact(remove)
 
     def _count_free(self, flow: Flow) -> None:
         """What costs nothing must not be able to fill the store."""
@@ -116,9 +167,14 @@ class Ids:
         self._free[""] += is_unknown
 
 
-def _key(scope: str, name: str) -> str:
+async def _refuse_if_taken(is_taken: Awaitable[bool]) -> None:
+    if await is_taken:
+        raise Taken
+
+
+def _key(scope: str, name: str, space: str = SPACE) -> str:
     text = f"{scope}\n{name}".encode(errors="surrogatepass")
-    return f"{SPACE}/{hashlib.sha256(text).hexdigest()}"
+    return f"{space}/{hashlib.sha256(text).hexdigest()}"
 
 
 def _live(tx: Transaction, key: str) -> list[Claim]:
@@ -126,8 +182,17 @@ def _live(tx: Transaction, key: str) -> list[Claim]:
     return [each for each in _decode(tx.get(key) or b"[]") if each.until > now]
 
 
+def _awaited(tx: Transaction, key: str) -> dict[str, int]:
+    now, awaited = time.time(), _decode_awaited(tx.get(key) or b"{}")
+    return {name: until for name, until in awaited.items() if until > now}
+
+
+def _on_runner(claims: list[Claim], runner: str) -> Claim | None:
+    return next((each for each in claims if each.runner == runner), None)
+
+
 def _put_first(tx: Transaction, key: str, new: Claim, claims: list[Claim]) -> None:
     if next((each for each in claims if each.owner == new.owner), None) != new:
-        others = (each for each in claims if (each.owner, each.runner) != (new.owner, new.runner))
+        others = (each for each in claims if each.runner != new.runner)
         kept = [new, *others][:MAX_CLAIMS]
         tx.put(key, msgspec.json.encode(kept), max(each.until for each in kept))

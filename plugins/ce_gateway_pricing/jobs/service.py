@@ -137,10 +137,13 @@ class Jobs:
         given = {kind: self._names(flow, kind, values) for kind in kinds}
         if not any(given.values()):
             raise self._no_id(flow, [each for each, names in given.items() if names is not None])
+        # One charge is shared over all kinds, or their refunds could add up to more than it.
+        sharing = [kind for kind in kinds if kind.failed] or kinds
+        shares = list(dict.fromkeys(name for kind in sharing for name in given[kind] or ()))
         for kind, names in given.items():
             try:
                 if names:
-                    await self._ids.keep(flow, kind.scope, names, kind.settings.keep)
+                    await self._ids.keep(flow, kind.scope, names, kind.settings.keep, shares)
             except Taken:
                 self._note(flow, kind, "id", kind.id, "it gives an id that another payer has")
                 raise
@@ -150,7 +153,7 @@ class Jobs:
     ) -> None:
         for further in gives:
             if names := self._names(flow, further, values):
-                await self._ids.share(further.scope, names, claim)
+                await self._ids.share(further.scope, names, claim, further.settings.keep)
         if kind.failed is None:
             return
         try:
