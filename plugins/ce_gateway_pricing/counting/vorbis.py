@@ -1,4 +1,4 @@
-"""How long a Vorbis packet is. It names a mode, and only the end of the setup header lists those."""
+"""How long a Vorbis packet is. It names a mode, and only the end of the setup header has those."""
 
 from collections.abc import Callable
 
