@@ -15,22 +15,6 @@ TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 class Target:
     """An upstream URL, parsed once. `headers` replace any that the client sent by those names."""
 
-    __slots__ = (
-        "authority",
-        "extra_timeout",
-        "headers",
-        "host",
-        "http2",
-        "key",
-        "path",
-        "port",
-        "preserve_host",
-        "purpose",
-        "query",
-        "socket",
-        "tls",
-    )
-
     def __init__(
         self,
         url: str,

@@ -20,7 +20,7 @@ from ce_gateway.livepeer.session import Session
 from ce_gateway.livepeer.sessions import Sessions
 from ce_gateway.livepeer.sweep import SESSIONS_PER_TURN
 from ce_gateway.orchestrator.prices import Prices
-from ce_gateway.orchestrator.report import app_row, open_work, progress, runner_row
+from ce_gateway.orchestrator.report import app_row, open_work, runner_row, work_row
 from ce_gateway.routing import Router, json_response, pages
 from ce_gateway.routing.listing import LISTING, Listing, Row
 from ce_gateway.runtime.logs import without_secrets
@@ -125,18 +125,8 @@ class AdminRoutes:
         }
 
     def _session(self, work: Session | Call) -> dict[str, object]:
-        so_far = progress(work, self._calls)
-        return {
-            "id": _handle(work),
-            "runner": work.runner.id,
-            "mode": work.mode,
-            "seconds": so_far.seconds,
-            "streams": so_far.streams,
-            "rail": work.rail,
-            "payer": work.payer,
-            "charged": str(so_far.charged),
-            "if_stopped": _if_stopped(work),
-        }
+        row = {"id": _handle(work), "runner": work.runner.id, "mode": work.mode}
+        return row | work_row(work, self._calls) | {"if_stopped": _if_stopped(work)}
 
 
 def _handle(work: Session | Call) -> str:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from itertools import islice
-from typing import NamedTuple
 
 from ce_gateway.apps.activity import Activity
 from ce_gateway.apps.app import App
@@ -14,20 +13,13 @@ from ce_gateway.livepeer.session import Session
 from ce_gateway.livepeer.sessions import Sessions
 from ce_gateway.money import usd_text
 from ce_gateway.payments import reports
+from ce_gateway.payments.sale import Sale
+from ce_gateway.payments.stored_sale import StoredSale
 from ce_gateway.runtime.ids import abridged
 from ce_gateway.runtime.logs import without_secrets
 from ce_gateway.store import StoreUnavailable
 
 MAX_SESSIONS_LISTED = 1000
-
-
-class Progress(NamedTuple):
-    """Amounts are in the rail's smallest unit. Only work that is timed or stored has `seconds`."""
-
-    seconds: int | None
-    streams: int
-    held: int
-    charged: int
 
 
 def open_work(sessions: Sessions) -> Iterator[Session | Call]:
@@ -36,20 +28,25 @@ def open_work(sessions: Sessions) -> Iterator[Session | Call]:
     yield from (call for call in sessions.calls.open if not isinstance(call, SingleShot))
 
 
-def progress(work: Session | Call, calls: Calls) -> Progress:
-    now = calls.clock.now()
-    streams = len(work.streams) if isinstance(work, Session) else 1
+def work_row(work: Session | Call, calls: Calls) -> dict[str, object]:
+    """Amounts are in the rail's smallest unit. Only work that is timed or stored has `seconds`."""
+    now, seconds, charged = calls.clock.now(), None, 0
+    sale: Sale | StoredSale | None = work.sale if isinstance(work, Call) else work.record.sale
     if (timed := calls.sales.timed.get(work.id)) is not None:
         sale = timed.stored(timed.held, timed.started_at)
-        return Progress(sale.elapsed(now) // 1000, streams, sale.held, sale.owes(now).amount)
-    if isinstance(work, Call):
-        return Progress(None, streams, work.sale.held if work.sale else 0, 0)
-    record = work.record
-    seconds = (now - record.started_at) // 1000 if work.stored else None
-    charged = record.sale.owes(now).amount if record.sale and record.sale.is_timed else None
-    return Progress(
-        seconds, streams, record.sale.held if record.sale else 0, charged or record.charged
-    )
+        seconds = sale.elapsed(now) // 1000
+    elif isinstance(work, Session) and work.stored:
+        seconds, charged = (now - work.record.started_at) // 1000, work.record.charged
+    if isinstance(sale, StoredSale) and sale.is_timed:
+        charged = sale.owes(now).amount
+    return {
+        "seconds": seconds,
+        "streams": len(work.streams) if isinstance(work, Session) else 1,
+        "rail": work.rail,
+        "payer": work.payer,
+        "credited": str(sale.held if sale else 0),
+        "charged": str(charged),
+    }
 
 
 def app_row(app: App) -> dict[str, object]:
@@ -91,22 +88,13 @@ async def report(sessions: Sessions, activity: Activity) -> dict[str, object]:
         "apps": [app_row(app) for app in calls.fleet.apps.by_name.values()],
         "runners": [runner_row(runner, activity) for runner in calls.fleet.runners.values()],
         "session_count": calls.slots.total.used,
-        "sessions": [_described(work, progress(work, calls)) for work in listed],
+        "sessions": [
+            {"id": abridged(work.id), "runner_id": work.runner.id, **work_row(work, calls)}
+            for work in listed
+        ],
         "earnings": None,
     }
     try:
         return fields | {"earnings": await reports.lifetime(calls.backlog.store)}
     except StoreUnavailable:
         return fields
-
-
-def _described(work: Session | Call, so_far: Progress) -> dict[str, object]:
-    return {
-        "id": abridged(work.id),
-        "runner_id": work.runner.id,
-        "streams": so_far.streams,
-        "rail": work.rail,
-        "payer": work.payer,
-        "credited": str(so_far.held),
-        "charged": str(so_far.charged),
-    }

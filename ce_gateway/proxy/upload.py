@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
 
 from multidict import CIMultiDict
 
@@ -27,38 +28,30 @@ async def in_pieces(body: bytes, sent: Callable[[], None]) -> AsyncIterator[byte
     sent()
 
 
+@dataclass(eq=False, repr=False)
 class Upload:
-    """`given` replaces the client's body, and `observer` sees each chunk that goes to the app."""
+    """`_given` replaces the client's body, and `_observer` sees each chunk that goes to the app."""
 
-    _task: asyncio.Task[None]
+    _flow: Flow
+    _client: ClientSide
+    _rules: HeaderRules
+    _given: tuple[AsyncIterator[bytes], int | None] | None
+    _observer: Callable[[bytes], object] | None
+    _interrupt: Callable[[Refusal], None]
+    #: What has been read of the client's body already.
+    _ahead: list[bytes] | None
+    _body: AsyncIterator[bytes] | None = None
+    done: bool = False
 
-    def __init__(
-        self,
-        flow: Flow,
-        client: ClientSide,
-        rules: HeaderRules,
-        given: tuple[AsyncIterator[bytes], int | None] | None,
-        observer: Callable[[bytes], object] | None,
-        interrupt: Callable[[Refusal], None],
-        ahead: list[bytes] | None,
-    ) -> None:
-        """`ahead` is what has been read of the client's body already."""
-        self._ahead = ahead
-        self._rules = rules
-        self._flow = flow
-        self._client = client
-        self.is_clients = given is None
-        self._observer = observer
-        self._interrupt = interrupt
-        self.done = False
-        self._body: AsyncIterator[bytes] | None = None
-        if given is not None:
-            self._body, self.length = given
-        elif callable(stream := flow.request.stream):
+    def __post_init__(self) -> None:
+        self.is_clients = self._given is None
+        if self._given is not None:
+            self._body, self.length = self._given
+        elif callable(stream := self._flow.request.stream):
             self._body, self.length = bodies.mapped(bodies.chunks(self._read), stream), None
         else:
-            self._body = bodies.chunks(self._read) if observer or ahead else None
-            self.length = client.length
+            self._body = bodies.chunks(self._read) if self._observer or self._ahead else None
+            self.length = self._client.length
 
     def start(self, app: AppSide, timeout: float) -> None:
         """The app has `timeout` seconds from the last bytes of the body to answer."""
@@ -104,9 +97,7 @@ class Upload:
             return  # The client has left. What becomes of the app is for the flow to decide.
         except Refusal as refusal:
             if refusal.reason == "bad_framing" and not app.status:
-                return self._interrupt(
-                    refusal
-                )  # As if the client had left: the app may be at work.
+                return self._interrupt(refusal)  # As if the client had left: the app may be busy.
             app.fail(refusal)
         except Exception:
             app.fail(Refusal(400, "the request body broke off", reason="bad_framing"))

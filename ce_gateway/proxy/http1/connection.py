@@ -5,8 +5,9 @@ import logging
 import re
 from collections.abc import Callable
 from time import monotonic
-from typing import Protocol, cast
+from typing import cast
 
+import msgspec
 from aiohttp import EMPTY_PAYLOAD, web
 from aiohttp.http import RawRequestMessage
 from multidict import CIMultiDictProxy
@@ -33,18 +34,21 @@ LINGER_SECONDS = 10
 Adopt = Callable[[asyncio.Transport, Peer, bytes], None]
 
 
-class Host(Protocol):
-    """The server, as its connections use it."""
+class Host(msgspec.Struct, eq=False):
+    """What the connections of one listener share."""
 
     route: Route
-    adopt: Adopt
     refuse: Callable[[Exception, web.BaseRequest | str], web.Response]
+    header_timeout: float
     writes: Writes
     splicer: Splicer
     buffers: Buffers
-    clients: set["Connection"]
+    #: Called for each new connection, to make room for it.
+    on_accept: Callable[[], None]
+    adopt: Adopt
+    clients: set["Connection"] = set()
     #: When each connection that has a part of a head got the first of it.
-    awaiting_head: dict["Connection", float]
+    awaiting_head: dict["Connection", float] = {}
 
 
 class Connection(Incoming):

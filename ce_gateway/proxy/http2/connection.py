@@ -4,8 +4,8 @@ import asyncio
 import logging
 from collections.abc import Callable
 from time import monotonic
-from typing import Protocol
 
+import msgspec
 from aiohttp import web
 
 from ce_gateway.proxy import handlers
@@ -37,15 +37,15 @@ MAX_UNANSWERED = 1 << 20
 _SHORT_ANSWER = 16 << 10
 
 
-class Host(Protocol):
-    """The server, as its connections use it."""
+class Host(msgspec.Struct, eq=False):
+    """What the connections of one listener share."""
 
     route: Route
     refuse: Callable[[Exception, web.BaseRequest | str], web.Response]
     write_timeout: float
     writes: Writes
     buffers: Buffers
-    clients: set["Connection"]
+    clients: set["Connection"] = set()
 
 
 class Connection(Link[Incoming]):

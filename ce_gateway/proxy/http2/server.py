@@ -1,38 +1,18 @@
 """One listener's HTTP/2 connections."""
 
 import asyncio
-from collections.abc import Callable
 from time import monotonic
 
-from aiohttp import web
-
 from ce_gateway.proxy.headers import Peer
-from ce_gateway.proxy.http2.connection import Connection
-from ce_gateway.proxy.sides import Route
-from ce_gateway.runtime.buffers import Buffers
-from ce_gateway.runtime.writes import Writes
+from ce_gateway.proxy.http2.connection import Connection, Host
 
 SWEEP_SECONDS = 1
 
 
-class Server:
+class Server(Host):
     """It accepts none itself: each begins as HTTP/1.1, until its first bytes say otherwise."""
 
-    def __init__(
-        self,
-        route: Route,
-        refuse: Callable[[Exception, web.BaseRequest | str], web.Response],
-        write_timeout: float,
-        writes: Writes,
-        buffers: Buffers,
-    ) -> None:
-        self.route = route
-        self.refuse = refuse
-        self.write_timeout = write_timeout
-        self.writes = writes
-        self.buffers = buffers
-        self.clients: set[Connection] = set()
-        self._swept_at = 0.0
+    _swept_at: float = 0.0
 
     def adopt(self, transport: asyncio.Transport, peer: Peer, received: bytes) -> None:
         connection = Connection(self, peer)
