@@ -59,6 +59,7 @@ __all__ = [
     "load_config",
     "require_known_apps",
     "undo_with_scope",
+    "without_secrets",
 ]
 
 T = TypeVar("T")

@@ -142,6 +142,8 @@ async def test_sales_stop_when_the_facilitator_approves_and_does_not_settle(
         why in each for each in (await answers[-1].text(), caplog.text, status["x402_paused"])
     )
     assert await metric(http, gateway.urls["admin"], "x402_paused") == 1
+    concerns = [each for found in await gateway.hooks.needs_attention.each() for each in found]
+    assert [why in each["what"] for each in concerns if each["kind"] == "rail"] == [True]
 
 
 async def test_a_pause_doubles_after_a_failed_trial_and_ends_with_a_settlement(

@@ -30,6 +30,13 @@ class Pause:
     def status_fields(self) -> dict[str, object]:
         return {"x402_paused": self._why or None}
 
+    @hookimpl
+    def needs_attention(self) -> list[dict[str, str]]:
+        what = f"Sales are paused, since the facilitator is not settling payments: {self._why}"
+        advice = "Check the facilitator, and your account with it."
+        concern = {"kind": "rail", "subject": "x402", "what": what, "advice": advice}
+        return [concern] if self._why else []
+
     def refusal(self) -> Refusal | None:
         """None if the call may go on, be it as a trial."""
         if not self._why:
