@@ -1,7 +1,7 @@
 """Loads the configuration: a TOML file, then the environment, then flags."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import combinations
 from pathlib import Path
@@ -12,7 +12,7 @@ from yarl import URL
 
 from ce_gateway.errors import ConfigError
 from ce_gateway.plugins.loader import Plugins
-from ce_gateway.settings import Listener, Section, sources
+from ce_gateway.settings import Listener, Section, SuppliedCertificate, sources
 from ce_gateway.settings.core import CoreSettings, PluginSettings
 from ce_gateway.store import play_money
 
@@ -114,11 +114,22 @@ def _load(loaded_from: LoadArguments, onlooker: bool, earlier: Plugins | None) -
     if "sidecar" in values or values.get("apps"):
         values.setdefault("orchestrator", {})
     config = Config(sources.validated(model, values, base), loaded, loaded_from)
+    for certificate in filter(None, loaded.call("supply_certificate", config)):
+        for path in certificate.listeners:
+            config = replace(config, core=_serving(config.core, path, certificate))
     if not onlooker:
         _refuse_shared_ports(config)
         loaded.call("check_settings", config)
         config.kind_of_money()
     return config
+
+
+def _serving(section: S, path: str, certificate: SuppliedCertificate) -> S:
+    """A copy in which the listener at `path`, such as "node.tunnel", has the certificate."""
+    name, _, rest = path.partition(".")
+    inner = getattr(section, name)
+    changed = _serving(inner, rest, certificate) if rest else inner.serving(certificate)
+    return section.model_copy(update={name: changed})
 
 
 def _with_sections(plugins: Plugins) -> type[CoreSettings]:

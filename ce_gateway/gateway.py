@@ -255,6 +255,10 @@ class Gateway:
         self._http2_servers.append(http2)
         self._listeners.attach(role, server, http2)
 
+    async def refresh_certificates(self) -> None:
+        """Have the listeners take up changed certificate files now, and not within a second."""
+        await self._listeners.refresh_certificates()
+
     def client(self, purpose: Purpose | None = None, **options: Any) -> aiohttp.ClientSession:
         """An HTTP client that is closed for you. Give a `purpose` for URLs that peers supply."""
         if purpose is None:
@@ -391,7 +395,7 @@ class Gateway:
         self.every(0.25, self._sweep_connections)
         self.every(1, self._fold_metrics)
         self.every(1, self.proxy.recent.renew_allowance)
-        self.every(1, self._listeners.refresh_certificates)
+        self.every(1, self.refresh_certificates)
         self.every(1, self._plugins.close_unused)
         self.reloads((*RELOADED, "proxy.max_buffered_total"), self._prepare_proxy)
         limit_recursion()

@@ -1,5 +1,6 @@
 """Every hook of the core. An implementation may be `def` or `async def`, and may take fewer
-arguments. The `declare_*` hooks and `check_settings` run before the event loop, so they are `def`.
+arguments. The `declare_*` hooks, `supply_certificate` and `check_settings` run before the event
+loop, so they are `def`.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
     from ce_gateway.gateway import Gateway
     from ce_gateway.money import Exact, Price
     from ce_gateway.payments import Challenge, Payment, PriceLine, Quote, Unsettled, Usage
-    from ce_gateway.settings import Section
+    from ce_gateway.settings import Section, SuppliedCertificate
     from ce_gateway.store import Store
 
 hookspec = pluggy.HookspecMarker("ce_gateway")
@@ -284,6 +285,11 @@ def restarts_on_reload() -> bool | None:
 
     A plugin that is a file does so unless it returns False.
     """
+
+
+@hookspec
+def supply_certificate(config: Config) -> SuppliedCertificate | None:
+    """Return a certificate that this plugin keeps, and the listeners that are to serve it."""
 
 
 @hookspec

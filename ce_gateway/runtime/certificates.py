@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ce_gateway.settings import Listener
+from ce_gateway.settings.section import server_tls
 
 log = logging.getLogger(__name__)
 
@@ -15,7 +16,12 @@ class Certificate:
         self._role = role
         self._settings = settings
         self._seen = self._files()
-        self.context = settings.tls()
+        try:
+            self.context = settings.tls()
+        except ValueError:
+            if settings.supplied_name is None:
+                raise
+            self.context = server_tls()  # Handshakes fail until its plugin has written the file.
 
     def refresh(self) -> None:
         """Until a renewed certificate and its key are both in place, the old pair stays."""
@@ -34,7 +40,7 @@ class Certificate:
 
         # Loading into the old context would leave a key of another type in use beside the new one.
         self.context.sni_callback = choose
-        log.info("%s has a renewed certificate", self._role)
+        log.info("%s has a new certificate", self._role)
 
     def _files(self) -> object:
         return fingerprint(self._settings.tls_cert_file, self._settings.tls_key_file)

@@ -15,7 +15,7 @@ from ce_gateway.settings.fields import (
     written,
 )
 from ce_gateway.settings.files import read_text, write_secret
-from ce_gateway.settings.section import Listener, Section, suggestion
+from ce_gateway.settings.section import Listener, Section, SuppliedCertificate, suggestion
 
 __all__ = [
     "Address",
@@ -30,6 +30,7 @@ __all__ = [
     "LocalPath",
     "Section",
     "Size",
+    "SuppliedCertificate",
     "base_url",
     "http_url",
     "read_text",

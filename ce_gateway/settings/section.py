@@ -6,7 +6,7 @@ import ssl
 from collections.abc import Iterable
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, Self, get_args
+from typing import Any, NamedTuple, Self, get_args
 
 from pydantic import (
     BaseModel,
@@ -97,12 +97,30 @@ class Section(BaseModel):
         return values
 
 
+class SuppliedCertificate(NamedTuple):
+    """A certificate that a plugin keeps in `file`, with its key. It need not be there yet."""
+
+    file: Path
+    #: A name that it bears. Commands and replicas dial an address, and check this in its place.
+    name: str
+    #: The sections that serve it.
+    listeners: tuple[str, ...]
+
+
+def server_tls() -> ssl.SSLContext:
+    """With no certificate yet."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.set_alpn_protocols(["h2", "http/1.1"])
+    return context
+
+
 class Listener(Section):
     """A section whose role listens. Give `listen` a loopback default in the subclass."""
 
     listen: ListenAddress
     tls_cert_file: LocalPath | None = None
     tls_key_file: LocalPath | None = None
+    _supplied_name: str | None = None
 
     @model_validator(mode="after")
     def _certificate_loads(self) -> Self:
@@ -113,13 +131,22 @@ class Listener(Section):
     def scheme(self) -> str:
         return "https" if self.tls_cert_file else "http"
 
+    @property
+    def supplied_name(self) -> str | None:
+        """The name on its certificate, if a plugin supplies that."""
+        return self._supplied_name
+
+    def serving(self, certificate: SuppliedCertificate) -> Self:
+        copy = self.model_copy(update={"tls_cert_file": certificate.file, "tls_key_file": None})
+        copy._supplied_name = certificate.name
+        return copy
+
     def tls(self) -> ssl.SSLContext | None:
         if self.tls_cert_file is None:
             if self.tls_key_file:
                 raise ValueError("tls_key_file needs tls_cert_file")
             return None
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.set_alpn_protocols(["h2", "http/1.1"])
+        context = server_tls()
         try:
             context.load_cert_chain(self.tls_cert_file, self.tls_key_file, password="")
         except OSError as error:
