@@ -22,6 +22,7 @@ class Target:
         headers: tuple[tuple[str, str], ...] = (),
         preserve_host: bool = False,
         patient: bool = False,
+        tls_name: str | None = None,
     ) -> None:
         #: The path of the Unix socket that it listens on, if it does.
         self.socket = socket_path(url)
@@ -34,6 +35,8 @@ class Target:
         self.purpose = purpose
         self.tls = parsed.scheme == "https"
         self.host = parsed.raw_host or ""
+        #: The name that its certificate must bear.
+        self.tls_name = tls_name or self.host
         self.port = parsed.port or 0
         self.authority = parsed.raw_authority.rpartition("@")[2]
         self.path = parsed.raw_path.rstrip("/")

@@ -44,8 +44,17 @@ async def admin_client(
 ) -> AsyncIterator[aiohttp.ClientSession]:
     """A client whose failures are a `ConfigError` that names `url`. `options` are aiohttp's."""
     connector = aiohttp.TCPConnector(ssl=config.core.proxy.client_tls())
+
+    async def by_name(
+        request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        if config.core.admin and url == admin_url(config):
+            request.server_hostname = config.core.admin.supplied_name
+        return await send(request)
+
+    options |= {"connector": connector, "middlewares": [by_name]}
     try:
-        async with aiohttp.ClientSession(connector=connector, **options) as http:
+        async with aiohttp.ClientSession(**options) as http:
             yield http
     except (aiohttp.ClientError, TimeoutError) as error:
         cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error

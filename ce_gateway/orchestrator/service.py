@@ -88,6 +88,7 @@ class Orchestrator:
         self.withhold = front.withhold
         url = gateway.bind("orchestrator", settings)
         replicas.url = store.replica_url or url
+        replicas.tls_name = settings.supplied_name
         urls = Urls(settings, url, bool(core.root_apps()))
         self.service_url = urls.public
         if settings.service_url is None and settings.listen.host in ("0.0.0.0", "::"):

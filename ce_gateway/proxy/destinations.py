@@ -126,7 +126,7 @@ async def _dial(target: Target, new: Callable[[], P], tls: Tls, ip: str) -> P:
     if target.socket:
         transport, protocol = await loop.create_unix_connection(new, target.socket)
     else:
-        context, name = (tls(), target.host) if target.tls else (None, None)
+        context, name = (tls(), target.tls_name) if target.tls else (None, None)
         transport, protocol = await loop.create_connection(
             new, ip, target.port, ssl=context, server_hostname=name
         )

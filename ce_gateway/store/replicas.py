@@ -33,6 +33,8 @@ class Replicas:
     def __init__(self, store: Store, clock: Clock) -> None:
         self.id = random_id(12)
         self.url = ""
+        #: The name on a certificate that all replicas share, whatever their URLs.
+        self.tls_name: str | None = None
         #: Shows that a request comes from another replica. Empty matches nothing.
         self.secret = ""
         #: Whether anything reads service time now.

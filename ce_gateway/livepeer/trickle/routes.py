@@ -42,7 +42,12 @@ class TrickleRoutes:
         self._segments = Segments(hub)
         base = sessions.urls.bases[-1]
         self._replica = lru_cache(64)(
-            lambda url: Target(f"{url}{base}/ai/trickle", Purpose("replica"), patient=True)
+            lambda url: Target(
+                f"{url}{base}/ai/trickle",
+                Purpose("replica"),
+                patient=True,
+                tls_name=self._replicas.tls_name,
+            )
         )
 
     async def serve(self, client: ClientSide, path: str) -> web.StreamResponse:
