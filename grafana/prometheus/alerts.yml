@@ -173,6 +173,13 @@ groups:
         annotations:
           summary: Calls to Stripe fail, so payments or disputes may be waiting; /status says why.
 
+      - alert: CertificateExpiring
+        expr: livepeer_certificate_expiry_timestamp_seconds - time() < livepeer_certificate_lifetime_seconds / 6
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: The certificate has not been renewed; `ce-gateway attention` says why.
+
       - alert: SignerDepositRunningOut
         expr: predict_linear(livepeer_signer_deposit_wei[6h], 86400) <= 0
         for: 15m

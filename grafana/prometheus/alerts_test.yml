@@ -317,6 +317,20 @@ tests:
           - exp_labels: { severity: "warning", instance: "a" }
             exp_annotations: { summary: "At this rate the signer's deposit is gone within a day." }
 
+  - name: CertificateExpiring - a tenth of its life left, not a third
+    interval: 1m
+    input_series:
+      - { series: 'livepeer_certificate_expiry_timestamp_seconds{instance="a"}', values: "9000x15" }
+      - { series: 'livepeer_certificate_lifetime_seconds{instance="a"}', values: "90000x15" }
+      - { series: 'livepeer_certificate_expiry_timestamp_seconds{instance="b"}', values: "30000x15" }
+      - { series: 'livepeer_certificate_lifetime_seconds{instance="b"}', values: "90000x15" }
+    alert_rule_test:
+      - alertname: CertificateExpiring
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: { severity: "critical", instance: "a" }
+            exp_annotations: { summary: "The certificate has not been renewed; `ce-gateway attention` says why." }
+
   - name: OutboxStale - an event that keeps waiting
     interval: 1m
     input_series:

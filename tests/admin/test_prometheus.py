@@ -140,6 +140,7 @@ def test_alerts_fire_as_their_unit_tests_say():
 
 def test_alerts_use_only_metrics_and_labels_that_exist():
     manual = documented() | documented("cards.md", "livepeer_stripe_")
+    manual |= documented("certificates.md")
     for rule in RULES:
         for name, selector in re.findall(
             r"(livepeer_\w+?)(?:_sum|_count)?\b(\{.*?\})?", rule["expr"]

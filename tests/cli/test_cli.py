@@ -113,6 +113,7 @@ def test_absent_sections_import_nothing_heavy():
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     heavy = {"web3", "eth_account", "eth_keys", "aiokafka", "aiodocker", "valkey", "nacl", "rich"}
     assert "ce_gateway_notify" in loaded and "apprise" not in loaded
+    heavy |= {"acme", "cryptography", "josepy", "requests"}
     assert "ce_gateway_tickets" in loaded and not heavy.intersection(loaded)
 
 
