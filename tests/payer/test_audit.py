@@ -14,6 +14,7 @@ import pytest
 from ce_gateway.commands import looking_on
 from ce_gateway.gateway import load_config
 from ce_gateway.payments import ledger
+from ce_gateway.store.local import LocalStore
 from tests.payer.money import Prices, earned, paid_in, settles, without_luck
 from tests.support.books import audit
 from tests.support.credits import section
@@ -166,3 +167,18 @@ async def test_a_crashed_run_resumes_its_budget_and_its_change(rail, pay, http, 
     _, url = await pay(rail, *flags)
     assert await status(http, url, "/") == 200
     assert [folder.stat().st_mode & 0o777 for folder in state_folder.iterdir()] == [0o700] * 2
+
+
+async def test_no_crash_can_leave_a_channel_ahead_of_the_runs_total(credits, http):
+    proxy = await credits.proxy((await credits.seller()).runner_url)
+    onlooker, seen = LocalStore.read_only(proxy.gateway.data_dir), []
+
+    def on_disk(name, channel):
+        (total,) = onlooker._entries("pay_run").values() or [0]
+        seen.append((json.loads(channel)["cumulative"], int(total)))
+
+    await proxy.gateway.store.watch("pay_channel", on_disk)
+    assert [await status(http, proxy.url, "/") for _ in range(3)] == [200] * 3
+    await onlooker.close()
+    assert seen[-1][0] == 3 * credits.fee
+    assert [each for each in seen if each[0] > each[1]] == []

@@ -80,7 +80,7 @@ class Channels:
     def __init__(self, context: WalletContext, node: NodeClient, capacity: int | None) -> None:
         self.node = node
         self.budget = context.budget
-        self._gateway = context.gateway
+        self._gateway, self._save_total = context.gateway, context.save_total
         self._capacity = capacity
         self._stored: list[OwnChannel] = []
         self._payer = ""
@@ -122,9 +122,13 @@ class Channels:
     async def save(self, channel: OwnChannel) -> None:
         key = f"{SPACE}/{channel.key}"
         until = int(time.time()) + REMEMBER_SECONDS if channel.ended else None
-        await self._gateway.store.transact(
-            lambda tx: tx.put(key, msgspec.json.encode(channel), until)
-        )
+
+        async def write() -> None:
+            stored = msgspec.json.encode(channel)
+            await self._gateway.store.transact(lambda tx: tx.put(key, stored, until))
+
+        # Each later receipt includes what is stored here, so the run's total must not lag behind.
+        await asyncio.gather(self._save_total(), write())
 
     async def fitting(self, origin: str, host: str, amount: int, wish: int = 0) -> OwnChannel:
         """A confirmed channel with room for `amount`. A new one has room for `wish` if it may."""
