@@ -1,6 +1,7 @@
 """For a plugin's subcommands."""
 
 from ce_gateway.commands.admin import admin_pass, admin_session, admin_url, ask_admin
+from ce_gateway.commands.amounts import typed_amount
 from ce_gateway.commands.flags import Flag, config_flags, read_config
 from ce_gateway.commands.serving import run_async, serve
 from ce_gateway.commands.stores import looking_on, read_store
@@ -23,4 +24,5 @@ __all__ = [
     "read_store",
     "run_async",
     "serve",
+    "typed_amount",
 ]

@@ -47,7 +47,7 @@ class Address(NamedTuple):
         return join_address(self.host, self.port)
 
 
-def _unambiguous(value: object) -> str:
+def unambiguous(value: object) -> str:
     text = str(value).strip().lower()
     if found := re.match(r"([1-9]\d{0,2})[.,](\d{3})(?!\d)", text):
         whole, part = f"{found[1]}{found[2]}", f"{Decimal(f'{found[1]}.{found[2]}').normalize():f}"
@@ -56,7 +56,7 @@ def _unambiguous(value: object) -> str:
 
 
 def _duration(value: object) -> float:
-    text = _unambiguous(value)
+    text = unambiguous(value)
     if text != "0" and not re.fullmatch(f"(?:{_SPAN}){{1,5}}", text):
         raise ValueError('must be a duration with a unit, such as "500ms", "30s" or "10m"')
     return sum((float(count) * _SECONDS[unit] for count, unit in re.findall(_SPAN, text)), 0.0)
@@ -69,7 +69,7 @@ def _positive(value: float) -> float:
 
 
 def _size(value: object) -> int:
-    found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([a-z]*)", _unambiguous(value))
+    found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([a-z]*)", unambiguous(value))
     if not found or found[2] not in _BYTES or ("." in found[1] and _BYTES[found[2]] == 1):
         raise ValueError('must be a size, such as 1048576 or "16MiB"')
     return int(Decimal(found[1]) * _BYTES[found[2]])

@@ -7,7 +7,14 @@ from urllib.parse import quote
 
 import click
 
-from ce_gateway.commands import ask_admin, config_flags, print_table, read_config, run_async
+from ce_gateway.commands import (
+    ask_admin,
+    config_flags,
+    print_table,
+    read_config,
+    run_async,
+    typed_amount,
+)
 
 _COLUMNS = ("id", "created", "customer", "usd", "taken_back_usd", "credited", "review")
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -32,7 +39,7 @@ def list_payments(review: bool, cursor: str, as_json: bool) -> None:
 
 @card.command()
 @_payment
-@click.argument("usd", required=False)
+@click.argument("usd", required=False, type=typed_amount)
 @click.option("--reference", metavar="TEXT", help="A repeat with the same one refunds nothing.")
 @_json_option
 @config_flags

@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from tests.customers.shop import bearer
 from tests.support.process import GatewayProcess, run_command
 from tests.support.programs import free_port
@@ -64,3 +66,28 @@ async def test_the_commands_work_with_or_without_a_gateway_and_survive_a_kill(
     (listed,) = json.loads(await customer("list", "ADA", "--json"))["customers"]
     assert (listed["balance_usd"], listed["limits"]["models"]) == ("0.13125", ["x", "y"])
     assert key not in process.log
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "customer add Ada --credit",
+        "customer credit Ada",
+        "customer debit Ada",
+        "customer set Ada --credit-limit",
+        "customer key add Ada --budget",
+        "card refund pi_1",
+    ],
+)
+async def test_an_amount_that_may_be_in_thousands_is_refused(command):
+    code, _, err = await run_command(*command.split(), "1.500")
+    assert code == 2
+    assert "may mean 1500 or 1.5" in err
+
+
+async def test_three_decimals_are_taken_with_a_fourth(tmp_path):
+    settings = {"sidecar": {"app": "http://127.0.0.1:9", "price": "1", "unit": "fixed"}}
+    config = GatewayProcess(tmp_path, settings | {"customers": {}}).file
+    await run_command("customer", "add", "Ada", "--credit", "1.2340", "--config", config)
+    _, out, _ = await run_command("customer", "list", "--json", "--config", config)
+    assert [each["balance_usd"] for each in json.loads(out)["customers"]] == ["1.234"]

@@ -17,6 +17,7 @@ from ce_gateway.commands import (
     print_table,
     read_config,
     run_async,
+    typed_amount,
 )
 from ce_gateway_customers import migration
 from ce_gateway_customers.keyring import Json
@@ -39,7 +40,9 @@ def customer() -> None:
 
 @customer.command()
 @click.argument("name")
-@click.option("--credit", "usd", default="0", metavar="USD", help="The opening balance.")
+@click.option(
+    "--credit", "usd", default="0", metavar="USD", type=typed_amount, help="The opening balance."
+)
 @_json_option
 @config_flags
 def add(name: str, usd: str, as_json: bool) -> None:
@@ -72,7 +75,7 @@ def list_customers(search: str, as_json: bool) -> None:
 
 @customer.command()
 @_who
-@click.argument("usd")
+@click.argument("usd", type=typed_amount)
 @click.option("--reference", metavar="TEXT", help="Such as an invoice. Each is credited once.")
 @_json_option
 @config_flags
@@ -83,7 +86,7 @@ def credit(who: str, usd: str, reference: str | None, as_json: bool) -> None:
 
 @customer.command()
 @_who
-@click.argument("usd")
+@click.argument("usd", type=typed_amount)
 @click.option("--reference", metavar="TEXT", help="Such as a refund. Each is debited once.")
 @_json_option
 @config_flags
@@ -141,7 +144,13 @@ def rekey(who: str, as_json: bool) -> None:
 @_who
 @click.option("--name", metavar="NAME", help="Its new name.")
 @click.option("--discount", "discount_percent", metavar="PERCENT", help="Off every price.")
-@click.option("--credit-limit", "credit_limit_usd", metavar="USD", help="The most it may owe.")
+@click.option(
+    "--credit-limit",
+    "credit_limit_usd",
+    metavar="USD",
+    type=typed_amount,
+    help="The most it may owe.",
+)
 @click.option("--priority", type=int, metavar="NUMBER", help="In a queue, the highest goes first.")
 @_json_option
 @config_flags
@@ -183,7 +192,13 @@ def list_keys(who: str, as_json: bool) -> None:
 @key.command("add")
 @_who
 @click.option("--name", metavar="NAME")
-@click.option("--budget", "budget_usd", metavar="USD", help="The most that it may ever spend.")
+@click.option(
+    "--budget",
+    "budget_usd",
+    metavar="USD",
+    type=typed_amount,
+    help="The most that it may ever spend.",
+)
 @click.option("--expires", metavar="DATE", help="Its last day, or a time, in UTC.")
 @click.option("--models", metavar="A,B", default="", help="Only these models.")
 @_json_option
