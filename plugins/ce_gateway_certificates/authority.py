@@ -155,7 +155,9 @@ class Authority:
 
         threading.Thread(target=run, name="certificates", daemon=True).start()
         try:
-            return await asyncio.wait_for(asyncio.wrap_future(outcome), STEP_SECONDS)
+            # Python 3.11's wait_for loses a cancellation that comes as the step ends.
+            async with asyncio.timeout(STEP_SECONDS):
+                return await asyncio.wrap_future(outcome)
         except TimeoutError:
             raise AuthorityFailed("the authority did not finish in time") from None
 
