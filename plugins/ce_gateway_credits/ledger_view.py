@@ -100,7 +100,8 @@ class LedgerView:
                 this_poll.set()
             await asyncio.sleep(min(MIN_POLL_GAP, interval))
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._wanted.wait(), interval - MIN_POLL_GAP)
+                async with asyncio.timeout(interval - MIN_POLL_GAP):
+                    await self._wanted.wait()
 
     async def _poll(self) -> None:
         began, asked_at, settings = monotonic(), time(), self._settings
