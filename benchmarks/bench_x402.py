@@ -8,7 +8,6 @@ from pathlib import Path
 from statistics import median
 
 import uvloop
-from coincurve import PrivateKey
 
 from benchmarks import app, peers
 from benchmarks.loads import CONNECTIONS
@@ -38,10 +37,10 @@ def paid_calls(url: str, token: Token, keys: list[Key]) -> Iterator[bytes]:
         "extra": {"name": token.name, "version": token.version},
     }
     envelope = {"x402Version": 2, "accepted": accepted, "resource": {"url": url}}
-    signers = [(key.address, PrivateKey(key.secret)) for key in keys]
     for number in range(CALLS):
-        payer, key = signers[number % len(signers)]
-        signed = Authorization(payer, PAY_TO, PRICE, 0, int(time.time()) + 300, os.urandom(32))
+        key = keys[number % len(keys)]
+        expiry = int(time.time()) + 300
+        signed = Authorization(key.address, PAY_TO, PRICE, 0, expiry, os.urandom(32))
         proof = {**envelope, "payload": signed.payload(signed.sign(token, key))}
         yield request(url, {wire.PROOF: wire.encode_header(proof)})
 

@@ -1,14 +1,13 @@
 """Keys on disk: geth keystores, and the dev chain's throwaway keys."""
 
 import asyncio
-import json
 import logging
 from pathlib import Path
 
 from ce_gateway import ConfigError
 from ce_gateway.gateway import Gateway
 from ce_gateway.settings import read_text, write_secret
-from ce_gateway_tickets.protocol.geth import read_keystore
+from ce_gateway_tickets.protocol.geth import encrypt, read_keystore
 from ce_gateway_tickets.protocol.keys import Key, checksummed
 from ce_gateway_tickets.settings import KeySettings, require_chain
 
@@ -29,10 +28,7 @@ STANDARD_COST, LIGHT_COST = 1 << 18, 1 << 12
 
 def write_keystore(path: Path, key: Key, password: str, light: bool = False) -> None:
     """Raises `ConfigError`. It never replaces a file."""
-    from ce_gateway_tickets.protocol.accounts import Account
-
-    cost = LIGHT_COST if light else STANDARD_COST
-    _create(path, json.dumps(Account.encrypt(key.secret, password, "scrypt", cost)))
+    _create(path, encrypt(key, password, LIGHT_COST if light else STANDARD_COST))
 
 
 def read_private_key(path: Path) -> Key:

@@ -17,6 +17,7 @@ from typing import Any
 from ce_gateway import hookimpl
 from ce_gateway.gateway import Gateway
 from ce_gateway.settings import read_text
+from ce_gateway_tickets.keystore import read_keystore
 
 #: The selector of the broker's redeemWinningTicket.
 REDEEM = "0xec8b3cb6"
@@ -39,16 +40,15 @@ async def sign_redemption(transaction: Mapping[str, Any]) -> bytes:
 
 
 def hold_key(keystore: str, password_file: str, broker: str, socket: str) -> None:
-    from eth_account import Account
-
-    key = Account.decrypt(read_text(Path(keystore)), read_text(Path(password_file)).strip())
+    key = read_keystore(Path(keystore), read_text(Path(password_file)).strip())
 
     class Handler(socketserver.StreamRequestHandler):
         def handle(self) -> None:
             asked = json.loads(self.rfile.readline(1 << 16))
             what = asked["to"].lower(), asked["data"][:10], asked["value"]
             if what == (broker.lower(), REDEEM, 0):
-                self.wfile.write(Account.sign_transaction(asked, key).raw_transaction)
+                asked |= {name: bytes.fromhex(asked[name][2:]) for name in ("to", "data")}
+                self.wfile.write(asyncio.run(key.sign_transaction(asked)))
 
     os.umask(0o077)
     Path(socket).unlink(missing_ok=True)

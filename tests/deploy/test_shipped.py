@@ -1,16 +1,16 @@
 import asyncio
-import json
 import re
 import ssl
 import tomllib
 
 import pytest
 import trustme
-from eth_account import Account
 
 from ce_gateway import ConfigError
 from ce_gateway.gateway import load_config
 from ce_gateway_payer.settings import PaySettings
+from ce_gateway_tickets.protocol.geth import encrypt
+from ce_gateway_tickets.protocol.keys import Key
 from tests.support.orchestrator import metric
 from tests.support.process import run_command
 from tests.support.programs import ROOT
@@ -56,8 +56,7 @@ def test_each_file_is_valid_with_every_suggested_line_switched_on(file, tmp_path
         (tmp_path / each.name).write_text(text.replace('"0x..."', f'"0x{"12" * 20}"'))
         for secret in re.findall(r"\w+\.secret", text):
             (tmp_path / secret).write_text("https://secret.test/\n")
-    keystore = Account.encrypt(b"k" * 32, "https://secret.test/", "scrypt", 2)
-    (tmp_path / "keystore.secret").write_text(json.dumps(keystore))
+    (tmp_path / "keystore.secret").write_text(encrypt(Key.generate(), "https://secret.test/", 2))
     assert load_config(tmp_path / file.name).core.admin
 
 

@@ -7,7 +7,7 @@ import time
 
 from aiohttp import web
 
-from ce_gateway_tickets.protocol.accounts import Account
+from tests.support.ethereum_accounts import Account
 
 USDC = "0x036CbD53842c5426634e7929541eC2318f3dCF7e"
 PAY_TO = "0x209693Bc6afc0C5328bA36FaF03C514EF312287C"

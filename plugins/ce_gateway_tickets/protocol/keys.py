@@ -1,25 +1,34 @@
-"""Ethereum keys, addresses and personal signatures (EIP-191). An address is 20 bytes."""
+"""Ethereum keys, addresses, personal signatures (EIP-191) and transactions (EIP-1559).
+
+An address is 20 bytes.
+"""
 
 import os
 import re
 from functools import lru_cache
 from typing import Any, Protocol
 
-from coincurve import PrivateKey
-from eth_keys.backends.coincurve import CoinCurveECCBackend
-from eth_keys.datatypes import PublicKey, Signature
-from eth_keys.exceptions import BadSignature
-from sha3 import keccak_256
+import rlp
+from Crypto.Hash.keccak import new as new_keccak
 
-#: The contract refuses the upper half, where each signature has a twin with another draw.
-MAX_S = 0x7FFFFFFFFFFFFFFFFFFFFFFFFFFFFFFF5D576E7357A4501DDFE92F46681B20A0
-_BACKEND = CoinCurveECCBackend()
+from ce_gateway_tickets.protocol import curve
+
+_EIP_1559 = b"\x02"
+_TRANSACTION_FIELDS = (
+    "chainId",
+    "nonce",
+    "maxPriorityFeePerGas",
+    "maxFeePerGas",
+    "gas",
+    "to",
+    "value",
+    "data",
+)
 _ADDRESS = re.compile(r"0[xX]([0-9a-fA-F]{40})")
 
 
 def keccak(data: bytes) -> bytes:
-    digest: bytes = keccak_256(data).digest()
-    return digest
+    return new_keccak(data=data, digest_bytes=32).digest()
 
 
 def parse_address(text: str) -> bytes:
@@ -42,21 +51,36 @@ def _digest(message: bytes) -> bytes:
 
 @lru_cache(4096)
 def _address(public_key: bytes) -> bytes:
-    return PublicKey(public_key, _BACKEND).to_canonical_address()
+    return keccak(curve.coordinates(public_key))[12:]
+
+
+def recover_digest(digest: bytes, signature: bytes) -> bytes | None:
+    """Who signed `digest`, or None if a contract would refuse the signature's form."""
+    public_key = curve.recover(digest, signature)
+    return public_key and _address(public_key)
 
 
 def recover(message: bytes, signature: bytes) -> bytes | None:
-    """Who signed `message`, or None if the contract would refuse the signature's form."""
-    if len(signature) != 65 or signature[64] not in (27, 28):
-        return None
-    if int.from_bytes(signature[32:64]) > MAX_S:
-        return None
-    compact = signature[:64] + bytes([signature[64] - 27])
+    """As `recover_digest`, for a personal signature."""
+    return recover_digest(_digest(message), signature)
+
+
+def _transaction(items: list[Any]) -> bytes:
+    return _EIP_1559 + bytes(rlp.encode(items))
+
+
+def recover_transaction(raw: bytes) -> bytes:
+    """Who signed a raw transaction. Raises ValueError."""
+    if not isinstance(raw, bytes | bytearray) or not raw.startswith(_EIP_1559):
+        raise ValueError("it must be the bytes of an EIP-1559 transaction")
     try:
-        public_key = _BACKEND.ecdsa_recover(_digest(message), Signature(compact, backend=_BACKEND))
-    except BadSignature:
-        return None
-    return _address(public_key.to_bytes())
+        *unsigned, parity, r, s = rlp.decode(bytes(raw[1:]))
+        signature = r.rjust(32, b"\0") + s.rjust(32, b"\0") + bytes([27 + int.from_bytes(parity)])
+    except (rlp.DecodingError, AttributeError, TypeError, ValueError):
+        raise ValueError("it is not a whole, signed transaction") from None
+    if not (sender := recover_digest(keccak(_transaction(unsigned)), signature)):
+        raise ValueError("its signature is not valid")
+    return sender
 
 
 class Sender(Protocol):
@@ -69,22 +93,23 @@ class Sender(Protocol):
 
 class Key:
     def __init__(self, secret: bytes) -> None:
-        if len(secret) != 32:
-            raise ValueError("a private key is 32 bytes")
-        # Not eth-keys, which derives the public key again for every signature.
-        self._key = PrivateKey(secret)
         self.secret = secret
-        self.address = _address(self._key.public_key.format(compressed=False)[1:])
+        self.address = _address(curve.public_key(secret))
 
     @classmethod
     def generate(cls) -> "Key":
         return cls(os.urandom(32))
 
     def sign(self, message: bytes) -> bytes:
-        signature = self._key.sign_recoverable(_digest(message), hasher=None)
-        return signature[:64] + bytes([signature[64] + 27])
+        return curve.sign(self.secret, _digest(message))
+
+    def sign_digest(self, digest: bytes) -> bytes:
+        return curve.sign(self.secret, digest)
 
     async def sign_transaction(self, fields: dict[str, Any]) -> bytes:
-        from ce_gateway_tickets.protocol.accounts import Account
-
-        return bytes(Account.sign_transaction(fields, self.secret).raw_transaction)
+        """`to` and `data` are bytes, and the other fields numbers."""
+        access_list: list[bytes] = []
+        unsigned = [*(fields[name] for name in _TRANSACTION_FIELDS), access_list]
+        signature = self.sign_digest(keccak(_transaction(unsigned)))
+        r, s = int.from_bytes(signature[:32]), int.from_bytes(signature[32:64])
+        return _transaction([*unsigned, signature[64] - 27, r, s])

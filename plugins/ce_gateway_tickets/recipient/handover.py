@@ -8,8 +8,7 @@ from ce_gateway import Refusal
 from ce_gateway.gateway import Gateway
 from ce_gateway_tickets.chain.contracts import redeem_calldata
 from ce_gateway_tickets.chain.interface import ChainUnavailable
-from ce_gateway_tickets.protocol.accounts import Account
-from ce_gateway_tickets.protocol.keys import checksummed
+from ce_gateway_tickets.protocol.keys import checksummed, recover_transaction
 from ce_gateway_tickets.protocol.ticket import Ticket
 from ce_gateway_tickets.recipient.settler import Settler
 from ce_gateway_tickets.recipient.winners import reveal
@@ -50,7 +49,7 @@ class KeyElsewhere:
         as_json = fields | {"to": checksummed(fields["to"]), "data": f"0x{fields['data'].hex()}"}
         try:
             raw = await self._hook.first(transaction=as_json)
-            signer = Account.recover_transaction(raw)
+            signer = checksummed(recover_transaction(raw))
         except Exception as error:
             raise ChainUnavailable(f"sign_redemption gave no transaction: {error}") from None
         if signer != checksummed(self.address):

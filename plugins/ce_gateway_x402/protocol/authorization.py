@@ -3,9 +3,7 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from coincurve import PrivateKey, PublicKey
-
-from ce_gateway_tickets.protocol.keys import MAX_S, checksummed, keccak
+from ce_gateway_tickets.protocol.keys import Key, checksummed, keccak, recover_digest
 from ce_gateway_x402.networks import Token
 
 _DOMAIN = keccak(
@@ -32,22 +30,12 @@ class Authorization(NamedTuple):
         fields = word(self.payer) + word(self.to) + numbers + self.nonce
         return keccak(b"\x19\x01" + _domain(token) + keccak(_TRANSFER + fields))
 
-    def sign(self, token: Token, key: PrivateKey) -> bytes:
-        signature = key.sign_recoverable(self.digest(token), hasher=None)
-        return signature[:64] + bytes([signature[64] + 27])
+    def sign(self, token: Token, key: Key) -> bytes:
+        return key.sign_digest(self.digest(token))
 
     def is_signed(self, token: Token, signature: bytes) -> bool:
         """By the payer's own key. Only the chain can judge a smart wallet's signature."""
-        if len(signature) != 65 or signature[64] not in (27, 28):
-            return False
-        if int.from_bytes(signature[32:64]) > MAX_S:
-            return False
-        compact = signature[:64] + bytes([signature[64] - 27])
-        try:
-            key = PublicKey.from_signature_and_message(compact, self.digest(token), hasher=None)
-        except ValueError:
-            return False
-        return keccak(key.format(compressed=False)[1:])[12:] == self.payer
+        return recover_digest(self.digest(token), signature) == self.payer
 
     def payload(self, signature: bytes) -> dict[str, object]:
         """As both versions carry it."""

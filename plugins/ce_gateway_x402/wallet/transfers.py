@@ -8,8 +8,6 @@ from fractions import Fraction
 from itertools import count
 from typing import Any, NamedTuple
 
-from coincurve import PrivateKey
-
 from ce_gateway import Refusal
 from ce_gateway.money import Units
 from ce_gateway.routing import parse_json
@@ -43,7 +41,7 @@ class Purse:
     """A key, and the one token that it may spend."""
 
     def __init__(self, key: Key, token: Token, budget: Budget) -> None:
-        self._key = PrivateKey(key.secret)
+        self._key = key
         self.address, self.token, self.budget = key.address, token, budget
         self._signings = count()
 
