@@ -16,6 +16,7 @@ from ce_gateway.gateway import load_config
 from ce_gateway.settings import Section
 from tests.support.manual import PAGES, blocks
 from tests.support.programs import EXAMPLES, ROOT
+from tools import settings_page
 
 MANUAL = "\n".join(page.read_text() for page in PAGES)
 SETTINGS = type(load_config().core)
@@ -42,6 +43,25 @@ def stated_defaults(page):
                 yield tuple(names[0].split(".")), literal[1] or literal[2].replace(",", "")
 
 
+def test_the_page_of_settings_is_what_the_models_say():
+    assert settings_page.PAGE.read_text() == settings_page.render(SETTINGS), (
+        "run python -m tools.settings_page"
+    )
+
+
+class Unexplained(Section):
+    """A section."""
+
+    explained: int = 1
+    """A setting."""
+    forgotten: int = 2
+
+
+def test_a_setting_with_no_description_gets_no_page():
+    with pytest.raises(settings_page.Undescribed, match=r"Unexplained\.forgotten"):
+        settings_page.render(Unexplained)
+
+
 def test_every_setting_hook_and_example_is_in_the_manual():
     names = {path[-1] for path, _ in fields(SETTINGS)} | {f.name for f in EXAMPLES.glob("*.py")}
     names |= load_config().plugins.specs.keys()
@@ -65,7 +85,13 @@ def test_every_stated_default_is_the_products():
         return read([] if text == "[]" else text) == read(field.default)
 
     derived = re.compile("data_dir|service_url")
-    stated = [row for page in PAGES for row in stated_defaults(page) if not derived.search(row[1])]
+    stated = [
+        row
+        for page in PAGES
+        if page != settings_page.PAGE
+        for row in stated_defaults(page)
+        if not derived.search(row[1])
+    ]
     assert len(stated) > 70
     for name, text in stated:
         alike = [field for path, field in fields(SETTINGS) if path[-len(name) :] == name]

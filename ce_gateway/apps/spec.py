@@ -35,17 +35,33 @@ class PriceInfo(msgspec.Struct, frozen=True):
 
 class RunnerSpec(msgspec.Struct, frozen=True):
     runner_url: str
+    """An absolute http(s) URL of up to 4,096 characters. It may have a path and a query."""
     app: Text
+    """The name that clients search for, in up to 256 characters."""
     mode: Text = PERSISTENT
+    """`persistent`, which clients reserve, or `single-shot`, which they call directly."""
     capacity: Annotated[int, Meta(ge=0, le=10_000)] = 1
+    """Sessions at once, up to 10,000. Lowering it ends no session."""
     status: Text = "ready"
+    """Any other text, of up to 256 characters, hides the runner. Its sessions then get 404, unless
+    the status is `draining`."""
     proxy: bool = False
+    """Give clients a generated proxy's URL for the app."""
     version: Text = ""
+    """Text that discovery publishes as given, of up to 256 characters."""
     metadata: Annotated[str, Meta(max_length=16_384)] = ""
+    """Text that discovery publishes as given, of up to 16,384 characters."""
     gpu: Gpu = Gpu()
+    """A table of `id`, `name` and `vram_mb`, or the GPU's index."""
     price_info: PriceInfo = PriceInfo()
+    """A table of `price`, `currency` and `unit`. The price is an exact decimal, the currency is
+    `usd`, and the unit is `hour` or `fixed`. A TOML file must give the unit; elsewhere it is `hour`
+    by default. With a rail on, a runner must give a price, even 0, unless a rule or a plugin prices
+    it."""
     pool: Text = ""
+    """One of `orchestrator.pools`."""
     preserve_host: bool = False
+    """Send the runner the client's `Host`."""
     #: False if it gave no price at all, which is not the same as a price of zero.
     states_price: bool = True
 

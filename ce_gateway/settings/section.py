@@ -118,8 +118,12 @@ class Listener(Section):
     """A section whose role listens. Give `listen` a loopback default in the subclass."""
 
     listen: ListenAddress
+    """The address to listen on."""
     tls_cert_file: LocalPath | None = None
+    """A certificate and its chain, in PEM. With it the listener serves HTTPS, and takes up a
+    renewed pair within a second of its being written."""
     tls_key_file: LocalPath | None = None
+    """The certificate's key, in unencrypted PEM."""
     _supplied_name: str | None = None
 
     @model_validator(mode="after")

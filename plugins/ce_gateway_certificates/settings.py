@@ -49,16 +49,26 @@ def _directory(text: str) -> str:
 
 
 class CertificateSettings(Listener):
-    """`listen` is where the authority asks for proof. It always comes to port 80."""
+    """Gets and renews HTTPS certificates by ACME. Its own listener refuses the two `tls_` keys."""
 
     names: tuple[Annotated[str, AnyCase, AfterValidator(_name)], ...] = Field(
         min_length=1, max_length=MAX_NAMES
     )
+    """The names or public IP addresses, all on one certificate. With an address, Let's Encrypt's
+    lasts 160 hours."""
     agree_to_terms: bool = False
+    """Must be `true`, which accepts the authority's terms."""
     directory_url: Annotated[str, AfterValidator(_directory)] = LETS_ENCRYPT
+    """The authority. To rehearse, use `https://acme-staging-v02.api.letsencrypt.org/directory`. It
+    has 30 s for each request, 1 MiB for each answer, and two minutes to check and sign."""
     ca_file: LocalPath | None = None
+    """Roots to trust for a private authority's own HTTPS, in place of the public ones."""
     listen: ListenAddress = written("0.0.0.0:80")
+    """Where the authority asks for proof, in plain HTTP. It always comes to port 80. Use
+    `"[::]:80"` if a name has an IPv6 address. It serves 1,024 requests at once."""
     listeners: tuple[str, ...] = Field((), max_length=100)
+    """The sections that serve the certificate, such as `["edge", "admin"]`. By default all do,
+    except those on loopback, those with a `tls_cert_file`, `[admin]` and `[node]`."""
 
     @model_validator(mode="after")
     def _is_usable(self) -> Self:

@@ -8,9 +8,14 @@ from ce_gateway.settings import Amount, Section, written
 
 
 class CustomerSettings(Section):
+    """Lets buyers pay with API keys, from a balance in USD."""
+
     min_top_up: Amount = written("0.01")
+    """The smallest top-up that a buyer can pay for on another rail, in USD."""
     max_top_up: Amount = written("1000")
+    """The largest such top-up, in USD."""
     max_customers: int = Field(100_000, ge=1)
+    """How many customers there may be. Revoked ones count too. Each replica keeps them in memory."""
 
     @model_validator(mode="after")
     def _top_ups_are_possible(self) -> Self:

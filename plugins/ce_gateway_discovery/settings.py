@@ -55,15 +55,31 @@ def check_webhook(name: str, url: SecretStr | None, headers: SecretStr | None) -
 
 
 class DiscoverySettings(Listener):
+    """Polls many orchestrators, and serves their runners in one list."""
+
     listen: ListenAddress = written("127.0.0.1:8939")
     nodes: Sources = ()
+    """The sources: up to 1,000 URLs of orchestrators or discovery services. `/discovery` is added
+    if it is missing. A poll has 3 s and follows no redirect."""
     grants: Grants = ()
+    """The private addresses that may be polled. The runners that are listed need no grant."""
     refresh_interval: Interval = written("5m")
+    """The pause between polls of a source. While there is no runner at all, the pause starts at a
+    quarter of a second and doubles up to 5 s. Otherwise, that of a source that has never answered
+    doubles up to this."""
     max_failed_refreshes: int = Field(6, ge=0)
+    """After this many failed polls in a row, a source is evicted: its runners are dropped, but it
+    is still polled. 0 acts as 1."""
     max_age: Interval | None = None
+    """A record is dropped when its `observed_at` is this old. The default is `refresh_interval`
+    times one more than `max_failed_refreshes`, and at least 15 minutes. If records come through a
+    chain of services, set it above the sum of their intervals."""
     accept_undated: bool = False
+    """Take records with no `observed_at`, as go-livepeer's are, and date them by the poll."""
     advertise_nodes: bool = True
+    """Begin the list with an entry that names the sources."""
     advertise_runners: bool = True
+    """Include the runners. With both off, nothing is polled."""
 
     @model_validator(mode="after")
     def _records_outlast_polls(self) -> Self:
@@ -75,14 +91,25 @@ class SignerListingSettings(Section):
     """Mixed into the section of a role that serves `/discover-orchestrators`."""
 
     orchestrators: Sources = ()
+    """Where runners are found: up to 1,000 URLs, as in `discovery.nodes`. A poll has 5 s and
+    follows 10 redirects, each checked against the grants."""
     discovery_grants: Grants = ()
+    """The private addresses that may be polled."""
     discovery_refresh_interval: Interval = written("5m")
+    """The pause between polls of a source, as in `discovery.refresh_interval`."""
     discovery_max_failed_refreshes: int = Field(6, ge=0)
+    """After this many failed polls in a row, a source's runners are dropped. 0 acts as 1."""
     discovery_max_age: Interval | None = None
+    """A record is dropped when its `observed_at` is this old, as in `discovery.max_age`."""
     discovery_accept_undated: bool = False
+    """Take records with no `observed_at`, as go-livepeer's are, and date them by the poll."""
     orchestrator_webhook: SecretStr | None = None
+    """The URL of a webhook that lists the sources, in place of `orchestrators`. It has 3 s and 8
+    MiB, may not redirect, and needs no grant. If it fails, the last list is kept."""
     orchestrator_webhook_headers: SecretStr | None = None
+    """Headers to send to that webhook, written as in `auth_webhook_headers_file`."""
     orchestrator_webhook_refresh_interval: Interval = written("5m")
+    """How often that webhook is asked."""
 
     @model_validator(mode="after")
     def _sources_are_usable(self) -> Self:

@@ -40,6 +40,7 @@ class TunnelSettings(Listener):
 
     listen: ListenAddress = written("127.0.0.1:8845")
     url: Annotated[BaseUrl, Field(max_length=512)] | None = None
+    """What callers are told to dial. It is required if `listen` is on every address."""
 
     @model_validator(mode="after")
     def _can_be_dialled(self) -> Self:
@@ -51,35 +52,68 @@ class TunnelSettings(Listener):
 
 
 class NodeSettings(Listener):
+    """Runs a node of a private CE network."""
+
     api_port: Annotated[int, Field(ge=0, le=65535)] | None = None
+    """Replaces the port of `listen`. `ce-gateway run --api-port N` starts a node with no file."""
     listen: ListenAddress = written("127.0.0.1:8844")
     allowed_hosts: tuple[Annotated[str, AnyCase], ...] = ()
+    """Names besides `localhost` that a read may have in `Host`, if the API is on loopback. A
+    reverse proxy may need one."""
     keep_alive_interval: Interval = written("15s")
+    """How often an idle event stream gets a comment."""
 
     log: str | None = None
+    """The network's log: a file, or `kafka://HOST:PORT/TOPIC`, with `kafkas://` for TLS. The
+    default is `network.sqlite` in `data_dir`."""
     log_username: str | None = None
+    """The name of the SASL login for Kafka."""
     log_password: SecretStr | None = None
+    """That login's password."""
     log_auth_method: AuthMethod = "scram-sha-512"
+    """The SASL mechanism."""
     log_ca_file: LocalPath | None = None
+    """The certificate authorities to trust for Kafka, in PEM. The system's by default."""
     log_timeout: Interval = written("30s")
+    """How long a write waits for the log before it gets 503."""
     block_interval: Interval = written("10s")
+    """The time between blocks, from 10 ms to a day. The network's first node fixes it for good.
+    Later nodes adopt it, and do not start if their own file says otherwise."""
     burn_bps: Annotated[int, Field(ge=0, le=10_000)] = 100
+    """The part of each payment that is burned, in hundredths of a percent. It is fixed as
+    `block_interval` is."""
     announce_interval: Interval = written("60s")
+    """How often the node tells the others of its capacity."""
 
     host_jobs: bool = False
+    """Run other nodes' containers."""
     engine: str = "unix:///var/run/docker.sock"
+    """The socket of Docker, or of `podman system service`. While it is down, the node serves
+    everything else, and tries it again every five seconds."""
     pull_images: bool = True
+    """Pull a job's image from whichever registry it names. With `false`, only images that are
+    present can run."""
     cpu_cores: Annotated[int, Field(ge=1, lt=1 << 32)] | None = None
+    """The cores that all jobs share, as announced to other nodes. The machine's by default."""
     mem_mb: Annotated[int, Field(ge=1, lt=1 << 32)] | None = None
+    """The memory that all jobs share, in megabytes. The machine's by default."""
     heartbeat_interval: Interval = written("30s")
+    """How often a deployment is billed."""
 
     roots: tuple[Annotated[str, AnyCase, AfterValidator(node_id)], ...] = ()
+    """The ids of nodes that may deploy and kill jobs here with no grant."""
     max_stall: Interval = written("1m")
+    """The node is not ready if there has been no block for this long, and three are overdue."""
     keep_idempotency_keys: Interval = written("7d")
+    """How long an `Idempotency-Key` is remembered. The time is counted in blocks."""
     keep_closed_jobs: Interval = written("30d")
+    """How long a closed job can be looked up, also counted in blocks. Its transactions stay."""
     mesh_timeout: Interval = written("10m")
+    """How long a deployment or a kill waits for its host before it gets 504."""
     tunnel: TunnelSettings | None = None
+    """Accepts tunnels from other nodes."""
     tunnel_grants: Grants = ()
+    """The private addresses that this node's tunnels may dial."""
 
     @field_validator("log")
     @classmethod

@@ -13,9 +13,19 @@ _COMMENT = re.compile(r"(^|\s)#.*")
 
 
 class NotifySettings(Section):
+    """Tells you when something breaks, and when it is mended."""
+
     urls: SecretStr | None = None
+    """Required: up to ten of Apprise's URLs, one to a line, where `#` starts a comment. They hold
+    tokens, so errors and logs name each only by its number. Each has its own thread and a queue of
+    20 notices, which a restart empties."""
     delay: Interval = written("30s")
+    """How long a trouble must last to be told, and be gone to count as mended. One that is back
+    within an hour must then be gone four times as long, up to an hour."""
     spacing: Interval = written("1m")
+    """The least time between notices. Each has all the news since the last: it names five troubles
+    and five mendings, and counts the rest, of up to 5,000. A send that fails is made eight times in
+    all, over 32 times this, and then logged as lost."""
 
     @property
     def url_list(self) -> list[str]:

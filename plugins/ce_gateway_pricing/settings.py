@@ -62,15 +62,31 @@ _OfTheRequest = Annotated[str, AfterValidator(_of_the_request)]
 
 class Rule(Section):
     paths: tuple[_Path, ...] = Field((), max_length=1000)
+    """The app's own paths, decoded. Each covers all below it: `/v1/images` covers
+    `/v1/images/edit`, but not `/v1/images2`. Any by default."""
     methods: tuple[Annotated[str, AfterValidator(_method)], ...] = ()
+    """HTTP methods, where `GET` includes `HEAD`. Any by default."""
     apps: tuple[str, ...] = ()
+    """The names of apps. A sidecar's is its `name`. Any by default."""
     when: _OfTheRequest | None = None
+    """An expression on `request` and `upload`. The rule applies only if it holds."""
     price: Amount
+    """The price in USD, for each one that is counted if there is a `count`. Zero is free."""
     unit: Annotated[str, AnyCase, AfterValidator(_unit)] | None = None
+    """Required with a price. An `hour` is charged by the second, and a `fixed` price once for a
+    call or a reservation. With `count` it is any word, which names the count in the entry's
+    `usage`."""
     count: Annotated[str, AfterValidator(_count)] | None = None
+    """A JMESPath expression of up to 2,000 characters. It gives a number, which is rounded up."""
     max_count: int | None = Field(None, ge=1, le=10**15)
+    """The most that one call may have. A request that is known to have more gets 400. It is 100,000
+    for a count of `request` alone, and otherwise required."""
     asks_for: _OfTheRequest | None = None
+    """For a count that the answer gives: how many the request asks for, to check against
+    `max_count`. It is `` request.n || `1` `` for `length(response.data)` on an `/images` path."""
     needs_key: bool = False
+    """With a price of zero: only for a caller with an API key or a balance token. Others get
+    401."""
 
     @property
     def asked(self) -> Price:
@@ -132,10 +148,22 @@ class Rule(Section):
 
 
 class PricingSettings(Section):
+    """Prices by path, method, app and quantity."""
+
     rules: tuple[Rule, ...] = Field((), max_length=1000)
+    """The first rule that matches a call gives its price."""
     charge_statuses: tuple[Annotated[int, Field(ge=200, le=599)], ...] = ()
+    """Errors and redirects that are charged all the same, since your app does real work before it
+    gives them."""
     charge_abandoned: bool = False
+    """Charge a call whose client left before any answer, if the app had all of its request. Set it
+    if your app goes on with the work, and keeps the result for the buyer to fetch."""
     max_upload: Size = written("256MiB")
+    """The largest form or file that a rule counts. Past 256 KiB it waits in an unlinked file under
+    `TMPDIR`, so keep that off a tmpfs. A form may have 256 fields, with 1 MiB of text in all. 500
+    files and 4 GiB may wait at once, and as much again for callers who have not paid yet; others
+    get 503. An audio file may take 8,000,000 reads to measure, which is about ten hours of Opus,
+    and two are measured at once."""
 
     @property
     def needs_a_rail(self) -> bool:
@@ -143,11 +171,17 @@ class PricingSettings(Section):
 
 
 class McpSettings(Section):
+    """Sells an MCP server's tool calls."""
+
     path: _Path = "/mcp"
+    """The server's Streamable HTTP endpoint."""
     apps: tuple[str, ...] = ()
+    """The apps that it applies to. Any by default."""
     tools: dict[Annotated[str, Field(min_length=1, max_length=256)], Amount] = Field(
         min_length=1, max_length=10_000
     )
+    """USD for each call of a tool, by its name. `"*"` is any other tool. Without that, others get
+    403."""
 
     @property
     def needs_a_rail(self) -> bool:

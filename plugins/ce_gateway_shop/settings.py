@@ -24,10 +24,17 @@ def _page(url: str) -> str:
 
 
 class ShopSettings(Section):
+    """Web pages on which buyers see prices, pay, and manage their keys."""
+
     name: str | None = Field(None, min_length=1, max_length=100)
+    """The heading of each page. The host's name by default."""
     contact: str | None = Field(None, min_length=1, max_length=500)
+    """An email address, a URL or any text. It is in the footer."""
     terms_url: Annotated[str, AfterValidator(_page)] | None = None
+    """Your terms. The footer and the card form link to them."""
     url: Annotated[BaseUrl, AfterValidator(_origin)] | None = None
+    """A host of the shop's own, such as `https://shop.example.com`, so that no app's page can read
+    buyers' keys. It is required where runners can register."""
 
 
 def host_of(url: str) -> str:

@@ -12,16 +12,31 @@ from ce_gateway_tickets.settings import Account, KeySettings, PositiveAmount, We
 
 
 class SignerSettings(Listener, KeySettings, SignerListingSettings):
+    """Holds a buyer's key, and signs Livepeer tickets for its clients."""
+
     listen: ListenAddress = written("127.0.0.1:8937")
     account: Account | None = None
+    """If you set it, the signer does not start unless its key has this address."""
     max_hourly_price: PositiveAmount | None = None
+    """The highest price by the hour that it pays, in USD. Required, except on `dev`."""
     max_fixed_price: PositiveAmount | None = None
+    """The highest fixed price that it pays, in USD. Required, except on `dev`."""
     max_ticket_ev: Wei = written(DEFAULT_MAX_TICKET_EV)
+    """The most expected value in one ticket, in wei."""
     max_batch_ev: Wei = written(DEFAULT_MAX_BATCH_EV)
+    """The most expected value in one payment, in wei. At 2,000 USD to the ETH, the default is
+    $0.04."""
     deposit_multiplier: int = Field(1, ge=1)
+    """The deposit must be at least this many times a ticket's face value. Above 4, a face value
+    that a seller has raised for dear gas may be refused."""
     auth_webhook: SecretStr | None = None
+    """The URL of a webhook that approves each payment. It has 5 s and 1 MiB, and may not
+    redirect."""
     auth_webhook_headers: SecretStr | None = None
+    """Headers to send to that webhook, on one line with commas between them. Put quotes around one
+    that has a comma in it: `Authorization: Bearer credential,"X-List: a,b"`."""
     allow_unauthorized: bool = False
+    """Lets other machines use a signer that has no authorization, and so spend its deposit."""
 
     @model_validator(mode="after")
     def _webhook_is_usable(self) -> Self:

@@ -22,17 +22,39 @@ _LEAST, _MOST = Fraction("0.50"), Fraction("999999.99")
 
 
 class StripeSettings(Section):
+    """Sells credit for API keys by card, through Stripe Checkout."""
+
     mode: Annotated[Literal["stripe", "dev"], AnyCase] = "stripe"
+    """`dev` is play money on a built-in page. It has refunds, up to 100 for a payment, but no
+    disputes."""
     secret_key: SecretStr | None = None
+    """Required, except in `dev`: a key that starts with `sk_` or `rk_`. A restricted key must be
+    able to write Checkout Sessions and Refunds, and to read PaymentIntents, Disputes and Events."""
     webhook_secret: SecretStr | None = None
+    """The endpoint's `whsec_...`. Without it there is no webhook route."""
     api_url: BaseUrl = "https://api.stripe.com"
+    """Stripe's API. It may be plain HTTP only on loopback. A lost connection, a 409, a 429 and a
+    5xx are retried twice, unless Stripe says not to. A try has 10 s and a call has 30. Sixteen
+    calls run at once, and an answer may have 8 MiB."""
     min_usd: Amount = written("5")
+    """The smallest payment. Stripe's fixed fee takes much of a smaller one."""
     max_first_usd: Amount = written("100")
+    """The largest payment, until a customer has paid by card once. It limits what a stolen card
+    costs you."""
     max_usd: Amount = written("1000")
+    """The largest payment after that."""
     max_checkouts: int = Field(200, ge=1, le=10_000)
+    """How many checkouts may be unpaid at once, over all replicas. Stripe rations reads, and an
+    open checkout is read after 5 s and then ever less often, about 15 times if nobody pays. Its
+    return page may read it 20 times on each replica."""
     max_checkouts_per_address: int = Field(10, ge=1)
+    """The same for one IP address, or one IPv6 /64. Behind a proxy, set `proxy.trusted_proxies`."""
     poll_interval: Interval = written("15m")
+    """How often one replica reads Stripe's events. Stripe keeps them for 30 days. After a longer
+    outage the gateway reads the lists of refunds and disputes instead, and misses only fraud
+    warnings."""
     allow_public_dev: bool = False
+    """Lets play money serve other machines."""
 
     @property
     def is_dev(self) -> bool:

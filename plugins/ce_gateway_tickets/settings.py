@@ -72,18 +72,44 @@ Account = Annotated[bytes, PlainValidator(_address), PlainSerializer(lambda a: f
 
 
 class ChainSettings(Section):
+    """The blockchain behind Livepeer tickets, which `[tickets]` and `[signer]` share."""
+
     network: Annotated[Literal["dev", "arbitrum", "custom"], AnyCase]
+    """`dev` is play money, built into the gateway. `arbitrum` is Arbitrum One, where Livepeer's
+    contracts are. `custom` is another Ethereum chain that has them."""
     rpc_url: SecretStr | None = None
+    """An Ethereum node's http(s) URL. Required, except on `dev`. A call has 10 s and its answer 16
+    MiB. In that time it is tried up to five times, unless the contract reverts or the node is down.
+    A `Retry-After` of up to a minute is obeyed."""
     chain_id: int | None = Field(None, ge=1)
+    """The chain's id. `custom` needs it."""
     controller: Account | None = None
+    """The Livepeer contract that lists the others. `custom` needs it."""
     wei_per_usd: PositiveAmount | None = None
+    """A fixed rate, in place of the feed. On `dev` the default is 5 * 10^14."""
     eth_usd_feed: Account | None = None
+    """The contract that gives the rate: Chainlink's on `arbitrum`. `custom` needs this or
+    `wei_per_usd`."""
     eth_usd_max_age: Interval = written("2h")
+    """How long the feed's last update is good for. The feed is read every hour, and sooner if its
+    update is about to pass this age."""
     poll_interval: Interval = written("5s")
+    """How often the newest block, and each payer's funds, are read. A poll that finds a new block
+    takes 6 RPC calls, or 10 with `[tickets]`; one that finds none takes 1, or 3. The first of a
+    round, and each in a round with no hash, takes 3 more. Each payer that pays takes 3, and so does
+    a 402 while gas is dear. At most 256 payers are read at once; beyond that a first payment gets
+    503, but never a top-up."""
     max_head_age: Interval = written("60s")
+    """If the node has not answered for this long, paid work gets 503. On `arbitrum`, a node whose
+    newest block is over ten minutes old counts as down."""
     max_stall: Interval = written("5m")
+    """If there has been no new block for this long, no tickets are taken."""
     max_fee_per_gas: Wei | None = None
+    """The most to pay for gas, in wei. While the base fee is higher, winners wait. A transaction
+    offers twice the base fee plus the tip that `eth_gasPrice` implies, with a gas limit of one and
+    a half times the estimate."""
     allow_public_dev: bool = False
+    """Lets other machines reach an orchestrator or signer that uses play money."""
 
     @property
     def is_dev(self) -> bool:
@@ -125,7 +151,11 @@ class KeySettings(Section):
     """The part of a section that names its key."""
 
     keystore_file: LocalPath | None = None
+    """The key, as geth's encrypted JSON of version 3. You need none on `dev`, or if a plugin holds
+    the key. One from elsewhere may have the short key that old geth wrote, and take up to four
+    times geth's standard work to open."""
     keystore_password: SecretStr | None = None
+    """The keystore's password, which may be empty."""
 
     @model_validator(mode="before")
     @classmethod
@@ -166,14 +196,32 @@ class KeySettings(Section):
 
 
 class TicketSettings(KeySettings):
+    """Takes payment in Livepeer tickets. Its key signs redemptions and pays their gas."""
+
     face_value: Wei = written(10**15)
+    """What a winner pays, in wei. If a redemption costs more than a twentieth of it, it is doubled
+    until that is no longer so, up to a quarter of the payer's deposit or your share of its reserve.
+    If gas would still take over a third, the payer gets 503."""
     ticket_ev: Wei = written(10**12)
+    """The most expected value that one ticket may have, in wei. A larger amount is split into the
+    fewest equal tickets that fit, and a payment holds at most 100."""
     recipient: Account | None = None
+    """The account that is paid, which is the key's by default. It must be in Livepeer's active
+    set."""
     redeemer: Account | None = None
+    """The address of a key that a `sign_redemption` plugin holds, in place of `keystore_file`."""
     params_lifetime_blocks: int = Field(40, ge=3, le=3000)
+    """For how many of Ethereum's blocks a 402 can be paid, and an hour at most."""
     max_winners: int = Field(100_000, ge=1)
+    """How many winners may await redemption. At the limit, payments get 503."""
     fee_bump_after: Interval = written("60s")
+    """How long a redemption may be stuck, or a winner wait, before the next try. A stuck one is
+    signed again at the going fee, or an eighth more than before if that is higher. The fee stops at
+    the lowest of four times the going fee, `chain.max_fee_per_gas`, what the wallet holds and what
+    the winner pays. If the key is changed, the old key's unmined transactions are given up after
+    ten times this."""
     redeem_at_a_loss: bool = False
+    """Redeem every winner whatever gas costs, and never raise the face value."""
 
     @model_validator(mode="after")
     def _ev_is_within_face_value(self) -> Self:

@@ -38,16 +38,32 @@ def _origin(text: str) -> str:
 
 
 class ClusterSettings(Section):
+    """Keeps the state in Valkey, so that several replicas act as one gateway."""
+
     url: Annotated[str, AfterValidator(_server_url)]
+    """The primary: `valkey://HOST[:PORT][/DATABASE]`, or `valkeys://` for TLS. `redis://` and
+    `rediss://` mean the same. A password in it is refused."""
     username: str | None = None
+    """The user, if Valkey has access control lists."""
     password: SecretStr | None = None
+    """Valkey's password."""
     ca_file: LocalPath | None = None
+    """The certificate authority to trust for TLS, in PEM. The system's by default."""
     key_prefix: Annotated[str, AfterValidator(_prefix)] = "ce-gateway"
-    #: Where the other replicas reach this one's orchestrator listener.
+    """Keeps clusters on one server apart."""
     replica_url: Annotated[BaseUrl, AfterValidator(_origin)] | None = None
+    """Where the other replicas reach this one's orchestrator listener, to relay video. By default
+    it is the listener's own address, or the one that faces Valkey. Set it behind NAT, or when the
+    listener's certificate is for a name. Relayed requests carry a shared secret, so use a private
+    network or `https`."""
     timeout: Interval = written("2s")
+    """The time for each command. Two failures in a row count as an outage. A replica sends up to
+    256 transactions in one round trip, queues 50,000, and answers 503 past that."""
     max_entries: int = Field(200_000, ge=1)
+    """How many of the accounts' entries are kept. Totals stay for good."""
     allow_lost_payments: bool = False
+    """Take payments even if Valkey does not sync each write. A crash can then lose credits and
+    winning tickets, and let spent proofs be used once more."""
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:

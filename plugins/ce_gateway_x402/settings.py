@@ -26,24 +26,54 @@ Network = Annotated[str, AnyCase, AfterValidator(_known)]
 
 
 class X402Settings(Section):
+    """Takes payment in USDC, by x402."""
+
     network: Network
+    """`base`, `arbitrum`, `base-sepolia`, `arbitrum-sepolia`, `eip155:CHAIN_ID` or `dev`."""
     pay_to: Account | None = None
+    """Your address. One in mixed case must match its checksum. Required, except on `dev`."""
     facilitator_url: BaseUrl | None = None
+    """Any facilitator of x402 version 2. Required, except on `dev`. You trust its word that you
+    were paid. It has 10 s to verify and 90 s to settle, may answer with 256 KiB, and may not
+    redirect. 256 settlements run at once, and one waits up to 80 s for its turn."""
     facilitator_headers: SecretStr | None = None
+    """Headers to send it, as lines of `Name: value`."""
     cdp_key_id: str | None = None
+    """The id of an API key for Coinbase's facilitator."""
     cdp_key_secret: SecretStr | None = None
+    """That key's secret, Ed25519 or ECDSA."""
     rpc_url: SecretStr | None = None
+    """A node's URL, with which the gateway resolves unknown outcomes. A free plan will do: the
+    search asks for 500 blocks at a time, or as few as one, and resumes after a rate limit."""
     asset: Account | None = None
+    """The address of another token that is worth a dollar, in place of USDC. It must support
+    EIP-3009."""
     asset_name: str | None = Field(None, min_length=1, max_length=100)
+    """That token's EIP-712 name."""
     asset_version: str | None = Field(None, min_length=1, max_length=100)
+    """That token's EIP-712 version."""
     asset_decimals: int | None = Field(None, ge=0, le=24)
+    """That token's decimals. A store that has held one token refuses another with other
+    decimals."""
     min_price: Amount = written("0.001")
+    """The least that is paid by a transfer, in USD. A lower price is paid with an API key."""
     proof_lifetime: Interval = written("5m")
+    """How long clients are asked to make a proof last, from 20 seconds to an hour. If the app has
+    not answered 9 s before a proof expires, the proof is settled into the payer's balance, and the
+    call is paid from that."""
     max_verifications: int = Field(32, ge=1, le=1024)
+    """How many proofs the facilitator is asked to check at once. 1,024 more may wait for 10 s, and
+    512 from one IP address."""
     max_calls_per_payer: int = Field(64, ge=1)
+    """How many calls one payer may have open. After a spoilt proof, it may have only one."""
     failures_to_bar: int = Field(3, ge=1)
+    """How many spoilt proofs bar a payer. One is spoilt if, after the app has worked, the
+    facilitator finds the wallet short or the signature bad, or the chain shows the nonce spent
+    elsewhere."""
     bar_time: Interval = written("10m")
+    """How long a payer's failures are remembered after its last one."""
     allow_public_dev: bool = False
+    """Lets `dev` or a test network serve other machines."""
 
     @property
     def is_dev(self) -> bool:

@@ -5,12 +5,11 @@ import re
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ce_gateway.addresses.target import TOKEN
 from ce_gateway.addresses.urls import as_http, socket_path
 from ce_gateway.apps.configured.static_file import (
-    GUARDING_KEYS,
     line_of_fault,
     read_entries,
     with_our_keys,
@@ -38,10 +37,38 @@ from ce_gateway.settings.core import (
 )
 
 SIDECAR_ID = "app"
-_KEYS = (
+
+
+class FileKeys(NamedTuple):
+    """The keys that the runners file has beyond a heartbeat's. `_runner` checks their values."""
+
+    id: str = ""
+    """The runner's name in URLs: up to 128 letters, digits and `_-.`. It needs this or a
+    `label`."""
+    label: str = ""
+    """A name from which the id is derived, the same at each start."""
+    routing: str = "runner-id"
+    """With `label`, the label itself is the id."""
+    health_url: str = ""
+    """A URL to check, or a path to add to `runner_url`. The runner gets no work until a check
+    passes. Three failures in a row hide it and end its sessions, and one pass brings it back."""
+    health_code: int = 200
+    """The status of a check that passes."""
+    healthy_status_code: int = 200
+    """Another name for `health_code`."""
+    headers_file: str = ""
+    """A file of `Name: value` lines, which replace the client's headers of those names. Plugins and
+    clients never see them."""
+    methods: tuple[str, ...] | None = None
+    """The methods allowed. Others get 405."""
+    paths: tuple[str, ...] | None = None
+    """The path prefixes allowed, matched by whole segments of the path as it was sent. Others get
+    403."""
+
+
+FILE_KEYS = (
     *(name for name in RunnerSpec.__struct_fields__ if name != "states_price"),
-    *GUARDING_KEYS,
-    *("id", "label", "routing", "health_url", "health_code", "healthy_status_code"),
+    *FileKeys._fields,
 )
 
 
@@ -159,7 +186,7 @@ def _health(url: str, runner_url: str) -> tuple[str, str]:
 def _runner(
     entry: object, strict: bool, folder: Path, settings: OrchestratorSettings
 ) -> StaticRunner:
-    fields = with_our_keys(entry, _KEYS, strict, "the entry")
+    fields = with_our_keys(entry, FILE_KEYS, strict, "the entry")
     if isinstance(fields.get("gpu"), dict):
         fields["gpu"] = with_our_keys(fields["gpu"], Gpu.__struct_fields__, strict, "gpu")
     if fields.get("price_info") is not None:
