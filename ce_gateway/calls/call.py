@@ -356,7 +356,7 @@ class Call(msgspec.Struct, eq=False):
         return False
 
     async def _settle(self, error: BaseException) -> None:
-        """What a call that has failed must still wait for."""
+        """What a call that has failed must still wait for, in a task that nobody cancels."""
         if self.answer is not None:
             await self.answer.broke_off(self._why(error), self.target)
             await self.answer.secure()
@@ -365,7 +365,8 @@ class Call(msgspec.Struct, eq=False):
             self._is_stored = asyncio.Event()
             self._release()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._is_stored.wait(), REFUND_SECONDS)
+                async with asyncio.timeout(REFUND_SECONDS):
+                    await self._is_stored.wait()
 
     def _why(self, error: BaseException) -> str:
         cause = self.flow.interruption or error

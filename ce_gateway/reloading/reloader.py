@@ -141,7 +141,8 @@ class Reloader:
 async def _in_time(step: Awaitable[T], fault: str) -> T:
     """A step that never ends would hold up every later reload."""
     try:
-        return await asyncio.wait_for(step, STEP_SECONDS)
+        async with asyncio.timeout(STEP_SECONDS):
+            return await step
     except TimeoutError:
         raise ConfigError(f"{fault} after {STEP_SECONDS} s") from None
 

@@ -155,7 +155,6 @@ class Authority:
 
         threading.Thread(target=run, name="certificates", daemon=True).start()
         try:
-            # Python 3.11's wait_for loses a cancellation that comes as the step ends.
             async with asyncio.timeout(STEP_SECONDS):
                 return await asyncio.wrap_future(outcome)
         except TimeoutError:
