@@ -40,7 +40,7 @@ from ce_gateway.routing.json_bodies import limit_recursion
 from ce_gateway.runtime.buffers import Buffers
 from ce_gateway.runtime.clock import Clock
 from ce_gateway.runtime.listeners import Listeners
-from ce_gateway.runtime.logs import without_secrets
+from ce_gateway.runtime.logs import Warnings, without_secrets
 from ce_gateway.runtime.scope import Moment, Scope, undo_with_scope
 from ce_gateway.runtime.tasks import Work, shielded
 from ce_gateway.runtime.writes import Writes
@@ -54,6 +54,7 @@ from ce_gateway.store.replicas import Cluster, Replicas
 __all__ = [
     "Config",
     "Gateway",
+    "Warnings",
     "configured_apps",
     "known_apps",
     "load_config",

@@ -7,11 +7,21 @@ from typing import Literal
 
 import msgspec
 
-__all__ = ["MAX_DIGITS", "Price", "Unit", "Units", "decimal_text", "exact"]
+__all__ = [
+    "MAX_DIGITS",
+    "PARTS_PER_USD",
+    "Price",
+    "Unit",
+    "Units",
+    "decimal_text",
+    "exact",
+    "usd_text",
+]
 
 Unit = Literal["seconds", "fixed"]
 MAX_DIGITS = 100
 _USD_PLACES = 18
+#: Accounts count in these parts, which are so fine that a token's price is a whole number of them.
 PARTS_PER_USD: int = 10**_USD_PLACES
 #: An exact amount. Whole ones stay `int`, whose arithmetic is far cheaper.
 Units = Fraction | int

@@ -32,18 +32,19 @@ def printable(text: str) -> str:
 
 
 class Warnings:
-    """For a fault that every request meets: each text is logged once a minute at most."""
+    """For a fault that every request meets: each is logged once a minute at most."""
 
     def __init__(self, logger: logging.Logger) -> None:
         self._logger = logger
         self._quiet_until: dict[str, float] = {}
 
-    def warn(self, text: str) -> None:
+    def warn(self, fault: str, detail: str = "") -> None:
+        """`detail` ends the line, and may differ each time that the same fault is met."""
         if len(self._quiet_until) > 1000:
             self._quiet_until.clear()
-        if self._quiet_until.get(text, 0) <= monotonic():
-            self._quiet_until[text] = monotonic() + 60
-            self._logger.warning("%s", text)
+        if self._quiet_until.get(fault, 0) <= monotonic():
+            self._quiet_until[fault] = monotonic() + 60
+            self._logger.warning("%s%s", fault, detail)
 
 
 class Formatter(logging.Formatter):

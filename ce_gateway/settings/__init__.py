@@ -15,6 +15,7 @@ from ce_gateway.settings.fields import (
     written,
 )
 from ce_gateway.settings.files import read_text, write_secret
+from ce_gateway.settings.header_files import parse_header, parse_header_lines
 from ce_gateway.settings.section import Listener, Section, SuppliedCertificate, suggestion
 
 __all__ = [
@@ -33,6 +34,8 @@ __all__ = [
     "SuppliedCertificate",
     "base_url",
     "http_url",
+    "parse_header",
+    "parse_header_lines",
     "read_text",
     "suggestion",
     "write_secret",

@@ -10,6 +10,7 @@ from aiohttp import web
 
 from ce_gateway import Refusal
 from ce_gateway.gateway import Gateway
+from ce_gateway.money import PARTS_PER_USD
 from ce_gateway.payments import Entry, Selection, read_entries, read_totals, statement
 from ce_gateway.routing import (
     Router,
@@ -25,7 +26,7 @@ from ce_gateway_customers.accounts import sent_key
 from ce_gateway_customers.keyring import Json, Keyring, shown_key
 from ce_gateway_customers.keys import Caller, Keys
 from ce_gateway_customers.operating.management import shown
-from ce_gateway_customers.records import PER_USD, RAIL
+from ce_gateway_customers.records import RAIL
 
 PRIVATE = {"Cache-Control": "no-store"}
 HEADINGS = ("day", "model", "key", "app")
@@ -141,7 +142,7 @@ async def send_statement(
     request: web.BaseRequest, store: Store, payer: str, selection: Selection
 ) -> web.StreamResponse:
     response = web.StreamResponse(headers=PRIVATE | {"Content-Type": "text/csv; charset=utf-8"})
-    async for text in statement(store, RAIL, payer, PER_USD, selection):
+    async for text in statement(store, RAIL, payer, PARTS_PER_USD, selection):
         await response.prepare(request)
         await response.write(text.encode())
     return response

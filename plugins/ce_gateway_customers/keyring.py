@@ -10,10 +10,11 @@ from msgspec.structs import replace
 
 from ce_gateway import Refusal
 from ce_gateway.gateway import Gateway
+from ce_gateway.money import PARTS_PER_USD, usd_text
 from ce_gateway.payments import budget_of, set_budget
 from ce_gateway.store import Transaction
 from ce_gateway_customers import fields, limits, records
-from ce_gateway_customers.records import PER_USD, RAIL, Customer, Key, Names, usd_text
+from ce_gateway_customers.records import RAIL, Customer, Key, Names
 
 Json = dict[str, Any]
 #: Gives the customer in the transaction, or raises if it may not be changed.
@@ -51,7 +52,7 @@ class Keyring:
             raise fields.bad(f"models must have at most {MAX_MODELS} names")
         budget = None
         if asked.budget_usd is not None:
-            budget = int(records.dollars(asked.budget_usd, "budget_usd") * PER_USD)
+            budget = int(records.dollars(asked.budget_usd, "budget_usd") * PARTS_PER_USD)
         key = replace(
             records.key_record(records.digest(secret)),
             name=fields.label(asked.name, "name") if asked.name else "",

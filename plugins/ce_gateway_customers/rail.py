@@ -5,12 +5,13 @@ from collections.abc import Awaitable
 from msgspec.structs import replace
 
 from ce_gateway import Flow, Price, hookimpl
+from ce_gateway.money import PARTS_PER_USD, usd_text
 from ce_gateway.payments import Payment, Quote, Repriced, Terms
 from ce_gateway.store import Transaction
 from ce_gateway_customers import limits
 from ce_gateway_customers.hiding import hide_keys
 from ce_gateway_customers.keys import HEADERS, Caller, Keys, key_in, wrong_key
-from ce_gateway_customers.records import PER_USD, RAIL, usd_text
+from ce_gateway_customers.records import RAIL
 
 #: What `POST /top-up` sells.
 TOP_UP = "top-up"
@@ -60,11 +61,11 @@ class Rail:
 
     @hookimpl
     def advertise_price(self, price: Price) -> dict[str, object]:
-        return {RAIL: {"price_usd": usd_text(price.convert(PER_USD)), "unit": price.unit}}
+        return {RAIL: {"price_usd": usd_text(price.convert(PARTS_PER_USD)), "unit": price.unit}}
 
     @hookimpl
     def rail_rate(self, rail: str) -> int | None:
-        return PER_USD if rail == RAIL else None
+        return PARTS_PER_USD if rail == RAIL else None
 
     @hookimpl
     async def identify_payer(self, flow: Flow) -> tuple[str, str] | None:
@@ -119,7 +120,7 @@ def _payment(flow: Flow, quote: Quote, caller: Caller, manifest_id: str = "") ->
             limits.admit(tx, now)
 
     discount = customer.share_off if customer.discount and is_for_work else 0
-    price = quote.price.convert(PER_USD * (1 - discount) if discount else PER_USD)
+    price = quote.price.convert(PARTS_PER_USD * (1 - discount) if discount else PARTS_PER_USD)
     terms = quote.direct(RAIL, price, key.digest)
     if manifest_id:
         terms = replace(terms, manifest_id=manifest_id)

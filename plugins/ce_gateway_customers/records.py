@@ -11,13 +11,11 @@ from typing import Annotated, Literal
 import msgspec
 
 from ce_gateway import Refusal
-from ce_gateway.money import Units, exact
+from ce_gateway.money import PARTS_PER_USD, Units, exact
 from ce_gateway.payments import bar, record_credit, record_debit, retire
 from ce_gateway.store import Transaction
 
 RAIL = "customers"
-#: Fine enough that a token's price is a whole number of units.
-PER_USD = 10**18
 MAX_USD = 10**9
 KEY_PREFIX, ID_PREFIX = "sk-ce-", "cus_"
 KEY_FORM = re.compile(rf"{KEY_PREFIX}[0-9a-f]{{48}}")
@@ -121,17 +119,11 @@ def time_text(moment: datetime) -> str:
 def dollars(value: object, field: str) -> Fraction:
     try:
         usd = exact(value)
-        if usd > MAX_USD or (usd * PER_USD).denominator != 1:
+        if usd > MAX_USD or (usd * PARTS_PER_USD).denominator != 1:
             raise ValueError(f"must be at most {MAX_USD}, with at most 18 decimals")
     except ValueError as error:
         raise Refusal(400, f"{field} {error}", reason="bad_amount") from None
     return usd
-
-
-def usd_text(units: int) -> str:
-    """With no fractions, since a list of customers has four amounts for each."""
-    whole, part = divmod(abs(units), PER_USD)
-    return f"{'-' * (units < 0)}{whole}.{part:018d}".rstrip("0").rstrip(".")
 
 
 def folded(name: str) -> str:
@@ -198,14 +190,14 @@ def insert(tx: Transaction, customer: Customer) -> None:
 
 
 def credit(tx: Transaction, customer_id: str, usd: Fraction, reference: str) -> None:
-    record_credit(tx, RAIL, customer_id, int(usd * PER_USD), usd, reference)
+    record_credit(tx, RAIL, customer_id, int(usd * PARTS_PER_USD), usd, reference)
 
 
 def move_once(
     tx: Transaction, movement: Movement, customer_id: str, usd: Fraction, reference: str
 ) -> bool:
     """False if the reference has been used before. Credits and debits each have their own."""
-    key, units = f"customer_{movement}/{customer_id}\t{reference}", int(usd * PER_USD)
+    key, units = f"customer_{movement}/{customer_id}\t{reference}", int(usd * PARTS_PER_USD)
     if (before := tx.get(key)) is None:
         tx.put(key, b"%d" % units)
         record = record_credit if movement == "credit" else record_debit

@@ -7,7 +7,7 @@ from aiohttp import web
 
 from ce_gateway import Refusal, hookimpl
 from ce_gateway.gateway import Gateway
-from ce_gateway.money import decimal_text
+from ce_gateway.money import decimal_text, usd_text
 from ce_gateway.payments import balance_of
 from ce_gateway.routing import json_response
 from ce_gateway.store import Transaction
@@ -15,7 +15,7 @@ from ce_gateway_customers import accounts, records, unused_keys
 from ce_gateway_customers.accounts import Buyer
 from ce_gateway_customers.keys import HEADERS, key_in
 from ce_gateway_customers.rail import TOP_UP
-from ce_gateway_customers.records import RAIL, usd_text
+from ce_gateway_customers.records import RAIL
 from ce_gateway_customers.settings import CustomerSettings
 
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from ce_gateway import Refusal
 from ce_gateway.gateway import Config, configured_apps
-from ce_gateway.money import Units, decimal_text
+from ce_gateway.money import PARTS_PER_USD, Units, decimal_text
 from ce_gateway_llm.routes import METERED
 from ce_gateway_llm.servers import SERVERS, Server
 from ce_gateway_llm.settings import LlmSettings, ModelSettings
@@ -14,7 +14,6 @@ from ce_gateway_llm.settings import LlmSettings, ModelSettings
 log = logging.getLogger(__name__)
 
 #: Prices are whole parts of a dollar, so that a call's arithmetic is exact and quick.
-PARTS_PER_USD = 10**18
 _PARTS_PER_RATE = PARTS_PER_USD // 10**6
 #: The context of a model for which neither a setting nor its servers give one.
 USUAL_CONTEXT = 131_072

@@ -7,10 +7,10 @@ from html import escape
 import msgspec
 
 from ce_gateway import Flow, Refusal, Response, ServerView, hookimpl
-from ce_gateway.money import Units
+from ce_gateway.money import PARTS_PER_USD, Units
 from ce_gateway.payments import PriceLine
 from ce_gateway.routing import encode_json
-from ce_gateway_llm.catalog import PARTS_PER_USD, ROOT, Catalog, Model
+from ce_gateway_llm.catalog import ROOT, Catalog, Model
 
 _EPOCH, _NEVER = "1970-01-01T00:00:00Z", "9999-12-31T00:00:00Z"
 #: The names under which clients look for the size of the context.

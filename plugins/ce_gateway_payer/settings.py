@@ -5,6 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, SecretStr, field_validator, model_validator
 
+from ce_gateway.money import PARTS_PER_USD
 from ce_gateway.settings import (
     Address,
     Amount,
@@ -18,7 +19,7 @@ from ce_gateway.settings import (
 
 
 def _payable(amount: Amount) -> Amount:
-    if amount * 10**18 < 1:
+    if amount * PARTS_PER_USD < 1:
         raise ValueError("must be at least 0.000000000000000001")
     return amount
 

@@ -1,11 +1,10 @@
 """A webhook's header file: one CSV record of `Name: value` entries."""
 
 import csv
-import re
 
 from pydantic import SecretStr
 
-_ENTRY = re.compile(r"([\w!#$%&'*+.^`|~-]+)\s*:([^\x00-\x08\x0a-\x1f\x7f]*)", re.ASCII)
+from ce_gateway.settings import parse_header
 
 
 def parse_headers(secret: SecretStr | None) -> list[tuple[str, str]]:
@@ -21,8 +20,10 @@ def parse_headers(secret: SecretStr | None) -> list[tuple[str, str]]:
         raise ValueError('quote a whole entry, as in "X-List: a,b",X-Other: c') from None
     headers = []
     for number, entry in enumerate(filter(str.strip, entries), 1):
-        if not (found := _ENTRY.fullmatch(entry.strip())):
-            raise ValueError(f'entry {number} is not "Name: value"; quote one that has a comma')
+        try:
+            name, value = parse_header(entry)
+        except ValueError as error:
+            raise ValueError(f"entry {number} {error}; quote one that has a comma") from None
         # aiohttp keeps a repeated name's values only if it is spelt the same each time.
-        headers.append((found[1].title(), found[2].strip()))
+        headers.append((name.title(), value))
     return headers

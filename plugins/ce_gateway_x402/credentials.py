@@ -1,76 +1,78 @@
 """How the gateway proves itself to a facilitator: static headers, or Coinbase's JWT."""
 
 import base64
-import json
-import re
 import secrets
 import time
-from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from multidict import CIMultiDict
+from pydantic import SecretStr
+
+from ce_gateway.settings import parse_header_lines
+
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 JWT_SECONDS = 120
-_LINE = re.compile(r"([!#$%&'*+.^_`|~0-9A-Za-z-]+):[ \t]*([!-~][ -~]*)")
-_OURS = ("host", "content-length", "content-type", "transfer-encoding", "connection")
+_OURS = ("Host", "Content-Type", "Connection")
 
 
-def parse_headers(text: str) -> CIMultiDict[str]:
-    """A file of `Name: value` lines. Raises ValueError."""
-    headers = CIMultiDict[str]()
-    for number, line in enumerate(map(str.strip, text.splitlines()), 1):
-        if line and not line.startswith("#"):
-            if not (found := _LINE.fullmatch(line)):
-                raise ValueError(f'facilitator_headers: line {number} must be "Name: value"')
-            if found[1].lower() in _OURS:
-                raise ValueError(f"facilitator_headers: the gateway sets {found[1]} itself")
-            headers.add(found[1], found[2])
+def static_headers(lines: SecretStr | None) -> CIMultiDict[str]:
+    """Those of `facilitator_headers_file`. Raises ValueError."""
+    try:
+        headers = CIMultiDict(parse_header_lines(lines.get_secret_value()) if lines else ())
+    except ValueError as error:
+        raise ValueError(f"facilitator_headers_file: {error}") from None
+    for name in _OURS:
+        if name in headers:
+            raise ValueError(f"facilitator_headers_file: the gateway sets {name} itself")
     return headers
 
 
 class CoinbaseKey:
-    """A secret API key of the Coinbase Developer Platform. Raises ValueError."""
+    """A secret API key of the Coinbase Developer Platform. Raises ValueError.
+
+    Its libraries are imported at first use, since every command reads the x402 settings.
+    """
 
     def __init__(self, key_id: str, secret: str) -> None:
+        from cryptography.exceptions import UnsupportedAlgorithm
+
         self._id = key_id
         is_pem = secret.startswith("-----")
+        self._algorithm = "ES256" if is_pem else "EdDSA"
         try:
-            self._algorithm = "ES256" if is_pem else "EdDSA"
-            self._sign = _p256(secret) if is_pem else _ed25519(secret)
-        except (ValueError, IndexError, TypeError):
+            self._key = _p256(secret) if is_pem else _ed25519(secret)
+        except (ValueError, TypeError, UnsupportedAlgorithm):
             text = "must be an Ed25519 key in Base64, or a P-256 private key in PEM"
             raise ValueError(f"cdp_key_secret {text}") from None
 
     def token(self, method: str, host: str, path: str) -> str:
+        import jwt
+
         now = int(time.time())
-        header = {"alg": self._algorithm, "typ": "JWT", "kid": self._id}
-        header["nonce"] = secrets.token_hex(16)
         claims = {"sub": self._id, "iss": "cdp", "nbf": now, "exp": now + JWT_SECONDS}
         claims["uris"] = [f"{method} {host}{path}"]
-        signed = b".".join(_base64url(json.dumps(part).encode()) for part in (header, claims))
-        return (signed + b"." + _base64url(self._sign(signed))).decode()
+        header = {"kid": self._id, "nonce": secrets.token_hex(16)}
+        return jwt.encode(claims, self._key, self._algorithm, header)
 
 
-def _ed25519(secret: str) -> Callable[[bytes], bytes]:
-    from nacl.signing import SigningKey
+def _ed25519(secret: str) -> "Ed25519PrivateKey":
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
     # The seed, and then the public key.
     if len(pair := base64.b64decode(secret, validate=True)) not in (32, 64):
         raise ValueError
-    key = SigningKey(pair[:32])
-    return lambda message: key.sign(message).signature
+    return Ed25519PrivateKey.from_private_bytes(pair[:32])
 
 
-def _p256(secret: str) -> Callable[[bytes], bytes]:
-    from Crypto.Hash import SHA256
-    from Crypto.PublicKey import ECC
-    from Crypto.Signature import DSS
+def _p256(secret: str) -> "EllipticCurvePrivateKey":
+    from cryptography.hazmat.primitives.asymmetric import ec
+    from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
     # A key that is copied out of JSON keeps its escapes.
-    key = ECC.import_key(secret.replace("\\n", "\n").strip())
-    if key.curve != "NIST P-256" or not key.has_private():
+    key = load_pem_private_key(secret.replace("\\n", "\n").encode(), None)
+    if not isinstance(key, ec.EllipticCurvePrivateKey) or not isinstance(key.curve, ec.SECP256R1):
         raise ValueError
-    return lambda message: DSS.new(key, "fips-186-3").sign(SHA256.new(message))
-
-
-def _base64url(data: bytes) -> bytes:
-    return base64.urlsafe_b64encode(data).rstrip(b"=")
+    return key

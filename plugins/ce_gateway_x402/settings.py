@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field, SecretStr, model_validator
 
 from ce_gateway.settings import Amount, AnyCase, BaseUrl, Interval, Section, http_url, written
 from ce_gateway_tickets.settings import Account
-from ce_gateway_x402.credentials import CoinbaseKey, parse_headers
+from ce_gateway_x402.credentials import CoinbaseKey, static_headers
 from ce_gateway_x402.networks import DEV, Token, chain_id, usdc
 
 RAIL = "x402"
@@ -113,8 +113,7 @@ class X402Settings(Section):
 
     @model_validator(mode="after")
     def _secrets_can_be_used(self) -> Self:
-        lines = self.facilitator_headers and self.facilitator_headers.get_secret_value()
-        headers = parse_headers(lines or "")
+        headers = static_headers(self.facilitator_headers)
         if bool(self.cdp_key_id) != bool(self.cdp_key_secret):
             raise ValueError("cdp_key_id and cdp_key_secret_file need each other")
         if self.cdp_key_id and self.cdp_key_secret:

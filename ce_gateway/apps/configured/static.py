@@ -26,7 +26,7 @@ from ce_gateway.apps.spec import (
 from ce_gateway.errors import ConfigError
 from ce_gateway.money import MAX_DIGITS, decimal_text
 from ce_gateway.runtime.ids import base32
-from ce_gateway.settings import http_url, read_text
+from ce_gateway.settings import http_url, parse_header_lines, read_text
 from ce_gateway.settings.core import (
     RUNNER_ID,
     AppKeys,
@@ -251,13 +251,8 @@ def _texts(fields: dict[str, Any], name: str, pattern: str) -> list[str] | None:
 
 
 def _headers(file: Path) -> tuple[tuple[str, str], ...]:
-    headers = []
-    for number, line in enumerate(map(str.strip, read_text(file).split("\n")), 1):
-        if line and not line.startswith("#"):
-            name, colon, value = (part.strip() for part in line.partition(":"))
-            if not colon or not TOKEN.fullmatch(name) or not value.isprintable():
-                raise InvalidRunner(f'{file}, line {number}: write "Name: value"')
-            headers.append((name, value))
-    if not headers:
-        raise InvalidRunner(f"{file} has no headers")
-    return tuple(headers)
+    text = read_text(file)
+    try:
+        return parse_header_lines(text)
+    except ValueError as error:
+        raise InvalidRunner(f"{file}: {error}") from None

@@ -73,26 +73,26 @@ def list_customers(search: str, as_json: bool) -> None:
         print_table("Customers", [_row(each) for each in listed["customers"]])
 
 
-@customer.command()
-@_who
-@click.argument("usd", type=typed_amount)
-@click.option("--reference", metavar="TEXT", help="Such as an invoice. Each is credited once.")
-@_json_option
-@config_flags
-def credit(who: str, usd: str, reference: str | None, as_json: bool) -> None:
-    """Add USD to a customer's balance."""
-    _move("credit", who, usd, reference, as_json)
+def _add_movement(movement: Movement, summary: str, example: str) -> None:
+    done = f"{movement}ed"
+
+    @customer.command(movement, help=summary)
+    @_who
+    @click.argument("usd", type=typed_amount)
+    @click.option("--reference", metavar="TEXT", help=f"Such as {example}. Each is {done} once.")
+    @_json_option
+    @config_flags
+    def move(who: str, usd: str, reference: str | None, as_json: bool) -> None:
+        if reference is None:
+            reference = secrets.token_hex(6)
+            click.echo(f"To repeat this safely, add --reference {reference}", err=True)
+        body, path = {"usd": usd, "reference": reference}, _path(who, f"/{movement}")
+        found = _change(lambda management: management.move(movement, who, body), "POST", path, body)
+        _print(done.title() if found[done] else f"{done.title()} before; no change", found, as_json)
 
 
-@customer.command()
-@_who
-@click.argument("usd", type=typed_amount)
-@click.option("--reference", metavar="TEXT", help="Such as a refund. Each is debited once.")
-@_json_option
-@config_flags
-def debit(who: str, usd: str, reference: str | None, as_json: bool) -> None:
-    """Take USD back from a customer's balance. It may leave a debt."""
-    _move("debit", who, usd, reference, as_json)
+_add_movement("credit", "Add USD to a customer's balance.", "an invoice")
+_add_movement("debit", "Take USD back from a customer's balance. It may leave a debt.", "a refund")
 
 
 @customer.command()
@@ -237,16 +237,6 @@ def delete_key(who: str, which: str, as_json: bool) -> None:
 
 def _split(names: str) -> list[str]:
     return [*filter(None, map(str.strip, names.split(",")))]
-
-
-def _move(movement: Movement, who: str, usd: str, reference: str | None, as_json: bool) -> None:
-    if reference is None:
-        reference = secrets.token_hex(6)
-        click.echo(f"To repeat this safely, add --reference {reference}", err=True)
-    body, done = {"usd": usd, "reference": reference}, f"{movement}ed"
-    path = _path(who, f"/{movement}")
-    found = _change(lambda management: management.move(movement, who, body), "POST", path, body)
-    _print(done.title() if found[done] else f"{done.title()} before; no change", found, as_json)
 
 
 def _change(work: Work, method: str, path: str, body: object = None) -> Json:

@@ -9,14 +9,14 @@ from msgspec import UNSET, UnsetType
 from msgspec.structs import asdict, replace
 
 from ce_gateway.gateway import Gateway
-from ce_gateway.money import decimal_text
+from ce_gateway.money import PARTS_PER_USD, decimal_text, usd_text
 from ce_gateway.payments import balance_of, set_credit_limit
 from ce_gateway.routing import is_blocked
 from ce_gateway.store import Transaction
 from ce_gateway_customers import fields, records
 from ce_gateway_customers.fields import checked
 from ce_gateway_customers.keyring import Json, Keyring, without_keys
-from ce_gateway_customers.records import PER_USD, RAIL, Customer, Limits, Movement, usd_text
+from ce_gateway_customers.records import RAIL, Customer, Limits, Movement
 from ce_gateway_customers.settings import CustomerSettings
 
 PAGE = 500
@@ -107,7 +107,7 @@ class Management:
         if asked.priority is not UNSET:
             changes["priority"] = asked.priority
         if asked.credit_limit_usd is not UNSET:
-            limit = int(records.dollars(asked.credit_limit_usd, "credit_limit_usd") * PER_USD)
+            limit = int(records.dollars(asked.credit_limit_usd, "credit_limit_usd") * PARTS_PER_USD)
 
         def change(tx: Transaction, old: Customer) -> Customer:
             if limit is not None:

@@ -13,7 +13,7 @@ from ce_gateway import Refusal
 from ce_gateway.forwarding import NOT_SENT, Purpose, Target
 from ce_gateway.gateway import Gateway
 from ce_gateway.routing import parse_json
-from ce_gateway_x402.credentials import CoinbaseKey, parse_headers
+from ce_gateway_x402.credentials import CoinbaseKey, static_headers
 from ce_gateway_x402.facilitators import failures
 from ce_gateway_x402.facilitators.interface import Declined, NoVerdict, Request
 from ce_gateway_x402.protocol.wire import SCHEME
@@ -40,8 +40,7 @@ class _Supported(msgspec.Struct):
 
 class RemoteFacilitator:
     def __init__(self, gateway: Gateway, settings: X402Settings) -> None:
-        lines = settings.facilitator_headers
-        headers = parse_headers(lines.get_secret_value() if lines else "")
+        headers = static_headers(settings.facilitator_headers)
         headers.setdefault("User-Agent", "ce-gateway")
         headers.update({"Content-Type": "application/json", "Accept-Encoding": "identity"})
         self._target = Target(

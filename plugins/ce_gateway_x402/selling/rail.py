@@ -7,6 +7,7 @@ from collections.abc import Awaitable
 from functools import partial
 
 from ce_gateway import Flow, Price, Refusal, hookimpl
+from ce_gateway.gateway import Warnings
 from ce_gateway.money import decimal_text
 from ce_gateway.payments import (
     CLOCK_MARGIN,
@@ -28,12 +29,10 @@ from ce_gateway_x402.selling.offers import Offers
 from ce_gateway_x402.selling.pause import Pause
 from ce_gateway_x402.selling.unknowns import Note, UnknownOutcomes
 from ce_gateway_x402.selling.verifications import Verifications
-from ce_gateway_x402.selling.warnings import SpacedWarnings
 from ce_gateway_x402.settings import RAIL, X402Settings
 
 log = logging.getLogger(__name__)
 
-WARNING_SECONDS = 10
 _EXPIRED = "invalid_exact_evm_payload_authorization_valid_before"
 
 
@@ -61,7 +60,7 @@ class Rail:
         self._exact_only = (
             f"x402 pays only a fixed price of {decimal_text(settings.min_price, 18)} USD or more"
         )
-        self._warnings = SpacedWarnings(log, WARNING_SECONDS)
+        self._warnings = Warnings(log)
 
     @hookimpl
     def rail_rate(self, rail: str) -> int | None:
@@ -258,7 +257,7 @@ class Rail:
         return kind(402, text, reason=reason, headers=headers, fields={"error": text, **fields})
 
     def _facilitator_down(self, kind: type[Refusal], error: NoVerdict) -> Refusal:
-        self._warnings.warn(f"x402: the facilitator is unavailable: {error}")
+        self._warnings.warn("x402: the facilitator is unavailable: ", str(error))
         text = f"the x402 facilitator is unavailable, and nothing was charged; try again ({error})"
         return kind(503, text, reason="facilitator_down", headers={"Retry-After": "1"})
 

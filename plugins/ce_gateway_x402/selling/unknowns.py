@@ -10,16 +10,15 @@ import msgspec
 from aiohttp import web
 
 from ce_gateway import Refusal, hookimpl
-from ce_gateway.gateway import Gateway
+from ce_gateway.gateway import Gateway, Warnings
 from ce_gateway.metrics import Series
-from ce_gateway.money import decimal_text
+from ce_gateway.money import PARTS_PER_USD, decimal_text
 from ce_gateway.payments import Attempt, open_attempts, resolve_attempt
 from ce_gateway.routing import json_response, read_json
 from ce_gateway_x402.facilitators.remote import SETTLE_SECONDS, TRANSACTION
 from ce_gateway_x402.protocol.authorization import Authorization
 from ce_gateway_x402.selling.chain import Chain, ChainError, Search
 from ce_gateway_x402.selling.defaulters import Defaulters
-from ce_gateway_x402.selling.warnings import SpacedWarnings
 from ce_gateway_x402.settings import RAIL
 
 log = logging.getLogger(__name__)
@@ -29,7 +28,6 @@ MAX_UNKNOWN = 1000
 #: An attempt that is this old is no longer under way on any replica.
 SURELY_OVER_MS = (SETTLE_SECONDS + 30) * 1000
 LOOKUPS_A_ROUND = 8
-WARNING_SECONDS = 60
 
 
 class Note(NamedTuple):
@@ -70,7 +68,7 @@ class UnknownOutcomes:
         #: The notes of those that this process has given up on.
         self._given_up: set[str] = set()
         self._searches: dict[str, Search] = {}
-        self._warnings = SpacedWarnings(log, WARNING_SECONDS)
+        self._warnings = Warnings(log)
         if gateway.admin_api is not None:
             gateway.admin_api.add("GET", "/api/x402/unknown", self.list_unknown)
             gateway.admin_api.add("POST", "/api/x402/unknown/{name}", self.resolve_unknown)
@@ -99,7 +97,7 @@ class UnknownOutcomes:
                 "subject": each.id,
                 "payer": each.payer,
                 "what": "It is unknown whether a payment of "
-                f"{decimal_text(Fraction(each.usd, 10**18), 6)} USD came. "
+                f"{decimal_text(Fraction(each.usd, PARTS_PER_USD), 6)} USD came. "
                 f"Its nonce is 0x{Note.of(each).nonce}",
                 "advice": advice,
             }
@@ -168,7 +166,7 @@ class UnknownOutcomes:
         log.info("x402: the payment of %s for %s %s", attempt.payer, attempt.request_id, found)
 
     def _warn(self, count: int, why: str) -> None:
-        self._warnings.warn(f"x402 settlements: {count} unknown; {why}")
+        self._warnings.warn("x402 settlements: ", f"{count} unknown; {why}")
 
 
 def _shown(attempt: Attempt) -> dict[str, object]:
