@@ -15,7 +15,7 @@ class CustomerSettings(Section):
     max_top_up: Amount = written("1000")
     """The largest such top-up, in USD."""
     max_customers: int = Field(100_000, ge=1)
-    """How many customers there may be. Revoked ones count too. Each replica keeps them in memory."""
+    """How many there may be, revoked ones included. Each replica keeps them all in memory."""
 
     @model_validator(mode="after")
     def _top_ups_are_possible(self) -> Self:
