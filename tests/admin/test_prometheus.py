@@ -11,8 +11,11 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.customers.shop import Shop, bearer
+from tests.llm.prices import PRICES
 from tests.support.programs import ROOT, free_port, need
 from tests.support.waiting import eventually
+from tests.x402.parties import answering
 
 GRAFANA = ROOT / "grafana"
 PROMETHEUS = GRAFANA / "prometheus"
@@ -52,11 +55,19 @@ async def scraped(http, admin_url):
 
 
 @pytest.fixture
-async def prometheus(busy, http, tmp_path):
+async def llm(start, http, app):
+    """A second gateway, which sells tokens."""
+    usage = {"prompt_tokens": 7, "completion_tokens": 3}
+    app.handlers["/v1/completions"] = answering(choices=[{"text": "Hi"}], usage=usage)
+    return await Shop.open(start, http, app.url, llm={"models": {"m": PRICES}})
+
+
+@pytest.fixture
+async def prometheus(busy, llm, http, tmp_path):
     """The shipped configuration, scraping each second. Yields a function for its API."""
     folder = shutil.copytree(PROMETHEUS, tmp_path / "prometheus")
     file, address = folder / "prometheus.yml", f"127.0.0.1:{free_port()}"
-    admin = busy.urls["admin"].removeprefix("http://")
+    admin = '", "'.join(each.urls["admin"].removeprefix("http://") for each in (busy, llm))
     file.write_text(file.read_text().replace("127.0.0.1:8936", admin).replace("15s", "1s"))
     process = await asyncio.create_subprocess_exec(
         need("prometheus"),
@@ -84,8 +95,8 @@ async def prometheus(busy, http, tmp_path):
         await process.wait()
 
 
-async def test_every_panel_has_data_under_free_and_paid_load(busy, prometheus):
-    instance = busy.urls["admin"].removeprefix("http://")
+async def test_every_panel_has_data_under_free_and_paid_load(busy, llm, prometheus, http):
+    headers = bearer(await llm.key("1000"))
     waiting = {
         target["expr"]: panel["title"]
         for board in BOARDS.values()
@@ -96,12 +107,15 @@ async def test_every_panel_has_data_under_free_and_paid_load(busy, prometheus):
 
     async def still_empty():
         await busy.round()
+        prompt = {"model": "m", "prompt": "Hi"}
+        assert (await http.post(f"{llm.url}/v1/completions", json=prompt, headers=headers)).ok
         for expr, title in list(waiting.items()):
-            query = re.sub(r"\$__(rate_interval|range)", "2m", expr).replace("$instance", instance)
+            query = re.sub(r"\$__(rate_interval|range)", "2m", expr).replace("$instance", ".+")
             result = (await prometheus("query", query=query))["result"]
             values = [float(series["value"][1]) for series in result]
             # Money that reads zero after paid calls would be a wrong query too.
-            if any(math.isfinite(v) and (v > 0 or "ETH" not in title) for v in values):
+            is_money = re.search("ETH|USD|[Tt]okens|Paid", title)
+            if any(math.isfinite(v) and (v > 0 or not is_money) for v in values):
                 del waiting[expr]
         await asyncio.sleep(0.5)
         return waiting
@@ -112,6 +126,16 @@ async def test_every_panel_has_data_under_free_and_paid_load(busy, prometheus):
     assert await prometheus("label/instance/values", **{"match[]": "livepeer_build_info"})
     loaded = [rule for group in (await prometheus("rules"))["groups"] for rule in group["rules"]]
     assert [rule["health"] for rule in loaded] == ["ok"] * len(RULES)
+
+
+def test_the_money_board_starts_with_dollars_and_never_adds_one_rails_units_to_anothers():
+    panels = BOARDS["money"]["panels"]
+    assert panels[0]["fieldConfig"]["defaults"]["unit"] == "currencyUSD"
+    for panel in panels:
+        queries = " ".join(target["expr"] for target in panel["targets"])
+        if re.search(r"livepeer_(revenue_total|unredeemed_value)", queries):
+            assert len(re.findall(r'rail="\w+"', queries)) == len(panel["targets"]) == 1
+            assert queries.endswith("/ 1e18"), panel["title"]
 
 
 async def test_the_manual_lists_exactly_the_metrics_of_live_gateways(
