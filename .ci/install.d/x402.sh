@@ -1,9 +1,5 @@
 # The official x402 clients, facilitator and middleware, which only tests use.
-if ! cmp -s tests/x402/official/requirements.txt .tools/x402/python/installed; then
-    python3 -m venv --clear .tools/x402/python
-    .tools/x402/python/bin/pip install -q --no-compile -r tests/x402/official/requirements.txt
-    cp tests/x402/official/requirements.txt .tools/x402/python/installed
-fi
+sh .ci/venv-install.sh x402/python tests/x402/official/requirements.txt
 packages="@x402/evm@2.29.0 @x402/fetch@2.29.0 viem@2.58.13 x402-fetch@1.2.0 x402@1.2.0"
 if [ "$(cat .tools/x402/node/installed 2>/dev/null)" != "$packages" ]; then
     npm install --prefix .tools/x402/node --silent --no-audit --no-fund --no-package-lock \
