@@ -6,8 +6,11 @@ substitute: without coincurve it signs in Python, whose timing depends on the ke
 """
 
 import os
+import warnings
 
-import wallycore
+# SWIG warns about its own types at import and at exit, and crashes if warnings are errors.
+warnings.filterwarnings("ignore", "builtin type [Ss]wig", DeprecationWarning)
+import wallycore  # noqa: E402
 
 #: The contracts refuse the upper half, where each signature has a twin with another draw.
 MAX_S = 0x7FFFFFFFFFFFFFFFFFFFFFFFFFFFFFFF5D576E7357A4501DDFE92F46681B20A0

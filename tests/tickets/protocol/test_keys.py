@@ -1,6 +1,8 @@
 """Keys and signatures, against eth-account."""
 
 import random
+import subprocess
+import sys
 
 import pytest
 
@@ -31,6 +33,11 @@ TRANSACTION = {
 
 def test_keccak_is_ethereums_and_not_sha3():
     assert keccak(b"").hex() == "c5d2460186f7233c927e7db2dcc703c0e500b653ca82273b7bfad8045d85a470"
+
+
+def test_the_curve_loads_where_warnings_are_errors():
+    command = [sys.executable, "-W", "error", "-c", "import ce_gateway_tickets.protocol.curve"]
+    assert subprocess.check_output(command, stderr=subprocess.STDOUT) == b""
 
 
 def test_addresses_and_signatures_are_eth_accounts():
