@@ -114,4 +114,4 @@ def usd_parts(usd: Units, times: int = 1, over: int = 1) -> int:
 
 
 def usd_text(parts: int) -> str:
-    return _with_point(parts, _USD_PLACES)
+    return _with_point(parts, _USD_PLACES) if parts else "0"

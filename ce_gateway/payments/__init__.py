@@ -4,6 +4,7 @@ from ce_gateway.money import Terms
 from ce_gateway.payments.collection import Attempt, open_attempts, resolve_attempt
 from ce_gateway.payments.journal import Entry
 from ce_gateway.payments.ledger import (
+    Balance,
     all_balances,
     balance_of,
     bar,
@@ -38,6 +39,7 @@ from ce_gateway.payments.types import (
 __all__ = [
     "CLOCK_MARGIN",
     "Attempt",
+    "Balance",
     "Challenge",
     "Collected",
     "Cost",

@@ -125,10 +125,12 @@ def balance_of(tx: Transaction, rail: str, payer: str) -> Balance:
     return tx.load(balance_key(rail, payer), decode_balance) or _NO_BALANCE
 
 
-async def all_balances(store: Store, rail: str) -> AsyncIterator[tuple[str, Balance]]:
-    """Each payer's, read a page at a time."""
-    first = ""
-    while page := await store.page(BALANCES, first, "\U0010ffff", 2000):
+async def all_balances(
+    store: Store, rail: str, first: str = "", last: str = "\U0010ffff"
+) -> AsyncIterator[tuple[str, Balance]]:
+    """Each payer's from `first` to `last`, in any letter case, read a page at a time."""
+    first, past = folded(first), f"{folded(last)}\n"
+    while page := await store.page(BALANCES, first, past, 2000):
         for name, stored in page:
             _, its_rail, payer = name.split("\t", 2)
             if its_rail == rail:

@@ -1,6 +1,6 @@
 """Control routes, and JSON in and out."""
 
-from ce_gateway.routing.blocks import is_blocked
+from ce_gateway.routing.blocks import blocked_payers, is_blocked
 from ce_gateway.routing.json_bodies import (
     encode_json,
     json_response,
@@ -18,6 +18,7 @@ __all__ = [
     "Listing",
     "Router",
     "bad_query",
+    "blocked_payers",
     "encode_json",
     "is_blocked",
     "json_response",

@@ -23,6 +23,12 @@ def is_blocked(tx: Transaction, payer: str) -> bool:
     return bool(int(tx.get(COUNT) or 0)) and tx.get(f"{SPACE}/payer {payer.lower()}") is not None
 
 
+async def blocked_payers(store: Store) -> set[str]:
+    """In lowercase."""
+    names = await store.scan(SPACE)
+    return {name.removeprefix("payer ") for name in names if name.startswith("payer ")}
+
+
 class Blocks:
     def __init__(self) -> None:
         #: When each was blocked, by its kind and its value.

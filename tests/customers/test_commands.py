@@ -1,7 +1,13 @@
 import json
+from fractions import Fraction
 
 import pytest
+from rich.cells import cell_len
 
+from ce_gateway.commands import looking_on
+from ce_gateway.gateway import load_config
+from ce_gateway_customers import records
+from ce_gateway_customers.operating.management import READ_AT_ONCE
 from tests.customers.shop import bearer
 from tests.support.process import GatewayProcess, run_command
 from tests.support.programs import free_port
@@ -57,6 +63,7 @@ async def test_the_commands_work_with_or_without_a_gateway_and_survive_a_kill(
         flags = command, "--config", process.file, "--payer"
         assert name in (await run_command(*flags, name.upper(), env=env))[1]
         assert "no customer" in (await run_command(*flags, "bob", env=env))[2]
+    assert json.loads(await customer("list", "--json"))["customers"][0]["blocked"]
     await run_command(*flags, name, "--lift", env=env)
     assert name in await customer("limit", name, "--models", "x, y")
     assert await call() == 403
@@ -91,3 +98,33 @@ async def test_three_decimals_are_taken_with_a_fourth(tmp_path):
     await run_command("customer", "add", "Ada", "--credit", "1.2340", "--config", config)
     _, out, _ = await run_command("customer", "list", "--json", "--config", config)
     assert [each["balance_usd"] for each in json.loads(out)["customers"]] == ["1.234"]
+
+
+async def test_a_long_list_has_each_customers_own_balance_in_columns_that_line_up(
+    tmp_path, store_sections
+):
+    settings = {"sidecar": {"app": "http://127.0.0.1:9", "price": "1", "unit": "fixed"}}
+    file = GatewayProcess(tmp_path, settings | {"customers": {}} | store_sections).file
+    # Every seventh has never had any money, and so has no balance in the store.
+    balances = {f"Buyer {n}": n % 7 and n for n in range(READ_AT_ONCE + 50)} | {"山田" * 9: 5}
+
+    def fill(tx):
+        for name, usd in balances.items():
+            records.insert(tx, customer := records.new_customer(records.digest(name), name))
+            if usd:
+                records.credit(tx, customer.id, Fraction(usd), "opening")
+
+    async with looking_on(load_config(file), to_write=True) as gateway:
+        await gateway.store.transact(fill)
+
+    async def listed(*arguments):
+        return (await run_command("customer", "list", *arguments, "--config", file))[1]
+
+    everyone = json.loads(await listed("--json"))["customers"]
+    assert len(everyone) == len(balances)
+    assert {each["name"]: int(each["balance_usd"]) for each in everyone} == balances
+    lines = (await listed()).splitlines()[3:]
+    assert len(lines) == len(balances)
+    assert len({cell_len(line) for line in lines}) == 1
+    assert json.loads(await listed("nobody", "--json")) == {"customers": []}
+    assert (await listed("nobody")).strip() == "Customers: none"

@@ -3,14 +3,17 @@
 import json
 import secrets
 from collections.abc import Awaitable, Callable
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 import click
+import msgspec
 
 from ce_gateway import ConfigError, Refusal
 from ce_gateway.commands import (
     DataDirInUse,
+    Table,
     ask_admin,
     config_flags,
     looking_on,
@@ -25,8 +28,12 @@ from ce_gateway_customers.operating.management import Management
 from ce_gateway_customers.records import Movement
 from ce_gateway_customers.settings import CustomerSettings
 
-Work = Callable[[Management], Awaitable[Json]]
-LISTED_AT_ONCE = 10_000
+T = TypeVar("T")
+Work = Callable[[Management], Awaitable[T]]
+_COLUMNS = (
+    *("id", "name", "balance_usd", "held_usd", "spent_usd"),
+    *("discount_percent", "credit_limit_usd", "priority", "revoked", "stopped", "blocked"),
+)
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 _who = click.argument("who", metavar="CUSTOMER")
@@ -57,20 +64,24 @@ def add(name: str, usd: str, as_json: bool) -> None:
 @config_flags
 def list_customers(search: str, as_json: bool) -> None:
     """Customers, with their balances and terms. SEARCH is any part of a name or an id."""
+    run_async(_on_store(partial(_list_as_json if as_json else _list, search), to_write=False))
 
-    async def everyone(management: Management) -> Json:
-        page = await management.page("", search, LISTED_AT_ONCE)
-        found = page["customers"]
-        while page["next"]:
-            page = await management.page(page["next"], search, LISTED_AT_ONCE)
-            found += page["customers"]
-        return {"customers": found}
 
-    listed = run_async(_on_store(everyone, to_write=False))
-    if as_json:
-        _print_json(listed)
-    else:
-        print_table("Customers", [_row(each) for each in listed["customers"]])
+async def _list(search: str, management: Management) -> None:
+    table = Table("Customers")
+    async for some in management.everyone(search):
+        table.add([_row(each) for each in some])
+    table.print()
+
+
+async def _list_as_json(search: str, management: Management) -> None:
+    """A customer to a line, printed as it is read."""
+    click.echo('{"customers": [', nl=False)
+    lead = b"\n"
+    async for some in management.everyone(search):
+        click.echo(lead + b",\n".join(map(msgspec.json.encode, some)), nl=False)
+        lead = b",\n"
+    click.echo("\n]}")
 
 
 def _add_movement(movement: Movement, summary: str, example: str) -> None:
@@ -239,7 +250,7 @@ def _split(names: str) -> list[str]:
     return [*filter(None, map(str.strip, names.split(",")))]
 
 
-def _change(work: Work, method: str, path: str, body: object = None) -> Json:
+def _change(work: Work[Json], method: str, path: str, body: object = None) -> Json:
     try:
         return run_async(_on_store(work, to_write=True))
     except DataDirInUse:
@@ -247,7 +258,7 @@ def _change(work: Work, method: str, path: str, body: object = None) -> Json:
         return answer
 
 
-async def _on_store(work: Work, to_write: bool) -> Json:
+async def _on_store(work: Work[T], to_write: bool) -> T:
     config = read_config()
     # Or a key would be stored where no gateway looks.
     if (settings := config.section(CustomerSettings)) is None:
@@ -285,13 +296,11 @@ def _print_json(found: Json) -> None:
 
 
 def _row(found: Json) -> dict[str, Any]:
-    limits = (
+    limits = [
         f"{name.replace('_', ' ')}: {value if isinstance(value, int) else ','.join(value)}"
         for name, value in found["limits"].items()
         if value
-    )
-    names = (
-        *("id", "name", "balance_usd", "held_usd", "spent_usd"),
-        *("discount_percent", "credit_limit_usd", "priority", "revoked", "stopped", "blocked"),
-    )
-    return {name: found[name] for name in names} | {"limits": "; ".join(limits) or None}
+    ]
+    row = {name: found[name] for name in _COLUMNS}
+    row["limits"] = "; ".join(limits) or None
+    return row

@@ -1,6 +1,6 @@
 """What an operator does to customers. Bodies and results are those of the admin API."""
 
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from fractions import Fraction
 from typing import Annotated, Any
 
@@ -10,8 +10,8 @@ from msgspec.structs import asdict, replace
 
 from ce_gateway.gateway import Gateway
 from ce_gateway.money import PARTS_PER_USD, decimal_text, usd_text
-from ce_gateway.payments import balance_of, set_credit_limit
-from ce_gateway.routing import is_blocked
+from ce_gateway.payments import Balance, all_balances, balance_of, set_credit_limit
+from ce_gateway.routing import blocked_payers, is_blocked
 from ce_gateway.store import Transaction
 from ce_gateway_customers import fields, records
 from ce_gateway_customers.fields import checked
@@ -20,8 +20,8 @@ from ce_gateway_customers.records import RAIL, Customer, Limits, Movement
 from ce_gateway_customers.settings import CustomerSettings
 
 PAGE = 500
-#: How many customers a search reads at a time.
-SEARCHED_AT_ONCE = 4000
+#: How many customers a search, or a whole list, reads at a time.
+READ_AT_ONCE = 3000
 
 
 class _New(msgspec.Struct, forbid_unknown_fields=True):
@@ -65,20 +65,31 @@ class Management:
 
         return await self._store.transact(add)
 
-    async def page(self, after: str = "", search: str = "", size: int = 0) -> Json:
+    async def page(self, after: str = "", search: str = "") -> Json:
         """In the order of their ids. `search` is any part of a name or an id."""
-        text, size, found = records.folded(search), size or PAGE, list[Customer]()
-        step = max(size + 1, SEARCHED_AT_ONCE if text else 0)
-        while len(found) <= size:
-            page = await self._store.page(records.SPACE, after, "~", step)
-            for customer in (records.decode(stored) for _, stored in page):
-                if text in customer.id or text in records.folded(customer.name):
-                    found.append(customer)
-            if len(page) < step:
+        found = list[Customer]()
+        async for some in self._matching(search, after, READ_AT_ONCE if search else PAGE + 1):
+            found += some
+            if len(found) > PAGE:
                 break
-            after = f"{page[-1][0]}\x01"
-        rows = await self._store.transact(lambda tx: [shown(tx, each) for each in found[:size]])
-        return {"customers": rows, "next": found[size].id if len(found) > size else None}
+        rows = await self._store.transact(lambda tx: [shown(tx, each) for each in found[:PAGE]])
+        return {"customers": rows, "next": found[PAGE].id if len(found) > PAGE else None}
+
+    async def everyone(self, search: str) -> AsyncIterator[list[Json]]:
+        """All that match, some at a time. Balances are read by range, and not one by one."""
+        blocked, nothing = await blocked_payers(self._store), Balance()
+        async for some in self._matching(search, "", READ_AT_ONCE):
+            in_range = all_balances(self._store, RAIL, some[0].id, some[-1].id)
+            balances = {payer: balance async for payer, balance in in_range}
+            yield [_shown(x, balances.get(x.id, nothing), x.id in blocked) for x in some]
+
+    async def _matching(self, search: str, first: str, step: int) -> AsyncIterator[list[Customer]]:
+        text = records.folded(search)
+        while page := await self._store.page(records.SPACE, first, "~", step):
+            some = [records.decode(stored) for _, stored in page]
+            if some := [x for x in some if text in x.id or text in records.folded(x.name)]:
+                yield some
+            first = f"{page[-1][0]}\x01"
 
     async def show(self, who: str) -> Json:
         return await self._store.transact(lambda tx: shown(tx, records.find(tx, who)))
@@ -156,7 +167,10 @@ class Management:
 
 
 def shown(tx: Transaction, customer: Customer) -> Json:
-    balance = balance_of(tx, RAIL, customer.id)
+    return _shown(customer, balance_of(tx, RAIL, customer.id), is_blocked(tx, customer.id))
+
+
+def _shown(customer: Customer, balance: Balance, blocked: bool) -> Json:
     return {
         "id": customer.id,
         "name": customer.name,
@@ -169,7 +183,7 @@ def shown(tx: Transaction, customer: Customer) -> Json:
         "limits": asdict(customer.limits),
         "revoked": customer.revoked,
         "stopped": bool(customer.stops),
-        "blocked": is_blocked(tx, customer.id),
+        "blocked": blocked,
         "created": customer.created,
     }
 
