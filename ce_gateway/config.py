@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from pydantic import create_model
 from yarl import URL
 
+from ce_gateway.addresses.hosts import names_loopback
 from ce_gateway.errors import ConfigError
 from ce_gateway.plugins.loader import Plugins
 from ce_gateway.settings import Listener, Section, SuppliedCertificate, sources
@@ -67,13 +68,28 @@ class Config:
         return play_money.kind_of(self.plugins.call("takes_play_money", self))
 
     def is_public(self, listener: Listener) -> bool:
-        """Whether other machines can reach it, directly or through this process's edge."""
-        edge = self.core.edge
+        """Whether other machines can reach it: directly, through the edge, or by a public URL."""
         if not listener.listen.is_loopback:
             return True
-        if edge is None or edge.listen.is_loopback:
-            return False
-        return any(URL(route.upstream).port == listener.listen.port for route in edge.routes)
+        if (edge := self.edge_before(listener)) and not edge.listen.is_loopback:
+            return True
+        return listener == self.core.orchestrator and bool(self.public_urls())
+
+    def edge_before(self, listener: Listener) -> Listener | None:
+        """This process's edge, if it has a route to the listener."""
+        edge = self.core.edge
+        ports = [URL(route.upstream).port for route in edge.routes] if edge else []
+        return edge if listener.listen.port in ports else None
+
+    def public_urls(self) -> dict[str, URL]:
+        """The orchestrator's URLs for buyers that do not lead to loopback, by their settings."""
+        found = {}
+        for key in ("service_url", "api_origin_url", "proxy_url_template"):
+            if text := getattr(self.core.orchestrator, key, None):
+                url = URL(text.replace("{proxy}", "any"))
+                if not names_loopback(url.raw_host or ""):
+                    found[f"orchestrator.{key}"] = url
+        return found
 
 
 def load_config(

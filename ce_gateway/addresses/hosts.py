@@ -19,6 +19,14 @@ def same_authority(first: str, second: str) -> bool:
     return _bare(first) == _bare(second)
 
 
+def names_loopback(host: str) -> bool:
+    """Whether a URL's host leads each client to its own machine."""
+    try:
+        return parse_ip(host).is_loopback
+    except ValueError:
+        return f".{host_name(host)}".endswith(".localhost")
+
+
 def is_named(authority: str, names: Collection[str]) -> bool:
     """Whether it is this machine's loopback, or a host that the configuration has."""
     name = host_name(authority)

@@ -1,5 +1,6 @@
 """Building blocks for configuration sections."""
 
+from ce_gateway.addresses.hosts import names_loopback
 from ce_gateway.addresses.urls import base_url, http_url
 from ce_gateway.settings.fields import (
     Address,
@@ -34,6 +35,7 @@ __all__ = [
     "SuppliedCertificate",
     "base_url",
     "http_url",
+    "names_loopback",
     "parse_header",
     "parse_header_lines",
     "read_text",

@@ -6,6 +6,7 @@ from ce_gateway import ConfigError, hookimpl
 from ce_gateway.gateway import Config, Gateway
 from ce_gateway.settings import Section
 from ce_gateway.store import Store
+from ce_gateway_customers.exposure import require_tls
 from ce_gateway_customers.settings import CustomerSettings
 
 
@@ -17,6 +18,12 @@ def declare_settings() -> dict[str, type[Section]]:
 @hookimpl
 def takes_payments(config: Config) -> bool:
     return config.section(CustomerSettings) is not None
+
+
+@hookimpl
+def check_settings(config: Config) -> None:
+    if (settings := config.section(CustomerSettings)) and not settings.allow_plain_http:
+        require_tls(config)
 
 
 @hookimpl

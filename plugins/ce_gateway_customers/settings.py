@@ -16,6 +16,9 @@ class CustomerSettings(Section):
     """The largest such top-up, in USD."""
     max_customers: int = Field(100_000, ge=1)
     """How many there may be, revoked ones included. Each replica keeps them all in memory."""
+    allow_plain_http: bool = False
+    """Lets API keys come from other machines with no TLS, as on a private network. Without it, a
+    public listener needs a certificate or `proxy.trusted_proxies`, and a public URL needs https."""
 
     @model_validator(mode="after")
     def _top_ups_are_possible(self) -> Self:

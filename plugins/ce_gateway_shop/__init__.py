@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from yarl import URL
+
 from ce_gateway import ConfigError, hookimpl
 from ce_gateway.gateway import Config, Gateway
-from ce_gateway.settings import Section
+from ce_gateway.settings import Section, names_loopback
 from ce_gateway_customers.settings import CustomerSettings
 from ce_gateway_shop.settings import ShopSettings, check_host
 
@@ -29,9 +31,15 @@ def declare_demo() -> "list[Scene]":
 def check_settings(config: Config) -> None:
     if (settings := config.section(ShopSettings)) is None:
         return
-    if config.section(CustomerSettings) is None:
+    if (customers := config.section(CustomerSettings)) is None:
         raise ConfigError("shop: buyers sign in with an API key; add a [customers] section")
     check_host(config, settings)
+    url = URL(settings.url or "")
+    if url.scheme == "http" and not (names_loopback(url.host or "") or customers.allow_plain_http):
+        raise ConfigError(
+            "shop.url: buyers would sign in unencrypted; serve it with TLS, and start it with "
+            "https. On a network that you trust, set customers.allow_plain_http = true"
+        )
 
 
 @hookimpl

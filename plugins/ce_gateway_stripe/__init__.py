@@ -32,8 +32,8 @@ def check_settings(config: Config) -> None:
     if settings.is_play and config.is_public(listener) and not settings.allow_public_dev:
         what = 'mode = "dev"' if settings.is_dev else "a test key"
         raise ConfigError(
-            f"stripe: {what} is play money, and other machines can reach the orchestrator; "
-            "give a live key, or set stripe.allow_public_dev = true"
+            f"stripe: {what} is play money, and other machines can reach the orchestrator, by its "
+            "listen or its URLs; give a live key, or set stripe.allow_public_dev = true"
         )
 
 

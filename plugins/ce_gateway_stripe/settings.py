@@ -54,7 +54,8 @@ class StripeSettings(Section):
     outage the gateway reads the lists of refunds and disputes instead, and misses only fraud
     warnings."""
     allow_public_dev: bool = False
-    """Lets play money serve other machines."""
+    """Lets play money serve other machines.
+    A `service_url` that is not on loopback counts as that."""
 
     @property
     def is_dev(self) -> bool:

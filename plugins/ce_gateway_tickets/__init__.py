@@ -79,8 +79,9 @@ def check_settings(config: Config) -> None:
         public = isinstance(listener, Listener) and config.is_public(listener)
         if public and not chain.allow_public_dev:
             raise ConfigError(
-                f'chain.network: "dev" is play money, and other machines can reach the {role}; '
-                "choose a real network, or set chain.allow_public_dev = true"
+                f'chain.network: "dev" is play money, and other machines can reach the {role}, '
+                "by its listen or its URLs; choose a real network, or set "
+                "chain.allow_public_dev = true"
             )
 
 

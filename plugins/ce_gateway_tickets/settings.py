@@ -109,7 +109,8 @@ class ChainSettings(Section):
     offers twice the base fee plus the tip that `eth_gasPrice` implies, with a gas limit of one and
     a half times the estimate."""
     allow_public_dev: bool = False
-    """Lets other machines reach an orchestrator or signer that uses play money."""
+    """Lets other machines reach an orchestrator or signer that uses play money.
+    A `service_url` that is not on loopback counts as that."""
 
     @property
     def is_dev(self) -> bool:

@@ -48,7 +48,8 @@ def check_settings(config: Config) -> None:
     if settings.token.is_test and config.is_public(listener) and not settings.allow_public_dev:
         raise ConfigError(
             f'x402.network: "{settings.network}" is play money, and other machines can reach the '
-            "orchestrator; choose a real network, or set x402.allow_public_dev = true"
+            "orchestrator, by its listen or its URLs; choose a real network, or set "
+            "x402.allow_public_dev = true"
         )
 
 

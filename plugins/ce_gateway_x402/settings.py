@@ -73,7 +73,8 @@ class X402Settings(Section):
     bar_time: Interval = written("10m")
     """How long a payer's failures are remembered after its last one."""
     allow_public_dev: bool = False
-    """Lets `dev` or a test network serve other machines."""
+    """Lets `dev` or a test network serve other machines.
+    A `service_url` that is not on loopback counts as that."""
 
     @property
     def is_dev(self) -> bool:

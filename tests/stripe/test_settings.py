@@ -12,7 +12,7 @@ from tests.formats.saved import restored
 from tests.formats.test_format_2 import SAVED
 from tests.stripe.fake import LIVE_KEY
 
-PUBLIC = {"orchestrator": {"listen": "0.0.0.0:0"}}
+PUBLIC = {"orchestrator": {"listen": "0.0.0.0:0"}, "proxy": {"trusted_proxies": ["10.0.0.1"]}}
 PLAY_X402 = {"x402": {"network": "dev"}}
 PLAY_TICKETS = {"chain": {"network": "dev"}, "tickets": {}}
 LOCAL = {"listen": "127.0.0.1:0"}

@@ -109,7 +109,7 @@ async def test_a_refresh_renews_the_parameters_and_keeps_the_price(world, http):
 
 
 async def test_refresh_is_at_the_origin_too_and_refuses_strangers(orchestrator, http):
-    sections = {"chain": {"network": "dev"}, "tickets": {}}
+    sections = {"chain": {"network": "dev", "allow_public_dev": True}, "tickets": {}}
     orch = await orchestrator(sections=sections, service_url="http://gpu.example/lp")
     origin, orch.url, payer = orch.url, f"{orch.url}/lp", Payer()
     await orch.register(price_info=LIVE)
