@@ -9,6 +9,7 @@ import uvloop
 from ce_gateway.gateway import Gateway, load_config
 from ce_gateway.testing import serving
 from tests.support.apps import App
+from tests.support.inbox import inbox  # noqa: F401
 from tests.support.orchestrator import BOOTSTRAP, Orchestrator
 from tests.support.process import GatewayProcess
 

@@ -11,6 +11,8 @@ from ce_gateway.store import StoreUnavailable, Transaction
 from ce_gateway_notify.troubles import Trouble
 
 TOLD, SEEN = "notify/told", "notify_seen"
+#: How often the seller has been told that the store is back.
+RETURNS = "notify/store_returns"
 STORE_SECONDS = 5
 
 Troubles = dict[str, Trouble]
@@ -27,6 +29,8 @@ class Board:
         #: What the other replicas see. Only the leader reads it.
         self.elsewhere: Troubles = {}
         self._saved: Troubles = {}
+        #: `RETURNS` as this replica found it on reaching the store. None while that is away.
+        self._returns: int | None = None
 
     async def load(self) -> None:
         self.told = self._saved = _decode(await self._store.get(TOLD) or b"{}")
@@ -41,16 +45,35 @@ class Board:
     async def share(self, seen: Troubles) -> None:
         if not self._store.shared:
             return
+        try:
+            async with asyncio.timeout(STORE_SECONDS):
+                await self._exchange(seen)
+        except (StoreUnavailable, TimeoutError):
+            self._returns = None
+
+    async def is_first_to_tell_return(self) -> bool:
+        """Whether no other replica has said that the store is back, since this one found it so."""
+
+        def claim(tx: Transaction) -> bool:
+            returns = int(tx.get(RETURNS) or 0)
+            if is_first := self._returns in (returns, None):
+                tx.put(RETURNS, b"%d" % (returns + 1))
+            return is_first
+
         with suppress(StoreUnavailable, TimeoutError):
             async with asyncio.timeout(STORE_SECONDS):
-                await self._store.transact(
-                    partial(_put, f"{SEEN}/{self._gateway.replicas.id}", seen)
-                )
-                if leads := await self._gateway.leads("notify"):
-                    if not self.leads:
-                        await self.load()
-                    self.elsewhere = await self._read_others()
-                self.leads = leads
+                return await self._store.transact(claim)
+        return True
+
+    async def _exchange(self, seen: Troubles) -> None:
+        await self._store.transact(partial(_put, f"{SEEN}/{self._gateway.replicas.id}", seen))
+        if self._returns is None:
+            self._returns = int(await self._store.get(RETURNS) or 0)
+        if leads := await self._gateway.leads("notify"):
+            if not self.leads:
+                await self.load()
+            self.elsewhere = await self._read_others()
+        self.leads = leads
 
     async def _read_others(self) -> Troubles:
         replicas, found = self._gateway.replicas, Troubles()

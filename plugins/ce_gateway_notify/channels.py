@@ -36,6 +36,12 @@ class Channel:
         self._apprise = Apprise(service)
         self._first_pause = first_pause
         self._waiting = asyncio.Queue[Notice](MOST_WAITING)
+        self._is_sending = False
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether all that was posted has been sent, or given up."""
+        return not self._is_sending and self._waiting.empty()
 
     def send(self, notice: Notice) -> str | None:
         """One try, which blocks. Returns what went wrong."""
@@ -56,7 +62,10 @@ class Channel:
         thread = ThreadPoolExecutor(1, "notify")
         try:
             while True:
-                await self._keep_trying(await self._waiting.get(), thread)
+                notice = await self._waiting.get()
+                self._is_sending = True
+                await self._keep_trying(notice, thread)
+                self._is_sending = False
         finally:
             thread.shutdown(wait=False)
 

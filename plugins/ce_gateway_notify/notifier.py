@@ -22,6 +22,7 @@ class Notifier:
         self._channels = channels_of(settings)
         self._board = Board(gateway)
         #: Replicas cannot agree without the store, so each tells of its own loss of it.
+        #: Only one of them tells of its return.
         self._told_alone: Troubles = {}
         self._sent_at = -math.inf
 
@@ -39,8 +40,12 @@ class Notifier:
         alone = {STORE: seen.pop(STORE)} if is_alone else {}
         await self._board.share(seen)
         if monotonic() - self._sent_at >= self._settings.spacing:
+            if self._told_alone and not alone and not await self._board.is_first_to_tell_return():
+                self._told_alone = {}
             self._tell(alone, seen)
-        await self._board.save()
+        # News that no channel has sent yet must still be news after a restart.
+        if any(channel.is_idle for channel in self._channels):
+            await self._board.save()
 
     def _tell(self, alone: Troubles, seen: Troubles) -> None:
         board, before, now = self._board, self._told_alone, alone

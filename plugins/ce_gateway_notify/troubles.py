@@ -12,6 +12,7 @@ from ce_gateway.settings import Section
 
 STORE = "store"
 ASK_SECONDS, MAX_NAME, MAX_DETAIL = 5, 150, 300
+SHORTEST_KEY = 12
 #: A shutdown is no fault, and each app that is down is named by itself.
 _NOT_TOLD = ("gateway", "apps")
 #: A failed price rule's error may quote a buyer's answer.
@@ -80,6 +81,8 @@ class Look:
 def _secrets(section: Section) -> Iterator[str]:
     for _, value in section:
         if isinstance(value, SecretStr):
-            yield value.get_secret_value()
+            yield (secret := value.get_secret_value())
+            # A file of headers has its key among other words, and a peer may quote that alone.
+            yield from (word for word in secret.split() if len(word) >= SHORTEST_KEY)
         elif isinstance(value, Section):
             yield from _secrets(value)

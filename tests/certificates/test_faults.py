@@ -176,3 +176,20 @@ def test_advice_can_neither_cause_a_run_of_orders_nor_let_it_expire():
     record = Record.of(Issued("", 0, 90 * DAY), now=0)
     assert record.advised(-DAY, 0).order_at == HOUR
     assert record.advised(100 * DAY, 0).order_at == 75 * DAY
+
+
+async def test_replicas_tell_the_seller_once_that_it_will_not_renew(pebble, seller, inbox, valkey):
+    await pebble.start()
+    first = await seller(sections=valkey.sections())
+    certificate = await first.new_certificate()
+    await first.stop()
+    sections = valkey.sections() | inbox.sections
+    hidden = [await seller(folder=x, sections=sections, listen="127.0.0.1:0") for x in "ab"]
+    await pebble.advise_renewal(certificate)
+    await hidden[0].reload()
+    told = await inbox.gets(1)
+    assert told.startswith(f"Broken: certificate {NAME}: It expires at")
+    assert "will not renew: gpu.test was not proved" in told
+
+    await (await seller(sections=sections)).reload()
+    assert await inbox.gets(2) == f"Mended: certificate {NAME}"

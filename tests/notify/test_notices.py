@@ -1,48 +1,22 @@
 """Notices, as a service on loopback gets them from Apprise."""
 
 import asyncio
+import resource
 import time
 
 import pytest
-from aiohttp import web
 
 from ce_gateway import ConfigError, hookimpl
 from ce_gateway.gateway import Gateway, load_config
-from ce_gateway.store import StoreUnavailable
-from ce_gateway.testing import serving
 from ce_gateway_notify.channels import TRIES
 from ce_gateway_notify.lasting import Lasting
 from ce_gateway_notify.troubles import Trouble
-from tests.payments.test_failed_flush import fail
+from tests.support.inbox import TOKEN
 from tests.support.llama import llama  # noqa: F401
-from tests.support.process import run_command
+from tests.support.process import GatewayProcess, run_command
 from tests.support.programs import free_port
 from tests.support.valkey import valkey  # noqa: F401
 from tests.support.waiting import eventually
-
-TOKEN = "t0ken-of-the-inbox"
-
-
-class Inbox:
-    def __init__(self):
-        self.bodies, self.tries, self.refuses = [], 0, 0
-        self.is_open = asyncio.Event()
-        self.is_open.set()
-
-    async def take(self, request):
-        self.tries += 1
-        await self.is_open.wait()
-        if self.tries <= self.refuses:
-            raise web.HTTPInternalServerError
-        self.bodies.append((await request.json())["message"])
-        return web.Response()
-
-    async def gets(self, count):
-        """The last of exactly so many notices, with time for one too many to come."""
-        await eventually(lambda: len(self.bodies) >= count, within=30)
-        await asyncio.sleep(0.5)
-        assert len(self.bodies) == count, self.bodies
-        return self.bodies[-1]
 
 
 class Concerns:
@@ -54,15 +28,6 @@ class Concerns:
     def needs_attention(self):
         assert not self.fails
         return [{"subject": each, **self._fields} for each in self.subjects]
-
-
-@pytest.fixture
-async def inbox(stack):
-    inbox, app = Inbox(), web.Application()
-    app.router.add_post(f"/{TOKEN}", inbox.take)
-    inbox.url = (await stack.enter_async_context(serving(app))).replace("http", "json")
-    inbox.url += f"/{TOKEN}"
-    return inbox
 
 
 @pytest.fixture
@@ -140,14 +105,38 @@ async def test_a_reload_takes_up_new_urls_and_repeats_nothing(gateway, inbox, tm
         assert await inbox.gets(3) == "Mended: card a"
 
 
-async def test_a_disk_that_takes_no_writes_is_told(gateway, inbox):
-    async with gateway() as running:
-        save, running.store._save = running.store._save, fail
-        with pytest.raises(StoreUnavailable):
-            await running.store.transact(lambda tx: tx.put("a/b", b"1"))
-        assert (await inbox.gets(1)).startswith("Broken: store")
-        running.store._save = save
-        assert await inbox.gets(2) == "Mended: store"
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="it needs Linux's prlimit")
+async def test_a_disk_that_takes_no_writes_is_told(inbox, app, tmp_path, stack):
+    settings = {
+        "sidecar": {"app": app.url, "price": "1", "unit": "fixed"},
+        "orchestrator": {"listen": "127.0.0.1:0"},
+        "admin": {"listen": f"127.0.0.1:{free_port()}"},
+        "customers": {},
+        "notify": {"urls_file": "urls", "delay": "200ms", "spacing": "100ms"},
+    }
+    (tmp_path / "urls").write_text(inbox.url)
+    seller = GatewayProcess(tmp_path, settings)
+    add = "customer", "add", "--config", seller.file
+    assert (await run_command(*add, "Ada"))[0] == 0
+    stack.push_async_callback(seller.kill)
+    await seller.start()
+
+    # The kernel now fails each write to a file, as it does on a full disk.
+    before = resource.prlimit(seller.process.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(seller.process.pid, resource.RLIMIT_FSIZE, (0, before[1]))
+    assert (await run_command(*add, "Bob"))[0] != 0
+    assert (await inbox.gets(1)).startswith("Broken: store: cannot write to state.sqlite")
+    resource.prlimit(seller.process.pid, resource.RLIMIT_FSIZE, before)
+    assert await inbox.gets(2) == "Mended: store"
+
+
+async def test_news_that_was_never_sent_is_sent_after_a_restart(gateway, inbox):
+    inbox.refuses = 1
+    async with gateway(Concerns("a"), spacing="1m"):
+        await eventually(lambda: inbox.tries)
+        await asyncio.sleep(0.3)
+    async with gateway(Concerns("a")):
+        assert (await inbox.gets(1)).startswith("Broken: card a")
 
 
 async def test_what_cannot_be_seen_is_not_called_mended(gateway, inbox):
@@ -158,7 +147,7 @@ async def test_what_cannot_be_seen_is_not_called_mended(gateway, inbox):
     assert told.startswith("Broken: plugin") and "Mended" not in told
 
 
-async def test_replicas_tell_once_and_each_tells_of_a_lost_store(gateway, inbox, valkey, stack):  # noqa: F811
+async def test_replicas_tell_once_of_all_but_the_loss_of_their_store(gateway, inbox, valkey, stack):  # noqa: F811
     views = Concerns("a"), Concerns("a")
     for name, view in zip("xy", views, strict=True):
         await stack.enter_async_context(gateway(view, name=name, **valkey.sections()))
@@ -168,7 +157,9 @@ async def test_replicas_tell_once_and_each_tells_of_a_lost_store(gateway, inbox,
     await valkey.kill()
     assert (await inbox.gets(4)).startswith("Broken: store")
     await valkey.start()
-    assert await inbox.gets(6) == "Mended: store"
+    assert await inbox.gets(5) == "Mended: store"
+    await asyncio.sleep(2)  # The other replica may find the store later.
+    await inbox.gets(5)
 
 
 async def test_a_refused_notice_is_tried_again_but_not_for_ever(gateway, inbox, caplog):

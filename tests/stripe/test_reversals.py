@@ -217,3 +217,14 @@ async def test_a_dispute_is_shown_and_marked_as_reviewed_in_the_console(seller, 
     _, result = await attend(seller.gateway, "A card payment of 5 USD", "Reviewed", "Mark as")
     assert result == "The payment is marked as reviewed."
     assert await seller.payments("?review=true") == []
+
+
+async def test_the_seller_is_told_of_a_dispute_until_it_is_won(selling, fake, key, inbox):
+    seller = await selling(inbox.sections)
+    await seller.notify(fake.dispute(await seller.bought(key, "5"), 500))
+    (payment,) = await seller.payments("?review=true")
+    told = await inbox.gets(1)
+    assert told.startswith(f"Broken: card {payment['id']}: A card payment of 5 USD")
+    assert fake.disputes[0]["id"] in told and key not in told
+    await seller.notify(fake.decide(fake.disputes[0], "won"))
+    assert await inbox.gets(2) == f"Mended: card {payment['id']}"

@@ -26,6 +26,7 @@ from ce_gateway_x402.protocol.wire import PresentedProof
 from ce_gateway_x402.selling.defaulters import Defaulters
 from ce_gateway_x402.selling.metrics import RailMetrics
 from ce_gateway_x402.selling.offers import Offers
+from ce_gateway_x402.selling.outage import Outage
 from ce_gateway_x402.selling.pause import Pause
 from ce_gateway_x402.selling.unknowns import Note, UnknownOutcomes
 from ce_gateway_x402.selling.verifications import Verifications
@@ -61,6 +62,7 @@ class Rail:
             f"x402 pays only a fixed price of {decimal_text(settings.min_price, 18)} USD or more"
         )
         self._warnings = Warnings(log)
+        self.outage = Outage()
 
     @hookimpl
     def rail_rate(self, rail: str) -> int | None:
@@ -189,14 +191,17 @@ class Rail:
             await self._facilitator.verify(request)
         except Declined:
             counts.labels("invalid").value += 1
+            self.outage.note_verdict()
             raise
         except NoVerdict as error:
             counts.labels("unavailable").value += 1
+            self.outage.note_failure(error)
             raise self._facilitator_down(Refusal, error) from None
         finally:
             self._verifications.leave(client)
             self._metrics.verify_seconds.observe(time.perf_counter() - began)
         counts.labels("valid").value += 1
+        self.outage.note_verdict()
 
     async def _collect(
         self, flow: Flow, quote: Quote, request: Request, note: str, arrived: int

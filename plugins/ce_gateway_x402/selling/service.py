@@ -41,9 +41,11 @@ async def take_x402(gateway: Gateway, settings: X402Settings) -> None:
     unknowns = UnknownOutcomes(gateway, chain, defaulters, settings.is_dev, metrics.unknown)
     facilitator = _facilitator(gateway, settings)
     sells_keys = dict(gateway.config.core).get("customers") is not None
-    gateway.register(
-        Rail(settings, gateway.store, facilitator, unknowns, defaulters, pause, metrics, sells_keys)
+    rail = Rail(
+        settings, gateway.store, facilitator, unknowns, defaulters, pause, metrics, sells_keys
     )
+    gateway.register(rail)
+    gateway.register(rail.outage)
     gateway.register(unknowns)
     gateway.register(pause)
 
