@@ -1,10 +1,12 @@
 """`ce-gateway init`, and a paid call through the file that it writes."""
 
+import re
 import tomllib
 
 import pytest
 from aiohttp import web
 
+from ce_gateway import ConfigError
 from ce_gateway.gateway import Gateway, load_config
 from ce_gateway.testing import serving
 from tests.support.books import charges
@@ -127,9 +129,40 @@ async def test_a_models_name_stays_text(init, scripted):
     assert "\x1b" not in init.said
 
 
-async def test_a_server_that_wants_a_key_is_pointed_out(init, scripted):
-    assert "llm" not in await init(await scripted(vllm("m"), status=401))
-    assert "headers_file" in init.said
+async def test_a_llama_server_with_a_key_is_sold_once_init_has_that(init, sell, stack, tmp_path):
+    llama = LlamaServer(tmp_path / "llama", "--api-key", "s3cret")
+    stack.push_async_callback(llama.kill)
+    await llama.start()
+    (tmp_path / "key").write_text("Authorization: Bearer wrong")
+    for flags, said in [((), "wants a key"), (("--headers-file", "key"), "does not take the key")]:
+        status, _, error = await run_command("init", llama.url, *flags, cwd=tmp_path)
+        assert status == 2 and said in error
+
+    (tmp_path / "key").write_text("Authorization: Bearer s3cret")
+    (runner,) = (await init(llama.url, "--headers-file", "key"))["apps"]["llm"]["runners"]
+    assert runner["capacity"] and "s3cret" not in init.said + str(runner)
+    assert "usage" in await (await sell())("/v1/chat/completions", {"model": MODEL, **HELLO})
+
+
+async def test_a_guarded_api_gets_no_fixed_price_but_an_app_with_a_login_does(
+    init, scripted, tmp_path
+):
+    status, _, error = await run_command("init", await scripted(vllm("m"), 401), cwd=tmp_path)
+    assert status == 2 and "--headers-file" in error
+    file = await init(await scripted({"/": {}, "/v1/models": {}}, 401))
+    assert file["apps"]["app"]["unit"] == "fixed" and "wants a key" in init.said
+
+
+async def test_the_files_own_steps_to_go_public_are_enough(init, scripted, tmp_path):
+    await init(await scripted(vllm("m")))
+    text = (file := tmp_path / "gateway.toml").read_text().replace("127.0.0.1:8935", "0.0.0.0:443")
+    file.write_text(text)
+    with pytest.raises(ConfigError, match=r"unencrypted; add \[certificates\]"):
+        load_config(file)
+    head, mark, steps = text.partition("# To go public")
+    file.write_text(head + mark + re.sub(r"(?m)^# (?=\[\w+\]$|\w+ = )", "", steps))
+    (tmp_path / "notify.urls").write_text("json://127.0.0.1:9")
+    assert load_config(file).core.orchestrator.supplied_name == "gpu.example.com"
 
 
 async def test_nothing_is_overwritten(scripted, tmp_path):

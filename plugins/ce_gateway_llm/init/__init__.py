@@ -35,14 +35,20 @@ def _bases(context: click.Context, option: click.Parameter, given: tuple[str, ..
     metavar="FILE",
     help="The file to write.  [default: gateway.toml]",
 )
-def init(urls: list[str], file: Path) -> None:
+@click.option(
+    "--headers-file",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help='Headers for servers that want a key, such as "Authorization: Bearer KEY". All get them.',
+)
+def init(urls: list[str], file: Path, headers_file: Path | None) -> None:
     """Ask your servers what they are, and write a configuration that sells them."""
     from ce_gateway_llm.init.draft import draft, summary
     from ce_gateway_llm.init.survey import survey
 
     if os.path.lexists(file):
         raise ConfigError(f"{file} exists already; move it, or name another with --config FILE")
-    servers = run_async(survey(urls))
+    servers = run_async(survey(urls, headers_file))
     text = draft(servers)
     load_config(None, tomllib.loads(text))  # No file is written that `check` would refuse.
     try:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import PureWindowsPath
 
-from ce_gateway_llm.init.survey import Offer, Surveyed
+from ce_gateway_llm.init.survey import KEY_ADVICE, Offer, Surveyed
 from ce_gateway_llm.servers import LLAMA_CPP, OLLAMA, OTHER, VLLM
 
 MOST_NAMED = 10
@@ -13,8 +13,8 @@ _OPENING = """\
 # Written by `ce-gateway init`. The prices are examples, in US dollars.
 # After an edit, run `ce-gateway check`, and `ce-gateway reload` if the gateway is running.
 
-# Buyers connect here. Add TLS before you listen on a public address, and keep your own servers
-# out of their reach, so that nobody can go around the gateway.
+# Buyers connect here. The end of this file says how to go public. Keep your own servers out of
+# their reach, so that nobody can go around the gateway.
 [orchestrator]
 listen = "127.0.0.1:8935"
 
@@ -25,9 +25,17 @@ listen = "127.0.0.1:8935"
 [admin]
 listen = "127.0.0.1:8936"
 """
-_KEY_ADVICE = (
-    'wants a key: put "Authorization: Bearer KEY" in a file, and name that in headers_file'
-)
+_CLOSING = """\
+# To go public, point a name at this machine, and open ports 80 and 443. Set `listen` under
+# [orchestrator] to "0.0.0.0:443", read https://letsencrypt.org/repository/, and uncomment these.
+# [certificates]
+# names = ["gpu.example.com"]
+# agree_to_terms = true
+
+# To be told when something breaks, put Apprise's URLs in this file, one to a line.
+# [notify]
+# urls_file = "notify.urls"
+"""
 
 
 def quoted(text: str) -> str:
@@ -43,7 +51,9 @@ def summary(server: Surveyed) -> str:
         names = [quoted(each.name) for each in server.offers[:MOST_NAMED]]
         more = len(server.offers) - len(names)
         told = f"{server.kind.name}, with {', '.join(names)}" + f" and {more} more" * bool(more)
-    return f"{server.url}: {told}" + f"\n  It {_KEY_ADVICE}." * server.wants_key
+    if server.wants_key:
+        told += f"\n  It wants a key. If that is yours to give, {KEY_ADVICE}."
+    return f"{server.url}: {told}"
 
 
 def draft(servers: list[Surveyed]) -> str:
@@ -53,14 +63,16 @@ def draft(servers: list[Surveyed]) -> str:
         lines += _models(llms)
     for number, server in enumerate((each for each in servers if each.kind is OTHER), 1):
         lines += _other_app(number, server)
-    return "\n".join(lines)
+    return "\n".join([*lines, _CLOSING])
 
 
-def _runner(name: str, server: Surveyed) -> Iterator[str]:
-    if server.wants_key:
-        yield f"  # This one {_KEY_ADVICE}."
-    capacity = f", capacity = {server.slots}" if server.slots else ""
-    yield f'  {{ id = "{name}", url = {quoted(server.url)}{capacity} }},'
+def _runner(name: str, server: Surveyed) -> str:
+    fields = f'id = "{name}", url = {quoted(server.url)}'
+    if server.slots:
+        fields += f", capacity = {server.slots}"
+    if server.headers_file:
+        fields += f", headers_file = {quoted(str(server.headers_file.absolute()))}"
+    return f"  {{ {fields} }},"
 
 
 def _llm_app(servers: list[Surveyed]) -> Iterator[str]:
@@ -71,10 +83,13 @@ def _llm_app(servers: list[Surveyed]) -> Iterator[str]:
             yield f"  # {server.kind.name}. Its capacity is the calls that it runs at once."
         else:
             yield f"  # {server.kind.name}. Add `capacity = N`, the calls that it runs at once."
-        yield from _runner(f"llm{number}", server)
+        yield _runner(f"llm{number}", server)
     yield "]\n# A dead server is noticed without this. A frozen one is not."
     has_health = all(each.kind in (LLAMA_CPP, VLLM) for each in servers)
-    yield f'health_url = "{"/health" if has_health else "/v1/models"}"\n'
+    health = f'health_url = "{"/health" if has_health else "/v1/models"}"\n'
+    if any(each.headers_file for each in servers):
+        health = f"# It is asked with no key, so see that it needs none.\n# {health}"
+    yield health
 
 
 def _models(servers: list[Surveyed]) -> Iterator[str]:
@@ -99,9 +114,8 @@ def _models(servers: list[Surveyed]) -> Iterator[str]:
 def _without_path(name: str) -> str:
     """A server with no alias names a model by its file, whose place buyers need not see."""
     if name.startswith("/") or name.endswith(".gguf"):
-        return (
-            PureWindowsPath(name).name.removesuffix(".gguf") or name
-        )  # It splits at both slashes.
+        # A Windows path splits at both slashes.
+        return PureWindowsPath(name).name.removesuffix(".gguf") or name
     return name
 
 
@@ -132,5 +146,5 @@ def _other_app(number: int, server: Surveyed) -> Iterator[str]:
         yield "# Requests for this host come here. If it is a copy of another app, add its runner"
         yield f'# to that one instead.\nhosts = ["{name}.localhost"]'
     yield "runners = ["
-    yield from _runner(name, server)
+    yield _runner(name, server)
     yield "]\n"

@@ -3,18 +3,21 @@
 import asyncio
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import aiohttp
 import msgspec
 
 from ce_gateway import ConfigError, Refusal
+from ce_gateway.settings import parse_header_lines, read_text
 from ce_gateway_llm.placement import MAX_CONTEXT, Listed, ask_kind, ask_loaded, ask_models
 from ce_gateway_llm.servers import LLAMA_CPP, OLLAMA, OTHER, Server
 
 ASK_SECONDS, MAX_ANSWER = 10, 4 << 20
 #: The most that the settings take.
 MAX_MODELS, MAX_NAME, MAX_SLOTS = 1000, 1000, 10_000
+KEY_ADVICE = 'put "Authorization: Bearer KEY" in a file, and run init with --headers-file FILE'
 
 
 class Offer(NamedTuple):
@@ -33,24 +36,36 @@ class Surveyed:
     kind: Server = OTHER
     offers: list[Offer] = field(default_factory=list)
     slots: int | None = None
+    #: Whether it has answered 401, so that what it is may be hidden.
     wants_key: bool = False
+    #: The file of the headers that it was asked with.
+    headers_file: Path | None = None
 
 
-async def survey(urls: list[str]) -> list[Surveyed]:
+async def survey(urls: list[str], headers_file: Path | None) -> list[Surveyed]:
     """Raises a `ConfigError` with a line for each server that cannot be sold as it is."""
-    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(ASK_SECONDS)) as http:
-        found = await asyncio.gather(*(_Interview(http, url).result() for url in urls))
+    timeout, headers = aiohttp.ClientTimeout(ASK_SECONDS), _headers(headers_file)
+    async with aiohttp.ClientSession(timeout=timeout, headers=headers) as http:
+        servers = [Surveyed(url, headers_file=headers_file) for url in urls]
+        found = await asyncio.gather(*(_Interview(http, each).result() for each in servers))
     if faults := [each for each in found if isinstance(each, str)]:
         raise ConfigError("\n".join(faults))
     return [each for each in found if isinstance(each, Surveyed)]
 
 
+def _headers(file: Path | None) -> tuple[tuple[str, str], ...]:
+    try:
+        return parse_header_lines(read_text(file)) if file else ()
+    except ValueError as error:
+        raise ConfigError(f"--headers-file: {error}") from None
+
+
 class _Interview:
     """The questions to one server."""
 
-    def __init__(self, http: aiohttp.ClientSession, url: str) -> None:
+    def __init__(self, http: aiohttp.ClientSession, server: Surveyed) -> None:
         self._http = http
-        self._server = Surveyed(url)
+        self._server = server
 
     async def result(self) -> Surveyed | str:
         try:
@@ -72,7 +87,11 @@ class _Interview:
     async def _ask(self) -> None:
         server = self._server
         status, listing = await ask_models(self._fetch)
-        server.wants_key = status == 401
+        if status == 401:
+            # LLM servers guard their API and leave their root open. Another app may have a login.
+            if server.headers_file or (await self._fetch("/"))[0] != 401:
+                raise self._locked_out()
+            server.wants_key = True
         listed = [each for each in listing or () if 0 < len(each.id) <= MAX_NAME]
         server.kind = await ask_kind(listed, self._fetch)
         if server.kind is OTHER:
@@ -104,11 +123,17 @@ class _Interview:
 
     async def _object(self, path: str, question: object = None) -> dict[str, Any]:
         status, body = await self._fetch(path, question)
-        self._server.wants_key |= status == 401
+        if status == 401:
+            raise self._locked_out()
         with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
             if status == 200:
                 return msgspec.json.decode(body, type=dict[str, Any])
         return {}
+
+    def _locked_out(self) -> Refusal:
+        if self._server.headers_file:
+            return Refusal(401, "it does not take the key in --headers-file")
+        return Refusal(401, f"it wants a key; {KEY_ADVICE}")
 
     async def _fetch(self, path: str, question: object = None) -> tuple[int, bytes]:
         method, url = "GET" if question is None else "POST", self._server.url + path
