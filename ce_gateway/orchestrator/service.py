@@ -9,6 +9,7 @@ from functools import partial
 from typing import TypeVar
 
 from aiohttp import web
+from yarl import URL
 
 from ce_gateway.addresses.hosts import host_name
 from ce_gateway.apps.activity import Activity
@@ -89,9 +90,12 @@ class Orchestrator:
         url = gateway.bind("orchestrator", settings)
         replicas.url = store.replica_url or url
         replicas.tls_name = settings.supplied_name
+        if settings.supplied_name:
+            # A client that is sent to the listener's address would refuse its certificate.
+            url = str(URL(url).with_host(settings.supplied_name))
         urls = Urls(settings, url, bool(core.root_apps()))
         self.service_url = urls.public
-        if settings.service_url is None and settings.listen.host in ("0.0.0.0", "::"):
+        if settings.service_url is None and URL(url).host in ("0.0.0.0", "::"):
             log.warning("orchestrator.service_url is unset, so clients are sent to %s", url)
 
         blocks = gateway.proxy.blocks

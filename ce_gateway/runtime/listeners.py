@@ -73,9 +73,11 @@ class Listeners:
             if sock is not None:
                 sock.close()
             cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
+            advice = "stop what is using it, or choose another address"
+            if isinstance(error, PermissionError):
+                advice = "a port below 1024 needs root, or the capability CAP_NET_BIND_SERVICE"
             raise ConfigError(
-                f"{role}.listen: cannot listen on {address} ({cause}); "
-                "stop what is using it, or choose another address"
+                f"{role}.listen: cannot listen on {address} ({cause}); {advice}"
             ) from None
         self._sockets[role] = sock, Certificate(role, settings)
         self.addresses[role] = Address(address.host, sock.getsockname()[1])

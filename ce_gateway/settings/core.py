@@ -192,8 +192,9 @@ class OrchestratorSettings(Listener):
     listen: ListenAddress = written("127.0.0.1:8935")
     """The address to listen on. Its flag is `--listen`."""
     service_url: BaseUrl | None = None
-    """The URL that clients are given, which is the listener's by default. The API is served under
-    its path, the base path."""
+    """The URL that clients are given, which is the listener's by default, under the first of
+    `certificates.names` if it has that certificate. The API is served under its path, the base
+    path."""
     runner_service_url: BaseUrl | None = None
     """The URL that runners are given, which is `service_url` by default."""
     api_origin_url: BaseUrl | None = None
@@ -455,6 +456,8 @@ class CoreSettings(Section):
             *(host for app in self.root_apps().values() for host in app.hosts),
             *(route.host for route in (self.edge.routes if self.edge else ())),
         }
+        for listener in (self.orchestrator, self.edge, self.admin):
+            names.update(listener.supplied_names if listener else ())
         if ours := self.orchestrator:
             template = (ours.proxy_url_template or "").replace("{proxy}", "*")
             urls = ours.service_url, ours.runner_service_url, ours.api_origin_url, template

@@ -105,6 +105,8 @@ class SuppliedCertificate(NamedTuple):
     name: str
     #: The sections that serve it.
     listeners: tuple[str, ...]
+    #: The other names that it bears.
+    aliases: tuple[str, ...] = ()
 
 
 def server_tls() -> ssl.SSLContext:
@@ -124,7 +126,7 @@ class Listener(Section):
     renewed pair within a second of its being written."""
     tls_key_file: LocalPath | None = None
     """The certificate's key, in unencrypted PEM."""
-    _supplied_name: str | None = None
+    _supplied_names: tuple[str, ...] = ()
 
     @model_validator(mode="after")
     def _certificate_loads(self) -> Self:
@@ -138,11 +140,15 @@ class Listener(Section):
     @property
     def supplied_name(self) -> str | None:
         """The name on its certificate, if a plugin supplies that."""
-        return self._supplied_name
+        return next(iter(self._supplied_names), None)
+
+    @property
+    def supplied_names(self) -> tuple[str, ...]:
+        return self._supplied_names
 
     def serving(self, certificate: SuppliedCertificate) -> Self:
         copy = self.model_copy(update={"tls_cert_file": certificate.file, "tls_key_file": None})
-        copy._supplied_name = certificate.name
+        copy._supplied_names = certificate.name, *certificate.aliases
         return copy
 
     def tls(self) -> ssl.SSLContext | None:

@@ -31,7 +31,8 @@ def supply_certificate(config: Config) -> SuppliedCertificate | None:
                 f"certificates.listeners: [{role}] has a tls_cert_file of its own; remove one"
             )
     roles = settings.listeners or [role for role in others if _is_default(role, others[role])]
-    return SuppliedCertificate(config.core.data_dir / FILE, settings.names[0], tuple(roles))
+    name, *aliases = settings.names
+    return SuppliedCertificate(config.core.data_dir / FILE, name, tuple(roles), tuple(aliases))
 
 
 @hookimpl

@@ -25,3 +25,10 @@ async def test_calls_and_unknown_challenges_are_refused(seller, http):
     for token in ("a" * 43, "short", "", "a/b"):
         challenge = f"{url}/.well-known/acme-challenge/{token}"
         assert (await http.get(challenge, allow_redirects=False)).status == 404
+
+
+async def test_buyers_are_sent_to_its_first_name_and_may_come_by_any(seller):
+    gateway = (await seller(NAME, "www.gpu.test")).gateway
+    port = gateway.addresses["orchestrator"].port
+    assert gateway.orchestrator.service_url.startswith(f"https://{NAME}:{port}")
+    assert {NAME, "www.gpu.test"} <= gateway.config.core.host_names()

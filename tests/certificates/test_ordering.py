@@ -137,7 +137,10 @@ async def test_replicas_relay_to_each_other_though_it_bears_none_of_their_addres
         "proxy": {"ca_file": str(pebble.root_file)},
         "sidecar": None,
     }
-    home = await seller(folder="a", sections=sections)
+    # Only Pebble can resolve the certificate's name, so this test's clients are given an address.
+    address = f"127.0.0.1:{free_port()}"
+    at_home = sections["orchestrator"] | {"listen": address, "service_url": f"https://{address}"}
+    home = await seller(folder="a", sections=sections | {"orchestrator": at_home})
     other = await seller(folder="b", sections=sections, listen="127.0.0.1:0")
     assert await home.new_certificate() == await other.new_certificate()
 
