@@ -9,16 +9,17 @@ import tomllib
 from typing import get_args
 
 import pytest
-from pydantic import TypeAdapter
 
 from ce_gateway.apps.configured.static import static_runners
 from ce_gateway.gateway import load_config
 from ce_gateway.settings import Section
+from ce_gateway.testing import Sandbox
 from tests.support.manual import PAGES, blocks
 from tests.support.programs import EXAMPLES, ROOT
 from tools import settings_page
 
 MANUAL = "\n".join(page.read_text() for page in PAGES)
+CHANGELOG = ROOT / "CHANGELOG.md"
 SETTINGS = type(load_config().core)
 
 
@@ -32,15 +33,23 @@ def fields(annotation, place=()):
         yield from fields(inner, place)
 
 
-def stated_defaults(page):
-    """The rows of settings tables whose default is one literal value."""
-    for header, rows in re.findall(r"(?m)^(\|.* Default \|.*)\n((?:\|.*\n)+)", page.read_text()):
-        column = [cell.strip() for cell in header.split("|")].index("Default")
-        for cells in (row.split("|") for row in rows.splitlines()):
-            names = re.findall(r"`([\w.]+)`", cells[1])
-            literal = re.fullmatch(r' `"?([^`"]+)"?` | ([\d,]+) ', cells[column])
-            if header.split("|")[1].strip() != "Field" and len(names) == 1 and literal:
-                yield tuple(names[0].split(".")), literal[1] or literal[2].replace(",", "")
+def test_the_manual_is_short_enough_to_read():
+    pages = [page for page in (*PAGES, CHANGELOG) if page != settings_page.PAGE]
+    assert sum(len(page.read_text().split()) for page in pages) <= 40_000
+
+
+def test_the_readme_leads_to_every_page():
+    linked = set(re.findall(r"\]\(([^)#]+)", (ROOT / "README.md").read_text()))
+    assert {str(page.relative_to(ROOT)) for page in PAGES} - linked == {"README.md"}
+
+
+def test_every_page_that_the_product_names_exists():
+    folders = ("ce_gateway", "plugins", "config", "benchmarks")
+    files = [file for folder in folders for file in (ROOT / folder).rglob("*")]
+    texts = [file.read_text() for file in files if file.suffix in (".py", ".toml", ".service")]
+    named = set(re.findall(r"docs/[\w/-]+\.md", "".join(texts)))
+    assert "docs/llm.md" in named
+    assert [name for name in named if not (ROOT / name).exists()] == []
 
 
 def test_the_page_of_settings_is_what_the_models_say():
@@ -71,34 +80,19 @@ def test_every_setting_hook_and_example_is_in_the_manual():
 
 def test_every_setting_that_the_guides_name_exists():
     known = {".".join(path) for path, _ in fields(SETTINGS)}
-    text = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in ("switching", "deploy"))
+    text = "".join(
+        (ROOT / "docs" / f"{page}.md").read_text() for page in ("livepeer/switching", "deploy")
+    )
     named = set(re.findall(r"`([a-z]+\.(?!toml`)\w+)`", text))
     assert len(named) > 50
     assert [name for name in named if not {name, name.removesuffix("_file")} & known] == []
 
 
-def test_every_stated_default_is_the_products():
-    def is_default(field, text):
-        if field.is_required() or field.default is None:
-            return False
-        read = TypeAdapter(field.rebuild_annotation()).validate_python
-        return read([] if text == "[]" else text) == read(field.default)
-
-    derived = re.compile("data_dir|service_url")
-    stated = [
-        row
-        for page in PAGES
-        if page != settings_page.PAGE
-        for row in stated_defaults(page)
-        if not derived.search(row[1])
-    ]
-    assert len(stated) > 70
-    for name, text in stated:
-        alike = [field for path, field in fields(SETTINGS) if path[-len(name) :] == name]
-        assert any(is_default(field, text) for field in alike), (name, text)
+def test_only_the_generated_page_has_a_table_of_defaults():
+    assert [page for page in PAGES if "| Default |" in page.read_text()] == [settings_page.PAGE]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, CHANGELOG], ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / file if file else page
@@ -109,13 +103,35 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_first_plugin_passes_its_five_line_test(tmp_path):
-    plugin, test, *_ = blocks("docs/plugins.md", "python")
+    plugin, test, *_ = blocks("docs/plugins/writing.md", "python")
     (tmp_path / "keys.py").write_text(plugin)
     (tmp_path / "test_keys.py").write_text(test)
     output = subprocess.check_output(
         [sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, text=True
     )
     assert "1 passed" in output
+
+
+async def test_the_plugin_that_keeps_state_counts_each_payers_calls(tmp_path):
+    (plugin := tmp_path / "counter.py").write_text(blocks("docs/plugins/writing.md", "python")[2])
+    settings = {
+        "customers": {},
+        "admin": {"listen": "127.0.0.1:0"},
+        "sidecar": {"price": "0.01", "unit": "fixed"},
+    }
+    async with Sandbox(plugin, settings=settings) as sandbox:
+        token = (sandbox.gateway.data_dir / "admin.token").read_text().strip()
+        keys = {}
+        for name in ("Ada", "Bob"):
+            added = await sandbox.http.post(
+                f"{sandbox.gateway.urls['admin']}/api/customers",
+                json={"name": name, "credit_usd": "1"},
+                headers={"Authorization": f"Bearer {token}"},
+            )
+            keys[name] = {"X-Api-Key": (await added.json())["key"]}
+        callers = ("Ada", "Ada", "Bob")
+        answers = [await sandbox.request("GET", "/", headers=keys[name]) for name in callers]
+    assert [answer.headers["X-Calls"] for answer in answers] == ["1", "2", "1"]
 
 
 EXAMPLE_FILES = {
@@ -140,17 +156,19 @@ def test_each_example_of_a_configuration_passes_check(name, tmp_path):
 
 
 def test_the_examples_of_static_runners_load(tmp_path):
-    (runners,) = (text for text in blocks("docs/configuration.md", "toml") if "[[runners]]" in text)
+    (runners,) = (
+        text for text in blocks("docs/livepeer/orchestrator.md", "toml") if "[[runners]]" in text
+    )
     (tmp_path / "vendor.headers").write_text("Authorization: Bearer key")
     (tmp_path / "runners.toml").write_text(runners)
-    (tmp_path / "runners.json").write_text(blocks("docs/configuration.md", "json")[0])
+    (tmp_path / "runners.json").write_text(blocks("docs/livepeer/orchestrator.md", "json")[0])
     for file, runner_id in (("runners.toml", "chat"), ("runners.json", "llama-3.1")):
         config = load_config(None, {"orchestrator": {"runners_file": tmp_path / file}})
         assert [runner.id for runner in static_runners(config.core)] == [runner_id]
 
 
 def public_names():
-    table = (ROOT / "docs" / "plugins.md").read_text().partition("## Public names")[2]
+    table = (ROOT / "docs" / "plugins" / "writing.md").read_text().partition("## Public names")[2]
     rows = (re.findall(r"`([\w.]+)`", line) for line in table.splitlines())
     return {row[0]: set(row[1:]) for row in rows if row}
 

@@ -18,7 +18,31 @@ class Cost(NamedTuple):
 
 
 class Usage(Protocol):
-    """What every meter has. docs/payments.md lists the members that one may have besides."""
+    """What every meter has. One may also have these members:
+
+    - `count_bytes(uploaded, downloaded)` is told the bodies' sizes before each `cost()`. It costs
+      nothing, and large bodies are still spliced.
+    - `read_upload(chunk)` sees the request's body as it goes to the app.
+    - `read_trailers(trailers)` sees the answer's trailers, in gRPC-Web too.
+    - `read_message(message)` sees each WebSocket message, in both directions.
+    - `read_error(response)` is like `read`, for an answer of 400 or more that is not charged. Use
+      it to keep work out of a free error.
+    - `client_left()` is called before the last `cost()` if the client ended the call.
+    - `awaits_counts()` is asked after that. Return True if the answer's counts are about to come,
+      and it is read for up to 0.5 s more.
+    - `app_failed`, set to True by the last `cost()`, says that a good status brought no good
+      answer. The outcome is then `app_error`.
+    - `first_hold` is all that is held at first, if a balance of less than 20 ceilings pays. The
+      hold grows by as much when half of it is used. No chunk of the answer is sent until the hold
+      covers it, and the call ends if the balance cannot. Uploads and WebSocket messages are checked
+      four times a second.
+    - `last_words(refusal)` returns the bytes that end an answer whose balance has run out, such as
+      an error event. Without them the answer breaks off.
+    - `is_exact`, set to True, says that a call that works costs the `ceiling`. It is then quoted
+      and charged as a fixed price, and `cost()` may still give zero.
+
+    A reservation keeps its runner's price, or costs the `ceiling` if that has none.
+    """
 
     @property
     def ceiling(self) -> Exact:

@@ -22,7 +22,7 @@ async def test_a_plugin_adds_a_wallet_with_its_own_flag_money_and_headers(
     vouchers, application = [], web.Application()
     application.router.add_get("/", foreign)
     seller = await stack.enter_async_context(serving(application))
-    (plugin := tmp_path / "vouchers.py").write_text(blocks("docs/pay.md", "python")[-1])
+    (plugin := tmp_path / "vouchers.py").write_text(blocks("docs/plugins/money.md", "python")[-1])
     monkeypatch.setenv("CE_GATEWAY_PLUGINS__PATHS", json.dumps([str(plugin)]))
     # A seller's shell may have such a variable, which alone would be half a section.
     monkeypatch.setenv("CE_GATEWAY_CREDITS__IDLE_TIMEOUT", "1m")

@@ -64,7 +64,7 @@ async def test_there_are_these_routes_and_none_for_keys_or_minting(still, monkey
     for method in ("GET", "POST"):
         for path in ("/key/backup", "/mint", "/exec", "/sync", "/mesh-exec", "/mesh-sync"):
             assert (await node.call(method, path)).status == 404
-    manual = (Path(__file__).parents[3] / "docs" / "node-api.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs" / "ce" / "node-api.md").read_text()
     assert {f"`{m} {path}`" for m, path in added} <= {
         re.sub(r":\w+", "{}", each) for each in re.findall(r"`[A-Z]+ /[^`]*`", manual)
     }
