@@ -58,13 +58,9 @@ async def _print_all_entries(
     store: Store, selection: Selection, rails: Any, payers: Payers
 ) -> None:
     """Written as they are read, since there may be millions."""
-    after: str | None = ""
     separator = "\n"
     click.echo('{"charges": [', nl=False)
-    while after is not None:
-        found, after = await reports.entries(
-            store, selection, reports.EARNINGS, reports.PAGE - 1, after
-        )
+    async for found in reports.earnings(store, selection):
         await payers.name(found)
         if found:
             click.echo(separator + ",\n".join(map(json.dumps, found)), nl=False)

@@ -9,7 +9,7 @@ import click
 from ce_gateway.cli import operating
 from ce_gateway.cli.check import check
 from ce_gateway.commands import config_flags, read_config, run_async, serve
-from ce_gateway.errors import ConfigError
+from ce_gateway.errors import ConfigError, Refusal
 from ce_gateway.payments import reports
 from ce_gateway.plugins.loader import Plugins
 
@@ -102,7 +102,10 @@ def earnings(by: str | None, form: str | None, **selectors: str) -> None:
         selection = reports.Selection.parse(**selectors)
     except ValueError as error:
         raise click.UsageError(f"--{error}") from None
-    run_async(report(read_config(), headings, selection, form or "table"))
+    try:
+        run_async(report(read_config(), headings, selection, form or "table"))
+    except Refusal as refusal:
+        raise ConfigError(refusal.message) from None
 
 
 @main.command()

@@ -45,7 +45,7 @@ from ce_gateway.orchestrator.admin import AdminRoutes
 from ce_gateway.orchestrator.listener import Dispatch
 from ce_gateway.orchestrator.prices import PriceList
 from ce_gateway.orchestrator.report import report
-from ce_gateway.payments import journal, tokens
+from ce_gateway.payments import retention, tokens
 from ce_gateway.payments.challenges import BALANCE, HOLD, MANIFEST
 from ce_gateway.payments.sales import Sales
 from ce_gateway.plugins.dispatch import Hooks
@@ -60,7 +60,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 SWEEP_SECONDS = 0.25
-EXPIRY_SECONDS = 5
+RETENTION_SECONDS = 5
 _OF_ITS_OWN = (
     *("runners_file", "pools", "bootstrap_secret", "max_runners", "max_sessions", "drain_timeout"),
     *("runner_grants", "health_grants", "session_proxy_grants"),
@@ -238,7 +238,7 @@ class Orchestrator:
         gateway.every(1, self.activity.look)
         gateway.every(1, self._cut_unmetered)
         gateway.every(1, self._sweeper.end_blocked)
-        gateway.every(EXPIRY_SECONDS, self._expire_entries, delay=True)
+        gateway.every(RETENTION_SECONDS, self._sum_old_charges, delay=True)
         gateway.every(KEEP_ALIVE_SECONDS, self._keep_o2r_alive, delay=True)
         gateway.spawn(self._close_orphans)
 
@@ -293,9 +293,9 @@ class Orchestrator:
             await self._rivals.review()
             await asyncio.sleep(1)
 
-    async def _expire_entries(self) -> None:
+    async def _sum_old_charges(self) -> None:
         if await self._gateway.leads("journal"):
-            await journal.expire(self._gateway.store)
+            await retention.sum_old_charges(self._gateway.store)
 
     async def _keep_o2r_alive(self) -> None:
         if await self._gateway.leads("o2r"):

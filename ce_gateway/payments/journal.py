@@ -1,4 +1,4 @@
-"""The accounts: one entry for each movement of money, and the totals that outlive it.
+"""The accounts: one entry for each movement of money, and their totals.
 
 The ledger writes an entry in the transaction that moves the money.
 """
@@ -9,7 +9,7 @@ import os
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from operator import add, attrgetter
 from typing import Any, Literal, NamedTuple
 
@@ -26,10 +26,8 @@ OF_PAYER, OF_REQUEST = "sorted_journal_by_payer", "sorted_journal_by_request"
 NOT_CHARGES = "sorted_journal_not_charges"
 #: What all of a rail's payers have, in a few shares, so that replicas seldom write the same one.
 OWED, _SHARE = "owed", os.urandom(1).hex()[0]
-#: What each payer's expired entries added up to.
-CARRIED = "carried"
+#: For how long each charge has an entry of its own.
 KEEP_ENTRIES = 400 * 86400
-EXPIRE_AT_ONCE = 500
 HOUR_MS, DAY_MS = 3_600_000, 86_400_000
 
 Kind = Literal["charge", "refund", "transfer", "credit", "payment", "debit", "opening", "receipt"]
@@ -91,7 +89,7 @@ Heading = tuple[str, str, str, str, str, str, str]
 decode = msgspec.json.Decoder(Entry).decode
 _next_number = itertools.count(10**9).__next__
 _amount, _usd = attrgetter("amount"), attrgetter("usd")
-_heading = attrgetter("rail", "app", "model", "runner", "key", "payer")
+heading_of = attrgetter("rail", "app", "model", "runner", "key", "payer")
 
 
 def now_ms() -> int:
@@ -115,7 +113,7 @@ def write(tx: Transaction, entry: Entry, copies: Sequence[str] = (), name: str =
 
 
 async def charge_of(store: Store, request_id: str) -> Entry | None:
-    """None until it is stored, and once it has expired."""
+    """None until it is stored, and once it is old enough to be added up with others."""
     for name, _ in await store.page(OF_REQUEST, f"{request_id}\t", f"{request_id}\n", 10_000):
         stored = await store.get(f"{ENTRIES}/{name.removeprefix(request_id)[1:]}")
         if stored and (entry := decode(stored)).kind == "charge":
@@ -162,27 +160,6 @@ def add_to(tx: Transaction, key: str, amount: int) -> None:
         tx.put(key, b"%d" % (int(tx.get(key) or 0) + amount))
 
 
-async def expire(store: Store) -> None:
-    """Drop the entries that are too old, or too many for the store. Their sums are carried."""
-    while True:
-        too_many = min(await store.excess(ENTRIES), EXPIRE_AT_ONCE)
-        past = "~" if too_many else name_at(max(int(store.horizon()) - KEEP_ENTRIES, 0) * 1000)
-        if not (oldest := await store.page(ENTRIES, "", past, too_many or EXPIRE_AT_ONCE)):
-            return
-        await store.transact(partial(_drop, [name for name, _ in oldest]))
-
-
-def _drop(names: list[str], tx: Transaction) -> None:
-    for name in names:
-        if (entry := tx.load(f"{ENTRIES}/{name}", decode)) is not None:
-            tx.delete(f"{ENTRIES}/{name}")
-            tx.delete(f"{OF_PAYER}/{folded(entry.payer)}\t{name}")
-            if entry.kind != "charge":
-                tx.delete(f"{NOT_CHARGES}/{folded(entry.payer)}\t{name}")
-            tx.delete(f"{OF_REQUEST}/{entry.request_id}\t{name}")
-            add_to(tx, f"{CARRIED}/{entry.rail}\t{entry.payer}", SIGNS[entry.kind] * entry.amount)
-
-
 def _write_all(tx: Transaction, items: list[tuple[Entry, bytes, Sequence[str], str]]) -> None:
     alike = defaultdict[tuple[Any, ...], list[Entry]](list)
     for entry, stored, copies, name in items:
@@ -197,7 +174,7 @@ def _write_all(tx: Transaction, items: list[tuple[Entry, bytes, Sequence[str], s
             tx.put(f"{OF_REQUEST}/{entry.request_id}\t{name}", b"")
         for space in copies:
             tx.put(f"{space}/{name}", stored)
-        alike[entry.kind, entry.time // DAY_MS, *_heading(entry)].append(entry)
+        alike[entry.kind, entry.time // DAY_MS, *heading_of(entry)].append(entry)
     rows, owed = defaultdict[Heading, list[tuple[int, ...]]](list), Counter[str]()
     for (kind, day, rail, app, model, runner, key, payer), entries in alike.items():
         owed[rail] += SIGNS[kind] * sum(map(_amount, entries))

@@ -15,10 +15,10 @@ from typing import Any
 
 import msgspec
 
-from ce_gateway.errors import Refusal
 from ce_gateway.money import usd_text
 from ce_gateway.payments import journal, ledger
 from ce_gateway.payments.journal import BY_DAY, BY_MONTH, BY_PAYER, BY_RUNNER, Entry, Table
+from ce_gateway.payments.retention import SteadyReading
 from ce_gateway.payments.types import Unsettled
 from ce_gateway.plugins.dispatch import Hooks
 from ce_gateway.store import Store, StoreUnavailable, Transaction
@@ -200,19 +200,14 @@ async def entries(
     return found, past
 
 
-async def cut_off_at(store: Store, rail: str, payer: str, selection: Selection) -> int | None:
-    """When a payer's `history` begins, if some of the selected entries may have expired.
-
-    Raises the 410 if all of them have, since the balances of that time are then unknown.
-    """
-    if await store.get(f"{journal.CARRIED}/{rail}\t{payer}") is None:
-        return None
-    oldest = await store.page(journal.ENTRIES, "", "~", 1)
-    kept_from = journal.decode(oldest[0][1]).time if oldest else journal.now_ms()
-    if kept_from >= _milliseconds(selection.until + timedelta(days=1)):
-        text = f"the entries from before {time_text(kept_from)} are no longer kept"
-        raise Refusal(410, text, reason="entries_expired")
-    return kept_from if kept_from > _milliseconds(selection.since) else None
+async def earnings(store: Store, selection: Selection) -> AsyncIterator[list[Row]]:
+    """Every selected charge and refund, newest first, a page at a time. There is always a page."""
+    await (reading := SteadyReading(store)).begin()
+    after: str | None = ""
+    while (edge := after) is not None:
+        rows, after = await entries(store, selection, EARNINGS, PAGE - 1, edge)
+        await reading.check(edge)
+        yield rows
 
 
 async def history(
@@ -223,20 +218,21 @@ async def history(
     There is always a page. A balance includes what is held, since a hold is no entry.
     """
     prefix, since = f"{journal.folded(payer)}\t", _milliseconds(selection.since)
-    first, balance = prefix, None
+    first, balance = prefix, 0
     past = prefix + journal.name_at(_milliseconds(selection.until + timedelta(days=1)))
 
-    def read(names: list[str], tx: Transaction) -> tuple[int, list[Entry]]:
+    def read(names: list[str], tx: Transaction) -> list[Entry]:
         stored = (tx.get(f"{journal.ENTRIES}/{name.removeprefix(prefix)}") for name in names)
         found = map(journal.decode, filter(None, stored))
-        carried = int(tx.get(f"{journal.CARRIED}/{rail}\t{payer}") or 0)
-        return carried, [each for each in found if (each.rail, each.payer) == (rail, payer)]
+        return [each for each in found if (each.rail, each.payer) == (rail, payer)]
 
+    await (reading := SteadyReading(store)).begin()
     while first < past:
+        edge = first.removeprefix(prefix)
         names = [name for name, _ in await store.page(journal.OF_PAYER, first, past, PAGE)]
         first = f"{names[-1]}\x01" if len(names) == PAGE else past
-        carried, page = await store.transact(partial(read, names))
-        balance = carried if balance is None else balance
+        page = await store.transact(partial(read, names))
+        await reading.check(edge)
         balance += sum(each.change for each in page if each.time < since)
         if (page := [each for each in page if each.time >= since]) or first == past:
             yield balance, page
@@ -266,7 +262,7 @@ def _shown(name: str, entry: Entry) -> Row:
 async def _entry_page(
     store: Store, selection: Selection, kinds: list[str], first: str, past: str, size: int
 ) -> list[tuple[str, bytes]]:
-    """Through an index where there is one. An entry that has just expired is empty."""
+    """Through an index where there is one. An entry that has just been summed is empty."""
     if selection.request_id:
         index, prefix = journal.OF_REQUEST, f"{selection.request_id}\t"
     elif selection.payer:

@@ -22,20 +22,23 @@ async def spreadsheet(
     columns = reports.total_columns(by) if by else reports.ENTRY_COLUMNS
     if "payer" in columns:
         columns = (*columns, "payer_name")
-    after: str | None = ""
-    while after is not None:
-        is_first = not after
-        if by:
-            rows, after = await reports.total_page(store, by, selection, after)
-        else:
-            rows, after = await reports.entries(
-                store, selection, reports.EARNINGS, reports.PAGE - 1, after
-            )
-            for row in rows:
-                if row["kind"] == "refund":  # Negative, so that a column adds up to the earnings.
-                    row.update(amount=f"-{row['amount']}", usd=f"-{row['usd']}")
+    is_first = True
+    async for rows in _totals(store, by, selection) if by else reports.earnings(store, selection):
+        for row in rows:
+            if row.get("kind") == "refund":  # Negative, so that a column adds up to the earnings.
+                row.update(amount=f"-{row['amount']}", usd=f"-{row['usd']}")
         await payers.name(rows)
         yield csv_lines(columns, rows, is_first)
+        is_first = False
+
+
+async def _totals(
+    store: Store, by: tuple[str, ...], selection: Selection
+) -> AsyncIterator[list[reports.Row]]:
+    after: str | None = ""
+    while after is not None:
+        rows, after = await reports.total_page(store, by, selection, after)
+        yield rows
 
 
 async def statement(
@@ -49,11 +52,9 @@ async def statement(
     def balance_row(kind: str, units: int) -> dict[str, object]:
         return dict.fromkeys(_STATEMENT) | {"kind": kind, "balance_usd": usd(units)}
 
-    is_first, balance, notice = True, 0, {}
-    if cut_off := await reports.cut_off_at(store, rail, payer, selection):
-        notice = {"time": reports.time_text(cut_off), "reference": "earlier entries have expired"}
+    is_first, balance = True, 0
     async for balance, entries in reports.history(store, rail, payer, selection):
-        rows = [balance_row("opening_balance", balance) | notice] if is_first else []
+        rows = [balance_row("opening_balance", balance)] if is_first else []
         for entry in entries:
             balance += entry.change
             row = {name: getattr(entry, name) for name in _STATED}

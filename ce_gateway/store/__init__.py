@@ -134,8 +134,8 @@ class Store(ABC):
         within = (each for each in (await self.scan(space)).items() if first <= each[0] < past)
         return sorted(within, reverse=backwards)[:limit]
 
-    async def excess(self, space: str) -> int:
-        """How many entries a `sorted_` space has beyond what this store wants to keep of one."""
+    async def excess(self, space: str, first: str) -> int:
+        """How many more entries a `sorted_` space has, from `first` on, than this store wants."""
         return 0
 
     async def get(self, key: str) -> bytes | None:

@@ -26,6 +26,14 @@ if format == '1' or format == '2' then
   redis.call('HSET', KEYS[1], 'format', '3', 'id', ARGV[1])
 end
 """
+#: In one step, since a page that lost an entry half way would pass for the last.
+_PAGE = """
+local page = redis.call('ZRANGE', KEYS[1], unpack(ARGV))
+for i, name in ipairs(page) do
+  page[i] = {name, redis.call('HGET', KEYS[2], name)}
+end
+return page
+"""
 _DEMOTED = re.compile(r"READONLY|read.only replica|MASTERDOWN|UNBLOCKED|Link with MASTER")
 Mode = Literal["try", "insist", "resolve"]
 #: A key, its stored value, and when to forget it.
@@ -87,6 +95,7 @@ class Server:
         )
         script = (files(__package__) / "commit.lua").read_text()
         self._commit = self._client.register_script(script)
+        self._page = self._client.register_script(_PAGE)
 
     async def open(self) -> None:
         """Check the server, and make or adopt the cluster's data. Raises `ConfigError`."""
@@ -172,18 +181,14 @@ class Server:
     async def page(
         self, space: str, first: str, past: str, limit: int, backwards: bool
     ) -> list[tuple[str, bytes]]:
-        order, ends = f"{self._prefix}order:{space}", (f"[{first}", f"({past}")
-        client = self._client
-        names = await self._in_time(
-            client.zrevrangebylex(order, *reversed(ends), 0, limit)
-            if backwards
-            else client.zrangebylex(order, *ends, 0, limit)
-        )
-        values = names and await self._in_time(client.hmget(f"{self._prefix}space:{space}", names))
-        return [(key_text(name), value) for name, value in zip(names, values, strict=True) if value]
+        keys = f"{self._prefix}order:{space}", f"{self._prefix}space:{space}"
+        ends = (f"({past}", f"[{first}", "REV") if backwards else (f"[{first}", f"({past}")
+        found = await self._in_time(self._page(keys, (*ends, "BYLEX", "LIMIT", 0, limit)))
+        return [(key_text(name), value) for name, value in found]
 
-    async def excess(self, space: str) -> int:
-        count: int = await self._in_time(self._client.zcard(f"{self._prefix}order:{space}"))
+    async def excess(self, space: str, first: str) -> int:
+        order = f"{self._prefix}order:{space}"
+        count: int = await self._in_time(self._client.zlexcount(order, f"[{first}", "+"))
         return max(count - self._max_entries, 0)
 
     async def close(self) -> None:

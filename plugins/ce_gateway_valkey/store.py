@@ -110,9 +110,9 @@ class ValkeyStore(Store):
             raise StoreUnavailable from None
         return [(name, held[1:]) for name, held in found]
 
-    async def excess(self, space: str) -> int:
+    async def excess(self, space: str, first: str) -> int:
         try:
-            return await self._server.excess(space)
+            return await self._server.excess(space, first)
         except FAULTS:
             raise StoreUnavailable from None
 

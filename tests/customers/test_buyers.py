@@ -9,7 +9,7 @@ from fractions import Fraction
 import pytest
 
 from ce_gateway import Refusal, hookimpl
-from ce_gateway.payments import Entry, Meter, Rates, journal, reports
+from ce_gateway.payments import Entry, Meter, Rates, journal, reports, retention
 from ce_gateway_customers import accounts, keyring, records
 from tests.customers.shop import Shop, bearer, on_sqlite, on_valkey
 from tests.support.books import charges, settled_books
@@ -214,7 +214,7 @@ async def test_a_statement_runs_from_its_opening_to_its_closing_balance(shop, mo
     await seller.get(key)
     await seller.charges()
     await seller.admin("POST", "/ada/debit", {"usd": "0.5", "reference": "=refund"})
-    await journal.expire(store)
+    await retention.sum_old_charges(store)
 
     async def lines(query):
         text = await (await seller.get(key, f"/_ce/statement.csv?{query}")).text()
@@ -228,12 +228,11 @@ async def test_a_statement_runs_from_its_opening_to_its_closing_balance(shop, mo
         ("debit", "'=refund", "-0.5", "14.25"),
         ("closing_balance", "", "", "14.25"),
     ]
-    assert [row[3] for row in await lines(f"until={yesterday}")] == ["1", "3", "7", "15", "15"]
-    assert (await lines(""))[0] == ("opening_balance", "earlier entries have expired", "", "1")
-    await seller.json(key, "/statement.csv?until=2020-01", status=410)
+    balances = [row[3] for row in await lines(f"until={yesterday}")]
+    assert balances == ["0", "1", "3", "7", "15", "15"]
+    assert [row[3] for row in await lines("until=2020-01")] == ["0", "0"]
     moved = (await seller.json(key, "/charges?kind=credit,debit"))["charges"]
-    assert sorted(each["usd"] for each in moved) == ["0.5", "2", "4", "8"]
-    assert len(await store.scan(journal.NOT_CHARGES)) == 4
+    assert sorted(each["usd"] for each in moved) == ["0.5", "1", "2", "4", "8"]
     assert [row[3] for row in await lines("since=2990-01")] == ["14.25", "14.25"]
 
 

@@ -9,9 +9,9 @@ from fractions import Fraction
 
 import pytest
 
-from ce_gateway.payments import journal, ledger, reports
+from ce_gateway.payments import journal, ledger, reports, retention
 from ce_gateway.payments.ledger import Charge, Hold, Unbalanced
-from tests.support.books import all_balances, audit
+from tests.support.books import all_balances, audit, charges
 
 
 @pytest.fixture
@@ -72,11 +72,10 @@ async def test_every_balance_can_be_rebuilt_from_its_entries(store, seed):
     assert any(each.taken_back and each.charged for each in (await all_balances(store)).values())
 
     store.horizon = lambda: time.time() + journal.KEEP_ENTRIES + 3600
-    await journal.expire(store)
-    assert not await store.scan(journal.ENTRIES) and not await store.scan(journal.OF_REQUEST)
-    carried = {name[5:]: int(each) for name, each in (await store.scan(journal.CARRIED)).items()}
-    balances = await all_balances(store)
-    assert carried == {payer: each.available + each.held for (_, payer), each in balances.items()}
+    await retention.sum_old_charges(store)
+    assert not await store.scan(journal.OF_REQUEST)
+    assert len(await charges(store)) <= len(has) * len(earned) * 2
+    assert {payer: each.available for (_, payer), each in (await audit(store)).items()} == has
     rows = await reports.totals(store, ("model", "runner"), reports.Selection())
     assert {(row["model"], row["runner"]): int(row["amount"]) for row in rows} == earned
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ce_gateway.payments import journal, record_credit
+from ce_gateway.payments import journal, retention
 from ce_gateway.store import horizon
 from ce_gateway.store.horizon import Horizon
 from ce_gateway.store.local import LocalStore
@@ -42,19 +42,20 @@ async def test_nothing_expires_after_a_leap_until_a_week_has_passed(
 ):
     async def entries_left():
         await guard.save()
-        await journal.expire(store)
+        await retention.sum_old_charges(store)
         return len(await store.scan(journal.ENTRIES))
 
-    await store.transact(lambda tx: record_credit(tx, "test", "ada", 5, 0))
+    charge = journal.Entry("charge", journal.now_ms(), "test", "ada", 5)
+    await store.transact(lambda tx: [journal.write(tx, charge) for _ in "12"])
     guard = await started(store)
     clocks.ahead = 2 * YEAR
     guard = await started(store) if restarts else guard
-    assert await entries_left() == 1
+    assert await entries_left() == 2
     assert "the clock is 730.00 days ahead" in caplog.text
     clocks.passed = 6 * 86400
-    assert await entries_left() == 1
+    assert await entries_left() == 2
     clocks.passed = 8 * 86400
-    assert await entries_left() == 0
+    assert await entries_left() == 1
 
 
 async def test_a_clock_that_is_set_right_again_is_followed(store, clocks):

@@ -9,7 +9,6 @@ import trustme
 
 from ce_gateway import ConfigError
 from ce_gateway.gateway import load_config
-from ce_gateway.payments import journal, reports
 from ce_gateway.store import StoreUnavailable
 from tests.support.apps import raw_app
 from tests.support.programs import free_port
@@ -221,18 +220,3 @@ def test_a_bad_setting_says_what_to_change(settings, says):
     with pytest.raises(ConfigError, match=says) as caught:
         load_config(None, {"orchestrator": {}, "cluster": {"url": "valkey://127.0.0.1"} | settings})
     assert "sesame" not in str(caught.value)
-
-
-async def test_the_oldest_entries_go_past_the_stated_count_and_totals_stay(valkey, connect):
-    def write(tx):
-        for number in range(30):
-            journal.write(tx, journal.Entry("charge", now + number, "test", "ada", 1, app="app"))
-
-    store, now = await connect(url=valkey.url, max_entries=10), journal.now_ms()
-    await store.transact(write)
-    await journal.expire(store)
-    kept = await store.page(journal.ENTRIES, "", "~", 99)
-    assert [journal.decode(each).time - now for _, each in kept] == list(range(20, 30))
-    assert len(await store.scan(journal.OF_PAYER)) == 10
-    assert await store.scan(journal.CARRIED) == {"test\tada": b"-20"}
-    assert await reports.lifetime(store) == [{"rail": "test", "app": "app", "amount": "30"}]
