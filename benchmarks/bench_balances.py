@@ -14,7 +14,7 @@ from benchmarks.loads import SMALL_GET, small_requests
 from benchmarks.measure import Result, gateway
 from benchmarks.peers import Peer
 from benchmarks.turns import interleaved
-from ce_gateway.payments import journal, reports
+from ce_gateway.payments.accounts import journal, reports
 from ce_gateway.store import Transaction
 from ce_gateway.store.local import LocalStore
 

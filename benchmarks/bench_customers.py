@@ -15,7 +15,8 @@ import uvloop
 
 from benchmarks import peers
 from benchmarks.measure import Result, free_port, gateway
-from ce_gateway.payments import Entry, journal
+from ce_gateway.payments import Entry
+from ce_gateway.payments.accounts import journal
 from ce_gateway.store import Transaction
 from ce_gateway.store.local import LocalStore
 from ce_gateway_customers import records

@@ -21,7 +21,7 @@ from ce_gateway.errors import ConfigError, DataDirInUse
 from ce_gateway.flow import Flow
 from ce_gateway.metrics import Metrics
 from ce_gateway.money import Terms
-from ce_gateway.payments.reports import Payers
+from ce_gateway.payments.accounts.reports import Payers
 from ce_gateway.plugins.dispatch import Dispatcher, Hooks, Implementation
 from ce_gateway.proxy.aiohttp_internals import ResolvingConnector
 from ce_gateway.proxy.destinations import Dialer, Guard
@@ -47,8 +47,9 @@ from ce_gateway.runtime.writes import Writes
 from ce_gateway.settings import Listener
 from ce_gateway.store import Store, StoreUnavailable, Transaction, play_money
 from ce_gateway.store.backlog import Backlog
+from ce_gateway.store.files import FILE, note_elsewhere, require_nothing_left_behind
 from ce_gateway.store.horizon import Horizon
-from ce_gateway.store.local import FILE, LocalStore
+from ce_gateway.store.local import LocalStore
 from ce_gateway.store.replicas import Cluster, Replicas
 
 __all__ = [
@@ -129,6 +130,8 @@ class Gateway:
     store: Store
     backlog: Backlog
     replicas: Replicas
+    #: Whether it only serves a command, and never starts.
+    is_onlooker = False
 
     def __init__(self, config: Config) -> None:
         self.metrics = Metrics()
@@ -392,6 +395,8 @@ class Gateway:
         await self.replicas.join()
         self.on_close(self.replicas.leave)
         await self._plugins.before_serving.run()
+        if self.store.shared and self.hooks.accept_payment.implementations:
+            note_elsewhere(self.config.core.data_dir)
         self.every(1, self.replicas.keep_time)
         self.every(0.25, self._sweep_connections)
         self.every(1, self._fold_metrics)
@@ -427,6 +432,7 @@ class Gateway:
         self.backlog, horizon = Backlog(self.store), Horizon(self.store)
         await horizon.start(await migrations.last_written(self.store))
         await migrations.run(self.store)
+        await require_nothing_left_behind(self.store, self.config.core.data_dir)
         self.every(30, horizon.save)
 
     async def _sweep_connections(self) -> None:

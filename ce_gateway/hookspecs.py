@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import click
 
     from ce_gateway.addresses.destination import Destination
+    from ce_gateway.backup import Restore
     from ce_gateway.commands import Flag
     from ce_gateway.config import Config
     from ce_gateway.demo import Scene
@@ -300,6 +301,14 @@ def check_settings(config: Config) -> None:
 @hookspec
 def open_store(gateway: Gateway) -> Store | None:
     """Return a store to use instead of the one in `data_dir`."""
+
+
+@hookspec
+def restoring(config: Config, restore: Restore) -> None:
+    """A backup is about to replace the store. Keep it from taking your spent proofs again.
+
+    The core voids every manifest, and keeps the `replay_keys` that the replaced store has.
+    """
 
 
 @hookspec

@@ -15,7 +15,8 @@ from typing import Any
 import msgspec
 
 from ce_gateway.money import Terms
-from ce_gateway.payments import journal, ledger
+from ce_gateway.payments import ledger
+from ce_gateway.payments.accounts import journal
 from ce_gateway.payments.ledger import Charge, Hold
 from ce_gateway.payments.manifests import LIFETIME
 from ce_gateway.payments.proofs import CLOCK_MARGIN

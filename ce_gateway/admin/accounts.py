@@ -9,11 +9,11 @@ from aiohttp import web
 
 from ce_gateway.gateway import Gateway
 from ce_gateway.money import decimal_text
-from ce_gateway.payments import reports
+from ce_gateway.payments.accounts import reports
+from ce_gateway.payments.accounts.journal import Kind
+from ce_gateway.payments.accounts.reports import Selection
+from ce_gateway.payments.accounts.spreadsheets import spreadsheet
 from ce_gateway.payments.challenges import known_rate
-from ce_gateway.payments.journal import Kind
-from ce_gateway.payments.reports import Selection
-from ce_gateway.payments.spreadsheets import spreadsheet
 from ce_gateway.routing import Router, json_response, pages
 from ce_gateway.routing.listing import LISTING, Listing
 

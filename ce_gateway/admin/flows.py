@@ -17,7 +17,7 @@ from ce_gateway.admin.masking import masked_path, masked_text
 from ce_gateway.errors import Refusal
 from ce_gateway.gateway import Gateway
 from ce_gateway.money import usd_text
-from ce_gateway.payments import reports
+from ce_gateway.payments.accounts import reports
 from ce_gateway.proxy.exchange import Exchange
 from ce_gateway.proxy.records import add_headers, record_of
 from ce_gateway.routing import Router, encode_json, json_response, pages

@@ -23,7 +23,7 @@ from ce_gateway.calls.endings import (
 from ce_gateway.calls.growing_hold import GrowingHold
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Response
-from ce_gateway.payments.journal import Entry
+from ce_gateway.payments.accounts.journal import Entry
 from ce_gateway.payments.ledger import NO_CHARGE, Charge
 from ce_gateway.payments.meters import Usage
 from ce_gateway.payments.sale import Sale, State

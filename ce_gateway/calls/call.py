@@ -22,7 +22,7 @@ from ce_gateway.errors import Refusal
 from ce_gateway.flow import Flow, Response, RunnerView
 from ce_gateway.money import Terms
 from ce_gateway.payments import challenges
-from ce_gateway.payments.journal import Entry
+from ce_gateway.payments.accounts.journal import Entry
 from ce_gateway.payments.ledger import balance_key
 from ce_gateway.payments.sale import Opening, Sale, State
 from ce_gateway.payments.sales import Sales, label

@@ -10,11 +10,11 @@ from ce_gateway.commands import looking_on
 from ce_gateway.commands.tables import print_table
 from ce_gateway.config import Config
 from ce_gateway.errors import ConfigError, Refusal
-from ce_gateway.payments import reports
-from ce_gateway.payments.reports import Payers, Selection
-from ce_gateway.payments.spreadsheets import spreadsheet
+from ce_gateway.payments.accounts import reports
+from ce_gateway.payments.accounts.reports import Payers, Selection
+from ce_gateway.payments.accounts.spreadsheets import spreadsheet
 from ce_gateway.store import Store
-from ce_gateway.store.local import FILE
+from ce_gateway.store.files import FILE
 
 ENTRIES_IN_TABLE = 50
 _ENTRY_COLUMNS = ("time", "app", "rail", "payer", "outcome", "usd", "amount")

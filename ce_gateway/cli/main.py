@@ -6,11 +6,11 @@ from typing import Any
 
 import click
 
-from ce_gateway.cli import operating
+from ce_gateway.cli import backup, operating
 from ce_gateway.cli.check import check
 from ce_gateway.commands import config_flags, read_config, run_async, serve
 from ce_gateway.errors import ConfigError, Refusal
-from ce_gateway.payments import reports
+from ce_gateway.payments.accounts import reports
 from ce_gateway.plugins.loader import Plugins
 
 
@@ -42,7 +42,7 @@ def main() -> None:
     """Put an HTTP, SSE, WebSocket or video app on the network, and be paid for it."""
 
 
-for command in (check, *operating.COMMANDS):
+for command in (check, *backup.COMMANDS, *operating.COMMANDS):
     main.add_command(command)
 
 

@@ -20,6 +20,7 @@ async def looking_on(config: Config, to_write: bool = False) -> AsyncIterator[Ga
     A local store takes one writer, so `to_write` raises `DataDirInUse` if a gateway has it.
     """
     gateway = Gateway(config)
+    gateway.is_onlooker = True
     store: Store | None = None
     scratch = ExitStack()
     try:

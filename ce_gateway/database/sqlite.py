@@ -101,6 +101,8 @@ def _migrated(path: Path, migrations: Sequence[Sequence[str]]) -> sqlite3.Connec
     try:
         _use_wal(db)
         db.execute("PRAGMA synchronous = FULL")
+        # On macOS a plain fsync leaves the data in the drive's cache. Elsewhere this does nothing.
+        db.execute("PRAGMA fullfsync = ON")
         with db:
             db.execute("BEGIN IMMEDIATE")
             (version,) = db.execute("PRAGMA user_version").fetchone()

@@ -14,8 +14,8 @@ from ce_gateway.flow import Flow, Response
 from ce_gateway.livepeer.session import Session, SessionEnded, SessionRecord
 from ce_gateway.livepeer.sessions import Sessions
 from ce_gateway.money import Price, fraction
+from ce_gateway.payments.accounts.journal import Entry
 from ce_gateway.payments.challenges import may_charge
-from ce_gateway.payments.journal import Entry
 from ce_gateway.payments.sale import Sale
 from ce_gateway.payments.tariffs import Served
 from ce_gateway.payments.types import Payment, Quote, Repriced

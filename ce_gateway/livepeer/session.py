@@ -67,6 +67,8 @@ class SessionRecord(msgspec.Struct, omit_defaults=True):
     charged: int = 0
     #: Where it is served, if it stays there when its app is given another URL.
     runner_url: str = ""
+    #: It comes from a backup, and ends as soon as a gateway sees it.
+    is_restored: bool = False
 
     @property
     def hourly(self) -> StoredSale | None:

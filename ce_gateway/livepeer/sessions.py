@@ -31,7 +31,7 @@ from ce_gateway.livepeer.session import (
 )
 from ce_gateway.livepeer.trickle.homes import Homes
 from ce_gateway.livepeer.urls import Urls
-from ce_gateway.payments.journal import Entry
+from ce_gateway.payments.accounts.journal import Entry
 from ce_gateway.payments.ledger import NO_CHARGE
 from ce_gateway.payments.stored_sale import Funded, StoredSale
 from ce_gateway.payments.types import Payment

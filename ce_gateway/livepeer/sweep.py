@@ -108,7 +108,7 @@ class Sweeper:
 
 def _without_its_owner(session: Session) -> str:
     """Why it must end if the process that opened it dies. Empty if any can serve it."""
-    if session.mode != PERSISTENT:
+    if session.mode != PERSISTENT or session.record.is_restored:
         return "gateway_lost"
     if session.record.pending:
         return "reservation_failed"

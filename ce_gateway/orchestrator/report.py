@@ -12,7 +12,7 @@ from ce_gateway.livepeer.calls import SingleShot
 from ce_gateway.livepeer.session import Session
 from ce_gateway.livepeer.sessions import Sessions
 from ce_gateway.money import usd_text
-from ce_gateway.payments import reports
+from ce_gateway.payments.accounts import reports
 from ce_gateway.payments.sale import Sale
 from ce_gateway.payments.stored_sale import StoredSale
 from ce_gateway.runtime.ids import abridged

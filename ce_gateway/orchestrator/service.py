@@ -45,7 +45,8 @@ from ce_gateway.orchestrator.admin import AdminRoutes
 from ce_gateway.orchestrator.listener import Dispatch
 from ce_gateway.orchestrator.prices import PriceList
 from ce_gateway.orchestrator.report import report
-from ce_gateway.payments import retention, tokens
+from ce_gateway.payments import tokens
+from ce_gateway.payments.accounts import retention
 from ce_gateway.payments.challenges import BALANCE, HOLD, MANIFEST
 from ce_gateway.payments.sales import Sales
 from ce_gateway.plugins.dispatch import Hooks

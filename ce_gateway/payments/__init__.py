@@ -1,8 +1,12 @@
 """What payment plugins are given, what they return, and their way into the accounts."""
 
 from ce_gateway.money import Terms
+from ce_gateway.payments.accounts.journal import Entry
+from ce_gateway.payments.accounts.reports import Selection, shown_entry
+from ce_gateway.payments.accounts.reports import entries as read_entries
+from ce_gateway.payments.accounts.reports import totals as read_totals
+from ce_gateway.payments.accounts.spreadsheets import statement
 from ce_gateway.payments.collection import Attempt, open_attempts, resolve_attempt
-from ce_gateway.payments.journal import Entry
 from ce_gateway.payments.ledger import (
     Balance,
     all_balances,
@@ -18,10 +22,6 @@ from ce_gateway.payments.ledger import (
 )
 from ce_gateway.payments.meters import Cost, Meter, Rates, Usage
 from ce_gateway.payments.proofs import CLOCK_MARGIN
-from ce_gateway.payments.reports import Selection, shown_entry
-from ce_gateway.payments.reports import entries as read_entries
-from ce_gateway.payments.reports import totals as read_totals
-from ce_gateway.payments.spreadsheets import statement
 from ce_gateway.payments.types import (
     Challenge,
     Collected,

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from ce_gateway.errors import Refusal
 from ce_gateway.money import Exact, fraction, usd_parts
-from ce_gateway.payments import journal
-from ce_gateway.payments.journal import Entry, Kind, folded, now_ms
+from ce_gateway.payments.accounts import journal
+from ce_gateway.payments.accounts.journal import Entry, Kind, folded, now_ms
 from ce_gateway.store import Store, Transaction
 
 BALANCES = "sorted_balance"

@@ -9,6 +9,8 @@ from ce_gateway.store import Transaction
 
 #: Replay guards outlast what they guard, in case the wall clock steps back.
 CLOCK_MARGIN = 600
+#: The value of a replay guard, by which a restore finds those of any rail.
+GUARD = b"spent"
 MAX_SHORT = 8
 #: Follows each proof that fell short, in the list of those that a manifest has taken.
 _SHORT = b"~"
@@ -44,7 +46,7 @@ def spend(tx: Transaction, payment: Payment) -> Credit:
 
 def keep_guards(tx: Transaction, payment: Payment, for_good: bool = False) -> None:
     for key, until in payment.replay_keys.items():
-        tx.put(key, b"", None if for_good or until is None else until + CLOCK_MARGIN)
+        tx.put(key, GUARD, None if for_good or until is None else until + CLOCK_MARGIN)
 
 
 def admit(tx: Transaction, payment: Payment, proof: str) -> tuple[Credit, bool]:

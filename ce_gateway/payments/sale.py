@@ -13,9 +13,9 @@ from ce_gateway.errors import Refusal
 from ce_gateway.flow import RunnerView
 from ce_gateway.money import usd_text
 from ce_gateway.payments import collection, ledger, proofs, stored_sale, tariffs
+from ce_gateway.payments.accounts.journal import Entry, Kind, now_ms
 from ce_gateway.payments.challenges import balance_headers
 from ce_gateway.payments.collection import Attempt
-from ce_gateway.payments.journal import Entry, Kind, now_ms
 from ce_gateway.payments.ledger import NO_CHARGE, Charge, Hold
 from ce_gateway.payments.meters import Usage
 from ce_gateway.payments.stored_sale import StoredSale

@@ -17,9 +17,10 @@ from ce_gateway.errors import Refusal
 from ce_gateway.flow import Flow, RunnerView, SessionView
 from ce_gateway.metrics import Metrics
 from ce_gateway.money import PARTS_PER_USD, Price, Terms, decimal_text, fraction
-from ce_gateway.payments import challenges, journal, ledger, proofs, stored_sale, tokens
+from ce_gateway.payments import challenges, ledger, proofs, stored_sale, tokens
+from ce_gateway.payments.accounts import journal
+from ce_gateway.payments.accounts.journal import Entry
 from ce_gateway.payments.challenges import MANIFEST, known_rate
-from ce_gateway.payments.journal import Entry
 from ce_gateway.payments.ledger import Charge, Hold
 from ce_gateway.payments.manifests import Manifests
 from ce_gateway.payments.meters import Usage

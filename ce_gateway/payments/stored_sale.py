@@ -10,7 +10,7 @@ import msgspec
 from ce_gateway.errors import Refusal
 from ce_gateway.money import Terms
 from ce_gateway.payments import ledger, proofs
-from ce_gateway.payments.journal import Entry
+from ce_gateway.payments.accounts.journal import Entry
 from ce_gateway.payments.ledger import NO_CHARGE, Charge
 from ce_gateway.payments.tariffs import BySecond, Served
 from ce_gateway.payments.types import Payment

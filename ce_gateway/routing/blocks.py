@@ -74,6 +74,7 @@ class Blocks:
         key, now = f"{SPACE}/{kind} {value}", datetime.now(UTC).strftime("%FT%TZ")
 
         def write(tx: Transaction) -> None:
+            tx.mark_tentative(key)
             if (tx.get(key) is not None) == blocked:
                 if not blocked:
                     raise Refusal(404, f"{value} is not blocked", reason="not_blocked")

@@ -2,7 +2,10 @@
 
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 from ce_gateway.errors import ConfigError
 
@@ -24,12 +27,18 @@ def read_text(path: Path) -> str:
 
 
 def write_secret(path: Path, content: bytes, replace: bool = True) -> None:
+    with secret_file(path, replace) as file:
+        file.write(content)
+
+
+@contextmanager
+def secret_file(path: Path, replace: bool = True) -> Iterator[IO[bytes]]:
     """Write an owner-only file that is whole or absent after a crash. Raises `ConfigError`."""
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
             with tempfile.NamedTemporaryFile(dir=scratch, delete=False) as draft:
-                draft.write(content)
+                yield draft
                 draft.flush()
                 os.fsync(draft.fileno())
             (os.replace if replace else os.link)(draft.name, path)

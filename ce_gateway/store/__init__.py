@@ -7,18 +7,20 @@ rules are Python functions over a `Transaction`, so they are written once for ev
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from ce_gateway.errors import Refusal
+from ce_gateway.errors import ConfigError, Refusal
 
-__all__ = ["Entry", "Store", "StoreUnavailable", "Transaction", "Watcher"]
+__all__ = ["Entry", "Row", "Store", "StoreUnavailable", "Transaction", "Watcher"]
 
 T = TypeVar("T")
 Watcher = Callable[[str, bytes | None], None]
 Change = Callable[["Transaction"], T]
+#: An entry's key in UTF-8, its value, and its `keep_until`.
+Row = tuple[bytes, bytes, int | None]
 
 #: Present once every entry is in the current format.
 MIGRATED = "format/3"
@@ -46,11 +48,12 @@ class Entry(NamedTuple):
 class Transaction:
     """Reads see the transaction's own writes. Nothing is written if its function raises."""
 
-    __slots__ = ("_read", "writes")
+    __slots__ = ("_read", "is_tentative", "writes")
 
     def __init__(self, read: Callable[[str], bytes | None]) -> None:
         self._read = read
         self.writes: dict[str, Entry | None] = {}
+        self.is_tentative = False
 
     def get(self, key: str) -> bytes | None:
         if key in self.writes:
@@ -75,7 +78,8 @@ class Transaction:
         self.put(key, encode(value))
 
     def mark_tentative(self, key: str) -> None:
-        """Nothing may rest on this key's new value until that is durable."""
+        """Nothing may rest on this key's value until that is durable, on a standby too."""
+        self.is_tentative = True
 
     def later(self, write: Callable[["Transaction", list[T]], None], item: T) -> None:
         """Have `write` store `item` in the same commit. A store may batch a whole group's."""
@@ -137,6 +141,18 @@ class Store(ABC):
     async def excess(self, space: str, first: str) -> int:
         """How many more entries a `sorted_` space has, from `first` on, than this store wants."""
         return 0
+
+    def snapshot(self) -> AsyncGenerator[list[Row], None]:
+        """Every entry as of one moment, in pages, while others write. One may come twice."""
+        raise ConfigError("this store cannot be backed up or restored by ce-gateway")
+
+    async def revision(self) -> bytes:
+        """Of a shared store: it changes with every write."""
+        raise ConfigError("this store cannot be restored by ce-gateway")
+
+    async def replace(self, pages: Iterable[list[Row]], revision: bytes) -> None:
+        """Of a shared store: hold just these entries, or if it has changed, raise `ConfigError`."""
+        raise ConfigError("this store cannot be restored by ce-gateway")
 
     async def get(self, key: str) -> bytes | None:
         return await self.transact(lambda tx: tx.get(key))

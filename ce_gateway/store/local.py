@@ -9,7 +9,7 @@ import logging
 import re
 import sqlite3
 from collections import defaultdict, deque
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import closing, suppress
 from contextvars import Context
 from pathlib import Path
@@ -24,8 +24,8 @@ from ce_gateway.database.sqlite import require_content
 from ce_gateway.errors import ConfigError
 from ce_gateway.runtime.scope import undo_with_scope
 from ce_gateway.store import (
-    MIGRATED,
     Change,
+    Row,
     Store,
     StoreUnavailable,
     T,
@@ -33,24 +33,10 @@ from ce_gateway.store import (
     Watcher,
     encode,
 )
+from ce_gateway.store.files import FILE, MIGRATIONS, pages_of, read_only
 
 log = logging.getLogger(__name__)
 
-FILE = "state.sqlite"
-MIGRATIONS = [
-    [
-        "CREATE TABLE entries (key TEXT PRIMARY KEY, value BLOB NOT NULL, keep_until INT) "
-        "WITHOUT ROWID",
-        "CREATE INDEX lapsing ON entries (keep_until) WHERE keep_until IS NOT NULL",
-    ],
-    # Format 2 adds balances and holds, which an older release would ignore, and so must refuse.
-    [],
-    # `migrations.py` converts the entries to format 3. A new file has none to convert.
-    [
-        f"INSERT INTO entries SELECT '{MIGRATED}', x'', NULL "
-        "WHERE NOT EXISTS (SELECT 1 FROM entries)"
-    ],
-]
 FORGET_AT_ONCE = 2_000
 #: How long a group that nobody waits for may grow, and the pause after a flush has failed.
 FLUSH_SECONDS, RETRY_SECONDS = 0.015, 0.5
@@ -159,7 +145,7 @@ class LocalStore(Store):
         try:
             if path.exists():
                 require_content(path)
-                store._reader = _read_only(path)
+                store._reader = read_only(path)
         except sqlite3.Error as error:
             raise ConfigError(f"cannot read {path}: {error}") from error
         return store
@@ -257,13 +243,18 @@ class LocalStore(Store):
         values = _stored(f"{space}/{first}"), _stored(f"{space}/{past}"), limit
 
         def read() -> list[Any]:
-            with closing(_read_only(self._data_dir() / FILE)) as db:
+            with closing(read_only(self._data_dir() / FILE)) as db:
                 return db.execute(statement, values).fetchall()
 
         try:
             return list(_named(space, await asyncio.to_thread(read)))
         except sqlite3.Error:
             raise StoreUnavailable from None
+
+    async def snapshot(self) -> AsyncGenerator[list[Row], None]:
+        await self.flush()
+        for rows in pages_of(self._data_dir() / FILE):
+            yield rows
 
     async def watch(self, space: str, watcher: Watcher) -> None:
         async with self._flushing:
@@ -489,10 +480,6 @@ def _batches(values: list[object], width: int) -> Iterator[tuple[int, list[objec
         count = min(1 << left.bit_length() - 1, 256)
         yield count, values[start : start + count * width]
         start += count * width
-
-
-def _read_only(path: Path) -> sqlite3.Connection:
-    return sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True, isolation_level=None)
 
 
 def _named(space: str, rows: list[Any]) -> Iterator[tuple[str, bytes]]:

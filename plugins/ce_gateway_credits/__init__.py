@@ -1,6 +1,7 @@
 """CE credits: channel receipts as payment, and the formats and client that they need."""
 
 from ce_gateway import ConfigError, hookimpl
+from ce_gateway.backup import Restore
 from ce_gateway.demo import Scene
 from ce_gateway.gateway import Config, Gateway
 from ce_gateway.payments import Unsettled
@@ -51,6 +52,13 @@ async def unsettled_funds(store: Store) -> list[Unsettled]:
 
     owing = map(tabs.decode, (await store.scan(tabs.TABS)).values())
     return [Unsettled(wire.RAIL, tab.channel.payer, tab.highest) for tab in owing]
+
+
+@hookimpl
+async def restoring(config: Config, restore: Restore) -> None:
+    from ce_gateway_credits.restores import close_channels
+
+    await close_channels(restore, config.section(CreditSettings) is not None)
 
 
 @hookimpl

@@ -3,12 +3,15 @@
 import asyncio
 import logging
 from contextlib import suppress
+from functools import partial
 from time import monotonic, time
 
 from ce_gateway import Refusal
 from ce_gateway.gateway import Gateway
 from ce_gateway.settings import http_url
+from ce_gateway.store import StoreUnavailable
 from ce_gateway_credits.client import Channel, NodeClient, NodeError, Status
+from ce_gateway_credits.restores import close_if_restored
 from ce_gateway_credits.settings import TOKEN_FILE, CreditSettings
 
 log = logging.getLogger(__name__)
@@ -92,7 +95,7 @@ class LedgerView:
             try:
                 await self._poll()
                 self.fault = None
-            except (NodeError, ValueError) as error:
+            except (NodeError, StoreUnavailable, ValueError) as error:
                 if self.fault != str(error):
                     log.warning("credits: %s", error)
                 self.fault = str(error)
@@ -114,6 +117,9 @@ class LedgerView:
             await self.node.sign_receipt("00" * 32, status.node_id, 0)
             self._token_works = True
         self.channels = {each.channel_id: each for each in await self.node.channels()}
+        if not self.host:
+            ours = [each for each in self.channels.values() if each.host == status.node_id]
+            await self._gateway.store.transact(partial(close_if_restored, ours))
         self._note_pace(status, began)
         rates = status.burn_bps, settings.burn_bps, PUBLIC_BURN_BPS
         self.burn_bps = next(rate for rate in rates if rate is not None)

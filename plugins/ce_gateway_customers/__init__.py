@@ -3,6 +3,7 @@
 import click
 
 from ce_gateway import ConfigError, hookimpl
+from ce_gateway.backup import Restore
 from ce_gateway.gateway import Config, Gateway
 from ce_gateway.settings import Section
 from ce_gateway.store import Store
@@ -53,6 +54,13 @@ async def name_payers(config: Config, store: Store, payers: list[str]) -> dict[s
     ids = [each for each in payers if each.startswith(records.ID_PREFIX)]
     found = await store.transact(lambda tx: [records.load(tx, each) for each in ids])
     return {each.id: each.name for each in found if each and each.name}
+
+
+@hookimpl
+async def restoring(restore: Restore) -> None:
+    from ce_gateway_customers.restores import keep_revocations
+
+    await keep_revocations(restore)
 
 
 @hookimpl

@@ -173,7 +173,8 @@ def save(tx: Transaction, new: Customer) -> None:
         retire(tx, RAIL, gone)  # Whoever had it may have left a session open.
     if new.is_barred != old.is_barred:
         bar(tx, RAIL, new.id, new.is_barred)  # So that its open sessions draw no more.
-    tx.put(f"{SPACE}/{new.id}", msgspec.json.encode(new))
+    tx.put(stored_at := f"{SPACE}/{new.id}", msgspec.json.encode(new))
+    tx.mark_tentative(stored_at)
 
 
 def require_room(tx: Transaction, most: int) -> None:
@@ -198,6 +199,7 @@ def move_once(
 ) -> bool:
     """False if the reference has been used before. Credits and debits each have their own."""
     key, units = f"customer_{movement}/{customer_id}\t{reference}", int(usd * PARTS_PER_USD)
+    tx.mark_tentative(key)  # A repeat acknowledges the first, whose answer may have been lost.
     if (before := tx.get(key)) is None:
         tx.put(key, b"%d" % units)
         record = record_credit if movement == "credit" else record_debit

@@ -5,6 +5,7 @@ import logging
 import click
 
 from ce_gateway import ConfigError, hookimpl
+from ce_gateway.backup import Restore
 from ce_gateway.demo import Scene
 from ce_gateway.gateway import Config, Gateway
 from ce_gateway.payments import Unsettled
@@ -92,6 +93,13 @@ async def unsettled_funds(config: Config, store: Store) -> list[Unsettled] | Non
     from ce_gateway_tickets.recipient.winners import unsettled
 
     return await unsettled(store, "dev" if chain.is_dev else str(chain.chain_id))
+
+
+@hookimpl
+async def restoring(restore: Restore) -> None:
+    from ce_gateway_tickets.recipient.restores import void_tickets
+
+    await void_tickets(restore)
 
 
 # First, so that other plugins find the network in their own start-up.

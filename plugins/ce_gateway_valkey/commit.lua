@@ -6,6 +6,7 @@
 --   watched     set: the spaces whose changes go to log
 --   log         stream: a batch's changes, and the id of the batch before
 --   turn        the writer that others wait for, briefly, so that none is starved
+--   before      hash: see copies.lua
 -- An entry that is absent travels as the empty string.
 local prefix, id, position, writer, number, mode = unpack(ARGV, 1, 6)
 local horizon, first_read = tonumber(ARGV[7]), 9
@@ -18,6 +19,9 @@ if state[1] ~= id then
   return {'lost', {}, '', {}}
 end
 local head, now = state[2], tonumber(redis.call('TIME')[1])
+
+local before = prefix .. 'before'
+local in_snapshot = redis.call('EXISTS', before) == 1
 
 local function place(key)
   local space, name = string.match(key, '^([^/]*)/?(.*)$')
@@ -32,6 +36,10 @@ end
 -- Returns whether anything changed, and the key's space.
 local function set(key, value, keep_until)
   local hash, name, space = place(key)
+  if in_snapshot and space ~= '_writer' then
+    local was = (redis.call('ZSCORE', due, key) or '') .. ' ' .. get(key)
+    redis.call('HSETNX', before, space .. '/' .. name, was)
+  end
   if keep_until == '' then
     redis.call('ZREM', due, key)
   else

@@ -19,7 +19,7 @@ async def join(gateway: Gateway, settings: ClusterSettings) -> ValkeyStore:
     server = Server(settings)
     store = ValkeyStore(server)
     try:
-        await store.open()
+        await store.open(may_upgrade=not gateway.is_onlooker)
         await gateway.protect(*settings.address)
         store.replica_url = settings.replica_url or await _own_url(gateway, settings.address)
     except BaseException as error:

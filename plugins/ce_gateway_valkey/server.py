@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import re
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from importlib.resources import files
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -13,6 +13,7 @@ from valkey.asyncio import Valkey
 from valkey.exceptions import AuthenticationError, ReadOnlyError, ResponseError, ValkeyError
 
 from ce_gateway import ConfigError
+from ce_gateway_valkey import durability
 from ce_gateway_valkey.settings import ClusterSettings
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ for i, name in ipairs(page) do
 end
 return page
 """
+_CUT_OFF = re.compile(r"reset|closed|broken pipe|certificate required", re.IGNORECASE)
 _DEMOTED = re.compile(r"READONLY|read.only replica|MASTERDOWN|UNBLOCKED|Link with MASTER")
 Mode = Literal["try", "insist", "resolve"]
 #: A key, its stored value, and when to forget it.
@@ -73,11 +75,14 @@ class Server:
     def __init__(self, settings: ClusterSettings) -> None:
         self.address = settings.address
         self.round_trips = 0
-        self._prefix = f"{settings.key_prefix}:"
+        self.prefix = f"{settings.key_prefix}:"
         self._writer = os.urandom(8).hex()
         self._id = b""
-        self._timeout = settings.timeout
-        self._max_entries = settings.max_entries
+        self._settings, self._timeout = settings, settings.timeout
+        #: How many of the server's own replicas must have a vital write.
+        self.standbys = settings.min_standbys or 0
+        #: Counts the commands that have failed. After one, the address may lead to another server.
+        self.failures = 0
         self._client: Any = Valkey(
             host=self.address.host,
             port=self.address.port,
@@ -89,15 +94,23 @@ class Server:
             socket_connect_timeout=settings.timeout,
             ssl=settings.tls,
             ssl_ca_certs=str(settings.ca_file) if settings.ca_file else None,
+            ssl_certfile=str(settings.cert_file) if settings.cert_file else None,
+            ssl_keyfile=str(settings.key_file or settings.cert_file)
+            if settings.cert_file
+            else None,
             ssl_check_hostname=True,
             # Keys may hold a client's text, which need not be UTF-8.
             encoding_errors="surrogatepass",
         )
-        script = (files(__package__) / "commit.lua").read_text()
-        self._commit = self._client.register_script(script)
-        self._page = self._client.register_script(_PAGE)
+        self._commit = self.script((files(__package__) / "commit.lua").read_text())
+        self._page = self.script(_PAGE)
 
-    async def open(self) -> None:
+    def script(self, text: str) -> Callable[[Sequence[object], Sequence[object]], Awaitable[Any]]:
+        """A function of the script's keys and arguments."""
+        script = self._client.register_script(text)
+        return lambda keys, arguments: self._in_time(script(keys, arguments))
+
+    async def open(self, may_upgrade: bool = True) -> None:
         """Check the server, and make or adopt the cluster's data. Raises `ConfigError`."""
         try:
             await self._in_time(self._check_settings())
@@ -107,17 +120,25 @@ class Server:
                     ("id", os.urandom(8).hex()),
                     ("head", "0-0"),
                 ):
-                    both.hsetnx(f"{self._prefix}meta", field, value)
-                both.eval(_UPGRADE, 1, f"{self._prefix}meta", os.urandom(8).hex())
-                *_, meta = await self._in_time(both.hgetall(f"{self._prefix}meta").execute())
+                    both.hsetnx(f"{self.prefix}meta", field, value)
+                if may_upgrade:
+                    both.eval(_UPGRADE, 1, f"{self.prefix}meta", os.urandom(8).hex())
+                *_, meta = await self._in_time(both.hgetall(f"{self.prefix}meta").execute())
         except AuthenticationError:
             raise ConfigError(
                 f"cluster.password_file: Valkey at {self.address} wants another user or password"
             ) from None
         except FAULTS as error:
+            text = f"cluster.url: cannot use Valkey at {self.address}: {error}"
+            is_cut_off = _CUT_OFF.search(str(error))
+            if is_cut_off and self._settings.tls and not self._settings.cert_file:
+                text += "; by default it wants a client certificate: set cluster.cert_file"
+            raise ConfigError(text) from None
+        if meta[b"format"] in (b"1", b"2"):
             raise ConfigError(
-                f"cluster.url: cannot use Valkey at {self.address}: {error}"
-            ) from None
+                "cluster: the data in Valkey is from an older release, whose replicas may still "
+                "be running; save it with `valkey-cli --rdb`, then let `ce-gateway run` migrate it"
+            )
         if meta[b"format"] != b"%d" % FORMAT:
             raise ConfigError(
                 f"cluster: the data in Valkey has format {key_text(meta[b'format'])}, and this "
@@ -137,7 +158,7 @@ class Server:
         """Apply `writes` if `reads` still hold. Either way, fetch the log after `position`."""
         reads = reads or {}
         arguments: list[bytes | str | int] = [
-            self._prefix,
+            self.prefix,
             self._id,
             position,
             self._writer,
@@ -151,14 +172,14 @@ class Server:
         for key, value, keep_until in writes:
             arguments += key, value, "" if keep_until is None else keep_until
         self.round_trips += 1
-        outcome, current, head, entries = await self._in_time(self._commit(args=arguments))
+        outcome, current, head, entries = await self._commit((), arguments)
         if outcome == b"lost":
             raise DataLost
         found = {key_text(key): value for key, value in current}
         return Reply(outcome, found, head, [Logged(*entry) for entry in entries])
 
     async def wait_for_log(self, position: bytes) -> list[Logged]:
-        after, block_ms = {f"{self._prefix}log": position}, max(int(self._timeout * 500), 1)
+        after, block_ms = {f"{self.prefix}log": position}, max(int(self._timeout * 500), 1)
         streams = await self._in_time(self._client.xread(after, 100, block_ms))
         return [
             Logged(entry, fields[b"after"], fields[b"changes"])
@@ -167,11 +188,11 @@ class Server:
         ]
 
     async def log_changes_of(self, space: str) -> None:
-        await self._in_time(self._client.sadd(f"{self._prefix}watched", space))
+        await self._in_time(self._client.sadd(f"{self.prefix}watched", space))
 
     async def scan(self, space: str) -> dict[str, bytes]:
         """In pages, so entries that change meanwhile may be old or new."""
-        key, cursor, entries = f"{self._prefix}space:{space}", 0, {}
+        key, cursor, entries = f"{self.prefix}space:{space}", 0, {}
         while True:
             cursor, page = await self._in_time(self._client.hscan(key, cursor, count=1000))
             entries.update({key_text(name): value for name, value in page.items()})
@@ -181,15 +202,48 @@ class Server:
     async def page(
         self, space: str, first: str, past: str, limit: int, backwards: bool
     ) -> list[tuple[str, bytes]]:
-        keys = f"{self._prefix}order:{space}", f"{self._prefix}space:{space}"
+        keys = f"{self.prefix}order:{space}", f"{self.prefix}space:{space}"
         ends = (f"({past}", f"[{first}", "REV") if backwards else (f"[{first}", f"({past}")
-        found = await self._in_time(self._page(keys, (*ends, "BYLEX", "LIMIT", 0, limit)))
+        found = await self._page(keys, (*ends, "BYLEX", "LIMIT", 0, limit))
         return [(key_text(name), value) for name, value in found]
 
     async def excess(self, space: str, first: str) -> int:
-        order = f"{self._prefix}order:{space}"
+        order = f"{self.prefix}order:{space}"
         count: int = await self._in_time(self._client.zlexcount(order, f"[{first}", "+"))
-        return max(count - self._max_entries, 0)
+        return max(count - self._settings.max_entries, 0)
+
+    async def keys(self, pattern: str) -> list[bytes]:
+        """Those under the prefix that match."""
+        cursor, found = 0, set[bytes]()
+        while True:
+            cursor, page = await self._in_time(
+                self._client.scan(cursor, self.prefix + pattern, count=1000)
+            )
+            found.update(page)
+            if not cursor:
+                return sorted(found)
+
+    async def remove(self, pattern: str) -> None:
+        if keys := await self.keys(pattern):
+            await self._in_time(self._client.unlink(*keys))
+
+    async def wait_for_standbys(self, number: int = 0) -> None:
+        """Until they have all that the server has, which must include our batch of that number."""
+        if not self.standbys:
+            return
+        async with self._client.pipeline(transaction=False) as steps:
+            steps.hget(f"{self.prefix}space:_writer", self._writer)
+            # WAIT covers only its own connection's writes, and all that came before them.
+            steps.hincrby(f"{self.prefix}meta", "waits")
+            steps.wait(self.standbys, max(int(self._timeout * 750), 1))
+            mark, _, confirmed = await self._in_time(steps.execute())
+        if int(mark or 1) < 2 * number + 1:
+            raise ValkeyError("a failover has lost the last writes")
+        if confirmed < self.standbys:
+            raise ValkeyError(
+                f"{confirmed} of its replicas have the last writes, and payments wait for "
+                f"{self.standbys}; mend or stop the one that lags, or set cluster.min_standbys"
+            )
 
     async def close(self) -> None:
         with suppress(*FAULTS):
@@ -200,8 +254,10 @@ class Server:
             async with asyncio.timeout(self._timeout):
                 return await command
         except TimeoutError:
+            self.failures += 1
             raise TimeoutError(f"no answer in {self._timeout:g}s") from None
-        except ResponseError as error:
+        except FAULTS as error:
+            self.failures += 1
             if isinstance(error, ReadOnlyError) or _DEMOTED.search(str(error)):
                 # After a failover the address leads to the new primary. Open connections do not.
                 await self._client.connection_pool.disconnect()
@@ -209,44 +265,31 @@ class Server:
 
     async def loss_risk(self) -> str | None:
         """How the server is known to lose writes, if it is."""
-        return _loss_risk(await self._in_time(self._settings()))
+        return durability.loss_risk(await self._in_time(self._shown()))
 
-    async def _settings(self) -> dict[str, Any]:
-        """Those that it shows: hosted servers hide CONFIG, and `-@dangerous` hides INFO too."""
+    async def _shown(self) -> dict[str, Any]:
+        """Its settings. Hosted servers hide CONFIG, and `-@dangerous` hides INFO too."""
         shown: dict[str, Any] = {}
         with suppress(ResponseError):
             shown |= await self._client.info()
         with suppress(ResponseError):
-            shown |= await self._client.config_get("append*")
+            shown |= await self._client.config_get("*append*")
+        if self._settings.min_standbys is None and shown:
+            is_wanted = not self._settings.allow_lost_payments
+            self.standbys = int(is_wanted and durability.has_standby(shown))
         return shown
 
     async def _check_settings(self) -> None:
-        shown = await self._settings()
+        shown = await self._shown()
         if shown.get("cluster_enabled"):
             raise ConfigError("cluster.url: Valkey's cluster mode is not supported; turn it off")
-        if _evicts(shown):
-            raise ConfigError(f"cluster.url: Valkey at {self.address}: {_loss_risk(shown)}")
-        if "appendfsync" not in shown and not _loss_risk(shown):
+        if durability.evicts(shown):
+            risk = durability.loss_risk(shown)
+            raise ConfigError(f"cluster.url: Valkey at {self.address}: {risk}")
+        if "appendfsync" not in shown and not durability.loss_risk(shown):
             log.warning(
                 'Valkey at %s hides its settings; make sure that it has "appendonly yes", '
                 '"appendfsync always" and "maxmemory-policy noeviction", or allow this user '
                 "+info and +config|get",
                 self.address,
             )
-
-
-def _evicts(shown: Mapping[str, Any]) -> bool:
-    return bool(shown.get("maxmemory") and shown.get("maxmemory_policy", "").startswith("allkeys"))
-
-
-def _loss_risk(shown: Mapping[str, Any]) -> str | None:
-    if _evicts(shown):
-        return 'it may evict balances and replay guards; set its maxmemory-policy to "noeviction"'
-    has_no_log = shown.get("aof_enabled") == 0 or shown.get("appendonly") == "no"
-    if has_no_log or shown.get("appendfsync", "always") != "always":
-        return (
-            "it does not sync each write, so after a crash it may take spent payments again; give "
-            'it "appendonly yes" and "appendfsync always", '
-            "or set cluster.allow_lost_payments = true"
-        )
-    return None

@@ -49,6 +49,10 @@ class ClusterSettings(Section):
     """Valkey's password."""
     ca_file: LocalPath | None = None
     """The certificate authority to trust for TLS, in PEM. The system's by default."""
+    cert_file: LocalPath | None = None
+    """A client certificate, in PEM, which Valkey's TLS asks for by default."""
+    key_file: LocalPath | None = None
+    """Its unencrypted key, unless that is in `cert_file`."""
     key_prefix: Annotated[str, AfterValidator(_prefix)] = "ce-gateway"
     """Keeps clusters on one server apart."""
     replica_url: Annotated[BaseUrl, AfterValidator(_origin)] | None = None
@@ -60,7 +64,12 @@ class ClusterSettings(Section):
     """The time for each command. Two failures in a row count as an outage. A replica sends up to
     256 transactions in one round trip, queues 50,000, and answers 503 past that."""
     max_entries: int = Field(200_000, ge=1)
-    """How many of the accounts' entries are kept. Totals stay for good."""
+    """How many of the accounts' newest entries are kept in full. Older charges are added up into
+    one entry for each day, payer, key, app, model and runner. Money in and out is kept for good."""
+    min_standbys: int | None = Field(None, ge=0, le=16)
+    """How many of Valkey's own replicas must have a payment, a credit, a debit, a revocation or a
+    block before it is acknowledged. By default one, while one is connected. Set it if Valkey hides
+    its settings, or to take no payment with none. One that lags past `timeout` is an outage."""
     allow_lost_payments: bool = False
     """Take payments even if Valkey does not sync each write. A crash can then lose credits and
     winning tickets, and let spent proofs be used once more."""
@@ -69,8 +78,17 @@ class ClusterSettings(Section):
     def _fits_together(self) -> Self:
         if self.username and not self.password:
             raise ValueError("username needs password_file")
-        if self.ca_file and not self.tls:
-            raise ValueError('ca_file needs a url that starts with "valkeys://"')
+        if (self.ca_file or self.cert_file) and not self.tls:
+            raise ValueError('ca_file and cert_file need a url that starts with "valkeys://"')
+        if self.key_file and not self.cert_file:
+            raise ValueError("key_file needs cert_file")
+        if self.cert_file:
+            try:
+                context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+                context.load_cert_chain(self.cert_file, self.key_file, password="")
+            except OSError as error:
+                text = "cert_file and key_file must be a PEM certificate and its unencrypted key"
+                raise ValueError(f"{text}: {error.strerror}") from None
         if self.ca_file:
             try:
                 ssl.create_default_context(cafile=self.ca_file)

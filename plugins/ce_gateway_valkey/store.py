@@ -7,13 +7,16 @@ all that they read and applies all that they wrote, or returns the true values f
 import asyncio
 import logging
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from contextlib import aclosing, contextmanager
 from contextvars import Context
 from typing import Any, NamedTuple, TypeVar
 
+from ce_gateway import ConfigError
 from ce_gateway.database import Outcome, deliver
 from ce_gateway.gateway import undo_with_scope
-from ce_gateway.store import Store, StoreUnavailable, Transaction, Watcher
+from ce_gateway.store import Row, Store, StoreUnavailable, Transaction, Watcher
+from ce_gateway_valkey.copies import Copies
 from ce_gateway_valkey.mirror import ABSENT, Mirror, stored, value_of
 from ce_gateway_valkey.server import FAULTS, Mode, Reply, Server, Write
 
@@ -47,6 +50,8 @@ class _Run:
         self.writes: list[Write] = []
         self.latest: dict[str, bytes] = {}
         self.outcomes: list[Outcome] = []
+        #: The callers that must not be answered before a standby has the batch.
+        self.vital: set[asyncio.Future[Any]] = set()
         for job in jobs:
             tx = Transaction(self._read)
             try:
@@ -54,6 +59,8 @@ class _Run:
             except Exception as error:
                 self.outcomes.append((None, error))
                 continue
+            if tx.is_tentative:
+                self.vital.add(job.done)
             for key, entry in tx.writes.items():
                 self.latest[key] = held = stored(entry)
                 self.writes.append((key, held, entry.keep_until if entry else None))
@@ -74,12 +81,14 @@ class ValkeyStore(Store):
         self._mirror = Mirror()
         self._recent: OrderedDict[str, bytes] = OrderedDict()
         self._waiting: deque[_Job] = deque()
-        self._number = 0
+        #: The number of the last batch that was sent, and of the last that wrote anything.
+        self._number = self._written = 0
+        self._confirming: set[asyncio.Task[None]] = set()
         self._writer: asyncio.Task[None] | None = None
         self._follower: asyncio.Task[None] | None = None
 
-    async def open(self) -> None:
-        await self._server.open()
+    async def open(self, may_upgrade: bool = True) -> None:
+        await self._server.open(may_upgrade)
         await self.sync()
         self._follower = asyncio.create_task(self._follow(), context=Context())
 
@@ -132,7 +141,30 @@ class ValkeyStore(Store):
             await asyncio.wait([self._follower])
         if self._writer is not None:
             await self._writer
+        await asyncio.gather(*self._confirming)
         await self._server.close()
+
+    async def snapshot(self) -> AsyncGenerator[list[Row], None]:
+        with self._explained():
+            async with aclosing(Copies(self._server).snapshot()) as pages:
+                async for rows in pages:
+                    yield rows
+
+    async def revision(self) -> bytes:
+        with self._explained():
+            return await Copies(self._server).revision()
+
+    async def replace(self, pages: Iterable[list[Row]], revision: bytes) -> None:
+        with self._explained():
+            await Copies(self._server).replace(pages, revision)
+            await self._server.wait_for_standbys()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except FAULTS as error:
+            raise ConfigError(f"cannot use Valkey at {self._server.address}: {error}") from None
 
     async def require_durability(self) -> None:
         """From now on, a server that is known to lose writes is as one that is down."""
@@ -145,24 +177,52 @@ class ValkeyStore(Store):
             pass  # An outage is found by the writer, and the check is made again at its end.
 
     async def _check_durability(self) -> None:
-        if self._must_be_durable and (risk := await self._server.loss_risk()):
-            raise _Lossy(risk)
+        # Asking also finds out whether there is still a standby.
+        if self._must_be_durable or self._server.standbys:
+            risk = await self._server.loss_risk()
+            if risk and self._must_be_durable:
+                raise _Lossy(risk)
 
     async def _write(self) -> None:
         while self._waiting:
             jobs = [self._waiting.popleft() for _ in range(min(len(self._waiting), MAX_BATCH))]
             try:
-                outcomes = await self._commit(jobs)
+                run = await self._commit(jobs)
             except Exception as error:
                 self._fail(error)
-                jobs += self._waiting
+                for job in (*jobs, *self._waiting):
+                    deliver(job.done, (None, StoreUnavailable()))
                 self._waiting.clear()
-                outcomes = [(None, StoreUnavailable()) for _ in jobs]
-            for job, outcome in zip(jobs, outcomes, strict=True):
-                deliver(job.done, outcome)
+            else:
+                self._answer(jobs, run)
         self._writer = None
 
-    async def _commit(self, jobs: list[_Job]) -> list[Outcome]:
+    def _answer(self, jobs: list[_Job], run: _Run) -> None:
+        held_back: dict[asyncio.Future[Any], Outcome] = {}
+        for job, outcome in zip(jobs, run.outcomes, strict=True):
+            if job.done in run.vital and self._server.standbys:
+                held_back[job.done] = outcome
+            else:
+                deliver(job.done, outcome)
+        if held_back:
+            confirming = self._confirm(held_back, self._written, self._server.failures)
+            self._confirming.add(task := asyncio.create_task(confirming, context=Context()))
+            task.add_done_callback(self._confirming.remove)
+
+    async def _confirm(
+        self, outcomes: dict[asyncio.Future[Any], Outcome], number: int, failures: int
+    ) -> None:
+        """Beside the writer, so that calls which a balance pays for do not wait."""
+        try:
+            await self._server.wait_for_standbys(number)
+            is_safe = self._server.failures == failures
+        except FAULTS as error:
+            self._fail(error)
+            is_safe = False
+        for done, outcome in outcomes.items():
+            deliver(done, outcome if is_safe else (None, StoreUnavailable()))
+
+    async def _commit(self, jobs: list[_Job]) -> _Run:
         learnt: dict[str, bytes] = {}
 
         def believed(key: str) -> bytes:
@@ -182,9 +242,10 @@ class ValkeyStore(Store):
                 reply = await self._send("resolve")
             if reply.outcome == b"done":
                 self.transactions += len(jobs)
+                self._written = self._number if run.writes else self._written
                 self._remember(run.latest)
                 await self._load()
-                return run.outcomes
+                return run
             if reply.outcome == b"wait":
                 await asyncio.sleep(TURN_PAUSE)
                 continue
@@ -244,6 +305,7 @@ class ValkeyStore(Store):
                     await asyncio.sleep(RETRY_PAUSE)
                     await self._check_durability()
                     await self._send("resolve")
+                    await self._server.wait_for_standbys()
                     await self._load()
                     self.fault = None
                     log.info("Valkey at %s is back", self._server.address)

@@ -1,6 +1,9 @@
 """x402: a rail that is paid in USDC by stock clients, and a wallet that pays any x402 seller."""
 
+from functools import partial
+
 from ce_gateway import ConfigError, hookimpl
+from ce_gateway.backup import Restore
 from ce_gateway.demo import Scene
 from ce_gateway.gateway import Config, Gateway
 from ce_gateway.payments import Unsettled, open_attempts
@@ -58,6 +61,14 @@ async def unsettled_funds(config: Config, store: Store) -> list[Unsettled] | Non
     if config.section(X402Settings) is None:
         return None
     return [Unsettled(RAIL, each.payer, each.amount) for each in await open_attempts(store, RAIL)]
+
+
+@hookimpl
+async def restoring(config: Config, restore: Restore) -> None:
+    if (settings := config.section(X402Settings)) is not None:
+        from ce_gateway_x402.selling.offers import void_proofs
+
+        await restore.store.transact(partial(void_proofs, settings))
 
 
 @hookimpl

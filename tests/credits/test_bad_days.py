@@ -2,7 +2,7 @@
 
 import pytest
 
-from ce_gateway.payments import reports
+from ce_gateway.payments.accounts import reports
 from ce_gateway_credits import tabs
 from tests.credits.careless import buried
 from tests.credits.conftest import Market

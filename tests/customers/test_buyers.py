@@ -9,7 +9,8 @@ from fractions import Fraction
 import pytest
 
 from ce_gateway import Refusal, hookimpl
-from ce_gateway.payments import Entry, Meter, Rates, journal, reports, retention
+from ce_gateway.payments import Entry, Meter, Rates
+from ce_gateway.payments.accounts import journal, reports, retention
 from ce_gateway_customers import accounts, keyring, records
 from tests.customers.shop import Shop, bearer, on_sqlite, on_valkey
 from tests.support.books import charges, settled_books

@@ -15,7 +15,8 @@ from pathlib import Path
 import pytest
 
 from ce_gateway import migrations
-from ce_gateway.payments import journal, ledger, open_attempts, reports
+from ce_gateway.payments import ledger, open_attempts
+from ce_gateway.payments.accounts import journal, reports
 from ce_gateway.store import MIGRATED
 from ce_gateway.store.local import LocalStore
 from ce_gateway_tickets.keystore import write_keystore

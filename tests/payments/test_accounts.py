@@ -9,8 +9,9 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from ce_gateway.payments import journal, record_receipt, reports
-from ce_gateway.payments.journal import Entry
+from ce_gateway.payments import record_receipt
+from ce_gateway.payments.accounts import journal, reports
+from ce_gateway.payments.accounts.journal import Entry
 from tests.payments.test_billing import FIXED
 from tests.support.books import paying, settled_books
 from tests.support.process import run_command, toml

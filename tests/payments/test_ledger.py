@@ -9,7 +9,8 @@ from fractions import Fraction
 
 import pytest
 
-from ce_gateway.payments import journal, ledger, reports, retention
+from ce_gateway.payments import ledger
+from ce_gateway.payments.accounts import journal, reports, retention
 from ce_gateway.payments.ledger import Charge, Hold, Unbalanced
 from tests.support.books import all_balances, audit, charges
 

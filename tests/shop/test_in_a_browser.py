@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from ce_gateway.payments import Entry, journal, ledger
+from ce_gateway.payments import Entry, ledger
+from ce_gateway.payments.accounts import journal
 from ce_gateway_tickets.keystore import write_keystore
 from ce_gateway_tickets.protocol.keys import Key
 from tests.support.browser import in_browser

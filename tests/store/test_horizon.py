@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ce_gateway.payments import journal, retention
+from ce_gateway.payments.accounts import journal, retention
 from ce_gateway.store import horizon
 from ce_gateway.store.horizon import Horizon
 from ce_gateway.store.local import LocalStore

@@ -5,9 +5,10 @@ import csv
 import pytest
 
 from ce_gateway import Refusal
-from ce_gateway.payments import journal, ledger, record_credit, record_debit, reports, retention
+from ce_gateway.payments import ledger, record_credit, record_debit
+from ce_gateway.payments.accounts import journal, reports, retention
+from ce_gateway.payments.accounts.spreadsheets import statement
 from ce_gateway.payments.ledger import Charge, Hold
-from ce_gateway.payments.spreadsheets import statement
 from tests.support.books import audit, charges
 
 CENT = 10**16

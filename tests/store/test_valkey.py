@@ -167,25 +167,33 @@ async def test_prefixes_and_databases_keep_clusters_apart(valkey, connect):
         assert await (await connect(**{"url": valkey.url} | settings)).transact(increment) == 1
 
 
-async def test_tls_and_a_password_are_checked(stack, tmp_path, connect):
+async def test_tls_with_a_client_certificate_and_a_password(stack, tmp_path, connect):
     authority, port = trustme.CA(), free_port()
     authority.cert_pem.write_to_path(ca := tmp_path / "ca.pem")
     pem = tmp_path / "server.pem"
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
     server = ValkeyServer(
         tmp_path / "valkey",
-        *("--requirepass", "sesame", "--tls-port", port, "--tls-auth-clients", "no"),
+        *("--requirepass", "sesame", "--tls-port", port, "--tls-ca-cert-file", ca),
         *("--tls-cert-file", pem, "--tls-key-file", pem),
     )
     stack.push_async_callback(server.kill)
     await server.start()
     (tmp_path / "password").write_bytes(b"\xef\xbb\xbfsesame\r\n")
     good = {"url": f"valkeys://127.0.0.1:{port}", "password_file": tmp_path / "password"}
+    with pytest.raises(ConfigError, match=r"set cluster\.cert_file"):
+        await connect(**good, ca_file=ca)
+    client = authority.issue_cert("gateway.test")
+    client.cert_chain_pems[0].write_to_path(cert := tmp_path / "client.pem")
+    client.private_key_pem.write_to_path(key := tmp_path / "client.key")
+    with pytest.raises(ValueError, match="its unencrypted key"):
+        await connect(**good, ca_file=ca, cert_file=cert)
+    good |= {"cert_file": cert, "key_file": key}
     assert await (await connect(**good, ca_file=ca)).transact(increment) == 1
     with pytest.raises(ConfigError, match="certificate"):
         await connect(**good)
     with pytest.raises(ConfigError, match="password_file"):
-        await connect(url=good["url"], ca_file=ca, password="wrong")
+        await connect(url=good["url"], ca_file=ca, cert_file=pem, password="wrong")
 
 
 async def test_start_up_checks_the_server(valkey, connect, caplog):

@@ -5,7 +5,8 @@ from collections import Counter, defaultdict
 from fractions import Fraction
 
 from ce_gateway import hookimpl
-from ce_gateway.payments import Payment, journal, ledger, reports
+from ce_gateway.payments import Payment, ledger
+from ce_gateway.payments.accounts import journal, reports
 from tests.support.waiting import eventually
 
 _serials = itertools.count(10**6)

@@ -14,7 +14,7 @@ from ce_gateway_tickets.recipient.offer import Offer
 from ce_gateway_tickets.recipient.rail import Rail
 from ce_gateway_tickets.recipient.redeemer import Redeemer
 from ce_gateway_tickets.recipient.settler import Settler
-from ce_gateway_tickets.recipient.winners import OPEN_STATES, Winners
+from ce_gateway_tickets.recipient.winners import OPEN_STATES, SECRET_PREFIX, Winners
 from ce_gateway_tickets.settings import TicketSettings
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ async def take_tickets(gateway: Gateway, settings: TicketSettings, network: Netw
         log.warning("tickets: there is no [orchestrator], so this process only redeems")
         return
     # A secret for each chain, so that play-money parameters mean nothing on a real one.
-    issuer = Issuer(settings, recipient, await gateway.store.secret(f"tickets_{chain.name}"))
+    issuer = Issuer(settings, recipient, await gateway.store.secret(SECRET_PREFIX + chain.name))
     gateway.register(Rail(gateway, settings, network, issuer, winners, offer))
     log.info("tickets are payable to %s", checksummed(recipient))
 

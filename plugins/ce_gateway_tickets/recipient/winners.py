@@ -19,6 +19,8 @@ from ce_gateway_tickets.recipient.batch import RAIL
 from ce_gateway_tickets.recipient.issuer import TOKEN_LIFETIME
 
 FORMAT = 1
+#: Of the name of the secret behind a chain's parameters.
+SECRET_PREFIX = "tickets_"
 KEEP_SETTLED = 30 * 86400
 #: Nonces start at 1, which leaves bit 0 of a guard to say that its rand is no longer secret.
 _REVEALED = 1
@@ -109,9 +111,15 @@ class Winners:
 
     def add(self, tx: Transaction, tickets: Sequence[Ticket]) -> None:
         for ticket in tickets:
-            winner = Winner(ticket, int(time.time()))
-            tx.put(f"{self.open_space}/{ticket.hash.hex()}", msgspec.json.encode(winner))
-            self._owe(tx, ticket, ticket.params.face_value)
+            self._open(tx, Winner(ticket, int(time.time())))
+
+    def adopt(self, tx: Transaction, winner: Winner) -> bool:
+        """Take one over from another store, unless this one has had it."""
+        name = winner.ticket.hash.hex()
+        if any(tx.get(f"{space}/{name}") for space in (self.open_space, self.settled_space)):
+            return False
+        self._open(tx, winner)
+        return True
 
     def replace(self, tx: Transaction, old: Winner, new: Winner) -> None:
         """Raises `Superseded` unless the store still holds `old`."""
@@ -127,6 +135,11 @@ class Winners:
         keep_until = int(time.time()) + KEEP_SETTLED
         tx.put(f"{self.settled_space}/{name}", msgspec.json.encode(new), keep_until)
         self._owe(tx, old.ticket, -old.ticket.params.face_value)
+
+    def _open(self, tx: Transaction, winner: Winner) -> None:
+        ticket = winner.ticket
+        tx.put(f"{self.open_space}/{ticket.hash.hex()}", msgspec.json.encode(winner))
+        self._owe(tx, ticket, ticket.params.face_value)
 
     def _owed(self, tx: Transaction, sender: bytes) -> dict[int, int]:
         stored = tx.get(f"{self._owed_space}/{sender.hex()}")

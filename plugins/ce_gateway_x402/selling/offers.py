@@ -1,5 +1,6 @@
 """What the seller asks for, in both versions, and whether a proof is for that."""
 
+import time
 from collections.abc import Mapping
 from math import ceil
 from urllib.parse import quote as escape
@@ -7,6 +8,7 @@ from urllib.parse import quote as escape
 from ce_gateway import Flow, Price
 from ce_gateway.payments import Challenge, Quote
 from ce_gateway.routing import encode_json
+from ce_gateway.store import Transaction
 from ce_gateway_tickets.protocol.keys import checksummed
 from ce_gateway_x402.facilitators.interface import Request
 from ce_gateway_x402.protocol import wire
@@ -18,10 +20,19 @@ MIN_SECONDS_LEFT = 10
 #: How far a payer's clock may be ahead.
 CLOCK_SKEW = 120
 MAX_RESOURCE = 500
+#: The latest `validBefore` that a proof can have had which was spent before the last restore.
+VOID_UP_TO = "x402/void_up_to"
+
+
+def void_proofs(settings: X402Settings, tx: Transaction) -> None:
+    """A proof does not say when it was signed, but it must expire soon after."""
+    latest = ceil(time.time() + settings.proof_lifetime) + CLOCK_SKEW
+    tx.put(VOID_UP_TO, b"%d" % latest)
 
 
 class Offers:
-    def __init__(self, settings: X402Settings) -> None:
+    def __init__(self, settings: X402Settings, void_up_to: int = 0) -> None:
+        self._void_up_to = void_up_to
         self._token = token = settings.token
         self._payee = settings.payee
         self.lifetime = int(settings.proof_lifetime)
@@ -47,16 +58,17 @@ class Offers:
     def challenge(self, flow: Flow, quote: Quote, amount: int, error: str = "") -> Challenge:
         """Version 2 in a header, and version 1 in the body."""
         url, about = _resource(flow, quote), quote.runner.app[:MAX_RESOURCE]
+        shared = {**self._shared, "maxTimeoutSeconds": self._asked_lifetime(int(time.time()))}
         required = {
             "x402Version": 2,
             "error": error or "payment required",
             "resource": {"url": url, "description": about, "mimeType": ""},
-            "accepts": [{**self._shared, "amount": str(amount)}],
+            "accepts": [{**shared, "amount": str(amount)}],
         }
         older: list[dict[str, object]] = []
         if network := self._token.v1_network:
             own = {"network": network, "maxAmountRequired": str(amount), "resource": url}
-            older.append({**self._shared, **own, "description": about, "mimeType": ""})
+            older.append({**shared, **own, "description": about, "mimeType": ""})
         fields = {"x402Version": 1, "accepts": older}
         return Challenge(fields, {wire.CHALLENGE: wire.encode_header(required)})
 
@@ -76,7 +88,9 @@ class Offers:
             return reason, f"the proof's amount is {signed.value}, and the price is {amount}"
         if signed.valid_before < now + MIN_SECONDS_LEFT:
             return "proof_expired", f"the proof has expired, or will within {MIN_SECONDS_LEFT} s"
-        if signed.valid_before > now + self.lifetime + CLOCK_SKEW:
+        if signed.valid_before <= self._void_up_to:
+            return "proof_void", "the gateway's store has been restored; sign a new proof"
+        if signed.valid_before > now + self._asked_lifetime(now) + CLOCK_SKEW:
             return "proof_too_long", f"the proof's validBefore is over {self.lifetime} s away"
         if signed.valid_after > now:
             return "proof_too_early", "the proof is not valid yet: its validAfter is in the future"
@@ -108,6 +122,10 @@ class Offers:
             receipt["errorReason"] = error
         name = wire.RECEIPT if proof.version == 2 else wire.V1_RECEIPT
         return {name: wire.encode_header(receipt)}
+
+    def _asked_lifetime(self, now: int) -> int:
+        """Longer just after a restore, so that a new proof can be told from a spent one."""
+        return max(self.lifetime, self._void_up_to + CLOCK_SKEW - now)
 
 
 def _resource(flow: Flow, quote: Quote) -> str:

@@ -43,6 +43,7 @@ class Rail:
     def __init__(
         self,
         settings: X402Settings,
+        offers: Offers,
         store: Store,
         facilitator: Facilitator,
         unknowns: UnknownOutcomes,
@@ -54,7 +55,7 @@ class Rail:
         self._token, self._store = settings.token, store
         self._facilitator, self._unknowns = facilitator, unknowns
         self._metrics, self._sells_keys = metrics, sells_keys
-        self._offers, self._network = Offers(settings), settings.network
+        self._offers, self._network = offers, settings.network
         self._verifications = Verifications(settings.max_verifications)
         self._defaulters, self._pause = defaulters, pause
         self._claims = f"x402_claim/{self._token.chain_id}:{self._token.address.hex()}"

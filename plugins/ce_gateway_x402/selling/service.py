@@ -15,6 +15,7 @@ from ce_gateway_x402.protocol import wire
 from ce_gateway_x402.selling.chain import Chain
 from ce_gateway_x402.selling.defaulters import Defaulters
 from ce_gateway_x402.selling.metrics import RailMetrics
+from ce_gateway_x402.selling.offers import VOID_UP_TO, Offers
 from ce_gateway_x402.selling.pause import Pause
 from ce_gateway_x402.selling.rail import Rail
 from ce_gateway_x402.selling.unknowns import UnknownOutcomes
@@ -41,8 +42,17 @@ async def take_x402(gateway: Gateway, settings: X402Settings) -> None:
     unknowns = UnknownOutcomes(gateway, chain, defaulters, settings.is_dev, metrics.unknown)
     facilitator = _facilitator(gateway, settings)
     sells_keys = dict(gateway.config.core).get("customers") is not None
+    offers = Offers(settings, int(await gateway.store.get(VOID_UP_TO) or 0))
     rail = Rail(
-        settings, gateway.store, facilitator, unknowns, defaulters, pause, metrics, sells_keys
+        settings,
+        offers,
+        gateway.store,
+        facilitator,
+        unknowns,
+        defaulters,
+        pause,
+        metrics,
+        sells_keys,
     )
     gateway.register(rail)
     gateway.register(rail.outage)

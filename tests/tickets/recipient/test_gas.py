@@ -1,6 +1,6 @@
 """Gas that is dear, and a key that has none."""
 
-from ce_gateway.payments import reports
+from ce_gateway.payments.accounts import reports
 from ce_gateway_tickets.chain.rpc import to_hex
 from ce_gateway_tickets.protocol.keys import checksummed
 from tests.support.anvil import BY_HAND, ETH

@@ -5,8 +5,8 @@ import io
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 
 from ce_gateway.money import PARTS_PER_USD, usd_text
-from ce_gateway.payments import reports
-from ce_gateway.payments.reports import Payers, Selection
+from ce_gateway.payments.accounts import reports
+from ce_gateway.payments.accounts.reports import Payers, Selection
 from ce_gateway.store import Store
 
 _NUMBERS = frozenset({"calls", "uncharged", "usd", "amount", "costs", "balance_usd"})

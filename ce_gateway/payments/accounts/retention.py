@@ -7,8 +7,8 @@ from collections import Counter
 from functools import partial
 
 from ce_gateway.errors import Refusal
-from ce_gateway.payments import journal
-from ce_gateway.payments.journal import DAY_MS, ENTRIES, Entry, folded, name_at
+from ce_gateway.payments.accounts import journal
+from ce_gateway.payments.accounts.journal import DAY_MS, ENTRIES, Entry, folded, name_at
 from ce_gateway.store import Store, Transaction, encode
 
 #: The outcome of an entry that stands for several charges. Its reference says how many.

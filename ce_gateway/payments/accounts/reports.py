@@ -16,9 +16,10 @@ from typing import Any
 import msgspec
 
 from ce_gateway.money import usd_text
-from ce_gateway.payments import journal, ledger
-from ce_gateway.payments.journal import BY_DAY, BY_MONTH, BY_PAYER, BY_RUNNER, Entry, Table
-from ce_gateway.payments.retention import SteadyReading
+from ce_gateway.payments import ledger
+from ce_gateway.payments.accounts import journal
+from ce_gateway.payments.accounts.journal import BY_DAY, BY_MONTH, BY_PAYER, BY_RUNNER, Entry, Table
+from ce_gateway.payments.accounts.retention import SteadyReading
 from ce_gateway.payments.types import Unsettled
 from ce_gateway.plugins.dispatch import Hooks
 from ce_gateway.store import Store, StoreUnavailable, Transaction

@@ -1,0 +1,1 @@
+"""The accounts: what the ledger has recorded, and reports of it."""

@@ -1,0 +1,87 @@
+"""Keeps a restore from bringing a revoked or replaced key back.
+
+Either store may be the newer. Each knows every key that it has ever had, so a key that one has
+known and no longer has is dead, whichever came first.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from ce_gateway.backup import Restore, counted
+from ce_gateway.store import Transaction
+from ce_gateway_customers import migration, records
+from ce_gateway_customers.keyring import without_keys
+from ce_gateway_customers.records import SPACE, USED_KEYS, Customer
+
+
+class _Other(NamedTuple):
+    """A customer in the replaced store, and which of the backup's keys have been ended there."""
+
+    customer: Customer
+    dead: set[str]
+
+
+async def keep_revocations(restore: Restore) -> None:
+    await migration.run(restore.store)
+    await migration.run(restore.replaced)
+    lost = lost_keys = changed = 0
+    for page in restore.differences(SPACE):
+        theirs = [records.decode(stored) for _, stored in page]
+        ours = await restore.store.transact(partial(_load, theirs))
+        pairs = [(mine, other) for mine, other in zip(ours, theirs, strict=True) if mine]
+        others = await restore.replaced.transact(partial(_compare, pairs))
+        changed += await restore.store.transact(partial(_merge_all, others))
+        lost_keys += await restore.store.transact(partial(_count_unknown_keys, others))
+        lost += ours.count(None)
+    if lost:
+        restore.say(f"Lost: {counted(lost, 'customer')} that the backup has not.")
+    if lost_keys:
+        restore.say(f"Lost: {counted(lost_keys, 'further key')} that the backup has not.")
+    if changed:
+        restore.say(f"Kept: the revoked and replaced keys of {counted(changed, 'customer')}.")
+
+
+def _load(customers: list[Customer], tx: Transaction) -> list[Customer | None]:
+    return [records.load(tx, each.id) for each in customers]
+
+
+def _dead(tx: Transaction, here: Customer, there: Customer) -> set[str]:
+    """Those of `there`'s keys that this store has known, and `here` no longer has."""
+    digests = {key.digest for key in there.keys} - {key.digest for key in here.keys}
+    return {each for each in digests if tx.get(f"{USED_KEYS}/{each}") is not None}
+
+
+def _compare(pairs: list[tuple[Customer, Customer]], tx: Transaction) -> list[_Other]:
+    return [_Other(theirs, _dead(tx, theirs, ours)) for ours, theirs in pairs]
+
+
+def _merge_all(others: list[_Other], tx: Transaction) -> int:
+    count = 0
+    for other in others:
+        ours = records.find(tx, other.customer.id)
+        if (merged := _merged(tx, ours, other)) != ours:
+            records.save(tx, merged)
+            count += 1
+    return count
+
+
+def _merged(tx: Transaction, ours: Customer, other: _Other) -> Customer:
+    theirs, dead_here = other.customer, _dead(tx, ours, other.customer)
+    successors = {key.id: key for key in theirs.keys if key.digest not in dead_here}
+    keys = [successors.get(key.id, key) if key.digest in other.dead else key for key in ours.keys]
+    first, *further = keys
+    if first.digest in other.dead:
+        revoked = True  # Neither store has a first key that is still good.
+    elif first != ours.keys[0]:
+        revoked = theirs.revoked
+    else:
+        revoked = ours.revoked or (theirs.revoked and theirs.keys[0].digest not in dead_here)
+    gone = further if revoked else [key for key in further if key.digest in other.dead]
+    return without_keys(tx, replace(ours, keys=tuple(keys), revoked=revoked), *gone)
+
+
+def _count_unknown_keys(others: list[_Other], tx: Transaction) -> int:
+    keys = (key for other in others for key in other.customer.keys)
+    return sum(tx.get(f"{USED_KEYS}/{key.digest}") is None for key in keys)
