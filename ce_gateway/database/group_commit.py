@@ -1,13 +1,16 @@
 """Group commit: jobs wait in order, and those that wait together share one write to the disk."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextvars import Context
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 Job = TypeVar("Job")
 #: A job's result, or what it raised.
 Outcome = tuple[Any, Exception | None]
+#: An outcome, or a future of one that the next group need not wait for.
+Pending = Outcome | asyncio.Future[Outcome]
 
 MAX_WAITING = 50_000
 MAX_GROUP = 512
@@ -32,16 +35,27 @@ def deliver(done: asyncio.Future[Any], outcome: Outcome) -> None:
         done.set_exception(error)
 
 
+def _deliver_late(done: asyncio.Future[Any], outcome: asyncio.Future[Outcome]) -> None:
+    deliver(done, outcome.result())
+
+
 class Groups(Generic[Job]):
-    """`commit` gets one group at a time, and returns each job's outcome."""
+    """`commit` gets one group at a time, and returns each job's outcome.
+
+    With `gathers`, a busy writer pauses to let its next group grow.
+    """
 
     def __init__(
         self,
-        commit: Callable[[list[Job]], Awaitable[list[Outcome]]],
+        commit: Callable[[list[Job]], Awaitable[Sequence[Pending]]],
         overflow: Callable[[], Exception],
+        most: int = MAX_GROUP,
+        gathers: bool = True,
     ) -> None:
         self._overflow = overflow
         self._commit = commit
+        self._most = most
+        self._gathers = gathers
         self._waiting: list[tuple[Job, asyncio.Future[Any]]] = []
         self._last_size = 0
         self._writer: asyncio.Task[None] | None = None
@@ -64,16 +78,20 @@ class Groups(Generic[Job]):
     async def _write(self) -> None:
         try:
             while self._waiting:
-                if self._last_size >= BUSY_GROUP:
+                if self._gathers and self._last_size >= BUSY_GROUP:
                     await gather(lambda: len(self._waiting))
-                group, self._waiting = self._waiting[:MAX_GROUP], self._waiting[MAX_GROUP:]
+                group = self._waiting[: self._most]
+                del self._waiting[: self._most]
                 self._last_size = len(group)
                 try:
                     outcomes = await self._commit([job for job, _ in group])
                 except Exception as fault:
                     outcomes = [(None, fault)] * len(group)
                 for (_, done), outcome in zip(group, outcomes, strict=True):
-                    deliver(done, outcome)
+                    if isinstance(outcome, tuple):
+                        deliver(done, outcome)
+                    else:
+                        outcome.add_done_callback(partial(_deliver_late, done))
         finally:
             self._writer = None
 

@@ -6,14 +6,14 @@ all that they read and applies all that they wrote, or returns the true values f
 
 import asyncio
 import logging
-from collections import OrderedDict, deque
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from collections import OrderedDict
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing, contextmanager
 from contextvars import Context
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from ce_gateway import ConfigError
-from ce_gateway.database import Outcome, deliver
+from ce_gateway.database import Groups, Outcome
 from ce_gateway.gateway import undo_with_scope
 from ce_gateway.store import Row, Store, StoreUnavailable, Transaction, Watcher
 from ce_gateway_valkey.copies import Copies
@@ -22,8 +22,8 @@ from ce_gateway_valkey.server import FAULTS, Mode, Reply, Server, Write
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+_Change = Callable[[Transaction], Any]
 
-MAX_WAITING = 50_000
 MAX_BATCH = 256
 #: A batch that has not won by then fails. Each wait for another's turn counts as one.
 MAX_ATTEMPTS = 1000
@@ -36,31 +36,26 @@ class _Lossy(OSError):
     pass
 
 
-class _Job(NamedTuple):
-    change: Callable[[Transaction], Any]
-    done: asyncio.Future[Any]
-
-
 class _Run:
     """One run of a batch. A refusal is an outcome like any other: it stands if the reads do."""
 
-    def __init__(self, jobs: list[_Job], believed: Callable[[str], bytes]) -> None:
+    def __init__(self, jobs: list[_Change], believed: Callable[[str], bytes]) -> None:
         self._believed = believed
         self.reads: dict[str, bytes] = {}
         self.writes: list[Write] = []
         self.latest: dict[str, bytes] = {}
         self.outcomes: list[Outcome] = []
-        #: The callers that must not be answered before a standby has the batch.
-        self.vital: set[asyncio.Future[Any]] = set()
-        for job in jobs:
+        #: The places of the jobs that must not be answered before a standby has the batch.
+        self.vital: list[int] = []
+        for place, change in enumerate(jobs):
             tx = Transaction(self._read)
             try:
-                self.outcomes.append((job.change(tx), None))
+                self.outcomes.append((change(tx), None))
             except Exception as error:
                 self.outcomes.append((None, error))
                 continue
             if tx.is_tentative:
-                self.vital.add(job.done)
+                self.vital.append(place)
             for key, entry in tx.writes.items():
                 self.latest[key] = held = stored(entry)
                 self.writes.append((key, held, entry.keep_until if entry else None))
@@ -80,11 +75,10 @@ class ValkeyStore(Store):
         self._must_be_durable = False
         self._mirror = Mirror()
         self._recent: OrderedDict[str, bytes] = OrderedDict()
-        self._waiting: deque[_Job] = deque()
+        self._batches = Groups[_Change](self._write, StoreUnavailable, MAX_BATCH, gathers=False)
         #: The number of the last batch that was sent, and of the last that wrote anything.
         self._number = self._written = 0
         self._confirming: set[asyncio.Task[None]] = set()
-        self._writer: asyncio.Task[None] | None = None
         self._follower: asyncio.Task[None] | None = None
 
     async def open(self, may_upgrade: bool = True) -> None:
@@ -93,14 +87,10 @@ class ValkeyStore(Store):
         self._follower = asyncio.create_task(self._follow(), context=Context())
 
     def transact(self, change: Callable[[Transaction], T]) -> asyncio.Future[T]:
-        done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        if self.fault is not None or len(self._waiting) >= MAX_WAITING:
-            done.set_exception(StoreUnavailable())
-            return done
-        self._waiting.append(_Job(change, done))
-        if self._writer is None:
-            self._writer = asyncio.create_task(self._write(), context=Context())
-        return done
+        if self.fault is None:
+            return self._batches.join(change)
+        (refused := asyncio.Future[T]()).set_exception(StoreUnavailable())
+        return refused
 
     async def scan(self, space: str) -> dict[str, bytes]:
         await self.sync()
@@ -126,8 +116,7 @@ class ValkeyStore(Store):
             raise StoreUnavailable from None
 
     async def watch(self, space: str, watcher: Watcher) -> None:
-        while self._writer is not None:
-            await asyncio.shield(self._writer)
+        await self._batches.idle()
         self._mirror.add(space, watcher)
         undo_with_scope(lambda: self._mirror.watchers[space].remove(watcher))
         await self.sync()
@@ -139,8 +128,7 @@ class ValkeyStore(Store):
         if self._follower is not None:
             self._follower.cancel()
             await asyncio.wait([self._follower])
-        if self._writer is not None:
-            await self._writer
+        await self._batches.idle()
         await asyncio.gather(*self._confirming)
         await self._server.close()
 
@@ -183,34 +171,24 @@ class ValkeyStore(Store):
             if risk and self._must_be_durable:
                 raise _Lossy(risk)
 
-    async def _write(self) -> None:
-        while self._waiting:
-            jobs = [self._waiting.popleft() for _ in range(min(len(self._waiting), MAX_BATCH))]
-            try:
-                run = await self._commit(jobs)
-            except Exception as error:
-                self._fail(error)
-                for job in (*jobs, *self._waiting):
-                    deliver(job.done, (None, StoreUnavailable()))
-                self._waiting.clear()
-            else:
-                self._answer(jobs, run)
-        self._writer = None
-
-    def _answer(self, jobs: list[_Job], run: _Run) -> None:
-        held_back: dict[asyncio.Future[Any], Outcome] = {}
-        for job, outcome in zip(jobs, run.outcomes, strict=True):
-            if job.done in run.vital and self._server.standbys:
-                held_back[job.done] = outcome
-            else:
-                deliver(job.done, outcome)
-        if held_back:
-            confirming = self._confirm(held_back, self._written, self._server.failures)
-            self._confirming.add(task := asyncio.create_task(confirming, context=Context()))
-            task.add_done_callback(self._confirming.remove)
+    async def _write(self, jobs: list[_Change]) -> Sequence[Outcome | asyncio.Future[Outcome]]:
+        try:
+            run = None if self.fault else await self._commit(jobs)
+        except Exception as error:
+            self._fail(error)
+            run = None
+        if run is None:
+            return [(None, StoreUnavailable()) for _ in jobs]
+        if not (run.vital and self._server.standbys):
+            return run.outcomes
+        held_back = {place: asyncio.Future[Outcome]() for place in run.vital}
+        confirming = self._confirm(held_back, run, self._written, self._server.failures)
+        self._confirming.add(task := asyncio.create_task(confirming, context=Context()))
+        task.add_done_callback(self._confirming.remove)
+        return [held_back.get(place, each) for place, each in enumerate(run.outcomes)]
 
     async def _confirm(
-        self, outcomes: dict[asyncio.Future[Any], Outcome], number: int, failures: int
+        self, held_back: dict[int, asyncio.Future[Outcome]], run: _Run, number: int, failures: int
     ) -> None:
         """Beside the writer, so that calls which a balance pays for do not wait."""
         try:
@@ -219,10 +197,10 @@ class ValkeyStore(Store):
         except FAULTS as error:
             self._fail(error)
             is_safe = False
-        for done, outcome in outcomes.items():
-            deliver(done, outcome if is_safe else (None, StoreUnavailable()))
+        for place, outcome in held_back.items():
+            outcome.set_result(run.outcomes[place] if is_safe else (None, StoreUnavailable()))
 
-    async def _commit(self, jobs: list[_Job]) -> _Run:
+    async def _commit(self, jobs: list[_Change]) -> _Run:
         learnt: dict[str, bytes] = {}
 
         def believed(key: str) -> bytes:
