@@ -149,7 +149,8 @@ def test_each_example_of_a_configuration_passes_check(name, tmp_path):
     text = EXAMPLE_FILES[name] + ADDED_TO.get(name, "")
     (tmp_path / "gateway.toml").write_text(text)
     for secret in re.findall(r'_file = "(.*?)"', text):
-        (tmp_path / secret).write_text("https://secret.test/\n")
+        scheme = "json" if secret == "notify.urls" else "https"
+        (tmp_path / secret).write_text(f"{scheme}://secret.test/\n")
     (tmp_path / "plugins").mkdir()
     core = load_config(tmp_path / "gateway.toml").core
     assert core.model_fields_set >= tomllib.loads(text).keys()

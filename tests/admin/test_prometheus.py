@@ -27,7 +27,7 @@ RULES = [
 ]
 
 
-def documented(page="monitoring.md", prefix="livepeer_"):
+def documented(page="metrics.md", prefix="livepeer_"):
     """Each metric of the manual, with its type and labels."""
     text = (ROOT / "docs" / page).read_text()
     rows = re.findall(r"(?m)^\| `(\w+)` \| (counter|gauge|histogram) \|([^|]*)\|", text)
