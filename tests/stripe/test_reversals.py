@@ -177,11 +177,10 @@ async def test_after_a_month_away_reversals_are_found_without_their_events(selli
     async def caught_up():
         cursor = msgspec.json.encode({"polled": long_ago, "newest": long_ago})
         await seller.gateway.store.transact(lambda tx: tx.put("stripe/events", cursor))
-        return await seller.entries("credit") == [10, 10, 3]
+        return await seller.entries("credit") == [10, 10, 3] and await seller.balances() == [10]
 
     stall.released.set()
     await eventually(caught_up)
-    assert await seller.balances() == [10]
 
 
 async def test_the_operators_refund_goes_to_the_card_once(seller, fake, key):
