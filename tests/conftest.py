@@ -1,9 +1,11 @@
+import gc
 import itertools
 import os
 from contextlib import AsyncExitStack
 
 import aiohttp
 import pytest
+import trustme
 import uvloop
 
 from ce_gateway.gateway import Gateway, load_config
@@ -22,12 +24,28 @@ def pytest_asyncio_loop_factories():
     return {"uvloop": uvloop.new_event_loop}
 
 
+def pytest_collection_finish():
+    # As in a running gateway. Each full collection would otherwise walk every test and library.
+    gc.freeze()
+    gc.set_threshold(5000)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield
     if report.skipped and os.environ.get("CI"):
         report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr}"
     return report
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_public_authority(tmp_path_factory):
+    """No test needs one, and reading them all is the dearest part of starting a gateway."""
+    file = tmp_path_factory.mktemp("trust") / "unused.pem"
+    trustme.CA().cert_pem.write_to_path(file)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SSL_CERT_FILE", str(file))
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -10,9 +10,11 @@ BOOTSTRAP = "bootstrap-secret"
 async def metric(http, admin_url, name, **labels):
     """The sum of the series of `livepeer_{name}` that have these labels, or None if none has."""
     text = await (await http.get(f"{admin_url}/metrics")).text()
+    # Tests poll this, and the parser is slow.
+    lines = [line for line in text.split("\n") if line.startswith(f"livepeer_{name}")]
     values = [
         sample.value
-        for family in text_string_to_metric_families(text)
+        for family in text_string_to_metric_families("\n".join(lines))
         for sample in family.samples
         if sample.name == f"livepeer_{name}" and labels.items() <= sample.labels.items()
     ]
