@@ -165,10 +165,10 @@ async def test_from_a_running_server_to_two_replicas(installed, stack, http, tmp
     assert 4 < after_one_call < 5
 
     await llama.kill()
-    await eventually(lambda: len(notices) == 2, within=90)
-    assert "no runner is up" in notices[1] and first.env["KEY"] not in notices[1]
+    await eventually(lambda: "Broken: app llm: no runner is up" in "".join(notices), within=60)
     await llama.start()
-    await eventually(lambda: len(notices) == 3, within=90)
+    await eventually(lambda: "Mended: app llm" in "".join(notices), within=60)
+    assert first.env["KEY"] not in "".join(notices)
 
     (backup,) = step("Back it up")
     await first.run(backup)
