@@ -68,9 +68,10 @@ async def test_the_units_commands_and_the_operators_share_the_state_folder(unit,
         shell = await asyncio.create_subprocess_shell(f"MAINPID={service.process.pid}; {lines}")
         return await shell.wait()
 
-    status, _, err = await run_command("customer", "add", "Ada", "--config", service.file)
-    assert status == 0, err
-    assert (state / "admin.token").exists()
+    for command in (("customer", "add", "Ada"), ("backup", state / "backup")):
+        status, _, err = await run_command(*command, "--config", service.file)
+        assert status == 0, err
+    assert {"admin.token", "backup"} <= {file.name for file in state.iterdir()}
 
     service.file.write_text(toml(settings | {"lgo": {}}))
     assert await reload() != 0
