@@ -2,7 +2,7 @@
 
 import os
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
@@ -17,7 +17,7 @@ _LOG, _INDEX = f"{FILE}-wal", f"{FILE}-shm"
 
 
 @contextmanager
-def filling(folder: Path) -> Iterator[Callable[[list[Row]], object]]:
+def filling(folder: Path) -> Iterator[Callable[[Iterable[Row]], object]]:
     """Make a store in a new folder. What was added stays if the caller then fails."""
     folder.mkdir(mode=0o700)
     (folder / FILE).touch(mode=0o600)
@@ -47,11 +47,20 @@ async def opened(folder: Path) -> LocalStore:
     return store
 
 
+def make_whole(folder: Path) -> None:
+    """Empty a closed store's log into its file. Closing tries to, and keeps quiet if it cannot."""
+    with closing(sqlite3.connect(folder / FILE)) as db:
+        db.execute("PRAGMA fullfsync = ON")
+        is_busy, *_ = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+    if is_busy:
+        raise sqlite3.OperationalError(f"another program is reading {folder / FILE}")
+
+
 def set_aside(data_dir: Path, into: Path) -> None:
     """Give the store's files a second name. The first stays, so that no crash leaves none."""
     into.mkdir(mode=0o700, exist_ok=True)
-    with suppress(sqlite3.Error), closing(sqlite3.connect(data_dir / FILE)) as db:
-        db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    with suppress(sqlite3.Error):
+        make_whole(data_dir)
     for name in (FILE, _LOG):
         with suppress(FileNotFoundError):
             os.link(data_dir / name, into / name)

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
 
-from ce_gateway.store import Store
+from ce_gateway.payments.accounts.journal import Entry
+from ce_gateway.store import Store, Transaction, play_money
 from ce_gateway.store.files import PAGE, read_only
 
 #: An entry's name, and its value in the replaced store.
@@ -35,6 +36,15 @@ class Restore:
         self._files = files
         #: Tells the operator one sentence, before the operator is asked.
         self.say = say
+        #: Whether `replaced` is whole, and is the store that the backup was made of.
+        self.knows_what_followed = False
+        #: Each says whether `store` has had the movement of an entry that only `replaced` has.
+        self.repeated: list[Callable[[Transaction, Entry], bool]] = []
+
+    async def has_same_money(self) -> bool:
+        """False if money taken from `replaced` could mix play money with real."""
+        ours = await self.store.get(play_money.KIND)
+        return await self.replaced.get(play_money.KIND) == (ours or b"real")
 
     def differences(self, space: str) -> Iterator[list[Difference]]:
         """In pages, the entries of `replaced` that `store` lacks or has with another value."""

@@ -4,8 +4,11 @@ import json
 from collections import Counter
 from functools import partial
 
+import msgspec
+
 from ce_gateway.backup.draft import Difference, Restore, counted
 from ce_gateway.money import usd_text
+from ce_gateway.payments import collection
 from ce_gateway.payments.accounts import journal
 from ce_gateway.payments.accounts.reports import time_text
 from ce_gateway.store import Transaction
@@ -17,12 +20,14 @@ _TO_REPEAT = {
     "credit": "give them again with `customer credit`",
     "debit": "take them again with `customer debit`",
     "payment": "their payers lose what they had not spent",
+    "refund": "a failed job is refunded again only if its buyer asks about it again",
 }
 
 
 async def say_lost_money(restore: Restore) -> None:
     await _say_charges(restore)
     await _say_movements(restore)
+    _say_attempts(restore)
 
 
 async def _say_charges(restore: Restore) -> None:
@@ -36,13 +41,14 @@ async def _say_charges(restore: Restore) -> None:
                 calls += more
                 usd += int(old[_USD]) - int(new[_USD])
     if calls:
-        restore.say(f"Lost: {counted(calls, 'charge')}, of {usd_text(usd)} USD in all.")
+        restore.say(f"Lost: {counted(calls, 'charge')}, of {usd_text(usd)} USD after refunds.")
 
 
 async def _say_movements(restore: Restore) -> None:
     counts, usd, listed = Counter[str](), Counter[str](), list[str]()
     for page in restore.differences(journal.ENTRIES):
         page = [each for each in page if journal.decode(each[1]).kind in _TO_REPEAT]
+        page = await restore.store.transact(partial(_unrepeated, restore, page))
         kept = await restore.store.transact(partial(_values, journal.ENTRIES, page))
         for (_, replaced), restored in zip(page, kept, strict=True):
             entry, before = journal.decode(replaced), restored and journal.decode(restored)
@@ -61,6 +67,30 @@ async def _say_movements(restore: Restore) -> None:
         restore.say(line)
     if (unlisted := counts.total() - len(listed)) > 0:
         restore.say(f"  and {unlisted:,} more")
+
+
+def _say_attempts(restore: Restore) -> None:
+    lost = [
+        msgspec.json.decode(stored, type=collection.Attempt)
+        for page in restore.differences(collection.SPACE)
+        for _, stored in page
+    ]
+    if lost:
+        count, usd = counted(len(lost), "unknown payment"), sum(each.usd for each in lost)
+        restore.say(
+            f"Lost: {count}, of {usd_text(usd)} USD in all; any that arrives is not credited."
+        )
+    for each in lost[:MAX_LISTED]:
+        restore.say(f"  {time_text(each.time)} {usd_text(each.usd)} USD, {json.dumps(each.payer)}")
+
+
+def _unrepeated(restore: Restore, page: list[Difference], tx: Transaction) -> list[Difference]:
+    """One that was made again has another entry, and must not be made a third time."""
+    return [
+        (name, stored)
+        for name, stored in page
+        if not any(has_had(tx, journal.decode(stored)) for has_had in restore.repeated)
+    ]
 
 
 def _values(space: str, page: list[Difference], tx: Transaction) -> list[bytes | None]:

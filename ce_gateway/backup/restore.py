@@ -21,10 +21,12 @@ from ce_gateway.errors import ConfigError, DataDirInUse
 from ce_gateway.gateway import Gateway
 from ce_gateway.plugins.faults import describe
 from ce_gateway.store import Row, Store, StoreUnavailable
-from ce_gateway.store.files import ELSEWHERE, FILE, first_record, pages_of
+from ce_gateway.store.files import ELSEWHERE, FILE, first_record, note_elsewhere, pages_of, salvaged
 
 #: Replicas write each second, so any that runs shows in this time.
 BEAT_SECONDS = 2.5
+#: It is made once for each store, and no restore changes it.
+_LINEAGE = "secret/balance_tokens"
 _SQLITE = b"SQLite format 3\0"
 
 
@@ -34,7 +36,7 @@ class Restoration:
     def __init__(self, gateway: Gateway, shared: Store | None, say: Callable[[str], None]) -> None:
         self._gateway, self._shared, self._say = gateway, shared, say
         self._data_dir = gateway.data_dir
-        self.scratch = self._data_dir / "restoring"
+        self.scratch = self._data_dir / "restore.scratch"
         self._draft, self._old = self.scratch / "backup", self.scratch / "replaced"
         self._revision = b""
         self._replaces_local = (self._data_dir / FILE).exists()
@@ -48,34 +50,41 @@ class Restoration:
                 add(rows)
         when = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(made))
         self._say(f"{source} has the state as of {when}.")
-        is_known = await self._copy_replaced(source)
+        is_whole = await self._copy_replaced(source)
         async with AsyncExitStack() as stores:
             stores.push_async_callback((draft := await copies.opened(self._draft)).close)
             try:
                 stores.push_async_callback((old := await copies.opened(self._old)).close)
                 restore = Restore(draft, old, (self._draft / FILE, self._old / FILE), self._say)
-                await say_lost_money(restore)
+                is_related = await draft.get(_LINEAGE) == await old.get(_LINEAGE)
+                restore.knows_what_followed = is_whole and is_related
                 await safeguard(restore)
                 gateway = self._gateway
                 await gateway.hooks.restoring.each(config=gateway.config, restore=restore)
+                await say_lost_money(restore)  # Last, since a plugin may have kept some.
             except StoreUnavailable:
                 raise
             except Exception as error:
+                if isinstance(error.__cause__ or error, (OSError, sqlite3.OperationalError)):
+                    raise  # The working copies are new, so it is the disk that fails.
                 raise ConfigError(
                     f"cannot compare it with the present store: {describe(error)}; "
                     "if that one is damaged, move it away first"
                 ) from None
-        if not is_known:
+        copies.make_whole(self._draft)
+        if not restore.knows_what_followed:
             self._say(
                 f"Whatever else happened after {when} is lost. A key that was revoked or replaced "
                 "since then will work again, and a block will be gone: repeat those before you "
                 "start the gateway."
             )
+        elif not self._is_local(source):
+            self._say(f"Any other change since {when}, such as to a customer's limits, is lost.")
 
     async def carry_out(self) -> Path | None:
         """Returns the file that has the replaced state, if there was any."""
         kept = None
-        if self._replaces_local or first_record(self._old / FILE):
+        if self._replaces_local or self._shared is not None:
             kept = Path(mkdtemp("", time.strftime("replaced-%Y%m%d-"), self._data_dir))
             copies.set_aside(self._data_dir if self._replaces_local else self._old, kept)
         if self._shared is None:
@@ -83,6 +92,7 @@ class Restoration:
             (self._data_dir / ELSEWHERE).unlink(missing_ok=True)
         else:
             await self._shared.replace(pages_of(self._draft / FILE), self._revision)
+            note_elsewhere(self._data_dir)
             if self._replaces_local:
                 copies.put_in_place(None, self._data_dir)
         return kept and kept / FILE
@@ -107,23 +117,29 @@ class Restoration:
                 async with aclosing(self._shared.snapshot()) as pages:
                     async for rows in pages:
                         add(rows)
-            if first_record(self._old / FILE):
+            has_accounts = first_record(self._old / FILE) is not None
+            if has_accounts or not self._replaces_local:
                 self._replaces_local = False
                 self._say("It replaces all that the shared store holds.")
-                return True
+                return has_accounts
             shutil.rmtree(self._old)
-        try:
-            with copies.filling(self._old) as add:
+        with copies.filling(self._old) as add:
+            try:
                 for rows in pages_of(local) if self._replaces_local else ():
                     add(rows)
-        except ConfigError as error:
-            self._say(f"It replaces a damaged store: {error}.")
-            return False
+            except ConfigError as error:
+                add(salvaged(local))
+                self._say(f"It replaces a damaged store: {error}.")
+                return False
         if not self._replaces_local:
             self._say("There is no store to compare it with.")
-        elif self._shared is None or not local.samefile(source):
+        elif self._shared is None or not self._is_local(source):
             self._say(f"It replaces {local}.")
-        return self._replaces_local and first_record(self._old / FILE) is not None
+        is_stale = (self._data_dir / ELSEWHERE).exists()
+        return not is_stale and first_record(self._old / FILE) is not None
+
+    def _is_local(self, source: Path) -> bool:
+        return self._replaces_local and source.samefile(self._data_dir / FILE)
 
 
 @contextmanager
@@ -132,7 +148,8 @@ def _opened(source: Path) -> Iterator[tuple[float, Iterator[list[Row]]]]:
     with source.open("rb") as start:
         is_store = start.read(len(_SQLITE)) == _SQLITE
     if is_store:
-        yield source.stat().st_mtime, pages_of(source)
+        has_log = Path(f"{source.resolve()}-wal").exists()
+        yield source.stat().st_mtime, pages_of(source, is_still=not has_log)
     else:
         with file.reading(source) as opened:
             yield opened

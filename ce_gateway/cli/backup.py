@@ -22,7 +22,7 @@ def backup(file: Path) -> None:
     """
     config = read_config()
     run_async(_back_up(config, file))
-    click.echo(f"Saved {file}, of {file.stat().st_size:,} bytes.")
+    _say(f"Saved {file}, of {file.stat().st_size:,} bytes.")
     others = sorted(each.name for each in config.core.data_dir.glob("*.sqlite"))
     if others := [name for name in others if name != FILE]:
         click.echo(f"These are no part of the store, and not in it: {', '.join(others)}.")
@@ -40,6 +40,11 @@ def restore(file: Path, yes: bool) -> None:
     run_async(_restore(read_config(), file, yes))
 
 
+def _say(text: str) -> None:
+    """A file's name need not be UTF-8."""
+    click.echo(click.format_filename(text))
+
+
 async def _back_up(config: Config, path: Path) -> None:
     from ce_gateway.backup import file
 
@@ -53,12 +58,12 @@ async def _back_up(config: Config, path: Path) -> None:
 async def _restore(config: Config, path: Path, yes: bool) -> None:
     from ce_gateway.backup.restore import restoration
 
-    async with restoration(config, click.echo) as work:
+    async with restoration(config, _say) as work:
         await work.prepare(path)
         if not (yes or (sys.stdin.isatty() and click.confirm("Restore it?"))):
             raise SystemExit("Nothing has changed. To restore it, add --yes.")
         kept = await work.carry_out()
-    click.echo("Restored." + (f" To undo it, restore {kept}." if kept else ""))
+    _say("Restored." + (f" To undo it, restore {kept}." if kept else ""))
 
 
 COMMANDS = (backup, restore)

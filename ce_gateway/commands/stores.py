@@ -10,6 +10,7 @@ from ce_gateway.config import Config
 from ce_gateway.errors import ConfigError
 from ce_gateway.gateway import Gateway
 from ce_gateway.store import Store, StoreUnavailable
+from ce_gateway.store.files import require_nothing_left_behind
 from ce_gateway.store.local import LocalStore
 
 
@@ -36,6 +37,7 @@ async def looking_on(config: Config, to_write: bool = False) -> AsyncIterator[Ga
                 await onlooker.close()
                 await (store := LocalStore(lambda: copy)).open()
         await migrations.run(store)
+        await require_nothing_left_behind(store, config.core.data_dir)
         gateway.store = store
         yield gateway
     except StoreUnavailable:

@@ -1,6 +1,7 @@
 """A local store's file as a whole: read from outside, made in bulk, or left behind."""
 
 import logging
+import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -32,17 +33,20 @@ MIGRATIONS = [
 PAGE = 1000
 #: Balances, customers and accounts are all in sorted spaces. The other two are of older formats.
 _RECORDS = ("sorted_*", "balance/*", "earned/*")
+_ROWS = "SELECT CAST(key AS BLOB), value, keep_until FROM entries"
 
 
-def read_only(path: Path) -> sqlite3.Connection:
-    return sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True, isolation_level=None)
+def read_only(path: Path, is_still: bool = False) -> sqlite3.Connection:
+    """A file that `is_still` has no log and no writer, so it can be read in a read-only folder."""
+    uri = f"{path.absolute().as_uri()}?mode=ro&immutable={is_still:d}"
+    return sqlite3.connect(uri, uri=True, isolation_level=None)
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[sqlite3.Connection]:
+def _reading(path: Path, is_still: bool = False) -> Iterator[sqlite3.Connection]:
     try:
         require_content(path)
-        with closing(read_only(path)) as db:
+        with closing(read_only(path, is_still)) as db:
             if db.execute("PRAGMA user_version").fetchone()[0] > len(MIGRATIONS):
                 raise ConfigError(f"a newer release wrote {path}; upgrade ce-gateway")
             yield db
@@ -50,17 +54,26 @@ def _reading(path: Path) -> Iterator[sqlite3.Connection]:
         raise ConfigError(f"cannot read {path}: {error}") from None
 
 
-def pages_of(path: Path) -> Iterator[list[Row]]:
+def pages_of(path: Path, is_still: bool = False) -> Iterator[list[Row]]:
     """Every entry, as of one moment. Raises `ConfigError`."""
-    with _reading(path) as db:
-        found = db.execute("SELECT CAST(key AS BLOB), value, keep_until FROM entries")
+    with _reading(path, is_still) as db:
+        found = db.execute(_ROWS)
         while rows := found.fetchmany(PAGE):
             yield rows
 
 
+def salvaged(path: Path) -> Iterator[Row]:
+    """What can be read of a damaged file, from each end up to the damage."""
+    for direction in ("ASC", "DESC"):
+        with suppress(ConfigError), _reading(path) as db:
+            if db.execute("PRAGMA user_version").fetchone()[0] == len(MIGRATIONS):
+                yield MIGRATED.encode(), b"", None  # Without it, the rest would pass for older.
+            yield from db.execute(f"{_ROWS} ORDER BY key {direction}")
+
+
 def first_record(path: Path) -> str | None:
     """The key of one thing that a seller would miss, if the file has any."""
-    if not path.exists():
+    if not os.path.exists(path):
         return None
     with _reading(path) as db:
         for pattern in _RECORDS:
@@ -74,7 +87,7 @@ async def require_nothing_left_behind(store: Store, data_dir: Path) -> None:
     """Adding or removing [cluster] changes the store, and moves nothing."""
     path, elsewhere = data_dir / FILE, data_dir / ELSEWHERE
     if not store.shared:
-        if elsewhere.exists():
+        if os.path.exists(elsewhere):
             raise ConfigError(
                 "this gateway's customers and balances are in Valkey, and the settings have no "
                 "[cluster]. To move them here, run `ce-gateway backup FILE` with [cluster], then "

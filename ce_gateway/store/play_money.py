@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from ce_gateway.errors import ConfigError
 from ce_gateway.store import Transaction
 
-_KIND = "money/kind"
+KIND = "money/kind"
 #: Format 2 had only x402's record, such as "1 play money of 6 decimals".
 _OF_FORMAT_2 = "x402/format"
 
@@ -24,10 +24,10 @@ def kind_of(declared: Iterable[Mapping[str, bool]]) -> str | None:
 def keep_to(kind: str, tx: Transaction) -> None:
     """Balances outlast the settings, so a store keeps the kind of money that it first took."""
     older = (tx.get(_OF_FORMAT_2) or b"").split()[1:2]
-    for stored in filter(None, (tx.get(_KIND), *older)):
+    for stored in filter(None, (tx.get(KIND), *older)):
         if stored.decode() != kind:
             raise ConfigError(
                 f"this store's balances are in {stored.decode()} money, and the settings are for "
                 f"{kind} money; use another data_dir, or another Valkey"
             )
-    tx.put(_KIND, kind.encode())
+    tx.put(KIND, kind.encode())

@@ -14,9 +14,20 @@ from ce_gateway import Refusal
 from ce_gateway.store import Transaction
 from ce_gateway_customers import records
 from ce_gateway_customers.keys import key_in, require_usable, wrong_key
-from ce_gateway_customers.records import KEY_FORM, KEY_PREFIX
+from ce_gateway_customers.records import KEY_FORM, KEY_PREFIX, moved
+from ce_gateway_customers.restores import keep_customer
 
-__all__ = ["Buyer", "credit", "debit", "find_buyer", "restore", "sent_key", "stop"]
+__all__ = [
+    "Buyer",
+    "credit",
+    "debit",
+    "find_buyer",
+    "keep_customer",
+    "moved",
+    "restore",
+    "sent_key",
+    "stop",
+]
 
 
 class Buyer(msgspec.Struct, frozen=True):

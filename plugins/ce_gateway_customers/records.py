@@ -194,11 +194,21 @@ def credit(tx: Transaction, customer_id: str, usd: Fraction, reference: str) -> 
     record_credit(tx, RAIL, customer_id, int(usd * PARTS_PER_USD), usd, reference)
 
 
+def moved(tx: Transaction, movement: str, customer_id: str, reference: str) -> Fraction | None:
+    """The USD that `move_once` has moved with this reference."""
+    units = tx.get(_movement_key(movement, customer_id, reference))
+    return None if units is None else Fraction(int(units), PARTS_PER_USD)
+
+
+def _movement_key(movement: str, customer_id: str, reference: str) -> str:
+    return f"customer_{movement}/{customer_id}\t{reference}"
+
+
 def move_once(
     tx: Transaction, movement: Movement, customer_id: str, usd: Fraction, reference: str
 ) -> bool:
     """False if the reference has been used before. Credits and debits each have their own."""
-    key, units = f"customer_{movement}/{customer_id}\t{reference}", int(usd * PARTS_PER_USD)
+    key, units = _movement_key(movement, customer_id, reference), int(usd * PARTS_PER_USD)
     tx.mark_tentative(key)  # A repeat acknowledges the first, whose answer may have been lost.
     if (before := tx.get(key)) is None:
         tx.put(key, b"%d" % units)

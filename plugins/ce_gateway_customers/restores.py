@@ -10,10 +10,17 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ce_gateway.backup import Restore, counted
+from ce_gateway.money import PARTS_PER_USD
+from ce_gateway.payments import Entry
 from ce_gateway.store import Transaction
 from ce_gateway_customers import migration, records
 from ce_gateway_customers.keyring import without_keys
-from ce_gateway_customers.records import SPACE, USED_KEYS, Customer
+from ce_gateway_customers.records import RAIL, SPACE, USED_KEYS, Customer
+
+#: Dead keys of customers that a restore has lost, in case a later one brings those back.
+_ENDED = "customer_key_ended"
+#: Keys' digests, each with its customer's id.
+_Owners = list[tuple[str, bytes]]
 
 
 class _Other(NamedTuple):
@@ -24,8 +31,8 @@ class _Other(NamedTuple):
 
 
 async def keep_revocations(restore: Restore) -> None:
-    await migration.run(restore.store)
-    await migration.run(restore.replaced)
+    await _migrate(restore)
+    restore.repeated.append(_has_moved)
     lost = lost_keys = changed = 0
     for page in restore.differences(SPACE):
         theirs = [records.decode(stored) for _, stored in page]
@@ -35,12 +42,77 @@ async def keep_revocations(restore: Restore) -> None:
         changed += await restore.store.transact(partial(_merge_all, others))
         lost_keys += await restore.store.transact(partial(_count_unknown_keys, others))
         lost += ours.count(None)
+    for page in restore.differences(_ENDED):
+        changed += await restore.store.transact(partial(_end_keys, page))
+    for page in restore.differences(USED_KEYS):
+        dead = await restore.replaced.transact(partial(_unusable, page))
+        await restore.store.transact(partial(_remember_dead, dead))
     if lost:
         restore.say(f"Lost: {counted(lost, 'customer')} that the backup has not.")
     if lost_keys:
         restore.say(f"Lost: {counted(lost_keys, 'further key')} that the backup has not.")
     if changed:
         restore.say(f"Kept: the revoked and replaced keys of {counted(changed, 'customer')}.")
+
+
+async def _migrate(restore: Restore) -> None:
+    await migration.run(restore.store)
+    await migration.run(restore.replaced)
+
+
+async def keep_customer(restore: Restore, customer_id: str) -> Customer | None:
+    """For one whose money is kept: add it if the backup has not, with its first key as it is now.
+
+    Returns it as the replaced store has it.
+    """
+    await _migrate(restore)
+    theirs = await restore.replaced.transact(lambda tx: records.load(tx, customer_id))
+    if theirs is not None:
+        await restore.store.transact(partial(_add_if_absent, theirs))
+    return theirs
+
+
+def _add_if_absent(customer: Customer, tx: Transaction) -> None:
+    if records.load(tx, customer.id) is None:
+        name = "" if records.ids_named(tx, customer.name) else customer.name
+        records.insert(tx, replace(customer, name=name, keys=customer.keys[:1]))
+
+
+def _has_moved(tx: Transaction, entry: Entry) -> bool:
+    usd = records.moved(tx, entry.kind, entry.payer, entry.reference)
+    return entry.rail == RAIL and usd is not None and usd * PARTS_PER_USD == entry.amount
+
+
+def _unusable(page: _Owners, tx: Transaction) -> _Owners:
+    def is_dead(digest: str, owner: bytes) -> bool:
+        if (customer := records.load(tx, owner.decode())) is None:
+            return False  # It is in `_ENDED`, or the store is damaged.
+        return customer.revoked or all(key.digest != digest for key in customer.keys)
+
+    return [each for each in page if is_dead(*each)]
+
+
+def _remember_dead(dead: _Owners, tx: Transaction) -> None:
+    """Another backup, made while they were good, may be restored next."""
+    for digest, owner in dead:
+        tx.put(f"{USED_KEYS}/{digest}", owner)
+        if records.load(tx, owner.decode()) is None:
+            tx.put(f"{_ENDED}/{digest}", owner)
+
+
+def _end_keys(page: _Owners, tx: Transaction) -> int:
+    changed = set[str]()
+    for digest, owner in page:
+        tx.put(f"{_ENDED}/{digest}", owner)
+        if (customer := records.load(tx, owner.decode())) is None:
+            continue
+        first, *further = customer.keys
+        revoked = customer.revoked or first.digest == digest
+        gone = [key for key in further if revoked or key.digest == digest]
+        if (ended := without_keys(tx, replace(customer, revoked=revoked), *gone)) != customer:
+            records.save(tx, ended)
+            changed.add(customer.id)
+    return len(changed)
 
 
 def _load(customers: list[Customer], tx: Transaction) -> list[Customer | None]:

@@ -3,6 +3,7 @@
 import click
 
 from ce_gateway import ConfigError, hookimpl
+from ce_gateway.backup import Restore
 from ce_gateway.gateway import Config, Gateway
 from ce_gateway.settings import Section
 from ce_gateway_stripe.settings import StripeSettings
@@ -41,6 +42,14 @@ def check_settings(config: Config) -> None:
 def takes_play_money(config: Config) -> dict[str, bool] | None:
     settings = config.section(StripeSettings)
     return None if settings is None else {"stripe": settings.is_play}
+
+
+# Before the customers' own, which counts those that are lost.
+@hookimpl(tryfirst=True)
+async def restoring(config: Config, restore: Restore) -> None:
+    from ce_gateway_stripe.restores import keep_payments
+
+    await keep_payments(restore, config.section(StripeSettings) is not None)
 
 
 @hookimpl

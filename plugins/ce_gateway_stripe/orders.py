@@ -54,6 +54,11 @@ def new_id(now: int) -> str:
     return f"{ID_PREFIX}{now:09x}{secrets.token_hex(12)}"
 
 
+def reference(order: Order, cause: str = "", number: int = 0) -> str:
+    """Of its credit in the accounts, or of the numbered change to what is taken back."""
+    return f"{cause} {number} of card {order.session}" if cause else f"card {order.session}"
+
+
 def find(tx: Transaction, name: str) -> Order | None:
     """By its own id, its session's or its payment's."""
     order_id = name if name.startswith(ID_PREFIX) else (tx.get(f"{INDEX}/{name}") or b"-").decode()
@@ -69,6 +74,10 @@ def add(tx: Transaction, order: Order, settings: StripeSettings) -> None:
         raise _too_many("your address has too many unpaid checkouts; pay one, or let it expire")
     if count_open(tx) >= settings.max_checkouts:
         raise _too_many("too many checkouts are open; try again later")
+    add_open(tx, order)
+
+
+def add_open(tx: Transaction, order: Order) -> None:
     _count(tx, order, 1)
     save(tx, order)
 

@@ -148,7 +148,7 @@ class Payments:
                 order = replace(order, state="not_credited")
                 review = f"not credited: {paid.doubt}" if before.state == "open" else ""
             else:
-                order = _take_back(tx, _credit(tx, order), paid)
+                order = _take_back(tx, credit(tx, order), paid)
                 order, review = _stop_keys(tx, order, paid.disputes, fraud_warning)
             if review:
                 tx.put(f"{orders.REVIEWS}/{order.id}", review.encode())
@@ -183,9 +183,9 @@ def _require_unchanged(tx: Transaction, order: Order) -> None:
         raise _Overtaken
 
 
-def _credit(tx: Transaction, order: Order) -> Order:
+def credit(tx: Transaction, order: Order) -> Order:
     if order.state != "credited":
-        accounts.credit(tx, order.buyer, Fraction(order.cents, 100), f"card {order.session}")
+        accounts.credit(tx, order.buyer, Fraction(order.cents, 100), orders.reference(order))
         tx.put(f"{orders.BUYERS}/{order.buyer.customer_id}", b"")
         tx.delete(f"{orders.REVIEWS}/{order.id}")
     return replace(order, state="credited")
@@ -205,11 +205,10 @@ def _take_back(tx: Transaction, order: Order, paid: Paid) -> Order:
         return order
     usd, number = Fraction(abs(change), 100), order.changes + 1
     if change < 0:
-        accounts.credit(tx, order.buyer, usd, f"return {number} of card {order.session}")
+        accounts.credit(tx, order.buyer, usd, orders.reference(order, "return", number))
     else:
         cause = "dispute" if any(each.took_money for each in paid.disputes) else "refund"
-        reference = f"{cause} {number} of card {order.session}"
-        accounts.debit(tx, order.buyer.customer_id, usd, reference)
+        accounts.debit(tx, order.buyer.customer_id, usd, orders.reference(order, cause, number))
     return replace(order, taken_back=order.taken_back + change, changes=number)
 
 

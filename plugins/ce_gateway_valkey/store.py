@@ -145,7 +145,11 @@ class ValkeyStore(Store):
     async def replace(self, pages: Iterable[list[Row]], revision: bytes) -> None:
         with self._explained():
             await Copies(self._server).replace(pages, revision)
+        try:
             await self._server.wait_for_standbys()
+        except FAULTS as error:
+            # The data has been replaced, so an error would tell the operator the opposite.
+            log.warning("Valkey has the backup, but a failover now could undo it: %s", error)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -142,3 +142,31 @@ async def test_a_ruined_store_is_replaced_and_the_operator_is_warned(seller, dam
 async def test_with_no_store_there_is_no_backup(tmp_path):
     status, _, err = await run_command("backup", "one.backup", cwd=tmp_path)
     assert status == 2 and "has no store" in err and not list(tmp_path.iterdir())
+
+
+async def test_no_command_takes_the_wrong_store_for_the_gateways(seller, valkey):
+    it = await seller()
+    await it.shop.key("5")
+    await it.stop()
+    it.configure(valkey.sections())
+    for command in (("backup", "one.backup"), ("earnings",)):
+        assert "has customers or balances" in (await it.run(*command))[2]
+    await it.ok("restore", it.data / "state.sqlite", "--yes")
+    it.configure({})
+    for command in (("customer", "add", "bob"), ("run",)):
+        assert "are in Valkey" in (await it.run(*command))[2]
+
+
+async def test_a_file_is_restored_whatever_its_name_and_its_folder_is_left_alone(seller):
+    it = await seller()
+    key = await it.shop.key("5")
+    (folder := it.data / "restoring").mkdir()
+    await it.ok("backup", backup := folder / "caf\udce9 ?#%41.backup")
+    await it.stop()
+    copy = shutil.copy(it.data / "state.sqlite", folder / "caf\udce9 ?#%41.sqlite")
+    for file in (backup, copy):
+        await it.ok("restore", file, "--yes")
+    # SQLite's own files beside it would show that a read-only folder cannot be restored from.
+    assert {*folder.iterdir()} == {backup, copy}
+    await it.process.start()
+    assert await it.shop.balance(key) == 5

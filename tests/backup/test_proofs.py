@@ -2,6 +2,10 @@
 
 import pytest
 
+from ce_gateway.money import PARTS_PER_USD
+from ce_gateway.payments import ledger
+from ce_gateway.payments.accounts import journal
+from ce_gateway.payments.collection import Attempt, begin_attempt
 from tests.support.backups import back_up, restore, same_place
 from tests.support.books import Rail, charges, paying, settled_books
 from tests.support.waiting import eventually
@@ -51,3 +55,26 @@ async def test_a_session_that_was_open_ends_at_once_and_frees_its_slot(orchestra
     await orch.reserve(headers=paying(1000))
     assert (await orch.try_reserve(headers=paying(1000))).status == 503
     await settled_books(orch)
+
+
+async def test_a_refund_that_is_lost_is_named(orchestrator, tmp_path):
+    orch = await orchestrator(Rail(), heartbeat_ttl="1h")
+    await orch.register(mode="single-shot", price_info=FEE)
+    saved = await back_up(orch.gateway, tmp_path / "one.backup")
+    for _ in range(2):
+        assert (await orch.call(headers=paying(100))).status == 200
+    await settled_books(orch)
+    entries = map(journal.decode, (await orch.gateway.store.scan(journal.ENTRIES)).values())
+    charge = next(each for each in entries if each.kind == "charge")
+    await orch.gateway.store.transact(lambda tx: ledger.refund(tx, charge, 0, 1))
+    said = await restore(orch.gateway, saved)
+    assert "2 charges, of 1 USD after refunds" in said and "1 refund, of 1 USD" in said
+
+
+async def test_a_payment_of_unknown_outcome_that_is_lost_is_named(orchestrator, tmp_path):
+    orch = await orchestrator(Rail())
+    saved = await back_up(orch.gateway, tmp_path / "one.backup")
+    attempt = Attempt("1", "test", "alice", 100, journal.now_ms(), "", "", PARTS_PER_USD)
+    await orch.gateway.store.transact(lambda tx: begin_attempt(tx, attempt))
+    said = await restore(orch.gateway, saved)
+    assert "1 unknown payment, of 1 USD" in said and '"alice"' in said

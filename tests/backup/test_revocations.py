@@ -88,3 +88,38 @@ async def test_of_two_stores_that_have_parted_neither_brings_a_dead_key_back(sho
     await revoke(seller)
     seller, _ = await restored(shop, seller, one)
     assert await statuses(seller, original, here, there) == [401] * 3
+
+
+@on_sqlite
+async def test_restoring_too_old_a_backup_first_forgets_no_revocation(shop, tmp_path):
+    seller = await shop()
+    await seller.key("5")
+    too_old = await back_up(seller.gateway, tmp_path / "too old.backup")
+    leaked = await rekey(seller)
+    deleted = await further_key(seller, leaked, "deleted")
+    revoked, rekeyed, kept = [await seller.key("5", name) for name in ("bob", "cy", "di")]
+    also_deleted = await further_key(seller, kept, "deleted")
+    right = await back_up(seller.gateway, tmp_path / "right.backup")
+    for key in (leaked, kept):
+        await seller.json(key, "/keys/deleted", "DELETE")
+    newest = await rekey(seller)
+    await seller.admin("DELETE", "/bob")
+    await seller.admin("POST", "/cy/rekey")
+
+    for backup in (too_old, too_old, right):
+        seller, _ = await restored(shop, seller, backup)
+    assert await statuses(seller, leaked, deleted, revoked, rekeyed, also_deleted) == [401] * 5
+    assert await statuses(seller, newest, kept) == [200] * 2
+
+
+@on_sqlite
+async def test_a_store_that_was_begun_afresh_is_not_taken_to_know_them(shop, saved):
+    seller = await shop()
+    await seller.key("5")
+    await back_up(seller.gateway, saved)
+    await seller.gateway.__aexit__()
+    for each in seller.gateway.config.core.data_dir.glob("state.sqlite*"):
+        each.unlink()
+    seller = await shop(**same_place(seller.gateway))
+    await seller.key("1", "bob")
+    assert "will work again" in await restore(seller.gateway, saved)

@@ -1,12 +1,14 @@
 """What a failover must not lose is acknowledged only once one of Valkey's replicas has it."""
 
 import asyncio
+import itertools
 import signal
 
 import pytest
 
 from ce_gateway import ConfigError
 from tests.customers.shop import Shop
+from tests.support.backups import back_up, restore
 from tests.support.valkey import DURABLE, ValkeyServer
 from tests.support.waiting import eventually
 
@@ -68,3 +70,37 @@ async def test_a_valkey_that_skips_syncs_while_it_rewrites_its_log_is_refused(sh
     await valkey.command("CONFIG", "SET", "no-appendfsync-on-rewrite", "yes")
     with pytest.raises(ConfigError, match="no-appendfsync-on-rewrite no"):
         await shop()
+
+
+async def test_a_restore_that_it_lags_behind_is_not_called_a_failure(
+    shop, standby, tmp_path, caplog
+):
+    seller = await shop(timeout="2s")
+    await seller.key("5")
+    saved = await back_up(seller.gateway, tmp_path / "one.backup")
+    await seller.gateway.__aexit__()
+    standby.process.send_signal(signal.SIGSTOP)
+    await restore(seller.gateway, saved)
+    assert "a failover now could undo it" in caplog.text
+
+
+async def test_a_failover_in_mid_stream_loses_nothing_that_was_acknowledged(shop, valkey, standby):
+    seller = await shop(timeout="2s")
+    await seller.key("0")
+    credited = []
+
+    async def credit_until_refused():
+        for number in itertools.count():
+            body = {"usd": "1", "reference": str(number)}
+            if (await seller.admin("POST", "/ada/credit", body))[0] != 200:
+                return
+            credited.append(number)
+
+    crediting = asyncio.create_task(credit_until_refused())
+    await eventually(lambda: len(credited) > 5)
+    await standby.command("REPLICAOF", "NO", "ONE")
+    await crediting
+    await valkey.kill()
+    await seller.gateway.__aexit__()
+    promoted = await shop(url=standby.url)
+    assert int((await promoted.admin("GET", "/ada"))[1]["balance_usd"]) >= len(credited)

@@ -1,5 +1,6 @@
 """Keeps a restore from taking spent tickets again, and from losing winners."""
 
+import os
 from functools import partial
 
 from ce_gateway.backup import Restore, counted
@@ -12,7 +13,7 @@ async def void_tickets(restore: Restore) -> None:
     secrets = {*await restore.store.scan("secret"), *await restore.replaced.scan("secret")}
     kept = 0
     for name in sorted(each for each in secrets if each.startswith(SECRET_PREFIX)):
-        await restore.store.transact(partial(_forget, name))
+        await restore.store.transact(partial(_renew, name, os.urandom(32)))
         winners = Winners(name.removeprefix(SECRET_PREFIX))
         for page in restore.differences(winners.open_space):
             kept += await restore.store.transact(partial(_adopt, winners, page))
@@ -20,8 +21,9 @@ async def void_tickets(restore: Restore) -> None:
         restore.say(f"Kept: {counted(kept, 'winning ticket')} that the backup has not.")
 
 
-def _forget(name: str, tx: Transaction) -> None:
-    tx.delete(f"secret/{name}")
+def _renew(name: str, secret: bytes, tx: Transaction) -> None:
+    """Its name stays, since that is how the next restore finds this chain's winners."""
+    tx.put(f"secret/{name}", secret)
 
 
 def _adopt(winners: Winners, page: list[tuple[str, bytes]], tx: Transaction) -> int:

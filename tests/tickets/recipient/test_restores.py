@@ -1,5 +1,7 @@
 """After a restore, no spent ticket buys anything, and no winner that can be read is lost."""
 
+from ce_gateway.backup import file
+from ce_gateway.store import MIGRATED
 from ce_gateway_tickets.chain.network import network_of
 from tests.support.backups import back_up, restore, same_place
 from tests.support.waiting import eventually
@@ -27,3 +29,15 @@ async def test_tickets_from_before_are_void_and_their_winners_are_redeemed(
     settled = await eventually(lambda: world.settled(3), within=60)
     assert [(each.state, each.paid) for each in settled] == [("confirmed", FACE)] * 3
     await world.session()
+
+
+async def test_a_second_restore_keeps_the_winners_that_the_first_has_kept(ethereum, tmp_path):
+    orch = await ethereum.open(tickets=CERTAIN, settle_interval="1h")
+    await ethereum.session()
+    await file.write(from_before_tickets := tmp_path / "one.backup", _only_a_format())
+    for _ in range(2):
+        assert "Kept: 1 winning ticket" in await restore(orch.gateway, from_before_tickets)
+
+
+async def _only_a_format():
+    yield [(MIGRATED.encode(), b"", None)]
