@@ -21,7 +21,7 @@ class Target:
         purpose: Purpose,
         headers: tuple[tuple[str, str], ...] = (),
         preserve_host: bool = False,
-        patient: bool = False,
+        long_polls: bool = False,
         tls_name: str | None = None,
     ) -> None:
         #: The path of the Unix socket that it listens on, if it does.
@@ -31,7 +31,7 @@ class Target:
         self.http2 = as_http(url) != url
         self.preserve_host = preserve_host
         #: Its answers may be long-polls, so `response_header_timeout` does not apply.
-        self.extra_timeout = math.inf if patient else 0.0
+        self.extra_timeout = math.inf if long_polls else 0.0
         self.purpose = purpose
         self.tls = parsed.scheme == "https"
         self.host = parsed.raw_host or ""

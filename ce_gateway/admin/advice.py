@@ -15,12 +15,14 @@ OF_OUTAGES = ("runner_down", "upstream_unreachable", "upstream_tls", "upstream_l
 _START = Advice("app", "Start the app, or correct its address.")
 _BROKE = Advice("app", "The app broke off. Look in its log for the request id.")
 _FULL = Advice("gateway", "Every slot was taken. Add a runner, or raise its capacity or max_wait.")
-_MEANT = Advice("operator", "Nothing, if that was meant.")
+_ON_PURPOSE = Advice("operator", "Nothing, if that was meant.")
 _BY_REASON = {
     **dict.fromkeys(("runner_down", "upstream_unreachable"), _START),
     **dict.fromkeys(("runner_unhealthy", "runner_expired"), _BROKE),
     **dict.fromkeys(("capacity_exhausted", "queue_full", "queue_timeout"), _FULL),
-    **dict.fromkeys(("operator_cut", "operator_stop", "shutdown", "draining", "plugin"), _MEANT),
+    **dict.fromkeys(
+        ("operator_cut", "operator_stop", "shutdown", "draining", "plugin"), _ON_PURPOSE
+    ),
     "upstream_timeout": Advice("app", "Look at the app, or raise proxy.response_header_timeout."),
     "upstream_tls": Advice("app", "Check the app's certificate, and proxy.ca_file."),
     "upstream_denied": Advice("gateway", "Add the app's address to the grants. The log names it."),

@@ -234,7 +234,10 @@ class Queue:
     def _dismiss(self, line: Line, refusal: Refusal | None) -> None:
         for waiter in [each for own in line.by_caller.values() for each in reversed(own)]:
             if not (granted := self._leave(line, waiter)).cancelled():
-                granted.set_exception(refusal) if refusal else granted.set_result(None)
+                if refusal is None:
+                    granted.set_result(None)
+                else:
+                    granted.set_exception(refusal)
 
 
 def _busy(reason: str, text: str) -> Refusal:

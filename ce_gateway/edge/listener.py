@@ -34,7 +34,7 @@ class _Route:
         self.own = False
         target = partial(Target, settings.upstream, Purpose("edge"), (), settings.preserve_host)
         self.target = target()
-        self.trickle_target = target(patient=True)
+        self.trickle_target = target(long_polls=True)
 
     def serves(self, host: str) -> bool:
         name = host_name(host)

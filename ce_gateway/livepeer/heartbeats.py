@@ -170,13 +170,11 @@ class Heartbeats:
         is_same = old is not None and new is not None and old.o2r == new.o2r
         if old is not None:
             lapsed = not is_same and (new is not None or self._expired(old))
+            reason = "runner_expired" if lapsed else "runner_unregistered"
             for member_id in old.members(runner_id).keys() - (members.keys() if is_same else ()):
-                if (
-                    runner := self._fleet.runners.get(member_id)
-                ) and runner.heartbeat_id == runner_id:
-                    self._fleet.remove(
-                        runner, "runner_expired" if lapsed else "runner_unregistered"
-                    )
+                runner = self._fleet.runners.get(member_id)
+                if runner and runner.heartbeat_id == runner_id:
+                    self._fleet.remove(runner, reason)
             if not is_same:
                 self._credentials.discard(old.secret_digest)
                 self._o2r.close(runner_id)

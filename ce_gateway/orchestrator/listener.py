@@ -17,21 +17,12 @@ from ce_gateway.proxy.cors import Cors, is_preflight
 from ce_gateway.proxy.sides import SENT, ClientSide
 from ce_gateway.routing import Router
 
-_ROUTE_WORDS = frozenset(
-    {
-        "apps",
-        "ai",
-        "balance",
-        "top-up",
-        "discovery",
-        "healthz",
-        "refresh-payment",
-        "runner",
-        "runners",
-        *("account", "charges", "checkout", "keys", "prices", "shop"),
-        *("statement.csv", "stripe", "usage"),
-    }
-)
+#: The first segment of each of the gateway's own routes.
+_ROUTE_WORDS = {
+    *("ai", "apps", "discovery", "healthz", "refresh-payment", "runner", "runners"),
+    *("account", "balance", "charges", "keys", "prices", "statement.csv", "usage"),
+    *("checkout", "shop", "stripe", "top-up"),
+}
 
 
 class Dispatch:

@@ -279,6 +279,5 @@ class Dispatcher:
         if not self._held:
             self.pinned = self.without(())
             for name in self._specs:
-                getattr(self.live, name).implementations = getattr(
-                    self.pinned, name
-                ).implementations
+                pinned: Hook = getattr(self.pinned, name)
+                getattr(self.live, name).implementations = pinned.implementations

@@ -163,11 +163,11 @@ class Plugins:
             if options is None:
                 own = not isinstance(plugin, ModuleType) or function.__module__ == plugin.__name__
                 # Without its underscores, request_headers is caught too.
-                meant = spellings.get(attribute[0] + attribute[1:].replace("_", ""))
-                if own and meant and not hasattr(function, f"{GROUP}_spec"):
+                nearest = spellings.get(attribute[0] + attribute[1:].replace("_", ""))
+                if own and nearest and not hasattr(function, f"{GROUP}_spec"):
                     raise ConfigError(
                         f"{where}: {attribute} is never called; "
-                        f"put @hookimpl on a function named {meant}"
+                        f"put @hookimpl on a function named {nearest}"
                     )
                 continue
             marked = True

@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Protocol
 
+import msgspec
+
 from ce_gateway.errors import Refusal
 from ce_gateway.flow import Flow, Response
 from ce_gateway.proxy import bodies, sse
@@ -52,71 +54,82 @@ async def watched(
     client: ClientSide, response: Response, app: AppSide, tap: Tap | None, events: sse.Events | None
 ) -> None:
     """Like `stream`: the tap and `sse_event` hooks run where the bytes arrive."""
-    backlog = bytearray()
-    late: asyncio.Task[None] | None = None
-    failures: list[Exception] = []
+    client.start(response, None)
+    await _Watching(client, app, tap, events).pour()
+    last = b"" if tap is None else bodies.apply(tap, b"")
+    if events is not None:
+        last = await sse.done(events.feed(last)) + await sse.done(events.end())
+    client.write([last])
+    client.end(app.trailers)
 
-    def write(parts: list[bytes]) -> None:
-        nonlocal late
+
+class _Watching(msgspec.Struct, eq=False):
+    """A body that goes through its tap and its event hooks in the app's own callback."""
+
+    _client: ClientSide
+    _app: AppSide
+    _tap: Tap | None
+    _events: sse.Events | None
+    #: Runs while a hook is being awaited. What arrives meanwhile waits in the backlog.
+    _late: asyncio.Task[None] | None = None
+    _backlog: bytearray = bytearray()
+    _failures: list[Exception] = []
+
+    async def pour(self) -> None:
+        try:
+            await self._app.pour(self._client, self._write)
+            if self._late is not None:
+                await self._late
+        except Refusal:
+            if not self._failures:
+                raise
+        finally:
+            self._client.fed_by(None)
+            if self._late is not None:
+                self._late.cancel()
+        if self._failures:
+            raise self._failures.pop(0)
+
+    def _write(self, parts: list[bytes]) -> None:
+        client = self._client
         try:
             chunk = b"".join(parts)
-            if chunk and tap is not None:
-                chunk = bodies.apply(tap, chunk)
-            if events is None:
+            if chunk and self._tap is not None:
+                chunk = bodies.apply(self._tap, chunk)
+            if (events := self._events) is None:
                 client.write([chunk])
-            elif late is not None:
-                backlog.extend(chunk)
-                app.pause()
+            elif self._late is not None:
+                self._backlog.extend(chunk)
+                self._app.pause()
             elif chunk:
                 if current_request.get() != client.serial:
                     current_request.set(client.serial)
                 if type(out := events.feed(chunk)) is bytes:
                     client.write([out])
                 else:
-                    late = asyncio.create_task(catch_up(events, out))
+                    self._late = asyncio.create_task(self._catch_up(events, out))
         except Exception as error:
-            fail(error)
+            self._fail(error)
 
-    async def catch_up(events: sse.Events, out: bytes | Awaitable[bytes]) -> None:
+    async def _catch_up(self, events: sse.Events, out: bytes | Awaitable[bytes]) -> None:
         """A plain function has returned an awaitable after all."""
-        nonlocal late
         try:
             while True:
-                client.write([await sse.done(out)])
-                await client.drain()
-                if not backlog:
+                self._client.write([await sse.done(out)])
+                await self._client.drain()
+                if not self._backlog:
                     break
-                chunk = bytes(backlog)
-                backlog.clear()
+                chunk = bytes(self._backlog)
+                self._backlog.clear()
                 out = events.feed(chunk)
-            late = None
-            app.resume()
+            self._late = None
+            self._app.resume()
         except Exception as error:
-            fail(error)
+            self._fail(error)
 
-    def fail(error: Exception) -> None:
-        failures.append(error)
-        app.fail(Refusal(500, "a gateway plugin failed", reason="plugin_error"))
-
-    client.start(response, None)
-    try:
-        await app.pour(client, write)
-        if late is not None:
-            await late
-    except Refusal:
-        if not failures:
-            raise
-    finally:
-        client.fed_by(None)
-        if late is not None:
-            late.cancel()
-    if failures:
-        raise failures.pop(0)
-    last = b"" if tap is None else bodies.apply(tap, b"")
-    if events is not None:
-        last = await sse.done(events.feed(last)) + await sse.done(events.end())
-    client.write([last])
-    client.end(app.trailers)
+    def _fail(self, error: Exception) -> None:
+        self._failures.append(error)
+        self._app.fail(Refusal(500, "a gateway plugin failed", reason="plugin_error"))
 
 
 def edited(

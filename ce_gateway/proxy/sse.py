@@ -63,7 +63,7 @@ class Events:
         self._is_settled = False
 
     def feed(self, chunk: bytes) -> bytes | Awaitable[bytes]:
-        # Nearly all of an LLM's chunks are one whole event, of one line.
+        # Nearly all of an LLM's chunks are one whole event, of one line. 10 is LF, and 13 is CR.
         if (
             self._is_settled
             and chunk.find(10) == len(chunk) - 2 < self._longest

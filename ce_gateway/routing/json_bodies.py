@@ -48,7 +48,7 @@ async def read_answer(response: ClientResponse, limit: int = MAX_BODY) -> bytes:
 def limit_recursion() -> None:
     """The recursion limit is all that bounds nesting in the C decoders.
 
-    Importing eth-account raises it so far that deep JSON would overflow the real stack.
+    A plugin that imports eth-account raises it so far that deep JSON would overflow the real stack.
     """
     if sys.getrecursionlimit() > MAX_DEPTH:
         sys.setrecursionlimit(MAX_DEPTH)

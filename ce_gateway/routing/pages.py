@@ -1,15 +1,10 @@
 """Lists that are given a page at a time."""
 
-from collections.abc import Iterable
-from itertools import islice
-from typing import TypeVar
-
 from aiohttp import web
 
 from ce_gateway.errors import Refusal
 from ce_gateway.settings import suggestion
 
-T = TypeVar("T")
 MAX_LIMIT = 1000
 
 
@@ -31,10 +26,3 @@ def number(request: web.BaseRequest, name: str, default: int, most: int = 10**11
 
 def limit_of(request: web.BaseRequest) -> int:
     return max(number(request, "limit", 100, MAX_LIMIT), 1)
-
-
-def page(request: web.BaseRequest, items: Iterable[T]) -> tuple[list[T], str | None]:
-    """By the query's `limit` and `next`. Also returns the `next` of the following page."""
-    start, limit = number(request, "next", 0), limit_of(request)
-    found = list(islice(items, start, start + limit + 1))
-    return found[:limit], str(start + limit) if len(found) > limit else None

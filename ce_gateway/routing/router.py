@@ -24,6 +24,8 @@ access_log = logging.getLogger("ce_gateway.access")
 Handler = Callable[..., Awaitable[web.StreamResponse]]
 
 CLIENT_LEFT = 499
+#: The refusals after which a connection takes no further request.
+_CLOSING = ("body_timeout", "body_too_large", "bad_framing", "buffers_full", "draining")
 _METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"})
 
 
@@ -146,13 +148,7 @@ class Router:
         }
         body = shape(refusal) if shape else refusal.fields or self._body(message)
         response = json_response(body, refusal.status, headers)
-        if refusal.reason in (
-            "body_timeout",
-            "body_too_large",
-            "bad_framing",
-            "buffers_full",
-            "draining",
-        ):
+        if refusal.reason in _CLOSING:
             response.force_close()
         return response
 

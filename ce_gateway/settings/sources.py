@@ -75,13 +75,13 @@ def _secrets(model: type[Section], name: str) -> set[str]:
 
 def _refuse_near_miss(model: type[Section], variable: str, name: str) -> None:
     """Other names may be those of the operator's own scripts."""
-    meant = {key: key for key in model.model_fields.keys() - _sections(model).keys()}
+    spellings = {key: key for key in model.model_fields.keys() - _sections(model).keys()}
     for title, section in _sections(model).items():
         for key in section.key_names():
-            meant[f"{title}_{key}"] = f"{title}__{key}"
-            meant.setdefault(key, f"{title}__{key}")
-    for nearest in difflib.get_close_matches(name, meant, n=1, cutoff=0.85):
-        right = f"{ENV_PREFIX}{meant[nearest]}".upper()
+            spellings[f"{title}_{key}"] = f"{title}__{key}"
+            spellings.setdefault(key, f"{title}__{key}")
+    for nearest in difflib.get_close_matches(name, spellings, n=1, cutoff=0.85):
+        right = f"{ENV_PREFIX}{spellings[nearest]}".upper()
         advice = "put two underscores after the section" if "__" in right else "did you mean"
         raise ConfigError(f"{variable}: {advice}: {right}")
 

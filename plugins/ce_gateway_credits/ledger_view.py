@@ -132,8 +132,8 @@ class LedgerView:
         self.block_seconds = status.block_ms / 1000
         if status.height != self.height or not self.host:
             self._moved_at, self.stall = now, None
-        patience = max(self._settings.max_stall, STALL_BLOCKS * self.block_seconds)
-        if not self.stall and now - self._moved_at > patience:
+        timeout = max(self._settings.max_stall, STALL_BLOCKS * self.block_seconds)
+        if not self.stall and now - self._moved_at > timeout:
             self.stall = (
                 f"the CE node has stood at height {status.height} for over credits.max_stall"
             )

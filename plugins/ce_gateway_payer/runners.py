@@ -31,7 +31,7 @@ class Runner:
     def __init__(self, url: str, purpose: Purpose, record: Mapping[str, Any]) -> None:
         self.url = base_url(url)
         self.origin = origin(self.url)
-        self.target = Target(self.url, purpose, patient=True)
+        self.target = Target(self.url, purpose, long_polls=True)
         self.persistent = bool(re.search(r"/apps/[^/]+/session$", self.url))
         self.app = str(record.get("app", ""))
         self.full = record.get("capacity_available") == 0

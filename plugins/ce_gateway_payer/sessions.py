@@ -104,7 +104,7 @@ class Sessions:
                 raise kind(error.status, error.message, reason=error.reason) from None
             raise
         log.info("reserved a session at %s", runner.url)
-        target = Target(app_url, runner.target.purpose, patient=True)
+        target = Target(app_url, runner.target.purpose, long_polls=True)
         return Session(runner, app_url, control_url, target, order)
 
     async def _send_stop(self, control_url: str) -> None:

@@ -134,7 +134,7 @@ class Mcp:
         request, runner = flow.request, flow.runner
         if flow.kind != "call" or runner is None or not self._covers(runner.app):
             return None
-        if not self._path.may_cover(meant := meanings_of(request)):
+        if not self._path.may_cover(meanings := meanings_of(request)):
             if runner.app in self._unpriced:
                 flow.notes[NotForSale] = f"only {self._settings.path} is for sale here"
             return None
@@ -144,7 +144,7 @@ class Mcp:
             return None
         if is_preflight(request):
             return None
-        if not self._path.surely_cover(meant) or meant.methods != {request.method}:
+        if not self._path.surely_cover(meanings) or meanings.methods != {request.method}:
             raise ambiguous("a tool call")
         flow.error_body, flow.notes[Mcp] = _json_rpc_error, True
         if request.method == "POST":

@@ -43,11 +43,11 @@ class Paths:
         self._loose = set(map(folded, paths))
         self._depths = {len(each) for each in self._literal | self._loose}
 
-    def may_cover(self, meant: Meanings) -> bool:
-        return any(self._covers(self._loose, path) for path in meant.loose)
+    def may_cover(self, meanings: Meanings) -> bool:
+        return any(self._covers(self._loose, path) for path in meanings.loose)
 
-    def surely_cover(self, meant: Meanings) -> bool:
-        return all(self._covers(self._literal, path) for path in meant.literal)
+    def surely_cover(self, meanings: Meanings) -> bool:
+        return all(self._covers(self._literal, path) for path in meanings.literal)
 
     def _covers(self, prefixes: set[Segments], path: Segments) -> bool:
         return any(path[:depth] in prefixes for depth in self._depths)
@@ -70,15 +70,15 @@ class Matcher:
         # Most frameworks answer HEAD by running the handler of GET.
         self._methods = {*rule.methods, *(["HEAD"] if "GET" in rule.methods else [])}
 
-    def may_match(self, meant: Meanings) -> bool:
-        if self._methods and self._methods.isdisjoint(meant.methods):
+    def may_match(self, meanings: Meanings) -> bool:
+        if self._methods and self._methods.isdisjoint(meanings.methods):
             return False
-        return self._paths.may_cover(meant)
+        return self._paths.may_cover(meanings)
 
-    def surely_matches(self, meant: Meanings) -> bool:
-        if self._methods and not self._methods >= meant.methods:
+    def surely_matches(self, meanings: Meanings) -> bool:
+        if self._methods and not self._methods >= meanings.methods:
             return False
-        return self._paths.surely_cover(meant)
+        return self._paths.surely_cover(meanings)
 
 
 class Found(NamedTuple):
@@ -119,13 +119,13 @@ class Rules:
     def _find_bare(self, app: str, method: str, path: str) -> Found:
         return self._find(meanings_of(Request(method, path, CIMultiDict())), app)
 
-    def _find(self, meant: Meanings, app: str) -> Found:
+    def _find(self, meanings: Meanings, app: str) -> Found:
         rules: list[Matcher | None] = []
         is_plain = True
         for rule in self._for_app(app):
-            if rule.may_match(meant):
+            if rule.may_match(meanings):
                 rules.append(rule)
-                if not rule.surely_matches(meant):
+                if not rule.surely_matches(meanings):
                     is_plain = False
                 elif rule.when is None:
                     break

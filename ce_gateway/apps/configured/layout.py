@@ -44,8 +44,8 @@ def _require_members(pools: Mapping[str, PoolSettings], runners: list[StaticRunn
     for name, pool in pools.items():
         for kind, named, known in (("runner", pool.runners, ids), ("app", pool.apps, apps)):
             for each in sorted(set(named) - known):
-                for meant in get_close_matches(each.lower(), known - set(named), 1, 0.8):
-                    fault = f'there is no {kind} "{each}"; did you mean "{meant}"?'
+                for nearest in get_close_matches(each.lower(), known - set(named), 1, 0.8):
+                    fault = f'there is no {kind} "{each}"; did you mean "{nearest}"?'
                     raise ConfigError(f"orchestrator.pools.{name}.{kind}s: {fault}")
 
 

@@ -45,7 +45,7 @@ class TrickleRoutes:
             lambda url: Target(
                 f"{url}{base}/ai/trickle",
                 Purpose("replica"),
-                patient=True,
+                long_polls=True,
                 tls_name=self._replicas.tls_name,
             )
         )

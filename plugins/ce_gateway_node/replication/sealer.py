@@ -19,13 +19,13 @@ def stall(state: NetworkState, now_ms: int, max_stall: float) -> str | None:
     """Why no blocks are being made, if none are."""
     length = state.chain.block_ms
     ahead = state.chain.slot * length - now_ms
-    patience = max(max_stall * 1000, STALL_BLOCKS * length)
-    if ahead > patience:
+    max_gap = max(max_stall * 1000, STALL_BLOCKS * length)
+    if ahead > max_gap:
         return (
             "the last block was sealed while the log's clock was ahead, or the clock is behind "
             f"now; there can be no other for {ahead // 1000} s"
         )
-    if -ahead > patience + length:
+    if -ahead > max_gap + length:
         return f"no block has been sealed for {-ahead // 1000 - length // 1000} s"
     return None
 

@@ -86,20 +86,20 @@ class Kind:
         self.scope = f"job\t{app}\t{self.method} {self._path}\t{self.templates[0].prefix}"
         self._loose = folded(self._path)
 
-    def may_start(self, meant: Meanings, is_on_a_job: bool) -> bool:
+    def may_start(self, meanings: Meanings, is_on_a_job: bool) -> bool:
         """On a job's own path, all below `started_by` may give ids."""
         ours = self._loose
-        return self.method in meant.methods and any(
+        return self.method in meanings.methods and any(
             (len(path) == len(ours) or (is_on_a_job and len(path) > len(ours)))
             and all(ID in mine or mine == given for mine, given in zip(ours, path, strict=False))
-            for path in meant.loose
+            for path in meanings.loose
         )
 
-    def surely_starts(self, meant: Meanings) -> bool:
+    def surely_starts(self, meanings: Meanings) -> bool:
         """Such as `POST /jobs`, which must pass although `GET /jobs` is private."""
-        if self.method in ("GET", "HEAD") or meant.methods != {self.method} or ID in self._path:
+        if self.method in ("GET", "HEAD") or meanings.methods != {self.method} or ID in self._path:
             return False
-        return meant.literal == {tuple(self._path.split("/")[1:])}
+        return meanings.literal == {tuple(self._path.split("/")[1:])}
 
 
 def kinds_in(config: Config) -> list[Kind]:

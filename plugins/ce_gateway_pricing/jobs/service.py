@@ -59,13 +59,15 @@ class Jobs:
             return None
         if (app := self._apps.get(flow.runner.app)) is None or is_preflight(flow.request):
             return None
-        meant = meanings_of(flow.request)
+        meanings = meanings_of(flow.request)
         # A runner's own URL would otherwise reach an alias such as ComfyUI's /api/history.
-        if not app.served.surely_cover(meant):
+        if not app.served.surely_cover(meanings):
             raise Refusal(404, "no app is served at this path", reason="no_route")
-        if app.private.may_cover(meant) and not any(k.surely_starts(meant) for k in app.kinds):
-            return self._admit(flow, app, meant)
-        if gives := [kind for kind in app.kinds if kind.may_start(meant, is_on_a_job=False)]:
+        if app.private.may_cover(meanings) and not any(
+            k.surely_starts(meanings) for k in app.kinds
+        ):
+            return self._admit(flow, app, meanings)
+        if gives := [kind for kind in app.kinds if kind.may_start(meanings, is_on_a_job=False)]:
             self._follow(flow, _Call(gives))
             return self._identify_starter(flow)
         return None
@@ -119,11 +121,11 @@ class Jobs:
             if refusal.reason != "balance_token_expired":
                 raise
 
-    async def _admit(self, flow: Flow, app: _App, meant: Meanings) -> None:
+    async def _admit(self, flow: Flow, app: _App, meanings: Meanings) -> None:
         await self._identify(flow)
-        for kind, name in _named_jobs(flow, app) if len(meant.literal) == 1 else ():
+        for kind, name in _named_jobs(flow, app) if len(meanings.literal) == 1 else ():
             if pin(flow, claim := await self._ids.find(flow, kind.scope, name)):
-                gives = [each for each in app.kinds if each.may_start(meant, is_on_a_job=True)]
+                gives = [each for each in app.kinds if each.may_start(meanings, is_on_a_job=True)]
                 return self._follow(flow, _Call(gives, kind, claim))
         raise Refusal(404, "there is no such job of yours", reason="unknown_job")
 
