@@ -129,14 +129,15 @@ async def test_a_fault_is_located_and_changes_nothing(running, plugin, sections,
 
 
 async def test_a_startup_that_never_returns_is_refused_and_later_reloads_work(running, monkeypatch):
-    monkeypatch.setattr(reloader, "STEP_SECONDS", 1)
+    monkeypatch.setattr(reloader, "STEP_SECONDS", 2)
     one = await running(TAGGER.format(tag="old"))
     waits = "import asyncio\nasync def startup():\n    await asyncio.Event().wait()"
     one.plugin(f"from ce_gateway import hookimpl\n{waits}\nstartup = hookimpl(startup)")
-    text = 'plugin "tagger" is still in startup after 1 s'
+    text = 'plugin "tagger" is still in startup after 2 s'
     assert (await one.reload(400))["error"] == text
     assert (await one.operator.get("plugins"))["last_reload"]["error"] == text
     assert await one.tags() == ["old"]
+    monkeypatch.undo()
     one.plugin(TAGGER.format(tag="new"))
     await one.reload()
     assert await one.tags() == ["new"]
