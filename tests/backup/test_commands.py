@@ -170,3 +170,16 @@ async def test_a_file_is_restored_whatever_its_name_and_its_folder_is_left_alone
     assert {*folder.iterdir()} == {backup, copy}
     await it.process.start()
     assert await it.shop.balance(key) == 5
+
+
+async def test_the_manuals_valkey_user_can_back_up_and_restore(seller, valkey, tmp_path):
+    rights = "~ce-gateway:*", "+@all", "-@dangerous", "+info", "+config|get"
+    await valkey.command("ACL", "SETUSER", "gw", "on", ">sesame", *rights)
+    (password := tmp_path / "password").write_text("sesame")
+    it = await seller(valkey.sections(username="gw", password_file=str(password)))
+    key = await it.shop.key("5")
+    await it.ok("backup", "one.backup")
+    await it.stop()
+    await it.ok("restore", "one.backup", "--yes")
+    await it.process.start()
+    assert await it.shop.balance(key) == 5

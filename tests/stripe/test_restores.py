@@ -97,3 +97,15 @@ async def test_play_money_does_not_follow_into_a_backup_that_had_none(
     await (seller := await opening(same_place(gateway))).bought(key)
     assert "Lost: 1 credit" in await restore(seller.gateway, saved)
     assert await (await opening(same_place(gateway))).balances() == []
+
+
+async def test_undoing_a_restore_asks_for_no_kept_payment_again(opening, fake, key, saved):
+    seller = await opening()
+    await back_up(seller.gateway, saved)
+    await seller.notify(fake.refund(await seller.bought(key), 300))
+    await restore(seller.gateway, saved)
+    (kept,) = seller.data_dir.glob("replaced-*/state.sqlite")
+    assert "Lost" not in await restore(seller.gateway, kept)
+    seller = await opening(same_place(seller.gateway))
+    assert await seller.balance(key) == 7
+    await settled_books(seller.gateway)

@@ -21,6 +21,7 @@ from ce_gateway_tickets.chain.rpc import calldata, to_hex
 from ce_gateway_x402.selling.chain import MARGIN
 from tests.support.admin import Operator
 from tests.support.anvil import Anvil
+from tests.support.backups import back_up, restore, same_place
 from tests.support.books import charges, settled_books
 from tests.support.orchestrator import metric
 from tests.support.programs import TOOLS, free_port, need
@@ -371,3 +372,12 @@ async def test_a_node_that_searches_few_blocks_and_limits_its_rate_still_finds_t
 
 async def has(probe, value):
     return await probe() == value
+
+
+async def test_stock_clients_pay_just_after_a_restore(chain, seller, payer, tmp_path):
+    gateway = await seller(facilitator_url=chain.facilitator_url)
+    await restore(gateway, await back_up(gateway, tmp_path / "one.backup"))
+    gateway = await seller(sections=same_place(gateway), facilitator_url=chain.facilitator_url)
+    for client in ("x402", "@x402/fetch", "x402-fetch"):
+        assert (await pay_with(client, payer, gateway.url))[0][0] == 200
+    assert await chain.received() == 3 * PRICE
