@@ -29,7 +29,7 @@ async def write(path: Path, pages: AsyncIterable[list[Row]]) -> None:
     """The file is whole or absent, and only its owner can read it."""
     if os.path.lexists(path):
         raise ConfigError(f"{path} exists; give a new name, so that no good backup is replaced")
-    with secret_file(path, replace=False) as file:
+    with secret_file(path) as file:  # It renames, since a backup disk may have no hard links.
         file.write(b"%s%d\n" % (MAGIC, VERSION))
         with gzip.GzipFile("", "wb", 1, file) as packed:
             packed.write(_frame(time.time()))

@@ -86,6 +86,7 @@ function used({ usage, estimated }) {
 
 function outcome({ kind, outcome, usd }) {
   if (kind === "refund") return badge("accent", "refunded");
+  if (outcome === "summed") return badge("dim", "a day, added up");
   if (["served", "reserved", "client_stop"].includes(outcome)) return badge("good", "served");
   return badge(Number(usd) ? "warn" : "dim", outcome.replaceAll("_", " "));
 }
