@@ -5,7 +5,7 @@ import hashlib
 from pydantic import SecretStr
 
 from ce_gateway import ConfigError, Flow, Response, hookimpl
-from ce_gateway.gateway import Config
+from ce_gateway.gateway import Config, Gateway
 from ce_gateway.settings import Section
 
 
@@ -17,7 +17,32 @@ def digest(key: str) -> bytes:
     return hashlib.sha256(key.encode(errors="surrogateescape")).digest()
 
 
-known: set[bytes] = set()
+def read_keys(config: Config) -> set[bytes]:
+    if (settings := config.section(Settings)) is None:
+        raise ConfigError("api_keys: add an [api_keys] section with keys_file")
+    known = set()
+    for number, line in enumerate(settings.keys.get_secret_value().splitlines(), 1):
+        if (words := line.split()) and not words[0].startswith("#"):
+            if len(words) != 1:
+                raise ConfigError(f"api_keys.keys_file: line {number} needs one key alone")
+            known.add(digest(words[0]))
+    return known
+
+
+class ApiKeys:
+    """The keys that are let in. A reload replaces this object, but keeps the module's globals."""
+
+    def __init__(self, known: set[bytes]) -> None:
+        self._known = known
+
+    @hookimpl
+    def requestheaders(self, flow: Flow) -> None:
+        # Runners use trickle too and have no key; a channel's URL is its own credential.
+        # A relay goes from our edge to our orchestrator, where this hook sees it again.
+        if flow.kind in ("trickle", "relay"):
+            return
+        if digest(flow.request.headers.pop("X-Api-Key", "")) not in self._known:
+            flow.response = Response.make(401, "send a valid X-Api-Key\n")
 
 
 @hookimpl
@@ -27,20 +52,9 @@ def declare_settings() -> dict[str, type[Section]]:
 
 @hookimpl
 def check_settings(config: Config) -> None:
-    if (settings := config.section(Settings)) is None:
-        raise ConfigError("api_keys: add an [api_keys] section with keys_file")
-    for number, line in enumerate(settings.keys.get_secret_value().splitlines(), 1):
-        if (words := line.split()) and not words[0].startswith("#"):
-            if len(words) != 1:
-                raise ConfigError(f"api_keys.keys_file: line {number} needs one key alone")
-            known.add(digest(words[0]))
+    read_keys(config)
 
 
 @hookimpl
-def requestheaders(flow: Flow) -> None:
-    # Runners use trickle too and have no key; a channel's URL is its own credential.
-    # A relay goes from our edge to our orchestrator, where this hook sees it again.
-    if flow.kind in ("trickle", "relay"):
-        return
-    if digest(flow.request.headers.pop("X-Api-Key", "")) not in known:
-        flow.response = Response.make(401, "send a valid X-Api-Key\n")
+def startup(gateway: Gateway) -> None:
+    gateway.register(ApiKeys(read_keys(gateway.config)))

@@ -41,6 +41,12 @@ def check_settings(config: Config) -> None:
 
 
 @hookimpl
+def restarts_on_reload() -> bool:
+    """No, since the signer learns its address only once, and a reload keeps `client`."""
+    return False
+
+
+@hookimpl
 def startup(gateway: Gateway) -> None:
     global client
     client = aiohttp.ClientSession(
