@@ -45,7 +45,10 @@ def list_payments(review: bool, cursor: str, as_json: bool) -> None:
 @config_flags
 def refund(payment: str, usd: str | None, reference: str | None, as_json: bool) -> None:
     """Pay USD back to the card, or all that is left, and take it from the balance."""
-    body = {"usd": usd, "reference": reference or secrets.token_hex(16)}
+    if reference is None:
+        reference = secrets.token_hex(6)
+        click.echo(f"To repeat this safely, add --reference {reference}", err=True)
+    body = {"usd": usd, "reference": reference}
     _ask("POST", f"/{quote(payment, '')}/refund", as_json, body)
 
 

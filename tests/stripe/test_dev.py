@@ -115,3 +115,20 @@ async def test_a_checkout_outlives_a_kill_and_the_commands_refund_it(spawn, sect
     assert json.loads(await card("check", payment["id"], "--json"))["taken_back_usd"] == "4"
     assert json.loads(await card("reviewed", payment["id"], "--json"))["review"] is None
     assert "none" in await card("list", "--review")
+
+
+async def test_a_refund_with_no_reference_says_how_to_repeat_it_safely(spawn, sections, http, key):
+    admin = {"admin": {"listen": f"127.0.0.1:{free_port()}"}}
+    process = await spawn(sections(mode="dev") | admin | {"data_dir": "data"})
+    seller = Seller(http, process.urls, process.folder / "data")
+    await http.post(await seller.page_of(key))
+    _, listed, _ = await run_command("card", "list", "--json", "--config", process.file)
+    (payment,) = json.loads(listed)["payments"]
+    refund = ("card", "refund", payment["id"], "4", "--config", process.file)
+
+    _, _, advice = await run_command(*refund)
+    assert "--reference" in advice
+    status, _, _ = await run_command(*refund, "--reference", advice.split()[-1])
+
+    assert status == 0
+    assert await seller.balance(key) == 6
