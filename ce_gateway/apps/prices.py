@@ -89,12 +89,16 @@ def describe_prices(hooks: Hooks, statics: list[StaticRunner]) -> None:
         log.info("no payment rail is on, so nothing is charged")
         return
     log.info("payment is taken by %s, and only for what is served", " and ".join(rails))
+    is_quoted = bool(hooks.quote_price.implementations or hooks.meter_usage.implementations)
     for runner in statics[:MAX_DESCRIBED]:
-        price = runner.spec.price_info
-        each = "session" if runner.spec.mode == PERSISTENT else "call"
-        unit = f"a {each}" if runner.spec.price.unit == "fixed" else "an hour, by the second"
-        words = f"{price.price:f} USD {unit}" if price.price else "nothing"
-        quoted = hooks.quote_price.implementations or hooks.meter_usage.implementations
-        log.info(
-            'runner "%s" costs %s%s', runner.id, words, ", unless a plugin prices it" * bool(quoted)
-        )
+        log.info('runner "%s" %s', runner.id, _price_in_words(runner.spec, is_quoted))
+
+
+def _price_in_words(spec: RunnerSpec, is_quoted: bool) -> str:
+    if not spec.states_price:
+        return "takes its price from its app, a model, a rule or a plugin"
+    each = "session" if spec.mode == PERSISTENT else "call"
+    unit = f"a {each}" if spec.price.unit == "fixed" else "an hour, by the second"
+    usd = spec.price_info.price
+    words = f"costs {usd:f} USD {unit}" if usd else "costs nothing"
+    return f"{words}, unless a model, a rule or a plugin prices it" if is_quoted else words

@@ -30,10 +30,12 @@ def balance_headers(balance: int, held: int, token: str) -> dict[str, str]:
 
 
 async def asked_price(flow: Flow, runner: RunnerView) -> Price | None:
-    price = await flow.hooks.quote_price.ask(flow, runner)
-    if price is not None and not isinstance(price, Price):
-        raise TypeError("quote_price must return a Price or None")
-    return price
+    for plugin in flow.hooks.quote_price.implementations:
+        if isinstance(price := await plugin.call(flow, runner), Price):
+            return price
+        if price is not None:
+            raise plugin.failure(TypeError('return None, or a Price such as Price.of("1", "hour")'))
+    return None
 
 
 async def known_rate(hooks: Hooks, rail: str) -> Units | None:

@@ -1,5 +1,6 @@
 """What each runner is and serves, and which of them has a conversation in its cache."""
 
+import logging
 from collections.abc import Awaitable, Callable, Hashable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -12,6 +13,8 @@ from ce_gateway_llm.catalog import Catalog, Model, spellings
 from ce_gateway_llm.servers import BY_OWNER, OLLAMA, OTHER, Server
 from ce_gateway_pricing.reading.fields import Fields
 
+log = logging.getLogger(__name__)
+
 Fetch = Callable[[str], Awaitable[tuple[int, bytes]]]
 
 #: The fact that has a server's own names for its models, or None if it publishes none.
@@ -22,6 +25,10 @@ KIND, CONTEXT = "server", "context"
 LOADED = "loaded"
 MAX_CONTEXT = 10**8
 _NO_SUCH_ROUTE = (404, 405, 501)
+_NOTHING_ON_SALE = (
+    'runner "%s" lists no model that is on sale; '
+    "give one the upstream_name of what it lists: %.500s"
+)
 #: So much of a message tells conversations apart, and so much of a plain prompt does.
 MESSAGE_BYTES, PROMPT_BYTES = 16 << 10, 256
 
@@ -82,11 +89,15 @@ class Placement:
         if listing is not None:
             names = sorted({name for each in listed for name in (each.id, *each.aliases)})
         server = await ask_kind(listed, fetch)
+        has_work = False
         for model in self._catalog.of(runner.app):
             own = set(spellings(model.upstream_name))
             found = [each for each in listed if not own.isdisjoint((each.id, *each.aliases))]
             if found or names is None or len(self._catalog) == 1 or model.settings.apps:
                 model.runs_on(runner.id, server, _context(found or listed))
+                has_work = True
+        if names and not has_work and set(names) != set(known):
+            log.warning(_NOTHING_ON_SALE, runner.id, ", ".join(names[:5]))
         loaded = await ask_loaded(fetch) if server is OLLAMA else {}
         return {MODELS: names, KIND: server.name, CONTEXT: _context(listed), LOADED: loaded}
 

@@ -30,7 +30,8 @@ class Pages:
             orchestrator.routes.add("GET", path, self.to_shop)
         orchestrator.routes.add("GET", "/shop/seller.json", self.seller)
         Files.route(orchestrator.routes, "/shop", self.shop)
-        log.info("the shop is at %s", self._url)
+        # In two parts, since the log cuts a whole URL down to its origin.
+        log.info("the shop is on %s, at %s", URL(self._url).origin(), URL(self._url).raw_path)
 
     async def to_shop(self, request: web.BaseRequest) -> web.Response:
         return web.Response(status=303, headers={"Location": self._url})

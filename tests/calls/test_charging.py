@@ -309,3 +309,16 @@ async def test_a_plugins_price_with_no_rail_is_refused(orchestrator, app):
     await orch.register(mode="single-shot")
     answer = await orch.call()
     assert (answer.status, answer.headers["Gateway-Refusal"], app.requests) == (503, "no_rail", [])
+
+
+async def test_a_price_that_is_no_price_is_the_fault_of_its_plugin(orchestrator, app, caplog):
+    class Careless:
+        @hookimpl
+        def quote_price(self):
+            return 0.01
+
+    orch = await orchestrator(Careless())
+    await orch.register(mode="single-shot")
+    answer = await orch.call()
+    assert (answer.status, answer.headers["Gateway-Refusal"]) == (500, "plugin_error")
+    assert ("failed in quote_price" in caplog.text, app.requests) == (True, [])

@@ -184,3 +184,23 @@ async def test_a_name_that_the_server_does_not_list_reaches_no_buyer(shop, boxes
     a.handler = handle
     seller = await shop({"chat": app_of(a)}, {"acme": {"upstream_name": "org/Real"}})
     assert "Real" not in (await seller.chat("acme")).said
+
+
+async def test_the_log_names_a_runner_that_lists_nothing_on_sale_once(shop, boxes, caplog):
+    right, wrong = await boxes("ab")
+    seller = await shop(
+        {"chat": app_of(serve(right, "cheap"), serve(wrong, "dear.gguf"))},
+        {"cheap": {}, "dear": {}},
+    )
+    await probe(seller)
+    await probe(seller)
+    assert [line for line in caplog.messages if "on sale" in line] == [
+        'runner "b" lists no model that is on sale; '
+        "give one the upstream_name of what it lists: dear.gguf"
+    ]
+
+
+async def test_the_log_does_not_call_a_runner_of_priced_models_free(shop, boxes, caplog):
+    caplog.set_level("INFO")
+    await shop({"chat": app_of(*await boxes("a"))}, {"cheap": {}})
+    assert 'runner "a" takes its price from its app, a model, a rule or a plugin' in caplog.messages

@@ -3,7 +3,7 @@
 import pytest
 
 from ce_gateway import ConfigError, Price, hookimpl
-from ce_gateway.gateway import Gateway, load_config
+from ce_gateway.gateway import Gateway, load_config, without_secrets
 from tests.customers.shop import bearer
 from tests.support.books import Rail
 
@@ -150,3 +150,9 @@ async def test_the_list_has_registered_runners_once_for_each_price(orchestrator,
         ("$36 per hour", True, f"{orch.url}/apps/a/session"),
         ("$72 per hour", True, f"{orch.url}/apps/c/session"),
     ]
+
+
+async def test_the_log_keeps_the_whole_address_of_the_shop(shop, caplog):
+    caplog.set_level("INFO")
+    url = (await shop()).url
+    assert f"the shop is on {url}, at /_ce/shop/" in map(without_secrets, caplog.messages)
