@@ -65,7 +65,7 @@ __all__ = [
 ]
 
 T = TypeVar("T")
-NOTHING_TO_RUN = "nothing to run: give --app URL, or add a section such as [orchestrator]"
+NOTHING_TO_RUN = "nothing to run: give --app URL, or --config FILE with a section such as [sidecar]"
 
 
 class OrchestratorView(Protocol):

@@ -21,4 +21,7 @@ async def concerns(gateway: Gateway) -> list[dict[str, object]]:
         except Refusal as refusal:
             what = f"It is unknown what needs a person here, since {refusal.message}"
             found.append({"kind": "plugin", "subject": plugin.plugin, "what": what, "advice": ""})
-    return [{"payer": None, **each, "what": without_secrets(str(each["what"]))} for each in found]
+    return [
+        each | {"what": without_secrets(str(each["what"])), "payer": each.get("payer")}
+        for each in found
+    ]

@@ -33,7 +33,7 @@ def backup(file: Path) -> None:
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("--yes", is_flag=True, help="Do not ask first.")
 def restore(file: Path, yes: bool) -> None:
-    """Replace the gateway's store with FILE: a backup, or a state.sqlite.
+    """Replace the store with FILE: a backup, or a state.sqlite.
 
     Stop the gateway first. It says what would be lost, and asks before it acts.
     """

@@ -16,7 +16,7 @@ from ce_gateway.runtime.logs import without_secrets
 @click.command()
 @config_flags
 def check() -> None:
-    """Validate the configuration, and print the settings in effect, without secrets."""
+    """Check the configuration, and print the settings in effect. Secrets are left out."""
     config = read_config(to_run=True)
     if not config.core.model_fields_set:
         raise click.UsageError("give --config FILE, or the flags of run")

@@ -1,7 +1,7 @@
 """The `ce-gateway` command."""
 
 import json
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import click
@@ -47,10 +47,10 @@ for command in (check, *backup.COMMANDS, *operating.COMMANDS):
 
 
 @main.command()
-@config_flags
+@partial(config_flags, lists_all=True)
 @click.option("--watch", is_flag=True, help="Reload when a plugin or the configuration is saved.")
 def run(watch: bool) -> None:
-    """Run a sidecar, or every role that has a section in the configuration."""
+    """Run the gateway. Give it --config FILE, or --app URL for one app."""
     serve(read_config(to_run=True), watching=watch)
 
 

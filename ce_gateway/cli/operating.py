@@ -24,6 +24,8 @@ _FLOW_COLUMNS = (
     *("id", "time", "client", "method", "path", "status", "reason", "duration_ms"),
     *("wait_ms", "tries", "payer", "charge_usd"),
 )
+_of_runner = click.option("--runner", metavar="ID", help="Only this runner's.")
+_of_payer = click.option("--payer", metavar="WHO", help="Only this payer's: a name, id or address.")
 _as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
@@ -52,7 +54,7 @@ def _print_all(name: str, as_json: bool, **query: str | None) -> None:
 @click.command()
 @config_flags
 def reload() -> None:
-    """Apply the configuration and plugin files to the running gateway."""
+    """Apply edited settings and plugins to the running gateway."""
     outcome = _ask("POST", "reload")
     click.echo(f"Reloaded. Changed: {', '.join(outcome['changed']) or 'no setting'}.")
     if outcome["needs_restart"]:
@@ -64,12 +66,12 @@ def reload() -> None:
 @click.argument("request_id", required=False)
 @click.option("--follow", is_flag=True, help="Print each flow as it ends.")
 @click.option("--cut", is_flag=True, help="End the open flow that REQUEST_ID names.")
-@click.option("--state", metavar="open|ended")
-@click.option("--status", metavar="404|5xx|failed")
-@click.option("--runner", metavar="ID")
-@click.option("--payer", metavar="WHO")
-@click.option("--client", metavar="IP")
-@click.option("--limit", metavar="COUNT", help="[default: 100]")
+@click.option("--state", metavar="open|ended", help="Only those in this state.")
+@click.option("--status", metavar="404|5xx|failed", help="Only those with such an answer.")
+@_of_runner
+@_of_payer
+@click.option("--client", metavar="IP", help="Only this client's.")
+@click.option("--limit", metavar="COUNT", help="The most to list.  [default: 100]")
 @_as_json
 def flows(request_id: str | None, follow: bool, cut: bool, as_json: bool, **query: str) -> None:
     """List open and recent requests, or show the one with this id."""
@@ -119,8 +121,8 @@ def session() -> None:
 
 @session.command("list")
 @config_flags
-@click.option("--runner", metavar="ID")
-@click.option("--payer", metavar="WHO")
+@_of_runner
+@_of_payer
 @_as_json
 def list_sessions(as_json: bool, **query: str) -> None:
     """List them. The ids shown are not the ones that clients hold."""
@@ -188,7 +190,7 @@ def block(lift: bool, as_json: bool, **whom: str | None) -> None:
 @config_flags
 @_as_json
 def attention(as_json: bool) -> None:
-    """List what needs a person, such as a runner that is down or a disputed payment."""
+    """List what needs a person. That may be a runner that is down, or a disputed payment."""
     _print_all("attention", as_json)
 
 

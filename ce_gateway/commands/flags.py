@@ -56,8 +56,11 @@ def _remember(name: str) -> Callable[[click.Context, click.Parameter, Any], Any]
     return remember
 
 
-def config_flags(command: C) -> C:
-    """Give a command the flags that `run` has. `read_config` applies them."""
+def config_flags(command: C, lists_all: bool = False) -> C:
+    """Give a command the flags that `run` has. `read_config` applies them.
+
+    Its help leaves out the short forms of `--set`, where `--app` would pass for a filter.
+    """
 
     def option(name: str, key: str, **more: Any) -> Callable[[C], C]:
         return click.option(name, expose_value=False, callback=_remember(key), **more)
@@ -67,7 +70,10 @@ def config_flags(command: C) -> C:
         option("--config", "file", type=file, metavar="FILE", help="The TOML configuration."),
         option("--plugin", "plugins", type=path, metavar="FILE", multiple=True, help=_PLUGIN_HELP),
         option("--set", "set", metavar="SECTION.KEY=VALUE", multiple=True, help=_SET_HELP),
-        *(option(f.name, f.setting, metavar=f.metavar, help=f.help) for f in _flags()),
+        *(
+            option(f.name, f.setting, metavar=f.metavar, help=f.help, hidden=not lists_all)
+            for f in _flags()
+        ),
     ]
     for add in reversed(options):
         command = add(command)

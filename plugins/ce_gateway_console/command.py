@@ -21,7 +21,7 @@ def link(config: Config, url: str) -> str:
 @click.command()
 @config_flags
 def console() -> None:
-    """Print a link that signs in to the web console, for twelve hours."""
+    """Print a link that signs in to the web console. It lasts for twelve hours."""
     config = read_config()
     run_async(ask_admin(config, "GET", "/api/plugins"))
     click.echo(link(config, admin_url(config)))

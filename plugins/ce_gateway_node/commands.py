@@ -67,8 +67,8 @@ def show_id() -> None:
 @click.option("--host", type=_ID, help="Only on this node.")
 @click.option("--tag", "tags", multiple=True, help="Only on nodes with every such tag.")
 @click.option("--expires", type=_INTERVAL, help='From now, such as "12h" or "30d".')
-@click.option("--max-cpu", type=_U32, metavar="CORES")
-@click.option("--max-mem-mb", type=_U32, metavar="MIB")
+@click.option("--max-cpu", type=_U32, metavar="CORES", help="The most cores for one job.")
+@click.option("--max-mem-mb", type=_U32, metavar="MIB", help="The most memory for one job.")
 @click.option("--max-credits", type=_U64, metavar="AMOUNT", help="The largest bid, in base units.")
 @click.option(
     "--port",
@@ -136,7 +136,7 @@ def grant(
 @click.option("--cost", type=_AMOUNT, required=True, help="In base units.")
 @click.option("--host", type=_ID, help="[default: ask the running node]")
 def cosign(job_id: str, cost: int, host: str | None) -> None:
-    """As the payer, print the body to POST to the host's /jobs/JOB_ID/settle."""
+    """Sign for a job's cost, as its payer. POST the output to the host's /jobs/JOB_ID/settle."""
     from ce_gateway_node.identity import read_identity, settlement_message
 
     identity = read_identity(read_config().core.data_dir)
@@ -165,14 +165,14 @@ def expire(job_id: str) -> None:
 @config_flags
 @click.argument("amount", type=_AMOUNT)
 def bond(amount: int) -> None:
-    """Add AMOUNT base units to this node's bond, and print the transaction's id."""
+    """Add AMOUNT base units to this node's bond. Prints the transaction's id."""
     click.echo(_ask("POST", "/bond", {"amount": str(amount)})["tx_id"])
 
 
 @node.command()
 @config_flags
 def unbond() -> None:
-    """Free the bond 2016 blocks from now, and print the transaction's id."""
+    """Free the bond 2016 blocks from now. Prints the transaction's id."""
     click.echo(_ask("POST", "/unbond")["tx_id"])
 
 

@@ -10,7 +10,7 @@ from ce_gateway_notify.settings import NotifySettings
 @click.command("test-notice")
 @config_flags
 def test_notice() -> None:
-    """Send a notice to each URL of [notify], and say which of them took it."""
+    """Send a notice to each URL of [notify]. Says which of them took it."""
     if (settings := read_config().section(NotifySettings)) is None:
         raise ConfigError(
             "there is nowhere to send it; give --config FILE, with a [notify] section"

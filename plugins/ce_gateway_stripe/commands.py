@@ -44,7 +44,7 @@ def list_payments(review: bool, cursor: str, as_json: bool) -> None:
 @_json_option
 @config_flags
 def refund(payment: str, usd: str | None, reference: str | None, as_json: bool) -> None:
-    """Pay USD back to the card, or all that is left, and take it from the balance."""
+    """Pay USD back to the card, or all that is left. The balance loses it too."""
     if reference is None:
         reference = secrets.token_hex(6)
         click.echo(f"To repeat this safely, add --reference {reference}", err=True)

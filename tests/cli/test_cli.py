@@ -5,9 +5,11 @@ import sys
 import tomllib
 
 import aiohttp
+import click
 import pytest
 from aiohttp import web
 
+from ce_gateway.cli.main import main
 from ce_gateway_tickets.keystore import write_keystore
 from ce_gateway_tickets.protocol.keys import Key
 from tests.support.process import run_command
@@ -79,7 +81,7 @@ async def test_start_up_faults_are_one_line_with_no_traceback(tmp_path, app):
         (["--config", "none.toml"], "cannot read none.toml"),
         (["--app", app.url, *FREE, "--price", "1"], 'needs a unit: "fixed" for each call, or'),
         (["--app", app.url, "--price", "1", "--unit", "hour"], "no payment rail is on to collect"),
-        ([], "nothing to run"),
+        ([], "nothing to run: give --app URL, or --config FILE"),
     ):
         status, _, err = await run_command("run", *arguments, cwd=tmp_path)
         assert (status, err.count("\n"), message in err) == (2, 1, True), err
@@ -177,3 +179,23 @@ async def test_other_commands_pass_over_the_section_of_a_plugin_that_they_lack(s
     status, out, err = await run_command("status", "--config", process.file)
     assert (status, "ready" in out) == (0, True), err
     assert (await run_command("check", "--config", process.file))[0] == 2
+
+
+def helps(command=main, parent=None):
+    """Each command, with its help on a terminal of 80 columns."""
+    context = click.Context(command, parent, command.name, terminal_width=78)
+    yield command, command.get_help(context)
+    if isinstance(command, click.Group):
+        for name in command.list_commands(context):
+            yield from helps(command.get_command(context, name), context)
+
+
+def test_help_explains_every_flag_and_cuts_no_summary_short():
+    for command, text in helps():
+        flags = [each for each in command.params if isinstance(each, click.Option)]
+        assert [flag.name for flag in flags if not flag.help] == [], text
+        assert "...\n" not in text.partition("Commands:")[2] + "\n", text
+
+
+def test_only_runs_help_lists_the_flags_that_describe_an_app():
+    assert [command.name for command, text in helps() if "  --unit hour" in text] == ["run"]

@@ -145,7 +145,7 @@ def revoke(who: str, as_json: bool) -> None:
 @_json_option
 @config_flags
 def rekey(who: str, as_json: bool) -> None:
-    """Replace a first key that was lost or revoked, and print the new one."""
+    """Replace a lost or revoked first key, and print the new one."""
     _print_key(
         _change(lambda management: management.rekey(who), "POST", _path(who, "/rekey")), as_json
     )
@@ -178,7 +178,7 @@ def set_terms(who: str, as_json: bool, **given: int | str | None) -> None:
 @_json_option
 @config_flags
 def resume(who: str, as_json: bool) -> None:
-    """Let the keys of a customer that a disputed payment has stopped work again."""
+    """Lift the stop that a disputed payment put on a customer."""
     found = _change(lambda management: management.resume(who), "POST", _path(who, "/resume"))
     _print("Resumed", found, as_json)
 
@@ -202,7 +202,7 @@ def list_keys(who: str, as_json: bool) -> None:
 
 @key.command("add")
 @_who
-@click.option("--name", metavar="NAME")
+@click.option("--name", metavar="NAME", help="What the key is for.")
 @click.option(
     "--budget",
     "budget_usd",

@@ -42,7 +42,7 @@ def _bases(context: click.Context, option: click.Parameter, given: tuple[str, ..
     help='Headers for servers that want a key, such as "Authorization: Bearer KEY". All get them.',
 )
 def init(urls: list[str], file: Path, headers_file: Path | None) -> None:
-    """Ask your servers what they are, and write a configuration that sells them."""
+    """Write a configuration that sells your servers. It asks each what it is."""
     from ce_gateway_llm.init.draft import draft, summary
     from ce_gateway_llm.init.survey import survey
 

@@ -116,7 +116,7 @@ def withdraw(**options: Any) -> None:
 @click.option("--amount", metavar="ETH", callback=_wei, help="[default: all]")
 @_sending
 def withdraw_fees(amount: int | None, **options: Any) -> None:
-    """Move what redemptions have earned to the recipient's wallet."""
+    """Move redemptions' earnings to the recipient's wallet."""
     from ce_gateway_tickets.chain.interface import WithdrawFees
 
     if amount == 0:
