@@ -134,6 +134,24 @@ async def test_the_plugin_that_keeps_state_counts_each_payers_calls(tmp_path):
     assert [answer.headers["X-Calls"] for answer in answers] == ["1", "2", "1"]
 
 
+async def test_the_plugins_that_set_a_price_and_take_vouchers_do_as_their_page_says(tmp_path):
+    price, _, rail, _ = blocks("docs/plugins/money.md", "python")
+    (plugin := tmp_path / "shop.py").write_text(price + rail)
+    async with Sandbox(plugin, settings={"sidecar": {"price": "0.01", "unit": "fixed"}}) as sandbox:
+
+        async def ask(**headers):
+            answer = await sandbox.request("GET", "/", headers={"X-Fast": "1", **headers})
+            names = ("Voucher-Price", "Gateway-Refusal", "Gateway-Balance")
+            return answer.status_code, next(filter(None, map(answer.headers.get, names)))
+
+        assert await ask() == (402, "5")
+        assert await ask(Voucher="mine 7 a") == (200, "2")
+        assert await ask(Voucher="mine 3 a") == (403, "replay")
+        assert await ask(Voucher="mine 4 b") == (403, "empty_book")
+        assert await ask(Voucher="yours 5 b") == (403, "bad_voucher")
+        assert await ask(Voucher="mine 3 b") == (200, "0")
+
+
 EXAMPLE_FILES = {
     f"{page.stem}-{number}": text
     for page in PAGES
