@@ -7,7 +7,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Protocol, cast
 
-from aiohttp.hdrs import CONTENT_LENGTH, KEEP_ALIVE, TRANSFER_ENCODING
+from aiohttp.hdrs import CONTENT_LENGTH, KEEP_ALIVE, SERVER, TRANSFER_ENCODING
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 from multidict import CIMultiDict
 
@@ -402,6 +402,9 @@ class Upstream(Outlet, asyncio.Protocol):
         self.status = status
         self.deadline = 0.0
         self.reusable = status != 101 and self._parser.should_keep_alive()
+        if self.chunked and self.headers.get(SERVER) == "llama.cpp":
+            # llama.cpp promises keep-alive but hangs up after a stream, losing the next POST.
+            self.reusable = False
         self._bodiless = self.complete = status != 101 and (self._bodiless or status in (204, 304))
 
     def on_message_complete(self) -> None:

@@ -1,6 +1,7 @@
 """Where one request on a connection ends, and the next begins."""
 
 import asyncio
+from contextlib import suppress
 
 import pytest
 from aiohttp import web
@@ -139,3 +140,22 @@ async def test_a_client_that_pipelines_is_read_no_faster_than_it_is_served(sidec
         await eventually(lambda: len(app.requests) > 1500)
         assert unsent - writer.transport.get_write_buffer_size() < 4 << 20
         reading.cancel()
+
+
+@pytest.mark.parametrize(("server", "connections"), [(b"llama.cpp", 2), (b"uvicorn", 1)])
+async def test_a_connection_on_which_llama_cpp_has_streamed_is_not_used_again(
+    sidecar, raw, http, server, connections
+):
+    served = set()
+
+    async def stream(reader, writer):
+        with suppress(asyncio.IncompleteReadError, ConnectionError):
+            while await reader.readuntil(b"\r\n\r\n"):
+                served.add(writer)
+                writer.write(b"HTTP/1.1 200 OK\r\nServer: %s\r\n" % server)
+                writer.write(b"Transfer-Encoding: chunked\r\n\r\n1\r\na\r\n0\r\n\r\n")
+
+    url = await sidecar(await raw(stream))
+    for _ in range(2):
+        assert await (await http.post(url)).read() == b"a"
+    assert len(served) == connections
