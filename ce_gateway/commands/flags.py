@@ -92,7 +92,7 @@ def read_config(*sections: str, to_run: bool = False) -> Config:
     try:
         return load_config(file, overrides, plugins, onlooker=not to_run)
     except ConfigError as error:
-        raise ConfigError(located(str(error), file)) from None
+        raise ConfigError(located(str(error), file, dict(pairs) if file else ())) from None
 
 
 def _setting(text: str) -> tuple[str, str]:

@@ -1,13 +1,17 @@
 """Finds the line on which a faulty setting is written."""
 
 import re
+from collections.abc import Container
 from pathlib import Path
 
 from ce_gateway.settings.files import read_text
 
 
-def located(fault: str, file: Path | None) -> str:
-    """Put the file and line before each line of a message that starts with a setting's name."""
+def located(fault: str, file: Path | None, by_flag: Container[str] = ()) -> str:
+    """Put the file and line before each line of a message that starts with a setting's name.
+
+    The file is not at fault for the settings in `by_flag`.
+    """
     try:
         lines = read_text(file).splitlines() if file else []
     except ValueError:
@@ -15,6 +19,8 @@ def located(fault: str, file: Path | None) -> str:
 
     def locate(message: str) -> str:
         place, _, cause = message.partition(": ")
+        if place in by_flag:
+            return f"on the command line: {message}"
         keys = [] if place == "configuration" else place.split(".")
         # A section's own check names the key at the start of its message.
         named = re.findall(r'^unknown key "(.*?)"', cause) or re.findall(r"^\w+", cause)

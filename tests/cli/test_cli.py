@@ -199,3 +199,10 @@ def test_help_explains_every_flag_and_cuts_no_summary_short():
 
 def test_only_runs_help_lists_the_flags_that_describe_an_app():
     assert [command.name for command, text in helps() if "  --unit hour" in text] == ["run"]
+
+
+async def test_a_bad_flag_is_not_blamed_on_the_file(tmp_path):
+    (tmp_path / "gateway.toml").write_text('[sidecar]\napp = "http://127.0.0.1:9000"\n')
+    arguments = ("earnings", "--config", "gateway.toml", "--app", "chat")
+    status, _, err = await run_command(*arguments, cwd=tmp_path)
+    assert (status, err.startswith("error: on the command line: sidecar.app: ")) == (2, True)
