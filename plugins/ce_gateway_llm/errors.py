@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from ce_gateway import Refusal
 from ce_gateway.routing import encode_json
+from ce_gateway_pricing.reading.fields import said_by
 
 log = logging.getLogger(__name__)
 
@@ -31,11 +32,6 @@ _OPENAI_TYPES = _ANTHROPIC_TYPES | {
 }
 
 
-def _message(refusal: Refusal) -> str:
-    text = (refusal.fields or {}).get("error")
-    return (text if isinstance(text, str) else refusal.message).encode(errors="replace").decode()
-
-
 def _type(refusal: Refusal, types: dict[int, str]) -> str:
     return types.get(
         refusal.status, "api_error" if refusal.status >= 500 else "invalid_request_error"
@@ -43,7 +39,7 @@ def _type(refusal: Refusal, types: dict[int, str]) -> str:
 
 
 def _openai_detail(refusal: Refusal) -> dict[str, object]:
-    message, kind = _message(refusal), _type(refusal, _OPENAI_TYPES)
+    message, kind = said_by(refusal), _type(refusal, _OPENAI_TYPES)
     param = message.partition(":")[0] if refusal.reason == "bad_field" else None
     return {"message": message, "type": kind, "param": param, "code": refusal.reason}
 
@@ -60,7 +56,7 @@ def openai_error(refusal: Refusal) -> object:
 
 
 def anthropic_error(refusal: Refusal) -> object:
-    error = {"type": _type(refusal, _ANTHROPIC_TYPES), "message": _message(refusal)}
+    error = {"type": _type(refusal, _ANTHROPIC_TYPES), "message": said_by(refusal)}
     body = _beside_fields(refusal, type="error", error=error)
     if refusal.reason == "underpaid":
         # This offer names X-Api-Key, and Claude Code takes any such error for a failed login.
@@ -69,7 +65,7 @@ def anthropic_error(refusal: Refusal) -> object:
 
 
 def ollama_error(refusal: Refusal) -> object:
-    return _beside_fields(refusal, error=_message(refusal))
+    return _beside_fields(refusal, error=said_by(refusal))
 
 
 def error_shape(path: str, is_anthropic: bool) -> ErrorShape:

@@ -11,6 +11,7 @@ from ce_gateway.money import PARTS_PER_USD, Units
 from ce_gateway.payments import PriceLine
 from ce_gateway.routing import encode_json
 from ce_gateway_llm.catalog import ROOT, Catalog, Model
+from ce_gateway_pricing.reading.fields import UNREADABLE
 
 _EPOCH, _NEVER = "1970-01-01T00:00:00Z", "9999-12-31T00:00:00Z"
 #: The names under which clients look for the size of the context.
@@ -83,7 +84,7 @@ def showing(model: Model) -> Callable[[bytes], bytes]:
             return b""
         try:
             shown = msgspec.json.decode(body, type=dict[str, object])
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
+        except UNREADABLE:
             return b"{}"
         if isinstance(details := shown.get("details"), dict):
             details["parent_model"] = ""

@@ -11,7 +11,7 @@ from msgspec import Raw
 from ce_gateway import Refusal, ServerView, hookimpl
 from ce_gateway_llm.catalog import Catalog, Model, spellings
 from ce_gateway_llm.servers import BY_OWNER, OLLAMA, OTHER, Server
-from ce_gateway_pricing.reading.fields import Fields
+from ce_gateway_pricing.reading.fields import UNREADABLE, Fields
 
 log = logging.getLogger(__name__)
 
@@ -133,7 +133,7 @@ async def ask_models(fetch: Fetch) -> tuple[int, list[Listed] | None]:
     status, body = await fetch("/v1/models")
     if status in (429, 502, 503, 504):
         raise Refusal(503, f"it answers {status} for /v1/models, so it may still be loading")
-    with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+    with suppress(*UNREADABLE):
         if status == 200:
             return status, _listing(body).data
     return status, None
@@ -146,7 +146,7 @@ async def ask_kind(listed: list[Listed], fetch: Fetch) -> Server:
 
 
 async def ask_loaded(fetch: Fetch) -> dict[str, int]:
-    with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+    with suppress(*UNREADABLE):
         models = msgspec.json.decode((await fetch("/api/ps"))[1], type=_Running).models
         return {each.name: each.context_length for each in models if each.context_length > 0}
     return {}

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Raw
 
 from ce_gateway_llm.guesses import Sample
-from ce_gateway_pricing.reading.fields import bad_field, decoded
+from ce_gateway_pricing.reading.fields import UNREADABLE, bad_field, decoded
 
 #: Few models take less for an image, and a guess should be low.
 TOKENS_PER_ATTACHMENT = 256
@@ -59,7 +59,7 @@ def is_plain(values: Mapping[str, Raw]) -> bool:
             if name == "images":
                 return False
             _plain(values[name])
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
+    except UNREADABLE:
         return False
     return True
 

@@ -13,7 +13,7 @@ from ce_gateway_llm.orders import Order
 from ce_gateway_llm.servers import LLAMA_CPP, OLLAMA
 from ce_gateway_pricing.jobs.ids import Claim, Ids, owner_of, pin
 from ce_gateway_pricing.reading.answers import Tap, json_texts
-from ce_gateway_pricing.reading.fields import bad_field, decoded, is_empty
+from ce_gateway_pricing.reading.fields import UNREADABLE, bad_field, decoded, is_empty
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,6 @@ SCOPE = "responses"
 KEEP_SECONDS = 7 * 86400
 #: Of one request, and of one answer.
 MAX_IDS = 1000
-_UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
 class _Item(msgspec.Struct):
@@ -96,7 +95,7 @@ class Stored:
                 if new := new[: max(MAX_IDS - len(seen), 0)]:
                     seen.update(new)
                     _unawaited(self._ids.keep(flow, SCOPE, new, KEEP_SECONDS))
-            except (*_UNREADABLE, Refusal):
+            except (*UNREADABLE, Refusal):
                 return
 
         return json_texts(response, flow.keep, take)
@@ -114,7 +113,7 @@ def _named_by(order: Order) -> Iterator[tuple[str, str]]:
     if "input" in values and memoryview(values["input"])[0] == ord("["):
         try:
             items = _decode_input(values["input"])
-        except _UNREADABLE:
+        except UNREADABLE:
             raise bad_field("input", "must be a text, or a list of items") from None
         for item in items:
             if isinstance(item, _Item) and item.id and item.is_reference:

@@ -19,10 +19,12 @@ from ce_gateway_pricing.reading.answers import json_texts
 from ce_gateway_pricing.reading.fields import (
     MAX_SCALAR,
     MAX_SMALL_BODY,
+    UNREADABLE,
     Fields,
     bad_field,
     decoded,
     require_few_values,
+    said_by,
 )
 from ce_gateway_pricing.reading.strict import JSON, Guarded, media_type, wrong_type
 from ce_gateway_pricing.rules import (
@@ -33,7 +35,6 @@ from ce_gateway_pricing.rules import (
     Runner,
     ambiguous,
     priced_path,
-    said_by,
 )
 from ce_gateway_pricing.settings import McpSettings
 from ce_gateway_pricing.spellings import is_preflight, meanings_of
@@ -100,7 +101,7 @@ class ToolCall:
     def _take(self, text: bytes) -> None:
         try:
             reply = _decode_reply(text)
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
+        except UNREADABLE:
             return
         if self._has_worked or (reply.result is None and bytes(reply.error) == b"null"):
             return

@@ -234,12 +234,6 @@ def ambiguous(what: str) -> Refusal:
     return Refusal(400, text, reason="ambiguous_price")
 
 
-def said_by(refusal: Refusal) -> str:
-    """A 402 has its rails' own words. A message may quote bytes that are not UTF-8."""
-    said = (refusal.fields or {}).get("error")
-    return (said if isinstance(said, str) else refusal.message).encode(errors="replace").decode()
-
-
 def priced_path() -> Refusal:
     text = "this path has a price, which a call on a free session cannot pay"
     return Refusal(403, text, reason="priced_path")

@@ -2,6 +2,7 @@
 
 import { save, tell } from "./widgets/dialogs.js";
 import { h, sentence } from "./widgets/dom.js";
+import { query } from "./widgets/format.js";
 
 const KEY = "ce-gateway pass";
 
@@ -19,11 +20,6 @@ export const signOut = () => localStorage.removeItem(KEY);
 export async function signIn(pass) {
   await send("GET", "plugins", { pass: pass.trim() });
   localStorage.setItem(KEY, pass.trim());
-}
-
-export function query(fields) {
-  const text = new URLSearchParams(Object.entries(fields).filter(([, value]) => value)).toString();
-  return text && `?${text}`;
 }
 
 async function send(method, path, { body, seconds = 30, pass = storedPass() }) {

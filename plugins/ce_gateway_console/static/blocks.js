@@ -1,7 +1,7 @@
 import { change, fill } from "./api.js";
-import { when } from "./parts.js";
 import { ask, confirm } from "./widgets/dialogs.js";
 import { button, card, choice, field, h, title } from "./widgets/dom.js";
+import { when } from "./widgets/format.js";
 import { list } from "./widgets/list.js";
 
 const EFFECT = "Its open requests are cut and new ones are refused, on every replica, until you lift the block.";

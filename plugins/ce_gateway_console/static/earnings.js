@@ -1,7 +1,7 @@
-import { download, get, query } from "./api.js";
+import { download, get } from "./api.js";
 import { ENTRIES, ENTRY_KINDS, earningsChart, payer } from "./parts.js";
 import { button, card, choice, field, figure, filters, h, link, region, table, title } from "./widgets/dom.js";
-import { count, day, sum, usd } from "./widgets/format.js";
+import { count, day, query, sum, usd } from "./widgets/format.js";
 import { list, PAGE } from "./widgets/list.js";
 
 const FILTERS = { payer: "Payer", app: "App", model: "Model", runner: "Runner", key: "Key" };

@@ -8,6 +8,7 @@ import { earnings } from "./earnings.js";
 import { flow } from "./flow.js";
 import { flows } from "./flows.js";
 import { overview } from "./overview.js";
+import { capital } from "./parts.js";
 import { plugins } from "./plugins.js";
 import { apps, runners } from "./runners.js";
 import { sessions } from "./sessions.js";
@@ -20,7 +21,6 @@ const OF_ONE = { flows: flow, customers: customer };
 // A slow screen is asked so much less often, so that watching it takes at most a tenth of the gateway's time.
 const REST = 10;
 const [main, nav, connection] = ["main", "nav", "#connection"].map((name) => document.querySelector(name));
-const capital = (name) => name[0].toUpperCase() + name.slice(1);
 const refusal = h("p.card.bad", { role: "alert", hidden: true });
 const leave = button("Sign out", () => {
   signOut();

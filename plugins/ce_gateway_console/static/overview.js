@@ -1,9 +1,9 @@
-import { change, fill, get, query } from "./api.js";
+import { change, fill, get } from "./api.js";
 import { capital, earningsChart, payer, payerName } from "./parts.js";
 import { bars } from "./widgets/charts.js";
 import { ask } from "./widgets/dialogs.js";
 import { badge, button, card, empty, field, figure, h, link, region, title } from "./widgets/dom.js";
-import { clock, count, day, duration, sum, usd } from "./widgets/format.js";
+import { clock, count, day, duration, query, sum, usd } from "./widgets/format.js";
 import { list } from "./widgets/list.js";
 
 const DAYS = 30;

@@ -1,16 +1,14 @@
 // Small things that several screens show.
 
-import { query } from "./api.js";
 import { bars } from "./widgets/charts.js";
 import { badge, code, h, link } from "./widgets/dom.js";
-import { count, dollars, sum, usd } from "./widgets/format.js";
+import { count, dollars, query, sum, usd, when } from "./widgets/format.js";
 
 const DAY_MS = 86_400_000;
 const KINDS = { charge: "Call", refund: "Call refunded", opening: "Brought forward" };
 
 export const capital = (text) => text && text[0].toUpperCase() + text.slice(1);
 export const payerName = ({ payer, payer_name }) => payer_name || payer;
-export const when = (time) => `${time.slice(0, 10)} ${time.slice(11, 19)}`;
 
 export function payer(row) {
   if (!row.payer) return null;

@@ -1,10 +1,10 @@
 // Apps, and their runners.
 
-import { change, fill, query } from "./api.js";
+import { change, fill } from "./api.js";
 import { capital } from "./parts.js";
 import { ask, confirm } from "./widgets/dialogs.js";
 import { badge, button, card, field, h, link, title } from "./widgets/dom.js";
-import { count, duration, usd } from "./widgets/format.js";
+import { count, duration, query, usd } from "./widgets/format.js";
 import { list } from "./widgets/list.js";
 
 const TONES = { ready: "good", full: "warn", draining: "warn", removed: "dim", starting: "dim" };

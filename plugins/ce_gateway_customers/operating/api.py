@@ -20,8 +20,6 @@ from ce_gateway_customers.operating.directory import ordered_page
 from ce_gateway_customers.operating.management import Management
 from ce_gateway_customers.records import Movement
 
-_PRIVATE = {"Cache-Control": "no-store"}
-
 
 class CustomersApi:
     def __init__(self, api: Router, store: Store, management: Management, keys: Keys) -> None:
@@ -44,7 +42,7 @@ class CustomersApi:
 
     async def add_customer(self, request: web.BaseRequest) -> web.Response:
         body = parse_json(await read_body(request))
-        return json_response(await self._management.add(body), headers=_PRIVATE)
+        return json_response(await self._management.add(body))
 
     async def list_customers(self, request: web.BaseRequest) -> web.Response:
         if request.query.get("order"):
@@ -82,7 +80,7 @@ class CustomersApi:
         return json_response(await self._management.limit(unquote(who), body))
 
     async def rekey_customer(self, request: web.BaseRequest, who: str) -> web.Response:
-        return json_response(await self._management.rekey(unquote(who)), headers=_PRIVATE)
+        return json_response(await self._management.rekey(unquote(who)))
 
     async def resume_customer(self, request: web.BaseRequest, who: str) -> web.Response:
         return json_response(await self._management.resume(unquote(who)))

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import msgspec
 
-from ce_gateway_llm.answers.tallies import OUTPUT_KEYS, UNREADABLE, Event, Tally
+from ce_gateway_llm.answers.tallies import OUTPUT_KEYS, Event, Tally
 from ce_gateway_llm.guesses import guess_tokens
 from ce_gateway_pricing.reading.answers import (
     BLANK_LINE,
@@ -16,6 +16,7 @@ from ce_gateway_pricing.reading.answers import (
     Splitter,
     event_data,
 )
+from ce_gateway_pricing.reading.fields import UNREADABLE
 
 #: Gives what the client gets in place of the server's error.
 Censor = Callable[[bytes], bytes]

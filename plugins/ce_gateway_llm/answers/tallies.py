@@ -11,7 +11,6 @@ from ce_gateway_llm.guesses import LONGEST_TOKEN, SeenOutput
 
 T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)] | None
-UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 #: The keys under which the APIs give what the model wrote.
 OUTPUT_KEYS = (
     *("content", "text", "response", "refusal", "thinking", "reasoning", "reasoning_content"),

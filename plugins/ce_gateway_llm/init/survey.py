@@ -13,6 +13,7 @@ from ce_gateway import ConfigError, Refusal
 from ce_gateway.settings import parse_header_lines, read_text
 from ce_gateway_llm.placement import MAX_CONTEXT, Listed, ask_kind, ask_loaded, ask_models
 from ce_gateway_llm.servers import LLAMA_CPP, OLLAMA, OTHER, Server
+from ce_gateway_pricing.reading.fields import UNREADABLE
 
 ASK_SECONDS, MAX_ANSWER = 10, 4 << 20
 #: The most that the settings take.
@@ -125,7 +126,7 @@ class _Interview:
         status, body = await self._fetch(path, question)
         if status == 401:
             raise self._locked_out()
-        with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+        with suppress(*UNREADABLE):
             if status == 200:
                 return msgspec.json.decode(body, type=dict[str, Any])
         return {}

@@ -16,6 +16,7 @@ from ce_gateway_pricing.counting.bodies import Values
 from ce_gateway_pricing.expressions import Failed, kind_of
 from ce_gateway_pricing.failures import Failures
 from ce_gateway_pricing.reading.answers import is_in_pieces, json_texts
+from ce_gateway_pricing.reading.fields import UNREADABLE
 from ce_gateway_pricing.rules import Matcher
 
 USAGE = "Gateway-Usage"
@@ -23,7 +24,6 @@ NOTHING = Cost(0, {})
 #: Where OpenAI's form has the seconds of a transcript's audio.
 _TELLS_SECONDS = frozenset({"usage", "duration"})
 _NUMBER = re.compile(r"\d{1,30}(?:\.\d{0,30})?(?:[eE][-+]?\d{1,2})?", re.ASCII).fullmatch
-_UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
@@ -158,7 +158,7 @@ def _selected(text: bytes, keys: Collection[str | None]) -> Any:
         if None in keys:
             return msgspec.json.decode(text)
         return {key: msgspec.json.decode(raw) for key, raw in _split(text).items() if key in keys}
-    except _UNREADABLE:
+    except UNREADABLE:
         return None
 
 

@@ -14,6 +14,7 @@ from ce_gateway_pricing.counting.bodies import Bodies, Values, Wanted
 from ce_gateway_pricing.counting.meters import Counted, Known, whole_count
 from ce_gateway_pricing.expressions import Expression, Failed
 from ce_gateway_pricing.failures import Failures
+from ce_gateway_pricing.reading.fields import said_by
 from ce_gateway_pricing.reading.strict import JSON, media_type
 from ce_gateway_pricing.rules import (
     Found,
@@ -23,7 +24,6 @@ from ce_gateway_pricing.rules import (
     Runner,
     ambiguous,
     has_other_meters,
-    said_by,
 )
 from ce_gateway_pricing.settings import PricingSettings
 

@@ -11,6 +11,7 @@ from ce_gateway_pricing.expressions import Expression, Failed, kind_of
 from ce_gateway_pricing.failures import Failures
 from ce_gateway_pricing.jobs.ids import Claim, Ids, Taken, pin
 from ce_gateway_pricing.jobs.kinds import Kind, kinds_in
+from ce_gateway_pricing.reading.fields import UNREADABLE
 from ce_gateway_pricing.rules import Identify, Paths
 from ce_gateway_pricing.spellings import Meanings, is_preflight, meanings_of
 
@@ -100,7 +101,7 @@ class Jobs:
             response.content = (body and edit(body)) + edit(b"")
         try:
             values = {"response": msgspec.json.decode(body)}
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
+        except UNREADABLE:
             values = {"response": None}
         if call.kind is not None and call.claim is not None:
             return self._review(flow, call.gives, call.kind, call.claim, values)

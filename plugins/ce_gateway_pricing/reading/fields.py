@@ -11,6 +11,8 @@ from ce_gateway import Refusal
 
 T = TypeVar("T")
 
+#: What decoding may raise at JSON that is not ours.
+UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 MAX_KEYS = 256
 MAX_SCALAR = 1024
 #: A body up to this size is parsed in one go, whatever it has.
@@ -27,10 +29,16 @@ def bad_field(name: str, fault: str) -> Refusal:
     return Refusal(400, f"{name}: {fault}", reason="bad_field")
 
 
+def said_by(refusal: Refusal) -> str:
+    """A 402 has its rails' own words. A message may quote bytes that are not UTF-8."""
+    said = (refusal.fields or {}).get("error")
+    return (said if isinstance(said, str) else refusal.message).encode(errors="replace").decode()
+
+
 def decoded(raw: Raw, name: str) -> Any:
     try:
         return msgspec.json.decode(raw)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+    except UNREADABLE as error:
         raise bad_field(name, f"is not valid JSON ({error})") from None
 
 

@@ -1,7 +1,7 @@
 // What has been spent: in totals, call by call, and as a month's statement.
 
-import { get, query, send } from "./api.js";
-import { keyName, spendingChart, when } from "./parts.js";
+import { get, send } from "./api.js";
+import { keyName, spendingChart } from "./parts.js";
 import { save, tell } from "./widgets/dialogs.js";
 import {
   badge,
@@ -18,7 +18,7 @@ import {
   table,
   title,
 } from "./widgets/dom.js";
-import { count, day, sum, usd } from "./widgets/format.js";
+import { count, day, query, sum, usd, when } from "./widgets/format.js";
 
 const PAGE = 50;
 const MONTHS = 13;

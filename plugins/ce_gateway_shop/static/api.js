@@ -1,4 +1,5 @@
 // The buyer's routes, and the key that signs in to them. Paths are relative, so that any base path works.
+import { query } from "./widgets/format.js";
 
 const KEY = "ce-gateway key";
 const PAYMENT = "ce-gateway payment";
@@ -39,11 +40,6 @@ export const session = {
 export function newKey() {
   const bytes = crypto.getRandomValues(new Uint8Array(24));
   return `sk-ce-${Array.from(bytes, (byte) => byte.toString(16).padStart(2, "0")).join("")}`;
-}
-
-export function query(fields) {
-  const text = new URLSearchParams(Object.entries(fields).filter(([, value]) => value)).toString();
-  return text && `?${text}`;
 }
 
 export async function send(method, path, { body, key = session.key, seconds = 20 } = {}) {

@@ -1,7 +1,7 @@
 // Shows the screen that the address names, and keeps it current.
 
 import { charges, statement, usage } from "./activity.js";
-import { get, query, Refused, session } from "./api.js";
+import { get, Refused, session } from "./api.js";
 import { balance } from "./balance.js";
 import { keys, signIn } from "./keys.js";
 import { contact } from "./parts.js";
@@ -9,6 +9,7 @@ import { credit, paid } from "./paying.js";
 import { prices } from "./prices.js";
 import { button, card, empty, h, link } from "./widgets/dom.js";
 import { update } from "./widgets/elements.js";
+import { query } from "./widgets/format.js";
 
 // A screen takes a view, and returns its `nodes` and a `load(account)`, which runs every so many `seconds`.
 // That fetches what it needs, and returns the function that draws it.

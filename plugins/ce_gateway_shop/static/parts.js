@@ -5,7 +5,6 @@ import { copyButton, empty, h, link } from "./widgets/dom.js";
 import { count, day, dollars } from "./widgets/format.js";
 
 export const notice = (tone, ...text) => h(`p.notice.${tone}`, { key: tone, role: "status" }, h("span", {}, text));
-export const when = (time) => `${time.slice(0, 10)} ${time.slice(11, 19)}`;
 export const keyName = ({ key, key_name }) => key_name || key || null;
 
 export const snippet = (text) =>

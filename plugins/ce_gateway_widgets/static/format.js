@@ -38,6 +38,7 @@ export function usd(text) {
 export const count = (number) => number.toLocaleString("en-US");
 const CLOCK = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });
 export const clock = (time) => CLOCK.format(new Date(time));
+export const when = (time) => `${time.slice(0, 10)} ${time.slice(11, 19)}`;
 export const day = (daysAgo) => new Date(Date.now() - daysAgo * 86_400_000).toISOString().slice(0, 10);
 
 export function duration(ms) {
@@ -46,7 +47,8 @@ export function duration(ms) {
   return ms < 120_000 ? `${(ms / 1000).toFixed(1)} s` : `${Math.round(ms / 60_000)} min`;
 }
 
-export function size(bytes) {
-  const step = Math.min(Math.floor(Math.log10(bytes || 1) / 3), 3);
-  return step ? `${(bytes / 1000 ** step).toFixed(1)} ${"kMG"[step - 1]}B` : `${bytes} B`;
+// A URL's query, without the fields that are empty.
+export function query(fields) {
+  const text = new URLSearchParams(Object.entries(fields).filter(([, value]) => value)).toString();
+  return text && `?${text}`;
 }
