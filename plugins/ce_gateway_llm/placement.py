@@ -1,21 +1,19 @@
 """What each runner is and serves, and which of them has a conversation in its cache."""
 
 import logging
-from collections.abc import Awaitable, Callable, Hashable, Mapping
-from contextlib import suppress
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import msgspec
 from msgspec import Raw
 
-from ce_gateway import Refusal, ServerView, hookimpl
+from ce_gateway import ServerView, hookimpl
 from ce_gateway_llm.catalog import Catalog, Model, spellings
-from ce_gateway_llm.servers import BY_OWNER, OLLAMA, OTHER, Server
-from ce_gateway_pricing.reading.fields import UNREADABLE, Fields
+from ce_gateway_llm.probes import Fetch, Listed, ask_kind, ask_loaded, ask_models
+from ce_gateway_llm.servers import OLLAMA
+from ce_gateway_pricing.reading.fields import Fields
 
 log = logging.getLogger(__name__)
-
-Fetch = Callable[[str], Awaitable[tuple[int, bytes]]]
 
 #: The fact that has a server's own names for its models, or None if it publishes none.
 MODELS = "models"
@@ -23,7 +21,6 @@ MODELS = "models"
 KIND, CONTEXT = "server", "context"
 #: The fact that has the context of each model that Ollama has loaded. It cuts prompts to that.
 LOADED = "loaded"
-MAX_CONTEXT = 10**8
 _NO_SUCH_ROUTE = (404, 405, 501)
 _NOTHING_ON_SALE = (
     'runner "%s" lists no model that is on sale; '
@@ -31,33 +28,6 @@ _NOTHING_ON_SALE = (
 )
 #: So much of a message tells conversations apart, and so much of a plain prompt does.
 MESSAGE_BYTES, PROMPT_BYTES = 16 << 10, 256
-
-
-class Listed(msgspec.Struct):
-    id: str
-    #: llama.cpp answers to these too.
-    aliases: list[str] = []
-    owned_by: Any = None
-    max_model_len: Any = None
-    meta: Any = None
-
-    @property
-    def context(self) -> int | None:
-        size = self.max_model_len or (isinstance(self.meta, dict) and self.meta.get("n_ctx"))
-        return size if type(size) is int and 0 < size <= MAX_CONTEXT else None
-
-
-class _Listing(msgspec.Struct):
-    data: list[Listed]
-
-
-class _Loaded(msgspec.Struct):
-    name: str
-    context_length: int = 0
-
-
-class _Running(msgspec.Struct):
-    models: list[_Loaded]
 
 
 class _Opening(msgspec.Struct, array_like=True):
@@ -69,7 +39,6 @@ class _Message(msgspec.Struct):
     role: str = ""
 
 
-_listing = msgspec.json.Decoder(_Listing).decode
 _opening = msgspec.json.Decoder(_Opening).decode
 _message = msgspec.json.Decoder(_Message).decode
 
@@ -126,30 +95,6 @@ class Placement:
             for each in runners
             if each.id in listing or is_vouched_for(each) or each.facts.get(MODELS, ()) is None
         ]
-
-
-async def ask_models(fetch: Fetch) -> tuple[int, list[Listed] | None]:
-    """The status of `/v1/models`, and its list if it has one."""
-    status, body = await fetch("/v1/models")
-    if status in (429, 502, 503, 504):
-        raise Refusal(503, f"it answers {status} for /v1/models, so it may still be loading")
-    with suppress(*UNREADABLE):
-        if status == 200:
-            return status, _listing(body).data
-    return status, None
-
-
-async def ask_kind(listed: list[Listed], fetch: Fetch) -> Server:
-    if listed and (server := BY_OWNER.get(str(listed[0].owned_by))):
-        return server
-    return OLLAMA if (await fetch("/"))[1] == b"Ollama is running" else OTHER
-
-
-async def ask_loaded(fetch: Fetch) -> dict[str, int]:
-    with suppress(*UNREADABLE):
-        models = msgspec.json.decode((await fetch("/api/ps"))[1], type=_Running).models
-        return {each.name: each.context_length for each in models if each.context_length > 0}
-    return {}
 
 
 def cut_to(facts: Mapping[str, Any], model: Model) -> int | None:

@@ -15,6 +15,7 @@ from ce_gateway.payments import Cost
 from ce_gateway.store import StoreUnavailable
 from ce_gateway_pricing.failures import Failures
 from ce_gateway_pricing.jobs.ids import Ids, pin
+from ce_gateway_pricing.policies import Identify, NotForSale, priced_path
 from ce_gateway_pricing.reading.answers import json_texts
 from ce_gateway_pricing.reading.fields import (
     MAX_SCALAR,
@@ -27,15 +28,7 @@ from ce_gateway_pricing.reading.fields import (
     said_by,
 )
 from ce_gateway_pricing.reading.strict import JSON, Guarded, media_type, wrong_type
-from ce_gateway_pricing.rules import (
-    Identify,
-    NotForSale,
-    Paths,
-    Rules,
-    Runner,
-    ambiguous,
-    priced_path,
-)
+from ce_gateway_pricing.rules import Paths, Rules, Runner, ambiguous
 from ce_gateway_pricing.settings import McpSettings
 from ce_gateway_pricing.spellings import is_preflight, meanings_of
 

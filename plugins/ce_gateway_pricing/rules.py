@@ -1,6 +1,6 @@
 """Finds the price of a call, a reservation or a discovery listing."""
 
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Sequence
 from functools import lru_cache
 from operator import attrgetter
 from typing import NamedTuple, Protocol
@@ -15,12 +15,8 @@ from ce_gateway_pricing.spellings import (
     Segments,
     bare_path,
     folded,
-    is_preflight,
     meanings_of,
 )
-
-#: `OrchestratorView.identify`.
-Identify = Callable[[Flow], Awaitable[None]]
 
 #: What is found for so many paths is remembered, if they are no longer than this.
 MAX_REMEMBERED, LONGEST_REMEMBERED = 4096, 256
@@ -156,71 +152,6 @@ class Rules:
         return [rule for rule in self._matchers if not rule.apps or app in rule.apps]
 
 
-class FreeSessions:
-    """A call on a session is never charged by itself, so a free one must not reach a price."""
-
-    def __init__(self, rules: Rules) -> None:
-        self._rules = rules
-
-    # Last, since another plugin may rewrite the path.
-    @hookimpl(trylast=True)
-    def requestheaders(self, flow: Flow) -> None:
-        session = flow.session
-        if session is None or session.terms is not None or flow.kind != "call":
-            return
-        for rule in self._rules.find(flow.request, session.runner.app).rules:
-            if rule and rule.is_for_calls and rule.price.usd:
-                raise priced_path()
-
-
-class KnownPayers:
-    """`needs_key`."""
-
-    def __init__(self, rules: Rules, identify: Identify) -> None:
-        self._rules, self._identify = rules, identify
-
-    @hookimpl(trylast=True)
-    def requestheaders(self, flow: Flow) -> Awaitable[None] | None:
-        if flow.kind not in ("call", "reservation") or flow.runner is None:
-            return None
-        for rule in self._rules.find(flow.request, flow.runner.app).rules:
-            if rule and rule.needs_key and not (rule.is_for_calls and flow.kind == "reservation"):
-                is_passed_whole = flow.session is not None or not is_preflight(flow.request)
-                return self._require_payer(flow) if is_passed_whole else None
-        return None
-
-    async def _require_payer(self, flow: Flow) -> None:
-        await self._identify(flow)
-        if flow.payer is None:
-            text = "this is free, but only for a known payer: send an API key or a balance token"
-            raise Refusal(401, text, reason="unknown_payer", headers={"WWW-Authenticate": "Bearer"})
-
-
-class NotForSale:
-    """Refuses a call that would be free only by an oversight. The flow's note says why."""
-
-    # Last, since another plugin's meter may have a price for it.
-    @hookimpl(trylast=True)
-    def meter_usage(self, flow: Flow, runner: Runner) -> None:
-        if (why := flow.notes.get(NotForSale)) is not None and not runner.price.usd:
-            raise Refusal(403, why, reason="not_for_sale")
-
-
-class ChargedAbandoned:
-    @hookimpl
-    def charges_abandoned(self) -> bool:
-        return True
-
-
-class ChargedStatuses:
-    def __init__(self, statuses: Iterable[int]) -> None:
-        self._statuses = frozenset(statuses)
-
-    @hookimpl
-    def charges_status(self, status: int) -> bool | None:
-        return status in self._statuses or None
-
-
 def rule_name(place: int) -> str:
     return f"price rule {place + 1}"
 
@@ -232,8 +163,3 @@ def has_other_meters(flow: Flow) -> bool:
 def ambiguous(what: str) -> Refusal:
     text = f"this spelling of the path or method could mean {what}; write it plainly"
     return Refusal(400, text, reason="ambiguous_price")
-
-
-def priced_path() -> Refusal:
-    text = "this path has a price, which a call on a free session cannot pay"
-    return Refusal(403, text, reason="priced_path")

@@ -5,14 +5,14 @@ from ce_gateway_pricing.failures import Failures
 from ce_gateway_pricing.jobs.ids import Ids
 from ce_gateway_pricing.jobs.service import Jobs
 from ce_gateway_pricing.mcp import Mcp
-from ce_gateway_pricing.rules import (
+from ce_gateway_pricing.policies import (
     ChargedAbandoned,
     ChargedStatuses,
     FreeSessions,
     KnownPayers,
     NotForSale,
-    Rules,
 )
+from ce_gateway_pricing.rules import Rules
 from ce_gateway_pricing.settings import McpSettings, PricingSettings
 from ce_gateway_pricing.words import PriceList
 

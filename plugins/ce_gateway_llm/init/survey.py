@@ -11,7 +11,7 @@ import msgspec
 
 from ce_gateway import ConfigError, Refusal
 from ce_gateway.settings import parse_header_lines, read_text
-from ce_gateway_llm.placement import MAX_CONTEXT, Listed, ask_kind, ask_loaded, ask_models
+from ce_gateway_llm.probes import MAX_CONTEXT, Listed, ask_kind, ask_loaded, ask_models
 from ce_gateway_llm.servers import LLAMA_CPP, OLLAMA, OTHER, Server
 from ce_gateway_pricing.reading.fields import UNREADABLE
 

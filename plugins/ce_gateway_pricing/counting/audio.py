@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 
 from tinytag import TinyTag, TinyTagException
 
-from ce_gateway_pricing.counting.forms import MAX_READ, ReadAt, Window
 from ce_gateway_pricing.counting.vorbis import Vorbis
+from ce_gateway_pricing.counting.window import MAX_READ, ReadAt, Window
 
 FORMATS = "WAV, MP3, M4A, FLAC, Ogg or WebM"
 #: Enough for ten hours in packets of 20 ms.

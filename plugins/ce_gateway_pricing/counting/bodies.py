@@ -7,8 +7,9 @@ from typing import Any
 from ce_gateway import Flow, Refusal, Request
 from ce_gateway_pricing.counting import forms
 from ce_gateway_pricing.counting.audio import FORMATS, audio_seconds
-from ce_gateway_pricing.counting.forms import Form, ReadAt
+from ce_gateway_pricing.counting.forms import Form
 from ce_gateway_pricing.counting.spool import Disk, Spool, too_large
+from ce_gateway_pricing.counting.window import ReadAt
 from ce_gateway_pricing.expressions import Expression
 from ce_gateway_pricing.reading.fields import MAX_SMALL_BODY, bad_field, require_few_values
 from ce_gateway_pricing.reading.strict import JSON, Guarded, media_type, wrong_type

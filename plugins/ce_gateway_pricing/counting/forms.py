@@ -4,8 +4,8 @@ import io
 import re
 import secrets
 import warnings
-from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from collections.abc import Coroutine
+from typing import Any, NamedTuple, cast
 from urllib.parse import parse_qsl, unquote, urlencode
 
 from aiohttp import (
@@ -18,18 +18,13 @@ from aiohttp import (
 from aiohttp.http_exceptions import HttpProcessingError
 
 from ce_gateway_pricing.counting.spool import Piece
+from ce_gateway_pricing.counting.window import ReadAt, Window
 from ce_gateway_pricing.reading.fields import bad_field
-
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
-
-#: Gives up to `size` bytes from an offset.
-ReadAt = Callable[[int, int], bytes]
 
 MAX_FIELDS = 256
 #: Of all the fields that are not files.
 MAX_TEXT = 1 << 20
-MAX_READ, MAX_LINE = 1 << 20, 8192
+MAX_LINE = 8192
 #: The most lines that a form may have outside its fields and files.
 MAX_LINES = 16 * MAX_FIELDS
 _UNSAFE = re.compile(r'["\\\x00-\x1f\x7f\ud800-\udfff]')
@@ -48,49 +43,6 @@ class Form(NamedTuple):
     files: list[tuple[str, range]]
     content_type: str
     pieces: list[Piece]
-
-
-class _Part(io.RawIOBase):
-    def __init__(self, read_at: ReadAt, span: range) -> None:
-        self._read_at, self._span, self._at = read_at, span, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = max(offset + (0, self._at, len(self._span))[whence], 0)
-        return self._at
-
-    def readinto(self, buffer: "WriteableBuffer") -> int:
-        view = memoryview(buffer)
-        wanted = self._span[self._at : self._at + len(view)]
-        found = self._read_at(wanted.start, len(wanted))
-        view[: len(found)] = found
-        self._at += len(found)
-        return len(found)
-
-
-class Window(io.BufferedReader):
-    """A span of a body, as a file. Its parser gets `reads` reads, and none that is large."""
-
-    def __init__(self, read_at: ReadAt, span: range, reads: int) -> None:
-        super().__init__(_Part(read_at, span), 32 << 10)
-        self.size, self._reads = len(span), reads
-
-    def read(self, size: int | None = -1, /) -> bytes:
-        self.spend(1)
-        if size is None or not 0 <= size <= MAX_READ:
-            raise ValueError("it has a piece that is too large")
-        return super().read(size)
-
-    def spend(self, reads: int) -> None:
-        """Also for steps through what has been read."""
-        self._reads -= reads
-        if self._reads < 0:
-            raise ValueError("it has too many pieces")
 
 
 class _Stream:

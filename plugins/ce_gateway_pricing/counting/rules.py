@@ -14,17 +14,10 @@ from ce_gateway_pricing.counting.bodies import Bodies, Values, Wanted
 from ce_gateway_pricing.counting.meters import Counted, Known, whole_count
 from ce_gateway_pricing.expressions import Expression, Failed
 from ce_gateway_pricing.failures import Failures
+from ce_gateway_pricing.policies import NotForSale
 from ce_gateway_pricing.reading.fields import said_by
 from ce_gateway_pricing.reading.strict import JSON, media_type
-from ce_gateway_pricing.rules import (
-    Found,
-    Matcher,
-    NotForSale,
-    Rules,
-    Runner,
-    ambiguous,
-    has_other_meters,
-)
+from ce_gateway_pricing.rules import Found, Matcher, Rules, Runner, ambiguous, has_other_meters
 from ce_gateway_pricing.settings import PricingSettings
 
 _Asked = Price | Known | Counted | None

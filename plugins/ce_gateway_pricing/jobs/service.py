@@ -11,8 +11,9 @@ from ce_gateway_pricing.expressions import Expression, Failed, kind_of
 from ce_gateway_pricing.failures import Failures
 from ce_gateway_pricing.jobs.ids import Claim, Ids, Taken, pin
 from ce_gateway_pricing.jobs.kinds import Kind, kinds_in
+from ce_gateway_pricing.policies import Identify
 from ce_gateway_pricing.reading.fields import UNREADABLE
-from ce_gateway_pricing.rules import Identify, Paths
+from ce_gateway_pricing.rules import Paths
 from ce_gateway_pricing.spellings import Meanings, is_preflight, meanings_of
 
 #: `OrchestratorView.refund`.
