@@ -5,7 +5,8 @@ import secrets
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import click
 from pydantic import TypeAdapter, ValidationError
@@ -16,6 +17,9 @@ from ce_gateway.gateway import Gateway
 from ce_gateway.settings import Address, Interval, write_secret
 from ce_gateway_credits.values import parse_amount, parse_hex
 from ce_gateway_node.settings import NodeSettings
+
+if TYPE_CHECKING:
+    from ce_gateway_node.grants import Link, SignedLinks
 
 _U32, _U64 = click.IntRange(0, (1 << 32) - 1), click.IntRange(0, (1 << 64) - 1)
 
@@ -92,8 +96,6 @@ def grant(
     **ceilings: int | None,
 ) -> None:
     """Print a grant for the node AUDIENCE. With --parent, limits not given are the parent's."""
-    from dataclasses import replace
-
     from ce_gateway_node import grants
     from ce_gateway_node.identity import read_identity
 
@@ -112,18 +114,7 @@ def grant(
         terms["not_after"] = min(int(time.time() + expires), (1 << 64) - 1)
     if ports:
         terms["ports"] = ports
-    link, chain = grants.Link(**terms), []
-    if parent is not None:
-        try:
-            chain = grants.parse(parent)
-        except ValueError as error:
-            raise click.BadParameter(str(error), param_hint="--parent") from None
-        held = chain[-1][0]
-        link = replace(held, **terms, parent=held.id)
-        if held.audience != identity.id:
-            raise click.BadParameter("it was given to another node", param_hint="--parent")
-        if widened := link.widens(held):
-            raise click.UsageError(f"this would widen the parent's {widened}")
+    link, chain = (grants.Link(**terms), []) if parent is None else _passed_on(parent, terms)
     if "tunnel" in link.abilities and not link.ports:
         raise click.UsageError("--can tunnel needs a --port for each port that it may reach")
     click.echo(grants.issue(identity, link, chain))
@@ -215,6 +206,23 @@ def restore() -> None:
             stale.unlink()
     write_secret(path, seed)
     click.echo("The key is restored.")
+
+
+def _passed_on(parent: str, terms: dict[str, Any]) -> "tuple[Link, SignedLinks]":
+    """The link that narrows a grant which this node holds, and that grant's own links."""
+    from ce_gateway_node import grants
+
+    try:
+        chain = grants.parse(parent)
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--parent") from None
+    held = chain[-1][0]
+    if held.audience != terms["issuer"]:
+        raise click.BadParameter("it was given to another node", param_hint="--parent")
+    link = replace(held, **terms, parent=held.id)
+    if widened := link.widens(held):
+        raise click.UsageError(f"this would widen the parent's {widened}")
+    return link, chain
 
 
 def _require_terminal() -> None:

@@ -154,21 +154,29 @@ def authorize(token: str, use: Use, target: Target) -> None:
     for link, signature in chain:
         if not signed_by(link.issuer, link.message, signature):
             raise Denied("a link of the grant is not signed by its issuer")
-        if previous is None:
-            if link.parent or not (link.issuer == target.node or link.issuer in target.roots):
-                raise Denied("the grant does not start at the host or at one of its roots")
-        elif link.issuer != previous.audience or link.parent != previous.id:
-            raise Denied("a link of the grant does not follow from the one before it")
-        elif widened := link.widens(previous):
-            raise Denied(f"a link of the grant widens {widened}")
-        if target.now < link.not_before or 0 < link.not_after < target.now:
-            raise Denied("the grant has expired, or is not valid yet")
-        if f"{link.issuer}:{link.nonce}" in target.revoked:
-            raise Denied("the grant is revoked")
-        if not link.resource.matches(target.node, target.tags):
-            raise Denied("the grant is for other hosts")
+        _require_follows(link, previous, target)
+        _require_in_force(link, target)
         previous = link
     _require_covered(chain[-1][0], use)
+
+
+def _require_follows(link: Link, previous: Link | None, target: Target) -> None:
+    if previous is None:
+        if link.parent or not (link.issuer == target.node or link.issuer in target.roots):
+            raise Denied("the grant does not start at the host or at one of its roots")
+    elif link.issuer != previous.audience or link.parent != previous.id:
+        raise Denied("a link of the grant does not follow from the one before it")
+    elif widened := link.widens(previous):
+        raise Denied(f"a link of the grant widens {widened}")
+
+
+def _require_in_force(link: Link, target: Target) -> None:
+    if target.now < link.not_before or 0 < link.not_after < target.now:
+        raise Denied("the grant has expired, or is not valid yet")
+    if f"{link.issuer}:{link.nonce}" in target.revoked:
+        raise Denied("the grant is revoked")
+    if not link.resource.matches(target.node, target.tags):
+        raise Denied("the grant is for other hosts")
 
 
 def _require_covered(link: Link, use: Use) -> None:

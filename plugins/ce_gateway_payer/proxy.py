@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from contextlib import closing
 from time import monotonic
 
@@ -11,7 +11,7 @@ from multidict import MultiMapping
 from pydantic import BaseModel
 
 from ce_gateway import ConfigError, Refusal, Response, hookimpl
-from ce_gateway.forwarding import Exchange, Target, UpstreamFailed, split_target
+from ce_gateway.forwarding import Exchange, UpstreamFailed, split_target
 from ce_gateway.gateway import Gateway
 from ce_gateway_payer import grpc
 from ce_gateway_payer.answers import MANIFEST, MAX_ANSWER, TOKEN, Answer, base_of
@@ -156,33 +156,9 @@ class PayingProxy:
         self, exchange: Exchange, upload: Upload, runner: Runner, runners: Sequence[Runner]
     ) -> None:
         """`runners` are all that may be tried, in order."""
-        response: Response
         has_spare = runner is not runners[-1]
-        timeout = CHALLENGE_SECONDS if has_spare and runner.priced and upload.has_arrived else None
-
-        async def ask(headers: Mapping[str, str], pays: bool) -> Answer:
-            nonlocal response
-            exchange.start_over()
-            lines = _lines(headers)
-            if pays:
-                response = await exchange.ask(runner.target, lines, upload.body(KEPT_PAID))
-                return await _peek(exchange, response)
-            try:
-                async with asyncio.timeout(timeout):
-                    response = await _ask_unpaid(exchange, upload, runner.target, lines)
-            except (UpstreamFailed, TimeoutError) as error:
-                # A free app may have acted on it.
-                if exchange.delivered and not runner.priced:
-                    raise
-                text = f"the runner at {runner.origin} failed: {str(error) or 'it did not answer'}"
-                raise Unsuitable(502, text, reason="runner_down") from None
-            answer = await _peek(exchange, response)
-            may_repeat = answer.status == 402 or answer.refusal in FOR_KNOWN_PAYERS + _UNKNOWN_IDS
-            if may_repeat and upload.repeatable:
-                upload.hold()
-            return answer
-
-        with closing(Order(self._buyer, runner, ask)) as order:
+        call = _RunnerCall(exchange, upload, runner, has_spare)
+        with closing(Order(self._buyer, runner, call.ask)) as order:
             answer = await order.place()
             if answer.refusal in _UNKNOWN_IDS and len(runners) > 1 and not order.sent_proof:
                 raise _NotHere(404, answer.error, reason=answer.refusal)
@@ -193,7 +169,7 @@ class PayingProxy:
             if answer.has_no_room:
                 self._runners.shun(runner)  # The client's next try then goes to another seller.
             try:
-                await self._relay(exchange, response, runner)
+                await self._relay(exchange, call.response, runner)
             except BaseException:
                 order.broke_off()
                 raise
@@ -259,6 +235,56 @@ class PayingProxy:
             log.info("%s", self.budget)
 
 
+class _RunnerCall:
+    """A client's request to one runner. An order sends it unpaid, and then with each payment."""
+
+    #: The last try's.
+    response: Response
+
+    def __init__(self, exchange: Exchange, upload: Upload, runner: Runner, has_spare: bool) -> None:
+        self._exchange = exchange
+        self._upload = upload
+        self._runner = runner
+        may_move_on = has_spare and runner.priced and upload.has_arrived
+        self._timeout = CHALLENGE_SECONDS if may_move_on else None
+
+    async def ask(self, headers: Mapping[str, str], pays: bool) -> Answer:
+        self._exchange.start_over()
+        lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        if pays:
+            self.response = await self._send(lines, KEPT_PAID)
+            return await _peek(self._exchange, self.response)
+        try:
+            async with asyncio.timeout(self._timeout):
+                self.response = await self._send_unpaid(lines)
+        except (UpstreamFailed, TimeoutError) as error:
+            if self._exchange.delivered and not self._runner.priced:
+                raise  # A free app may have acted on the request.
+            cause = str(error) or "it did not answer"
+            text = f"the runner at {self._runner.origin} failed: {cause}"
+            raise Unsuitable(502, text, reason="runner_down") from None
+        answer = await _peek(self._exchange, self.response)
+        may_repeat = answer.status == 402 or answer.refusal in FOR_KNOWN_PAYERS + _UNKNOWN_IDS
+        if may_repeat and self._upload.repeatable:
+            self._upload.hold()
+        return answer
+
+    async def _send_unpaid(self, lines: str) -> Response:
+        request = self._exchange.request
+        response = await self._send(lines, KEPT_UNPAID)
+        if response.status_code != 402 or request.method != "HEAD":
+            return response
+        # The challenge is in the body, which an answer to HEAD lacks.
+        request.method = "GET"
+        try:
+            return await self._send(lines, KEPT_UNPAID)
+        finally:
+            request.method = "HEAD"
+
+    def _send(self, lines: str, keep: int) -> Awaitable[Response]:
+        return self._exchange.ask(self._runner.target, lines, self._upload.body(keep))
+
+
 def _is_down(answer: Answer, runner: Runner, was_paid: bool) -> bool:
     """Whether another runner may have the request, since this one's app has not acted on it."""
     if answer.refusal or was_paid:
@@ -269,23 +295,6 @@ def _is_down(answer: Answer, runner: Runner, was_paid: bool) -> bool:
 
 def _about_the_client(headers: MultiMapping[str]) -> dict[str, str]:
     return {n: value for n, value in headers.items() if not n.lower().startswith(_ABOUT_THE_CALL)}
-
-
-def _lines(headers: Mapping[str, str]) -> str:
-    return "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-
-
-async def _ask_unpaid(exchange: Exchange, upload: Upload, target: Target, extra: str) -> Response:
-    request = exchange.request
-    response = await exchange.ask(target, extra, upload.body(KEPT_UNPAID))
-    if response.status_code == 402 and request.method == "HEAD":
-        # The challenge is in the body.
-        request.method = "GET"
-        try:
-            response = await exchange.ask(target, extra, upload.body(KEPT_UNPAID))
-        finally:
-            request.method = "HEAD"
-    return response
 
 
 async def _peek(exchange: Exchange, response: Response) -> Answer:

@@ -141,13 +141,7 @@ class Mcp:
         if not self._path.surely_cover(meanings) or meanings.methods != {request.method}:
             raise ambiguous("a tool call")
         flow.error_body, flow.notes[Mcp] = _json_rpc_error, True
-        if request.method == "POST":
-            if media_type(request.headers) != JSON:
-                raise wrong_type(f"must be {JSON}")
-            request.headers["Accept-Encoding"] = "identity"
-        elif request.method not in ("GET", "DELETE") or getattr(flow, "upgrade", "") == "websocket":
-            allow = {"Allow": "GET, POST, DELETE"}
-            raise Refusal(405, "use Streamable HTTP", reason="wrong_method", headers=allow)
+        _require_streamable_http(flow)
         request.stream, request.unpaid_limit = False, None
         return self._find_session(flow, runner.app)
 
@@ -250,6 +244,17 @@ class Mcp:
             raise Refusal(403, f'the tool "{tool[:100]}" is not for sale', reason="not_for_sale")
         # A server may take another spelling for a dearer tool.
         return "tool", max(tools[ANY_TOOL], self._by_folded.get(_folded(tool), Fraction(0)))
+
+
+def _require_streamable_http(flow: Flow) -> None:
+    request = flow.request
+    if request.method == "POST":
+        if media_type(request.headers) != JSON:
+            raise wrong_type(f"must be {JSON}")
+        request.headers["Accept-Encoding"] = "identity"
+    elif request.method not in ("GET", "DELETE") or getattr(flow, "upgrade", "") == "websocket":
+        allow = {"Allow": "GET, POST, DELETE"}
+        raise Refusal(405, "use Streamable HTTP", reason="wrong_method", headers=allow)
 
 
 def _message_in(body: bytes) -> Fields:

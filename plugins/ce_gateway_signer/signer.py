@@ -90,8 +90,24 @@ class Signer:
             text = "the signer cannot read its chain"
             raise Refusal(status, text, reason="chain_unavailable") from None
 
+        nonces, value, balance = self._batch_for(fee, params, state)
+        count = len(nonces)
+        state.sender_nonce, state.balance = nonces[-1], str(balance)
+        state.fee_wei, state.fee_usd = str(fees.rounded(fee)), fees.usd_text(fee, wei_per_usd)
+
+        await self._authorize(order, state, headers)
+        reply = await self._sign(order, state, nonces)
+        if self._hooks.record_payment.implementations:
+            event = payment_event(order, state, self._signatures.address, previous, count, balance)
+            await self._hooks.record_payment.each(event=event)
+        return SignedPayment(reply, count, fee, value)
+
+    def _batch_for(
+        self, fee: Fraction, params: Params, state: PaymentState
+    ) -> tuple[range, Fraction, Fraction]:
+        """The nonces of the tickets that pay a fee, their value, and the balance after it."""
         try:
-            count, balance = fees.tickets_for(fee, ev, state.balance)
+            count, balance = fees.tickets_for(fee, params.ev, state.balance)
         except fees.TooManyTickets:
             raise self._too_many_tickets(fee) from None
         value = worth(params.face_value, params.win_prob, count)
@@ -103,15 +119,7 @@ class Signer:
             raise refresh_required("the ticket nonces are used up")
         if balance.denominator.bit_length() > MAX_BALANCE_BITS:
             raise invalid("the price's divisor has changed too often; start a new session")
-        state.sender_nonce, state.balance = nonces[-1], str(balance)
-        state.fee_wei, state.fee_usd = str(fees.rounded(fee)), fees.usd_text(fee, wei_per_usd)
-
-        await self._authorize(order, state, headers)
-        reply = await self._sign(order, state, nonces)
-        if self._hooks.record_payment.implementations:
-            event = payment_event(order, state, self._signatures.address, previous, count, balance)
-            await self._hooks.record_payment.each(event=event)
-        return SignedPayment(reply, count, fee, value)
+        return nonces, value, balance
 
     def _too_many_tickets(self, fee: Fraction) -> Refusal:
         least = ceil(fee / MAX_BATCH) + 1

@@ -240,44 +240,59 @@ class Order:
     async def _send_proof(
         self, purchase: Purchase, proof: Proof, signed: Signed, is_new: bool
     ) -> Answer | None:
-        account, is_spent = self._account, False
+        """None if it takes a new challenge."""
+        is_spent = False
         self.sent_proof = True
         try:
-            while True:
-                new = proof.amount if is_new else 0
-                answer = await self._send(purchase, proof.headers, proof.amount, new)
-                if answer.status != 403 or BALANCE in answer.headers:
-                    break
-                if not purchase.too_early(answer):
-                    break
-                await asyncio.sleep(RETRY_SECONDS)
+            answer = await self._send_until_timely(purchase, proof, is_new)
             if answer.is_stale:
                 # A proof that can pay for another manifest is kept, and the next round finds it.
                 is_spent = bool(purchase.was_taken(answer))
-                if is_spent and not is_new:
-                    return None
-                if is_spent and not self._new_offers:
-                    account.write_off(min(proof.amount, self._ceiling), self._began)
-                return self._after_stale(answer)
-            if (was_taken := purchase.was_taken(answer)) is not None:
-                is_spent = was_taken
-                return answer
-            if BALANCE in answer.headers or answer.status < 400:
-                is_spent = True
-                return None if answer.refusal == "underpaid" else answer
-            if is_new or (answer.status not in (402, 403) and answer.refusal != "replay"):
-                return answer
-            is_spent = True
-            if answer.refusal not in ("replay", "manifest_spent"):
-                # It bought nothing, and never will.
-                account.answered(proof.amount, proof.amount, failed=True)
-            return None
+                return (
+                    self._after_void(answer, proof, is_new)
+                    if is_spent
+                    else self._after_stale(answer)
+                )
+            is_spent, is_final = self._judge(purchase, proof, answer, is_new)
+            return answer if is_final else None
         finally:
-            # With no word on it, it is sent again: a seller takes a proof only once.
+            # A proof whose fate is unknown is sent again, since a seller takes it only once.
             if is_spent:
                 self._buyer.saved.forget(signed)
             else:
-                account.keep(signed)
+                self._account.keep(signed)
+
+    async def _send_until_timely(self, purchase: Purchase, proof: Proof, is_new: bool) -> Answer:
+        """A seller's node may see a new channel a little after ours."""
+        new = proof.amount if is_new else 0
+        while True:
+            answer = await self._send(purchase, proof.headers, proof.amount, new)
+            if answer.status != 403 or BALANCE in answer.headers or not purchase.too_early(answer):
+                return answer
+            await asyncio.sleep(RETRY_SECONDS)
+
+    def _judge(
+        self, purchase: Purchase, proof: Proof, answer: Answer, is_new: bool
+    ) -> tuple[bool, bool]:
+        """Whether the proof is spent, and whether the answer is the client's."""
+        if (was_taken := purchase.was_taken(answer)) is not None:
+            return was_taken, True
+        if BALANCE in answer.headers or answer.status < 400:
+            return True, answer.refusal != "underpaid"
+        if is_new or (answer.status not in (402, 403) and answer.refusal != "replay"):
+            return False, True
+        if answer.refusal not in ("replay", "manifest_spent"):
+            # The proof has bought nothing, and never will.
+            self._account.answered(proof.amount, proof.amount, failed=True)
+        return True, False
+
+    def _after_void(self, answer: Answer, proof: Proof, is_new: bool) -> Answer | None:
+        """For a proof that only a stale offer could take. None if it takes a new challenge."""
+        if not is_new:
+            return None
+        if not self._new_offers:
+            self._account.write_off(min(proof.amount, self._ceiling), self._began)
+        return self._after_stale(answer)
 
     def _after_stale(self, answer: Answer) -> Answer | None:
         """None if it takes a new challenge."""

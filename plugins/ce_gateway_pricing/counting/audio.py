@@ -19,6 +19,7 @@ from ce_gateway_pricing.counting.window import MAX_READ, ReadAt, Window
 FORMATS = "WAV, MP3, M4A, FLAC, Ogg or WebM"
 #: Enough for ten hours in packets of 20 ms.
 MAX_READS = 8_000_000
+MAX_TRACKS = 1000
 #: The silence that encoders add is not the buyer's to pay for: in packets, or else in seconds.
 MP3_PADDING, AAC_PADDING, OTHER_PADDING = 4, 2, 0.07
 MOST_PADDING = 0.3
@@ -254,6 +255,25 @@ def _ogg(file: Window, at: int) -> float:
     """Each stream of it, whether they follow one another or not."""
     seconds, flac = 0.0, _FlacFrames(file)
     streams: dict[int, _OggStream | None] = {}
+    for flags, number, sizes, page, is_cut_off in _ogg_pages(file, at):
+        if flags & 2 and page.startswith(b"\x7fFLAC"):
+            flac.require_rate(int.from_bytes(page[27:30]) >> 4)
+            streams[number] = None
+        elif flags & 2:
+            streams[number] = _OggStream(file, page.startswith(b"OpusHead"))
+        if len(streams) > MAX_TRACKS:
+            raise ValueError("it has too many streams")
+        if (stream := streams[number]) is None:
+            flac.add(page)
+        elif not is_cut_off:
+            seconds += stream.seconds_of(page, sizes, bool(flags & 1))
+    if not (seconds := seconds + flac.seconds()):
+        raise ValueError("it has no Opus, Vorbis or FLAC")
+    return seconds
+
+
+def _ogg_pages(file: Window, at: int) -> Iterator[tuple[int, int, bytes, bytes, bool]]:
+    """Each page's flags, stream, segment sizes and content, and whether it is cut off."""
     while at + 27 <= file.size:
         file.seek(at)
         magic, flags, number, count = struct.unpack("<4sxB8xI8xB", head := file.read(27))
@@ -268,20 +288,7 @@ def _ogg(file: Window, at: int) -> float:
         is_cut_off = len(page) < sum(sizes) and b"OggS" not in page
         if not (is_cut_off or _has_its_checksum(head, sizes + page)):
             raise ValueError("it has a damaged page")
-        if flags & 2 and page.startswith(b"\x7fFLAC"):
-            flac.require_rate(int.from_bytes(page[27:30]) >> 4)
-            streams[number] = None
-        elif flags & 2:
-            streams[number] = _OggStream(file, page.startswith(b"OpusHead"))
-        if len(streams) > 1000:
-            raise ValueError("it has too many streams")
-        if (stream := streams[number]) is None:
-            flac.add(page)
-        elif not is_cut_off:
-            seconds += stream.seconds_of(page, sizes, bool(flags & 1))
-    if not (seconds := seconds + flac.seconds()):
-        raise ValueError("it has no Opus, Vorbis or FLAC")
-    return seconds
+        yield flags, number, sizes, page, is_cut_off
 
 
 def _has_its_checksum(head: bytes, rest: bytes) -> bool:
@@ -308,7 +315,7 @@ def _mp4(file: Window) -> tuple[float, float]:
             packets[track] += int.from_bytes(start[4:8] if kind == b"trun" else start[8:12])
         elif kind == b"elst" and _plays_twice(start):
             raise ValueError("its edits may play its audio more than once")
-        if len(packets) + len(timings) > 1000:
+        if len(packets) + len(timings) > MAX_TRACKS:
             raise ValueError("it has too many tracks")
     if not (seconds := sum(packets[each] * packet for each, (packet, _) in timings.items())):
         raise ValueError("it has no audio")
@@ -357,7 +364,7 @@ def _webm(file: Window) -> float:
         kind, size = _ebml_number(file, with_marker=True), _ebml_number(file)
         if kind == _TRACK:
             entries.append(entry := {})
-        if len(entries) + len(timers) > 1000:
+        if len(entries) + len(timers) > MAX_TRACKS:
             raise ValueError("it has too many tracks")
         if kind in (_SEGMENT, _INFO, _TRACKS, _TRACK, _CLUSTER, _GROUP):
             continue
@@ -370,12 +377,19 @@ def _webm(file: Window) -> float:
             while entries:
                 _add_webm_track(file, entries.pop(), timers)
             if (time := timers[_ebml_number(file)]) is not None:
-                block = file.read(min(max(after - file.tell(), 0), 5))
-                if len(block) > 3 and block[2] & 6:
-                    raise ValueError("it has several packets in a block")
-                seconds += time(block[3:]) if len(block) > 3 else 0
+                seconds += _webm_block(file, after, time)
         file.seek(after)
     return seconds
+
+
+def _webm_block(file: Window, end: int, time: Callable[[bytes], float]) -> float:
+    """The seconds of the block whose track number has just been read."""
+    block = file.read(min(max(end - file.tell(), 0), 5))
+    if len(block) <= 3:
+        return 0
+    if block[2] & 6:
+        raise ValueError("it has several packets in a block")
+    return time(block[3:])
 
 
 def _add_webm_track(
