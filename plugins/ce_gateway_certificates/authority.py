@@ -63,7 +63,7 @@ class Authority:
         self._key = new_key()
         self._proofs: list[tuple[messages.ChallengeBody, challenges.ChallengeResponse]] = []
         self._retry_after = 0.0
-        # It is declared as a bool, and passed to `requests`, which also takes a path.
+        # `verify_ssl` is declared as a bool, and passed to `requests`, which also takes a path.
         roots: Any = str(settings.ca_file) if settings.ca_file else True
         self._network = client.ClientNetwork(
             self._account_key,

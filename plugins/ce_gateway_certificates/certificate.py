@@ -49,7 +49,7 @@ class Certificate:
         await self._store.watch(records.SPACE, self._changed)
         await self._serve_newest()
         gateway.register(self)
-        gateway.readiness("certificate", self._hindrance)
+        gateway.readiness("certificate", self._readiness_fault)
         gateway.metrics.on_scrape(self._refresh_metrics)
         gateway.every(LOOK_SECONDS, self._renew_if_due)
         gateway.every(LOOK_SECONDS, self._serve_newest)
@@ -87,7 +87,7 @@ class Certificate:
         }
         return {"certificate": fields}
 
-    def _hindrance(self) -> str | None:
+    def _readiness_fault(self) -> str | None:
         if self._served is None:
             return "there is no certificate yet"
         return "the certificate has expired" if self._served.expires < time.time() else None

@@ -6,7 +6,7 @@ import click
 
 from ce_gateway import hookimpl
 from ce_gateway.gateway import Gateway
-from ce_gateway_console.pages import Pages
+from ce_gateway_console.pages import ConsolePages
 
 if TYPE_CHECKING:
     from ce_gateway.demo import Scene
@@ -29,4 +29,4 @@ def declare_demo() -> "list[Scene]":
 @hookimpl
 def startup(gateway: Gateway) -> None:
     if gateway.admin_pages is not None:
-        Pages(gateway.admin_pages)
+        ConsolePages(gateway.admin_pages)

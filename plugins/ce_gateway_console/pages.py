@@ -8,7 +8,9 @@ from ce_gateway.routing import Router
 from ce_gateway_widgets import Files
 
 
-class Pages:
+class ConsolePages:
+    """The console's routes on the admin listener."""
+
     def __init__(self, router: Router) -> None:
         self._files = Files(Path(__file__).with_name("static"))
         for path in ("/", "/console"):

@@ -72,7 +72,7 @@ async def startup(gateway: Gateway) -> None:
         settings = settings.model_copy(update={"node_url": gateway.urls["node"]})
     from ce_gateway_credits import tabs
     from ce_gateway_credits.ledger_view import LedgerView
-    from ce_gateway_credits.rail import Rail
+    from ce_gateway_credits.rail import CreditRail
     from ce_gateway_credits.settlement import Settlement
     from ce_gateway_credits.values import CREDIT
 
@@ -80,5 +80,5 @@ async def startup(gateway: Gateway) -> None:
     ledger = LedgerView(gateway, settings)
     await ledger.protect_node()
     settlement = await Settlement.start(gateway, settings, ledger)
-    gateway.register(Rail(gateway, settings, ledger, settlement))
+    gateway.register(CreditRail(gateway, settings, ledger, settlement))
     gateway.register(settlement)

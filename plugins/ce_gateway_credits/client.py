@@ -16,7 +16,10 @@ _TIMEOUT = aiohttp.ClientTimeout(total=10)
 
 
 class NodeError(Exception):
-    """`status` is the node's, or None if there was no usable answer."""
+    """A call to the node that failed.
+
+    `status` is the node's, or None if there was no usable answer.
+    """
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
@@ -24,6 +27,8 @@ class NodeError(Exception):
 
 
 class Status(msgspec.Struct):
+    """A node's answer to `/status`."""
+
     node_id: Id
     height: int
     free: Digits
@@ -37,7 +42,10 @@ class _Economy(msgspec.Struct):
 
 
 class Channel(msgspec.Struct, frozen=True):
-    """Checked once, as `_Listed`, because a stored one is decoded with every payment."""
+    """An open channel on the ledger.
+
+    Checked once, as `_Listed`, because a stored one is decoded with every payment.
+    """
 
     channel_id: str
     payer: str
@@ -73,7 +81,10 @@ class _Signed(msgspec.Struct):
 
 
 class NodeClient:
-    """A write that returns has been queued. Only a later read shows that it took effect."""
+    """A client of one CE node.
+
+    A write that returns has been queued. Only a later read shows that it took effect.
+    """
 
     def __init__(self, http: aiohttp.ClientSession, url: str, token: str) -> None:
         self._http = http

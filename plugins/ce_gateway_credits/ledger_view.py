@@ -27,6 +27,8 @@ STALL_BLOCKS = 3
 
 
 class LedgerView:
+    """What our node last said of the ledger, kept fresh by a poll."""
+
     node: NodeClient
 
     def __init__(self, gateway: Gateway, settings: CreditSettings) -> None:

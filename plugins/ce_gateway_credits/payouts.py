@@ -25,7 +25,9 @@ EXAMINED_AT_ONCE = 500
 
 
 class Payouts:
-    """A public ledger's tip can be replaced, so a close counts once it is buried.
+    """The closed channels whose payment is yet to be seen on the ledger.
+
+    A public ledger's tip can be replaced, so a close counts once it is buried.
 
     A fork can be deeper still, so the receipt is kept for as long as its channel could be open.
     """

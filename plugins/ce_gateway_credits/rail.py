@@ -17,7 +17,9 @@ from ce_gateway_credits.values import CREDIT, MAX_AMOUNT
 from ce_gateway_credits.wire import RAIL, Receipt, refused
 
 
-class Rail:
+class CreditRail:
+    """The rail that takes channel receipts."""
+
     def __init__(
         self, gateway: Gateway, settings: CreditSettings, ledger: LedgerView, settlement: Settlement
     ) -> None:

@@ -30,6 +30,8 @@ SWEEP_AT_ONCE = 500
 
 
 class Settlement:
+    """The channels that owe us. It closes each when it is idle, used up or about to expire."""
+
     def __init__(self, gateway: Gateway, settings: CreditSettings, ledger: LedgerView) -> None:
         self._gateway = gateway
         self._store = gateway.store

@@ -18,7 +18,10 @@ HEADERS = (CHANNEL, CUMULATIVE, SIGNATURE, MANIFEST, AMOUNT)
 
 
 class Receipt(NamedTuple):
-    """`amount` is how much of the channel the payer means a live session to take."""
+    """A payer's signed total for one channel.
+
+    `amount` is how much of the channel the payer means a live session to take.
+    """
 
     channel: bytes
     cumulative: int

@@ -73,17 +73,17 @@ async def startup(gateway: Gateway) -> None:
     from ce_gateway_customers.buyers import BuyerRoutes
     from ce_gateway_customers.keys import Keys
     from ce_gateway_customers.operating.api import CustomersApi
-    from ce_gateway_customers.operating.management import Management
-    from ce_gateway_customers.rail import Rail
-    from ce_gateway_customers.top_up import TopUp
+    from ce_gateway_customers.operating.management import CustomerRegistry
+    from ce_gateway_customers.rail import KeyRail
+    from ce_gateway_customers.top_up import TopUpRoute
 
     await migration.run(gateway.store)
     keys = await Keys.watching(gateway.store)
-    gateway.register(Rail(keys))
-    gateway.register(top_up := TopUp(gateway, settings))
+    gateway.register(KeyRail(keys))
+    gateway.register(top_up := TopUpRoute(gateway, settings))
     orchestrator.routes.add("POST", "/top-up", top_up.top_up)
     BuyerRoutes(gateway, orchestrator.routes, keys)
     if gateway.admin_api is not None:
-        CustomersApi(gateway.admin_api, gateway.store, Management(gateway, settings), keys)
+        CustomersApi(gateway.admin_api, gateway.store, CustomerRegistry(gateway, settings), keys)
     count = gateway.metrics.gauge("customers", "Customers, revoked ones included.").labels()
     gateway.metrics.on_scrape(lambda: setattr(count, "value", len(keys.customers)))

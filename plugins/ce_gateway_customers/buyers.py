@@ -45,6 +45,8 @@ _ACCOUNT = (
 
 
 class BuyerRoutes:
+    """The routes by which a key's holder reads its account and manages its keys."""
+
     def __init__(self, gateway: Gateway, routes: Router, keys: Keys) -> None:
         self._gateway, self._store = gateway, gateway.store
         self._keys = keys

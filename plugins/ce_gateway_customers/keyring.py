@@ -14,7 +14,7 @@ from ce_gateway.money import PARTS_PER_USD, usd_text
 from ce_gateway.payments import budget_of, set_budget
 from ce_gateway.store import Transaction
 from ce_gateway_customers import fields, limits, records
-from ce_gateway_customers.records import RAIL, Customer, Key, Names
+from ce_gateway_customers.records import RAIL, ApiKey, Customer, Names
 
 Json = dict[str, Any]
 #: Gives the customer in the transaction, or raises if it may not be changed.
@@ -33,7 +33,7 @@ class _New(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Keyring:
-    """Bodies and results are those of the routes."""
+    """One customer's keys. Bodies and results are those of the routes."""
 
     def __init__(self, gateway: Gateway, owner: Owner) -> None:
         self._gateway, self._store = gateway, gateway.store
@@ -98,13 +98,13 @@ class Keyring:
         return await self._store.transact(rotate)
 
 
-def without_keys(tx: Transaction, customer: Customer, *gone: Key) -> Customer:
+def without_keys(tx: Transaction, customer: Customer, *gone: ApiKey) -> Customer:
     for key in gone:
         set_budget(tx, RAIL, customer.id, key.id, 0)  # So that its open sessions draw no more.
     return replace(customer, keys=tuple(each for each in customer.keys if each not in gone))
 
 
-def shown_key(tx: Transaction, customer: Customer, key: Key) -> Json:
+def shown_key(tx: Transaction, customer: Customer, key: ApiKey) -> Json:
     budget = budget_of(tx, RAIL, customer.id, key.id) if key.budgeted else None
     return {
         "id": key.id,
@@ -118,7 +118,7 @@ def shown_key(tx: Transaction, customer: Customer, key: Key) -> Json:
     }
 
 
-def _find(customer: Customer, which: str) -> Key:
+def _find(customer: Customer, which: str) -> ApiKey:
     """By id or by name."""
     for key in customer.keys:
         if which == key.id or (key.name and records.folded(which) == records.folded(key.name)):
@@ -126,7 +126,7 @@ def _find(customer: Customer, which: str) -> Key:
     raise Refusal(404, "this customer has no key with that id or name", reason="unknown_key")
 
 
-def _require_allowed(customer: Customer, new: Key) -> None:
+def _require_allowed(customer: Customer, new: ApiKey) -> None:
     if customer.revoked:
         raise Refusal(409, "this customer is revoked; rekey it first", reason="revoked")
     if len(customer.keys) >= MAX_KEYS:

@@ -9,7 +9,7 @@ from multidict import MultiMapping
 from ce_gateway import Refusal
 from ce_gateway.store import Store, Transaction
 from ce_gateway_customers import records
-from ce_gateway_customers.records import KEY_PREFIX, SPACE, Customer, Key
+from ce_gateway_customers.records import KEY_PREFIX, SPACE, ApiKey, Customer
 
 HEADERS = ("Authorization", "X-Api-Key")
 _KEY = re.compile(rf"{KEY_PREFIX}[^\s,]*")
@@ -30,7 +30,7 @@ def wrong_key(
     return Refusal(401, text, reason=reason, headers={"WWW-Authenticate": "Bearer"})
 
 
-def require_usable(customer: Customer, key: Key) -> None:
+def require_usable(customer: Customer, key: ApiKey) -> None:
     if customer.revoked:
         raise wrong_key()
     if key.expires is not None and time.time() >= key.expires:
@@ -44,7 +44,7 @@ class Caller(NamedTuple):
     """A customer, and the one of its keys that a request has."""
 
     customer: Customer
-    key: Key
+    key: ApiKey
 
     @property
     def has_first_key(self) -> bool:

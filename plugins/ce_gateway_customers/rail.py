@@ -18,7 +18,9 @@ TOP_UP = "top-up"
 SEND_A_KEY = "payment required: send an API key, in Authorization: Bearer or X-Api-Key"
 
 
-class Rail:
+class KeyRail:
+    """The rail that takes an API key, and draws on its customer's balance."""
+
     def __init__(self, keys: Keys) -> None:
         self._keys = keys
 

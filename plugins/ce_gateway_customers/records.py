@@ -37,7 +37,7 @@ Names = Annotated[
 
 
 class Limits(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Zero, or an empty list, is no limit."""
+    """What a customer's calls are limited to. Zero, or an empty list, is no limit."""
 
     requests_per_minute: Count = 0
     calls_at_once: Count = 0
@@ -45,7 +45,9 @@ class Limits(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     models: Names = ()
 
 
-class Key(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+class ApiKey(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """One of a customer's keys. Only its digest is kept."""
+
     #: Names it in the accounts, and stays when it is rotated.
     id: str
     digest: str
@@ -59,14 +61,17 @@ class Key(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class Customer(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
-    """Its credit limit and its keys' budgets are in the ledger, beside the money."""
+    """The holder of a balance and its keys.
+
+    Its credit limit and its keys' budgets are in the ledger, beside the money.
+    """
 
     format: Literal[2]
     id: str
     name: str
     created: str
     #: The first manages the others.
-    keys: tuple[Key, ...]
+    keys: tuple[ApiKey, ...]
     limits: Limits = Limits()
     revoked: bool = False
     #: Why its keys are stopped for now, such as the id of each open dispute.
@@ -96,8 +101,8 @@ def new_key() -> str:
     return KEY_PREFIX + secrets.token_hex(24)
 
 
-def key_record(key_digest: str, created: str = "") -> Key:
-    return Key(f"key_{key_digest[:12]}", key_digest, created or time_text(datetime.now(UTC)))
+def key_record(key_digest: str, created: str = "") -> ApiKey:
+    return ApiKey(f"key_{key_digest[:12]}", key_digest, created or time_text(datetime.now(UTC)))
 
 
 def new_customer(key_digest: str, name: str = "") -> Customer:

@@ -19,7 +19,9 @@ from ce_gateway_customers.records import RAIL
 from ce_gateway_customers.settings import CustomerSettings
 
 
-class TopUp:
+class TopUpRoute:
+    """The route that sells credit for a payment on another rail."""
+
     def __init__(self, gateway: Gateway, settings: CustomerSettings) -> None:
         assert gateway.orchestrator is not None
         self._orchestrator = gateway.orchestrator

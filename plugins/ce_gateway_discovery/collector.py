@@ -31,6 +31,8 @@ Publish = Callable[[dict[str, Inventory], dict[str, list[Record]]], None]
 
 
 class Collector:
+    """One role's sources, and the merged list of their runners."""
+
     def __init__(
         self,
         gateway: Gateway,

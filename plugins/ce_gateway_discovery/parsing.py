@@ -40,7 +40,7 @@ class _Entry(msgspec.Struct):
 
 def read_inventory(body: bytes, now: float, verbatim: bool, accept_undated: bool) -> Inventory:
     """Skips what is invalid. Raises one of `MALFORMED` if that leaves nothing of something."""
-    stamp = datetime.fromtimestamp(now, UTC).isoformat().replace("+00:00", "Z")
+    polled_at = datetime.fromtimestamp(now, UTC).isoformat().replace("+00:00", "Z")
     listed = msgspec.json.decode(body, type=list[msgspec.Raw])
     entries, usable, advertised, fault = [], not listed, 0, ""
     for entry in _entries(listed):
@@ -56,11 +56,11 @@ def read_inventory(body: bytes, now: float, verbatim: bool, accept_undated: bool
         records = []
         for raw in entry.runners or ():
             try:
-                records.append(_record(raw, now, verbatim, stamp if accept_undated else None))
+                records.append(_record(raw, now, verbatim, polled_at if accept_undated else None))
             except MALFORMED as error:
                 fault = fault or str(error)
         entries.append((address, tuple(records)))
-    inventory = Inventory(tuple(entries), stamp)
+    inventory = Inventory(tuple(entries), polled_at)
     if not usable:
         raise ValueError("no entry has a valid address or a nodes list")
     if advertised and not inventory.size:
@@ -76,7 +76,7 @@ def _entries(listed: list[msgspec.Raw]) -> Iterator[_Entry]:
             yield msgspec.json.decode(raw, type=_Entry)
 
 
-def _record(raw: msgspec.Raw, now: float, verbatim: bool, stamp: str | None) -> Record:
+def _record(raw: msgspec.Raw, now: float, verbatim: bool, polled_at: str | None) -> Record:
     # Passing the bytes on unread would let one source break every client's JSON parser.
     fields = decode(raw)
     known = _only(_KNOWN, fields, "a runner")
@@ -89,9 +89,9 @@ def _record(raw: msgspec.Raw, now: float, verbatim: bool, stamp: str | None) -> 
     if url != url.strip() or not known.get("app", "").strip():
         raise ValueError("a runner needs a url and an app")
     if "observed_at" not in known:
-        if stamp is None:
+        if polled_at is None:
             raise ValueError("observed_at is missing; for go-livepeer, accept undated records")
-        fields["observed_at"] = known["observed_at"] = stamp
+        fields["observed_at"] = known["observed_at"] = polled_at
     observed = _instant(known["observed_at"])
     if observed > (now + MAX_CLOCK_SKEW) * SECOND:
         raise ValueError("observed_at is in the future; check both machines' clocks")

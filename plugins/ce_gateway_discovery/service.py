@@ -19,6 +19,8 @@ ROUTE = "/discovery"
 
 
 class DiscoveryService:
+    """The listener of `[discovery]`, and the listing that it serves."""
+
     def __init__(self, gateway: Gateway, settings: DiscoverySettings) -> None:
         self._settings = settings
         self._body = b"[]"

@@ -22,7 +22,10 @@ FILTERS_KEPT = 16
 
 
 class SignerListing:
-    """Make one in `startup`, and route `GET` to `discover_orchestrators`."""
+    """The runners that a signer lists.
+
+    Make one in `startup`, and route `GET` to `discover_orchestrators`.
+    """
 
     def __init__(
         self,

@@ -43,6 +43,8 @@ class PollingRules:
 
 
 class Source:
+    """A URL or a plugin that is polled for runners."""
+
     def __init__(
         self,
         url: str,
@@ -131,6 +133,8 @@ class Source:
 
 
 class _Stats:
+    """One source's series, which go when it does."""
+
     def __init__(self, metrics: Metrics, prefix: str, index: str) -> None:
         self._bound: list[tuple[Family[Any], tuple[str, ...]]] = []
 

@@ -24,6 +24,8 @@ class _Listed(msgspec.Struct):
 
 
 class SourceWebhook:
+    """The operator's webhook, which is polled for the list of sources."""
+
     def __init__(
         self,
         gateway: Gateway,

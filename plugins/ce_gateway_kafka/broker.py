@@ -27,6 +27,8 @@ def topic_name(text: str) -> str:
 
 @dataclass(frozen=True)
 class Broker:
+    """A broker's address, with the TLS and the login that it wants."""
+
     address: Address
     tls: ssl.SSLContext | None
     sasl: dict[str, str] = field(repr=False)

@@ -18,6 +18,8 @@ BATCH_EVENTS = 500
 
 
 class PendingCharges:
+    """The `Backlog` of an orchestrator's charges."""
+
     def __init__(self, gateway: Gateway, settings: KafkaSettings, metrics: RelayMetrics) -> None:
         assert gateway.orchestrator is not None
         self._store, self._leads = gateway.store, gateway.leads

@@ -4,6 +4,8 @@ from ce_gateway.metrics import Metrics, Series
 
 
 class RelayMetrics:
+    """The series of one relay."""
+
     def __init__(self, metrics: Metrics, source: str) -> None:
         self._metrics, self._prefix = metrics, f"{source}_kafka"
         gauge, counter = self._gauge, self._counter
@@ -20,7 +22,7 @@ class RelayMetrics:
 
 
 class OutboxMetrics(RelayMetrics):
-    """The signer's."""
+    """The series of the signer's relay, and of its outbox."""
 
     def __init__(self, metrics: Metrics) -> None:
         super().__init__(metrics, "signer")

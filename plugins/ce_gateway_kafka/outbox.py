@@ -46,12 +46,16 @@ _Row = tuple[str, float, bytes]
 
 
 class Depth(NamedTuple):
+    """How much is waiting, and since when."""
+
     events: int = 0
     size: int = 0
     oldest: float | None = None
 
 
 class Outbox:
+    """The `Backlog` of a signer's payments, in a SQLite file."""
+
     def __init__(
         self, database: Database, path: Path, settings: KafkaSettings, metrics: OutboxMetrics
     ) -> None:

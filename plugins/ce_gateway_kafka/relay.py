@@ -25,6 +25,8 @@ MAX_RETRY_DELAY = 30.0
 
 
 class Event(NamedTuple):
+    """A message for Kafka, with its place in its backlog."""
+
     position: int
     id: str
     payload: bytes
@@ -42,6 +44,8 @@ def _partition(key: bytes, partitions: Sequence[int], available: Sequence[int]) 
 
 
 class Relay:
+    """The producer that empties one backlog into one topic."""
+
     def __init__(
         self, gateway: Gateway, backlog: Backlog, broker: Broker, topic: str, metrics: RelayMetrics
     ) -> None:

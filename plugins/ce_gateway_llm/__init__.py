@@ -77,18 +77,20 @@ def startup(gateway: Gateway) -> None:
         raise ConfigError("llm: there is nothing to charge for; add [orchestrator] or --app")
     from ce_gateway_llm.catalog import Catalog
     from ce_gateway_llm.listings import Listings
-    from ce_gateway_llm.names import Names
-    from ce_gateway_llm.placement import Placement
-    from ce_gateway_llm.seller import Seller
-    from ce_gateway_llm.stored import Stored
+    from ce_gateway_llm.names import PublicNames
+    from ce_gateway_llm.placement import ModelRouter
+    from ce_gateway_llm.seller import TokenSeller
+    from ce_gateway_llm.stored import StoredResponses
     from ce_gateway_pricing.jobs.ids import Ids
 
     catalog = Catalog(settings, gateway.config)
-    gateway.register(Seller(catalog, settings, gateway.metrics, Stored(Ids(gateway.store))))
-    gateway.register(Placement(catalog))
+    gateway.register(
+        TokenSeller(catalog, settings, gateway.metrics, StoredResponses(Ids(gateway.store)))
+    )
+    gateway.register(ModelRouter(catalog))
     gateway.register(Listings(catalog, lambda: orchestrator.shop_url))
     if catalog.has_public_names:
-        gateway.register(Names(catalog))
+        gateway.register(PublicNames(catalog))
     gateway.reloads((), lambda config, _: partial(catalog.configure, config))
 
     async def announce() -> None:

@@ -8,7 +8,7 @@ from ce_gateway import Refusal
 from ce_gateway.gateway import Config, configured_apps
 from ce_gateway.money import PARTS_PER_USD, Units, decimal_text
 from ce_gateway_llm.routes import METERED
-from ce_gateway_llm.servers import SERVERS, Server
+from ce_gateway_llm.servers import SERVERS, ServerKind
 from ce_gateway_llm.settings import LlmSettings, ModelSettings
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,10 @@ ROOT = ""
 
 
 class Model:
-    """`input`, `cached` and `output` are the prices of one token, in parts."""
+    """A model that is for sale.
+
+    `input`, `cached` and `output` are the prices of one token, in parts.
+    """
 
     def __init__(self, name: str, settings: ModelSettings, allowed: frozenset[str]) -> None:
         self.name, self.settings, self.allowed = name, settings, allowed
@@ -36,10 +39,10 @@ class Model:
         self.max_output = settings.max_output_tokens
         self.is_free = not (self.input or self.cached or self.output)
         #: The kind and the context of each runner that has it.
-        self._hosts: dict[str, tuple[Server, int | None]] = {}
+        self._hosts: dict[str, tuple[ServerKind, int | None]] = {}
         self._measure()
 
-    def runs_on(self, runner_id: str, server: Server, context: int | None) -> None:
+    def runs_on(self, runner_id: str, server: ServerKind, context: int | None) -> None:
         if self._hosts.get(runner_id) != (host := (self.server or server, context)):
             self._hosts[runner_id] = host
             if len(self._hosts) > MAX_HOSTS:
@@ -75,7 +78,10 @@ class Model:
 
 
 class Catalog:
-    """In its methods, the app `ROOT` stands for all the apps at the gateway's root."""
+    """The models of each app.
+
+    In its methods, the app `ROOT` stands for all the apps at the gateway's root.
+    """
 
     def __init__(self, settings: LlmSettings, config: Config | None = None) -> None:
         self._apps = settings.apps

@@ -59,7 +59,7 @@ def anthropic_error(refusal: Refusal) -> object:
     error = {"type": _type(refusal, _ANTHROPIC_TYPES), "message": said_by(refusal)}
     body = _beside_fields(refusal, type="error", error=error)
     if refusal.reason == "underpaid":
-        # This offer names X-Api-Key, and Claude Code takes any such error for a failed login.
+        # The customers' offer names X-Api-Key, and Claude Code takes that for a failed login.
         body.pop("customers", None)
     return body
 

@@ -11,7 +11,7 @@ from ce_gateway import Flow
 from ce_gateway_llm.orders import MAX_KEPT, Order
 from ce_gateway_llm.placement import CONTEXT, KIND, cut_to
 from ce_gateway_llm.routes import CHAT, COMPACT, MESSAGES, SHOW
-from ce_gateway_llm.servers import OLLAMA, SERVERS, TIMINGS, USAGE, Server
+from ce_gateway_llm.servers import OLLAMA, SERVERS, TIMINGS, USAGE, ServerKind
 from ce_gateway_pricing.reading.fields import Fields, is_empty
 
 #: With these a caller jumps the queue, picks a worker or an account, or runs on after it has left.
@@ -77,19 +77,19 @@ def _set_limit(values: dict[str, Any], order: Order, context: int | None) -> Non
     if order.may_fill_context and server.refuses_overflow and is_covered:
         return
     if not (limit or server.takes_limit_of_zero or route is MESSAGES):
-        limit = 1  # It may take 0 for no limit.
+        limit = 1  # The server may take 0 for no limit.
     if route.limit == "num_predict":
         values["options"] = _inner(values, "options") | {route.limit: limit}
     else:
         values[order.model.settings.chat_limit_name if route is CHAT else route.limit] = limit
 
 
-def _ask_for_counts(values: dict[str, Any], order: Order, server: Server) -> None:
+def _ask_for_counts(values: dict[str, Any], order: Order, server: ServerKind) -> None:
     """Running counts make a call exact wherever it stops. They are of one choice only."""
     running = server.running_counts if order.choices == 1 else None
     order.hides_usage, order.hidden_counts = False, None
     if running is TIMINGS:
-        # Its timings say all that its usage would, and stay where the client expects them.
+        # llama.cpp's timings say all that its usage would, and stay where the client expects them.
         if values.get("timings_per_token") != _TRUE:
             values["timings_per_token"], order.hidden_counts = True, running
         return

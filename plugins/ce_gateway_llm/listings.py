@@ -31,6 +31,8 @@ A call with no key or payment is told how to pay.</p>
 
 
 class Listings:
+    """The answers to `/v1/models` and its like, made from the catalog."""
+
     def __init__(self, catalog: Catalog, shop_url: Callable[[], str | None]) -> None:
         self._catalog = catalog
         self._shop_url = shop_url

@@ -16,7 +16,9 @@ MAX_WAITING = 64 << 10
 _ERROR_LINE = re.compile(rb'^(?:error:|.*?(?<!\\)"error"\s*:\s*[{"]).*', re.MULTILINE)
 
 
-class Names:
+class PublicNames:
+    """The hooks that swap a model's public name for the server's, and back."""
+
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
 
@@ -62,6 +64,8 @@ class Names:
 
 
 class _Names:
+    """The patterns that find a server's names for one model."""
+
     def __init__(self, public: str, own: tuple[str, ...]) -> None:
         quoted = {encode_json(name)[1:-1] for name in own if name and name != public}
         # Some encoders write a slash as "\/".

@@ -10,7 +10,7 @@ from ce_gateway_llm.answers.readers import RunningCounts
 from ce_gateway_llm.catalog import Catalog, Model
 from ce_gateway_llm.prompts import MAX_PARTS, Prompt, hosted_type, is_plain
 from ce_gateway_llm.routes import COMPACT, RERANK, SHOW, Route
-from ce_gateway_llm.servers import OLLAMA_OPTIONS, OTHER, Server
+from ce_gateway_llm.servers import OLLAMA_OPTIONS, OTHER, ServerKind
 from ce_gateway_pricing.reading.fields import Fields, bad_field, decoded, is_empty
 
 #: What a chat template may add to the bytes of a request, and a reranker's to each pair, in tokens.
@@ -41,7 +41,7 @@ _NOT_OFFERED = {
 }
 _FORMATS = ("format", "response_format", "text", "output_config")
 #: Nearly every request has none of these, and so skips their checks.
-_UNUSUAL = frozenset(
+_CHECKED = frozenset(
     {*_CHOICES, *_LOGPROBS, *_STORED, *_NOT_OFFERED, *_FORMATS}
     | {"options", "tools", "context_management", "min_tokens", "thinking", "prompt"}
 )
@@ -78,7 +78,7 @@ class Order(msgspec.Struct, eq=False):
     prompt: Prompt | None = None
     _guess: int = 0
     #: The rest is set by `fit`, for the server that gets it.
-    server: Server = OTHER
+    server: ServerKind = OTHER
     #: The size to which the server cuts a longer prompt, if it does and has said so.
     cut_to: int | None = None
     #: The counts that the server is asked for, and that the client has not asked for.
@@ -97,10 +97,10 @@ def read_order(
     """Raises a `Refusal` that names the field."""
     fields = fields or Fields(body)
     model, values = model_of(fields, route, catalog, app), fields.values
-    order, is_unusual = Order(route, model, values, len(body)), not _UNUSUAL.isdisjoint(values)
+    order, needs_checks = Order(route, model, values, len(body)), not _CHECKED.isdisjoint(values)
     asked = _asked_limit(fields, order) if route.limit else None
-    if is_unusual:
-        _check_unusual(fields, order, asked)
+    if needs_checks:
+        _check_steering(fields, order, asked)
     if order.size > MAX_KEPT or not is_plain(values):
         order.prompt = Prompt(values, model.allowed)
         order.is_unbounded |= order.prompt.attachments > 0
@@ -108,7 +108,7 @@ def read_order(
     if not route.limit:
         order.max_input = _input_bound(order) if prompts == 1 else _batch_bound(order, prompts)
         return order
-    if is_unusual or prompts > 1:
+    if needs_checks or prompts > 1:
         order.prompts = prompts
         order.choices = _choices(fields, model, prompts)
     stream, bound = fields.get("stream", bool), _input_bound(order)
@@ -183,9 +183,9 @@ def _leave_room(order: Order, bound: int) -> None:
 # What would steer the server.
 
 
-def _check_unusual(fields: Fields, order: Order, asked: int | None) -> None:
+def _check_steering(fields: Fields, order: Order, asked: int | None) -> None:
     values, allowed = fields.values, order.model.allowed
-    given = {name for name in _UNUSUAL.intersection(values) if not is_empty(values[name])}
+    given = {name for name in _CHECKED.intersection(values) if not is_empty(values[name])}
     for name in given.intersection(_NOT_OFFERED):
         if name not in allowed:
             raise fields.bad(name, f"is not offered, since {_NOT_OFFERED[name]}")

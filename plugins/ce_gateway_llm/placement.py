@@ -9,7 +9,7 @@ from msgspec import Raw
 
 from ce_gateway import ServerView, hookimpl
 from ce_gateway_llm.catalog import Catalog, Model, spellings
-from ce_gateway_llm.probes import Fetch, Listed, ask_kind, ask_loaded, ask_models
+from ce_gateway_llm.probes import Fetch, ListedModel, ask_kind, ask_loaded, ask_models
 from ce_gateway_llm.servers import OLLAMA
 from ce_gateway_pricing.reading.fields import Fields
 
@@ -43,7 +43,9 @@ _opening = msgspec.json.Decoder(_Opening).decode
 _message = msgspec.json.Decoder(_Message).decode
 
 
-class Placement:
+class ModelRouter:
+    """The hooks that learn each runner's models, and choose the runners for a model."""
+
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
 
@@ -102,7 +104,7 @@ def cut_to(facts: Mapping[str, Any], model: Model) -> int | None:
     return next(filter(None, map(loaded.get, spellings(model.upstream_name))), None)
 
 
-def _context(listed: list[Listed]) -> int | None:
+def _context(listed: list[ListedModel]) -> int | None:
     return max((each.context or 0 for each in listed), default=0) or None
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from ce_gateway import Refusal
-from ce_gateway_llm.servers import BY_OWNER, OLLAMA, OTHER, Server
+from ce_gateway_llm.servers import BY_OWNER, OLLAMA, OTHER, ServerKind
 from ce_gateway_pricing.reading.fields import UNREADABLE
 
 Fetch = Callable[[str], Awaitable[tuple[int, bytes]]]
@@ -15,7 +15,9 @@ Fetch = Callable[[str], Awaitable[tuple[int, bytes]]]
 MAX_CONTEXT = 10**8
 
 
-class Listed(msgspec.Struct):
+class ListedModel(msgspec.Struct):
+    """An entry of a server's `/v1/models`."""
+
     id: str
     #: llama.cpp answers to these too.
     aliases: list[str] = []
@@ -30,7 +32,7 @@ class Listed(msgspec.Struct):
 
 
 class _Listing(msgspec.Struct):
-    data: list[Listed]
+    data: list[ListedModel]
 
 
 class _Loaded(msgspec.Struct):
@@ -45,7 +47,7 @@ class _Running(msgspec.Struct):
 _listing = msgspec.json.Decoder(_Listing).decode
 
 
-async def ask_models(fetch: Fetch) -> tuple[int, list[Listed] | None]:
+async def ask_models(fetch: Fetch) -> tuple[int, list[ListedModel] | None]:
     """The status of `/v1/models`, and its list if it has one."""
     status, body = await fetch("/v1/models")
     if status in (429, 502, 503, 504):
@@ -56,7 +58,7 @@ async def ask_models(fetch: Fetch) -> tuple[int, list[Listed] | None]:
     return status, None
 
 
-async def ask_kind(listed: list[Listed], fetch: Fetch) -> Server:
+async def ask_kind(listed: list[ListedModel], fetch: Fetch) -> ServerKind:
     if listed and (server := BY_OWNER.get(str(listed[0].owned_by))):
         return server
     return OLLAMA if (await fetch("/"))[1] == b"Ollama is running" else OTHER

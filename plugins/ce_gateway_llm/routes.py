@@ -6,10 +6,12 @@ from typing import NamedTuple
 from ce_gateway import Refusal
 from ce_gateway_llm import errors
 from ce_gateway_llm.answers import tallies
-from ce_gateway_llm.servers import LLAMA_CPP, OLLAMA, Server
+from ce_gateway_llm.servers import LLAMA_CPP, OLLAMA, ServerKind
 
 
 class Route(NamedTuple):
+    """How the calls to one path are bounded and counted."""
+
     #: None if the model does not run, so that the call is free.
     tally: type[tallies.Tally] | None
     #: The name of the output limit that every server obeys here. Embeddings have none.
@@ -24,7 +26,7 @@ class Route(NamedTuple):
     #: The API's own limit, for a request that has none.
     default_limit: int | None = None
     #: The kind of server whose own API this is.
-    server: Server | None = None
+    server: ServerKind | None = None
 
 
 CHAT = Route(tallies.OpenAI, "max_tokens", asks_for_usage=True)

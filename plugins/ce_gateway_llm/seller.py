@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from ce_gateway import Flow, Price, Refusal, hookimpl
 from ce_gateway.metrics import Metrics, Series
 from ce_gateway.payments import Entry, Usage
-from ce_gateway_llm.answers.meter import Ceiling, Meter
+from ce_gateway_llm.answers.meter import Ceiling, TokenMeter
 from ce_gateway_llm.catalog import ROOT, Catalog, Model
 from ce_gateway_llm.errors import error_shape
 from ce_gateway_llm.fitting import fit
@@ -20,7 +20,7 @@ from ce_gateway_llm.orders import TEMPLATE_TOKENS, Order, model_of, read_order
 from ce_gateway_llm.placement import conversation
 from ce_gateway_llm.routes import HEALTH, METERED, RESPONSES, SHOW, Route
 from ce_gateway_llm.settings import LlmSettings
-from ce_gateway_llm.stored import Stored
+from ce_gateway_llm.stored import StoredResponses
 from ce_gateway_pricing.jobs.ids import Claim
 from ce_gateway_pricing.reading.fields import MAX_SMALL_BODY, Fields, bad_field, require_few_values
 
@@ -33,14 +33,18 @@ DROPPED, MAX_DROPPED = "Gateway-Dropped", 1000
 
 
 class Runner(Protocol):
+    """What the hooks need to know of a runner."""
+
     app: str
     mode: str
     price: Price
 
 
-class Seller:
+class TokenSeller:
+    """The hooks that read a call's order, give it a meter, and fit it to its server."""
+
     def __init__(
-        self, catalog: Catalog, settings: LlmSettings, metrics: Metrics, stored: Stored
+        self, catalog: Catalog, settings: LlmSettings, metrics: Metrics, stored: StoredResponses
     ) -> None:
         self._stored = stored
         self._catalog = catalog
@@ -137,7 +141,7 @@ class Seller:
             response.headers[DROPPED] = ", ".join(sorted(names))[:MAX_DROPPED]
         if order.route is SHOW and response.status_code == 200:
             response.stream = showing(order.model)
-        elif flow.notes.get(Stored) and response.status_code == 200:
+        elif flow.notes.get(StoredResponses) and response.status_code == 200:
             self._stored.note_ids(flow, order, response)
 
     @hookimpl
@@ -168,19 +172,19 @@ class Seller:
             await require_few_values(body)
             return self._model(flow, body, route)
 
-    def _meter(self, flow: Flow, body: bytes, route: Route, app: str) -> Meter | Ceiling:
+    def _meter(self, flow: Flow, body: bytes, route: Route, app: str) -> TokenMeter | Ceiling:
         parsed, fields = flow.notes.pop(Fields, (None, None))
         order = read_order(body, route, self._catalog, app, fields if parsed is body else None)
         model = order.model
         flow.model, flow.notes[Model], flow.notes[Order] = model.name, model, order
         if route.tally is None:
-            # It costs nothing, but only to a caller who shows that it could pay.
+            # The call costs nothing, but only to a caller who shows that it could pay.
             return Ceiling(model.hold(1, 1))
-        return Meter(order, flow, self._count_over_hold)
+        return TokenMeter(order, flow, self._count_over_hold)
 
     async def _large_meter(
         self, flow: Flow, body: bytes, route: Route, app: str
-    ) -> Meter | Ceiling:
+    ) -> TokenMeter | Ceiling:
         async with self._turn():
             if flow.notes.get(Fields, (None,))[0] is not body:
                 await require_few_values(body)
@@ -193,7 +197,7 @@ class Seller:
 
     async def _responses_meter(
         self, flow: Flow, body: bytes, route: Route, app: str
-    ) -> Meter | Ceiling:
+    ) -> TokenMeter | Ceiling:
         is_large = len(body) > MAX_SMALL_BODY
         meter = (
             await self._large_meter(flow, body, route, app)
@@ -201,7 +205,7 @@ class Seller:
             else self._meter(flow, body, route, app)
         )
         await self._stored.find(flow, flow.notes[Order])
-        flow.notes[Stored] = route.tally is not None
+        flow.notes[StoredResponses] = route.tally is not None
         return meter
 
     async def _fit_large(self, order: Order, flow: Flow) -> None:

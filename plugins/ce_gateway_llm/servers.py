@@ -32,7 +32,9 @@ OLLAMA_OPTIONS = _names("""
 """)
 
 
-class Server(NamedTuple):
+class ServerKind(NamedTuple):
+    """One program that serves models, such as vLLM."""
+
     name: str
     fields: frozenset[str] = _COMMON
     #: Where it puts counts in each event of a chat or a completion, if it is asked to.
@@ -52,7 +54,7 @@ class Server(NamedTuple):
 TIMINGS = RunningCounts(b"timings", ends_with_them=True)
 USAGE = RunningCounts(b"usage", ends_with_them=False)
 
-LLAMA_CPP = Server(
+LLAMA_CPP = ServerKind(
     "llama.cpp",
     _COMMON
     | _names("""
@@ -71,14 +73,14 @@ LLAMA_CPP = Server(
     counts_one_choice=True,
     takes_limit_of_zero=True,
 )
-OLLAMA = Server(
+OLLAMA = ServerKind(
     "ollama",
     _COMMON | _names("options format think images context raw truncate shift"),
     counts_early=False,
     sends_each_token=True,
     runs_formats_twice=True,
 )
-VLLM = Server(
+VLLM = ServerKind(
     "vllm",
     _COMMON
     | _OF_VLLM_AND_SGLANG
@@ -93,7 +95,7 @@ VLLM = Server(
     takes_limit_of_zero=True,
     refuses_overflow=True,
 )
-SGLANG = Server(
+SGLANG = ServerKind(
     "sglang",
     _COMMON
     | _OF_VLLM_AND_SGLANG
@@ -106,7 +108,7 @@ SGLANG = Server(
     takes_limit_of_zero=True,
     refuses_overflow=True,
 )
-OTHER = Server("other")
+OTHER = ServerKind("other")
 
 SERVERS = {server.name: server for server in (LLAMA_CPP, OLLAMA, VLLM, SGLANG, OTHER)}
 #: By the `owned_by` of its `/v1/models`. Ollama puts a model's namespace there.

@@ -24,6 +24,8 @@ MAX_IDS = 1000
 
 
 class _Item(msgspec.Struct):
+    """An item of a response's input or output."""
+
     id: str | None = None
     type: str | None = None
     role: str | None = None
@@ -51,7 +53,9 @@ _decode_answer = msgspec.json.Decoder(_Answer).decode
 _decode_input = msgspec.json.Decoder(list[_Item | str | None]).decode
 
 
-class Stored:
+class StoredResponses:
+    """The owner and the runner of each id that the Responses API has given out."""
+
     def __init__(self, ids: Ids) -> None:
         self._ids = ids
 

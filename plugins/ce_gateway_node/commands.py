@@ -25,6 +25,8 @@ _U32, _U64 = click.IntRange(0, (1 << 32) - 1), click.IntRange(0, (1 << 64) - 1)
 
 
 class _Parsed(click.ParamType):  # type: ignore[type-arg]
+    """A parameter that a function reads. Its ValueError is the usage error."""
+
     def __init__(self, name: str, parse: Callable[[str], object]) -> None:
         self.name = name
         self._parse = parse
@@ -201,7 +203,7 @@ def restore() -> None:
     if path.exists() and (old := path.read_bytes()) != seed:
         write_secret(kept := path.with_name(f"replaced-{time.time_ns()}.key"), old)
         click.echo(f"The earlier key is now {kept}.")
-        # It lists the earlier key's jobs, and is rebuilt from the log.
+        # The database lists the earlier key's jobs, and is rebuilt from the log.
         for stale in data_dir.glob(f"{FILE}*"):
             stale.unlink()
     write_secret(path, seed)

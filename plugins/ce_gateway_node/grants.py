@@ -14,7 +14,7 @@ ANY, NODE, TAG, ALL_TAGS = range(4)
 
 
 class Denied(Exception):
-    pass
+    """A grant does not allow what is asked. The text says why."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,10 @@ class Resource:
 
 @dataclass(frozen=True)
 class Link:
-    """Fields are in their signed order. Times are Unix seconds, and 0 or None is no bound."""
+    """One step of a grant, from its issuer to its audience.
+
+    Fields are in their signed order. Times are Unix seconds, and 0 or None is no bound.
+    """
 
     issuer: str
     audience: str
@@ -117,7 +120,7 @@ class Use:
 
 
 @dataclass(frozen=True)
-class Target:
+class TargetHost:
     """The host that judges a use."""
 
     node: str
@@ -144,7 +147,7 @@ def parse(token: str) -> SignedLinks:
     return chain
 
 
-def authorize(token: str, use: Use, target: Target) -> None:
+def authorize(token: str, use: Use, target: TargetHost) -> None:
     """Raises `Denied`, which says why."""
     try:
         chain = parse(token)
@@ -160,7 +163,7 @@ def authorize(token: str, use: Use, target: Target) -> None:
     _require_covered(chain[-1][0], use)
 
 
-def _require_follows(link: Link, previous: Link | None, target: Target) -> None:
+def _require_follows(link: Link, previous: Link | None, target: TargetHost) -> None:
     if previous is None:
         if link.parent or not (link.issuer == target.node or link.issuer in target.roots):
             raise Denied("the grant does not start at the host or at one of its roots")
@@ -170,7 +173,7 @@ def _require_follows(link: Link, previous: Link | None, target: Target) -> None:
         raise Denied(f"a link of the grant widens {widened}")
 
 
-def _require_in_force(link: Link, target: Target) -> None:
+def _require_in_force(link: Link, target: TargetHost) -> None:
     if target.now < link.not_before or 0 < link.not_after < target.now:
         raise Denied("the grant has expired, or is not valid yet")
     if f"{link.issuer}:{link.nonce}" in target.revoked:

@@ -12,6 +12,8 @@ KEY_FILE = Path("identity", "node.key")
 
 
 class Identity:
+    """A node's key, with its id in hex."""
+
     def __init__(self, seed: bytes) -> None:
         self.key = raw.Identity(seed)
         self.id = self.key.id.hex()

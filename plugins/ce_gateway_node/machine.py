@@ -24,6 +24,8 @@ def read_lines(path: Path) -> list[str]:
 
 @dataclass
 class Machine:
+    """The cores, memory and tags that a node offers."""
+
     cpu_cores: int
     mem_mb: int
     extra_tags: list[str]

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from ce_gateway_node import grants
-from ce_gateway_node.grants import Denied, Target, Use
+from ce_gateway_node.grants import Denied, TargetHost, Use
 from ce_gateway_node.ledger import signals
 from ce_gateway_node.ledger.facts import Fact
 from ce_gateway_node.ledger.records import (
@@ -43,6 +43,8 @@ def read_roots(settings: NodeSettings, data_dir: Path) -> set[str]:
 
 
 class Node:
+    """This process's member of the network, which the API and the host act through."""
+
     def __init__(
         self, settings: NodeSettings, data_dir: Path, follower: Follower, machine: Machine
     ) -> None:
@@ -136,7 +138,7 @@ class Node:
         if grant is None:
             raise Denied(f"{use.ability} needs a grant")
         now = self.follower.now_ms() // 1000
-        target = Target(self.id, self.machine.tags, roots, self.state.revoked, now)
+        target = TargetHost(self.id, self.machine.tags, roots, self.state.revoked, now)
         grants.authorize(grant, use, target)
 
     async def _find(self, job_id: str) -> Job | None:

@@ -20,7 +20,10 @@ _decode = msgspec.json.Decoder(Troubles).decode
 
 
 class Board:
-    """One replica leads, and speaks for all. While the store is away, what was last read stands."""
+    """The troubles that replicas have seen and told.
+
+    One replica leads, and speaks for all. While the store is away, what was last read stands.
+    """
 
     def __init__(self, gateway: Gateway) -> None:
         self._gateway, self._store = gateway, gateway.store

@@ -21,7 +21,7 @@ class _Track:
     is_present: bool = False
 
 
-class Lasting:
+class Debouncer:
     """The troubles that have lasted for `delay`, and have not been absent for long enough since."""
 
     def __init__(self, delay: float, told: Iterable[Trouble], now: float) -> None:

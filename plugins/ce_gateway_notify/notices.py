@@ -11,6 +11,8 @@ MOST_NAMED = 5
 
 
 class Notice(NamedTuple):
+    """One message to the seller."""
+
     title: str
     body: str
     kind: Literal["info", "failure", "success"]

@@ -6,16 +6,16 @@ from time import monotonic
 from ce_gateway.gateway import Gateway
 from ce_gateway_notify.board import Board, Troubles
 from ce_gateway_notify.channels import channels_of
-from ce_gateway_notify.lasting import Lasting
+from ce_gateway_notify.lasting import Debouncer
 from ce_gateway_notify.notices import news
 from ce_gateway_notify.settings import NotifySettings
-from ce_gateway_notify.troubles import STORE, Look
+from ce_gateway_notify.troubles import STORE, Inspection
 
 LOOK_SECONDS = 5
 
 
 class Notifier:
-    """A task beside the calls, which no call waits for. A notice has all news since the last."""
+    """The task that looks for news, which no call waits for. A notice has all since the last."""
 
     def __init__(self, gateway: Gateway, settings: NotifySettings) -> None:
         self._gateway, self._settings = gateway, settings
@@ -28,13 +28,13 @@ class Notifier:
 
     async def start(self) -> None:
         await self._board.load()
-        self._lasting = Lasting(self._settings.delay, self._board.told.values(), monotonic())
+        self._lasting = Debouncer(self._settings.delay, self._board.told.values(), monotonic())
         for channel in self._channels:
             self._gateway.spawn(channel.deliver)
         self._gateway.every(min(LOOK_SECONDS, self._settings.delay / 3), self._round)
 
     async def _round(self) -> None:
-        look = await Look(self._gateway).take()
+        look = await Inspection(self._gateway).take()
         seen = self._lasting.update(look.troubles, look.silent, monotonic())
         is_alone = STORE in seen and self._gateway.store.shared
         alone = {STORE: seen.pop(STORE)} if is_alone else {}

@@ -20,6 +20,8 @@ _UNQUOTED = {"rule": "It fails on its app's answers; `ce-gateway attention` says
 
 
 class Trouble(msgspec.Struct, frozen=True):
+    """One thing that is wrong."""
+
     #: The same for as long as it lasts, and on every replica.
     name: str
     detail: str
@@ -27,7 +29,7 @@ class Trouble(msgspec.Struct, frozen=True):
     source: str = ""
 
 
-class Look:
+class Inspection:
     """One look at the gateway."""
 
     def __init__(self, gateway: Gateway) -> None:
@@ -37,7 +39,7 @@ class Look:
         #: The plugins that gave no answer, whose troubles may therefore go on.
         self.silent: set[str] = set()
 
-    async def take(self) -> "Look":
+    async def take(self) -> "Inspection":
         gateway = self._gateway
         for name, fault in gateway.faults().items():
             if fault and name not in _NOT_TOLD:

@@ -26,7 +26,10 @@ _SESSION_OVER = ("session_ended", "unknown_session", "unknown_proxy")
 
 
 class NoAnswer(Refusal):
-    """`sent` says whether the request may have arrived all the same."""
+    """A request that got no whole answer.
+
+    `sent` says whether the request may have arrived all the same.
+    """
 
     def __init__(self, text: str, sent: bool) -> None:
         super().__init__(502, text, reason="no_answer")
@@ -34,6 +37,8 @@ class NoAnswer(Refusal):
 
 
 class Answer(NamedTuple):
+    """A response, with as much of its body as has been read."""
+
     status: int
     headers: Mapping[str, str]
     body: bytes

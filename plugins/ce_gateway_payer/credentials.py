@@ -20,7 +20,10 @@ _PROTOCOLS = "Sec-WebSocket-Protocol"
 
 
 class Credentials:
-    """`passed` are the lowercase names of headers that the user wants sellers to get."""
+    """The filter of a client's headers, cookies and query.
+
+    `passed` are the lowercase names of headers that the user wants sellers to get.
+    """
 
     def __init__(self, passed: Collection[str]) -> None:
         self._passed = passed

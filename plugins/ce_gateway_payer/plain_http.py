@@ -11,6 +11,8 @@ MAX_HOSTS = 1024
 
 
 class PlainHttp:
+    """The check on http:// URLs, which remembers the hosts that are private."""
+
     def __init__(self, allowed: bool) -> None:
         self._allowed = allowed
         self._private: set[str] = set()

@@ -18,7 +18,7 @@ from ce_gateway_payer.answers import MANIFEST, MAX_ANSWER, TOKEN, Answer, base_o
 from ce_gateway_payer.credentials import Credentials
 from ce_gateway_payer.local_only import require_local
 from ce_gateway_payer.plain_http import PlainHttp
-from ce_gateway_payer.runners import Runner, Runners, purpose_of
+from ce_gateway_payer.runners import RemoteRunner, Runners, purpose_of
 from ce_gateway_payer.seller_routes import SellerRoutes, is_for_seller
 from ce_gateway_payer.sessions import Session, Sessions
 from ce_gateway_payer.settings import PaySettings
@@ -43,7 +43,7 @@ class _NotHere(Refusal):
 
 
 class PayingProxy:
-    """A plugin object: give it to the gateway that is to run it."""
+    """The proxy, as a plugin object. Give it to the gateway that is to run it."""
 
     def __init__(
         self,
@@ -129,7 +129,7 @@ class PayingProxy:
         assert fault is not None
         raise fault
 
-    async def _may_have_ids(self, runner: Runner, first: Runner) -> bool:
+    async def _may_have_ids(self, runner: RemoteRunner, first: RemoteRunner) -> bool:
         if base_of(runner.url) == base_of(first.url):
             return True
         return await self._buyer.is_known_at(runner)
@@ -146,14 +146,18 @@ class PayingProxy:
         headers = _about_the_client(self._credentials.for_seller(request.headers, runner.origin))
         exchange.answer(await self._seller_routes.answer(request, runner, headers))
 
-    async def _require_safe(self, runner: Runner) -> None:
+    async def _require_safe(self, runner: RemoteRunner) -> None:
         try:
             await self._plain_http.require_safe(runner.url)
         except ConfigError as error:
             raise Unsuitable(502, str(error), reason="plain_http") from None
 
     async def _call(
-        self, exchange: Exchange, upload: Upload, runner: Runner, runners: Sequence[Runner]
+        self,
+        exchange: Exchange,
+        upload: Upload,
+        runner: RemoteRunner,
+        runners: Sequence[RemoteRunner],
     ) -> None:
         """`runners` are all that may be tried, in order."""
         has_spare = runner is not runners[-1]
@@ -176,7 +180,9 @@ class PayingProxy:
             if grpc.has_failed(exchange.trailers):
                 order.broke_off()
 
-    async def _start_session(self, exchange: Exchange, upload: Upload, runner: Runner) -> None:
+    async def _start_session(
+        self, exchange: Exchange, upload: Upload, runner: RemoteRunner
+    ) -> None:
         # The operator's policy sees the reservation first, so it gets the client's headers.
         session = await self._sessions.reserve(runner, _about_the_client(exchange.request.headers))
         await self._try_session(exchange, upload, session, new=True)
@@ -217,11 +223,11 @@ class PayingProxy:
         await self._sessions.stop(session)
         return True
 
-    def _address(self, exchange: Exchange, sent: MultiMapping[str], runner: Runner) -> None:
+    def _address(self, exchange: Exchange, sent: MultiMapping[str], runner: RemoteRunner) -> None:
         exchange.request.headers = self._credentials.for_seller(sent, runner.origin)
 
-    async def _relay(self, exchange: Exchange, response: Response, runner: Runner) -> None:
-        # It would let the client spend outside the budget.
+    async def _relay(self, exchange: Exchange, response: Response, runner: RemoteRunner) -> None:
+        # A balance token would let the client spend outside the budget.
         response.headers.popall(TOKEN, None)
         self._credentials.note_cookies(response.headers, runner.origin)
         if response.content is None:
@@ -241,7 +247,9 @@ class _RunnerCall:
     #: The last try's.
     response: Response
 
-    def __init__(self, exchange: Exchange, upload: Upload, runner: Runner, has_spare: bool) -> None:
+    def __init__(
+        self, exchange: Exchange, upload: Upload, runner: RemoteRunner, has_spare: bool
+    ) -> None:
         self._exchange = exchange
         self._upload = upload
         self._runner = runner
@@ -285,7 +293,7 @@ class _RunnerCall:
         return self._exchange.ask(self._runner.target, lines, self._upload.body(keep))
 
 
-def _is_down(answer: Answer, runner: Runner, was_paid: bool) -> bool:
+def _is_down(answer: Answer, runner: RemoteRunner, was_paid: bool) -> bool:
     """Whether another runner may have the request, since this one's app has not acted on it."""
     if answer.refusal or was_paid:
         return answer.runner_down or answer.has_no_room

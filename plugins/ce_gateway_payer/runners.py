@@ -25,8 +25,11 @@ MAX_TRIES = 32
 MAX_LISTING = 16 << 20
 
 
-class Runner:
-    """`record` is its discovery record, if there is one. Raises ValueError for a bad URL."""
+class RemoteRunner:
+    """A seller's runner.
+
+    `record` is its discovery record, if there is one. Raises ValueError for a bad URL.
+    """
 
     def __init__(self, url: str, purpose: Purpose, record: Mapping[str, Any]) -> None:
         self.url = base_url(url)
@@ -53,13 +56,13 @@ class Runner:
         return checked
 
 
-class TopUp(Runner):
+class TopUpTarget(RemoteRunner):
     """A seller's `/top-up`. It shares the balance of `runner`, and has terms of its own.
 
     `worth` is the credit that it buys, in the wallet's unit, if that is one of dollars.
     """
 
-    def __init__(self, runner: Runner, worth: int | None) -> None:
+    def __init__(self, runner: RemoteRunner, worth: int | None) -> None:
         url = f"{base_of(runner.url)}/apps/top-up/app"
         super().__init__(url, runner.target.purpose, {"app": "top-up"})
         self.worth = worth
@@ -80,9 +83,11 @@ def purpose_of(settings: PaySettings) -> Purpose:
 
 
 class Runners:
+    """The runner of `--url`, or those that discovery lists."""
+
     def __init__(self, gateway: Gateway, settings: PaySettings, wallet: Wallet) -> None:
         self._app = settings.app
-        self._known: list[Runner] = []
+        self._known: list[RemoteRunner] = []
         self._fresh_until = 0.0
         self._shunned: dict[str, float] = {}
         #: The URL of the runner that last answered for a job of ours.
@@ -90,7 +95,7 @@ class Runners:
         self._fetching = asyncio.Lock()
         self._purpose = purpose_of(settings)
         if (url := settings.discovery) is None:
-            self._known = [Runner(settings.url or "", self._purpose, {})]
+            self._known = [RemoteRunner(settings.url or "", self._purpose, {})]
             return
         route, self._headers = wallet.discovery(url)
         if not url.endswith(("/discovery", "/discover-orchestrators")):
@@ -98,7 +103,7 @@ class Runners:
         self._url = f"{url}?{urlencode({'app': settings.app})}"
         self._http = gateway.client()
 
-    async def candidates(self, may_poll: bool = False) -> list[Runner]:
+    async def candidates(self, may_poll: bool = False) -> list[RemoteRunner]:
         """In the order listed, but with those that are full or failed lately at the end."""
         # While one request fetches, the others go by the last listing.
         if self._app is not None and not (self._known and self._fetching.locked()):
@@ -113,7 +118,7 @@ class Runners:
             runners.sort(key=lambda runner: runner.url != self.polled)
         return runners[:MAX_TRIES]
 
-    def shun(self, runner: Runner) -> None:
+    def shun(self, runner: RemoteRunner) -> None:
         self._shunned[runner.url] = monotonic() + SHUN_SECONDS
         self._fresh_until = min(self._fresh_until, monotonic() + 1)
 
@@ -133,7 +138,7 @@ class Runners:
             for record in records(listing):
                 if record.get("app") == self._app:
                     with suppress(ValueError):
-                        found[record["url"]] = Runner(record["url"], self._purpose, record)
+                        found[record["url"]] = RemoteRunner(record["url"], self._purpose, record)
             self._known = list(found.values())
         now = monotonic()
         self._fresh_until = now + (FRESH_SECONDS if self._known else 0.25)

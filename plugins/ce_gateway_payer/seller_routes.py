@@ -10,7 +10,7 @@ from multidict import CIMultiDict
 from ce_gateway import Refusal, Request, Response
 from ce_gateway.money import exact
 from ce_gateway_payer.answers import API_BASE, TOKEN, Answer, apis_of, call
-from ce_gateway_payer.runners import Runner, TopUp
+from ce_gateway_payer.runners import RemoteRunner, TopUpTarget
 from ce_gateway_payer.spending.buying import Buyer, Order
 from ce_gateway_payer.wallet import Currency
 
@@ -28,11 +28,13 @@ def is_for_seller(request: Request) -> bool:
 
 
 class SellerRoutes:
+    """The proxy's answers to `/balance` and `/top-up`, which it gets from the seller."""
+
     def __init__(self, buyer: Buyer, currency: Currency) -> None:
         self._buyer, self._currency = buyer, currency
 
     async def answer(
-        self, request: Request, runner: Runner, headers: Mapping[str, str]
+        self, request: Request, runner: RemoteRunner, headers: Mapping[str, str]
     ) -> Response:
         """`headers` are those of the request that any seller may have."""
         api, key = await self._find_api(runner, headers), _own_key(request)
@@ -50,7 +52,7 @@ class SellerRoutes:
             relayed.popall(name, None)
         return Response(answer.status, relayed, answer.body)
 
-    async def _find_api(self, runner: Runner, headers: Mapping[str, str]) -> str:
+    async def _find_api(self, runner: RemoteRunner, headers: Mapping[str, str]) -> str:
         """Asked with no key, so that only a gateway's own route ever gets one."""
         for base in apis_of(runner.url, runner.origin):
             answer = await call(self._buyer.http, "GET", f"{base}/balance", headers=headers)
@@ -60,7 +62,7 @@ class SellerRoutes:
         raise Refusal(404, text, reason="no_balance")
 
     async def _wallets_balance(
-        self, runner: Runner, api: str, headers: Mapping[str, str]
+        self, runner: RemoteRunner, api: str, headers: Mapping[str, str]
     ) -> Answer:
         """That of the key which the wallet has bought, or else its change."""
         buyer, url = self._buyer, f"{api}/balance"
@@ -73,7 +75,7 @@ class SellerRoutes:
         raise Refusal(404, "the proxy has not paid this seller yet", reason="no_balance")
 
     async def _top_up(
-        self, request: Request, runner: Runner, api: str, headers: Mapping[str, str]
+        self, request: Request, runner: RemoteRunner, api: str, headers: Mapping[str, str]
     ) -> Answer:
         try:
             usd = exact(request.query.get("usd"))
@@ -86,7 +88,7 @@ class SellerRoutes:
             sent = {**headers, **more}
             return await call(self._buyer.http, "POST", url, headers=sent, seconds=TOP_UP_SECONDS)
 
-        with closing(Order(self._buyer, TopUp(runner, worth), post)) as order:
+        with closing(Order(self._buyer, TopUpTarget(runner, worth), post)) as order:
             return await order.place()
 
 

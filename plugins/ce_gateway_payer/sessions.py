@@ -12,7 +12,7 @@ from ce_gateway.forwarding import Target
 from ce_gateway.gateway import Gateway
 from ce_gateway.routing import shielded
 from ce_gateway_payer.answers import Answer, NoAnswer, call
-from ce_gateway_payer.runners import Runner
+from ce_gateway_payer.runners import RemoteRunner
 from ce_gateway_payer.spending.budget import Unsuitable
 from ce_gateway_payer.spending.buying import Buyer, Order
 
@@ -27,7 +27,9 @@ class _NoSession(Refusal):
 
 @dataclass
 class Session:
-    runner: Runner
+    """A reservation at a persistent runner, and the order that pays for it."""
+
+    runner: RemoteRunner
     app_url: str
     control_url: str
     target: Target
@@ -39,6 +41,8 @@ class Session:
 
 
 class Sessions:
+    """The current session. It is reserved when needed, and stopped when idle."""
+
     def __init__(self, gateway: Gateway, buyer: Buyer, idle_timeout: float) -> None:
         self._http = buyer.http
         self._buyer = buyer
@@ -57,7 +61,7 @@ class Sessions:
             self._session = None
         return self._session
 
-    async def reserve(self, runner: Runner, headers: Mapping[str, str]) -> Session:
+    async def reserve(self, runner: RemoteRunner, headers: Mapping[str, str]) -> Session:
         """It goes on if the client leaves, or a paid session would be left running unseen."""
 
         async def once() -> Session:
@@ -89,7 +93,7 @@ class Sessions:
         session.gives_reasons = bool(probe.refusal)
         return (probe.status, probe.body) == (404, answer.body) and not probe.refusal
 
-    async def _reserve(self, runner: Runner, headers: Mapping[str, str]) -> Session:
+    async def _reserve(self, runner: RemoteRunner, headers: Mapping[str, str]) -> Session:
         async def post(more: Mapping[str, str], pays: bool) -> Answer:
             sent = {**headers, **more}
             return await call(self._http, "POST", runner.url, headers=sent, seconds=RESERVE_SECONDS)
@@ -124,7 +128,7 @@ class Sessions:
                 await self.stop(self._session)
 
 
-def _read_reservation(runner: Runner, answer: Answer) -> tuple[str, str]:
+def _read_reservation(runner: RemoteRunner, answer: Answer) -> tuple[str, str]:
     if answer.status != 200:
         status = answer.status if 400 <= answer.status <= 599 else 502
         raise _NoSession(status, f"the runner gave no session: {answer.error}", reason="no_session")

@@ -16,7 +16,7 @@ KEPT_PAID = 16 << 20
 
 
 class Upload:
-    """What has been read from the client is kept in an unlinked file; the rest is still to come."""
+    """A client's body. What has been read is kept in an unlinked file; the rest is to come."""
 
     def __init__(self, request: web.BaseRequest) -> None:
         self._request = request

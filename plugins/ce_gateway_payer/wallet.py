@@ -113,6 +113,8 @@ class Purchase(ABC):
 
 
 class Wallet(ABC):
+    """A way to pay on one rail."""
+
     @abstractmethod
     async def payer(self) -> str:
         """Who pays. Balance tokens and unspent proofs are kept under this name."""
@@ -141,6 +143,8 @@ class Wallet(ABC):
 
 
 class WalletContext(NamedTuple):
+    """What the proxy gives a wallet when it opens it."""
+
     #: Its `store` is in the user's state folder.
     gateway: Gateway
     budget: Budget

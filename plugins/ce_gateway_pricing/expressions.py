@@ -31,18 +31,22 @@ _CHAINS = frozenset(
 _TAKE_NULL = ("not_null", "type")
 
 
-class Failed(Exception):
+class ExpressionFailed(Exception):
     """An expression has no good value. The message quotes nothing of a buyer's."""
 
 
 class _Functions(functions.Functions):
+    """JMESPath's functions, and `characters`."""
+
     @functions.signature({"types": []})
     def _func_characters(self, text: object) -> int:
         if type(text) is str:
             return len(text)
         if type(text) is list and all(type(each) is str for each in text):
             return sum(map(len, text))
-        raise Failed(f"characters() takes a string or a list of them, and got {kind_of(text)}")
+        raise ExpressionFailed(
+            f"characters() takes a string or a list of them, and got {kind_of(text)}"
+        )
 
 
 _FUNCTIONS = _Functions()
@@ -57,7 +61,7 @@ class _Operand(NamedTuple):
 
 
 class Expression:
-    """It may use only the `allowed` names. Raises ValueError."""
+    """A compiled expression, which may use only the `allowed` names. Raises ValueError."""
 
     def __init__(self, text: str, allowed: Collection[str] = NAMES) -> None:
         self.text = text.strip()
@@ -81,7 +85,7 @@ class Expression:
         return bool(keys) and (key is None or key in keys or None in keys)
 
     def of(self, values: Mapping[str, object]) -> Any:
-        """Raises `Failed`."""
+        """Raises `ExpressionFailed`."""
         return _value_of(self._tree, values)
 
     def holds(self, values: Mapping[str, object]) -> bool:
@@ -130,9 +134,9 @@ def _value_of(node: Node, values: Mapping[str, object]) -> Any:
         return _evaluate(node, values)
     except JMESPathTypeError as error:
         got = kind_of(error.current_value)
-        raise Failed(f"{error.function_name}() cannot take {got}") from None
+        raise ExpressionFailed(f"{error.function_name}() cannot take {got}") from None
     except (TypeError, ValueError, ArithmeticError, RecursionError):
-        raise Failed("it met a value of the wrong type") from None
+        raise ExpressionFailed("it met a value of the wrong type") from None
 
 
 def kind_of(value: object) -> str:

@@ -24,6 +24,8 @@ class _Record:
 
 
 class Failures:
+    """Each rule's count of failures, and its last one."""
+
     def __init__(self, metrics: Metrics) -> None:
         text = "Answers on which an expression of a price or a job has failed."
         self._total = metrics.counter("expression_failures_total", text, ("rule",))

@@ -27,7 +27,7 @@ from ce_gateway_pricing.reading.fields import (
     require_few_values,
     said_by,
 )
-from ce_gateway_pricing.reading.strict import JSON, Guarded, media_type, wrong_type
+from ce_gateway_pricing.reading.strict import JSON, GuardedKeys, media_type, wrong_type
 from ce_gateway_pricing.rules import Paths, Rules, Runner, ambiguous
 from ce_gateway_pricing.settings import McpSettings
 from ce_gateway_pricing.spellings import is_preflight, meanings_of
@@ -37,7 +37,7 @@ SESSION_SECONDS = 86400
 TOOL_CALL, ANY_TOOL = "tools/call", "*"
 #: What failures are counted under.
 NAME = "mcp.tools"
-_MESSAGE, _PARAMS = Guarded(("method", "params", "id")), Guarded(("name",))
+_MESSAGE, _PARAMS = GuardedKeys(("method", "params", "id")), GuardedKeys(("name",))
 _FREE = Price.of("0", "fixed")
 
 
@@ -63,7 +63,7 @@ class _Asking(NamedTuple):
 
 
 class ToolCall:
-    """Its meter. Only a reply that says so makes it free, since a result can be fetched later."""
+    """A tool call's meter. It is free only if a reply says so, as a result can be fetched later."""
 
     is_exact = True
 
@@ -105,6 +105,8 @@ class ToolCall:
 
 
 class Mcp:
+    """The hooks that price an MCP server's messages, and keep each session to its payer."""
+
     def __init__(
         self, settings: McpSettings, rules: Rules, ids: Ids, identify: Identify, failures: Failures
     ) -> None:

@@ -13,7 +13,7 @@ Identify = Callable[[Flow], Awaitable[None]]
 
 
 class FreeSessions:
-    """A call on a session is never charged by itself, so a free one must not reach a price."""
+    """The hook that keeps a free session from priced paths, since its calls are never charged."""
 
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
@@ -30,7 +30,7 @@ class FreeSessions:
 
 
 class KnownPayers:
-    """`needs_key`."""
+    """The hook behind a rule's `needs_key`."""
 
     def __init__(self, rules: Rules, identify: Identify) -> None:
         self._rules, self._identify = rules, identify
@@ -53,7 +53,7 @@ class KnownPayers:
 
 
 class NotForSale:
-    """Refuses a call that would be free only by an oversight. The flow's note says why."""
+    """The hook that refuses a call which is free only by an oversight. The flow's note says why."""
 
     # Last, since another plugin's meter may have a price for it.
     @hookimpl(trylast=True)
@@ -63,12 +63,16 @@ class NotForSale:
 
 
 class ChargedAbandoned:
+    """The hook behind `pricing.charge_abandoned`."""
+
     @hookimpl
     def charges_abandoned(self) -> bool:
         return True
 
 
 class ChargedStatuses:
+    """The hook behind `pricing.charge_statuses`."""
+
     def __init__(self, statuses: Iterable[int]) -> None:
         self._statuses = frozenset(statuses)
 

@@ -26,6 +26,8 @@ _usd = attrgetter("usd")
 
 
 class Runner(Protocol):
+    """What pricing needs to know of a runner."""
+
     app: str
     mode: str
     price: Price
@@ -77,7 +79,7 @@ class Matcher:
         return self._paths.surely_cover(meanings)
 
 
-class Found(NamedTuple):
+class Matches(NamedTuple):
     """Each rule that is the first match for some reading of a request, and None for no rule."""
 
     rules: tuple[Matcher | None, ...]
@@ -87,6 +89,8 @@ class Found(NamedTuple):
 
 
 class Rules:
+    """The price rules, in order, and the hook that quotes by them."""
+
     def __init__(self, rules: Sequence[Rule]) -> None:
         self._matchers = [Matcher(rule_name(n), rule) for n, rule in enumerate(rules)]
         self._remembered = lru_cache(MAX_REMEMBERED)(self._find_bare)
@@ -107,15 +111,15 @@ class Rules:
                 return max(prices, key=_usd)
         return max(*prices, runner.price, key=_usd) if prices else None
 
-    def find(self, request: Request, app: str) -> Found:
+    def find(self, request: Request, app: str) -> Matches:
         if (path := bare_path(request)) is not None and len(path) <= LONGEST_REMEMBERED:
             return self._remembered(app, request.method, path)
         return self._find(meanings_of(request), app)
 
-    def _find_bare(self, app: str, method: str, path: str) -> Found:
+    def _find_bare(self, app: str, method: str, path: str) -> Matches:
         return self._find(meanings_of(Request(method, path, CIMultiDict())), app)
 
-    def _find(self, meanings: Meanings, app: str) -> Found:
+    def _find(self, meanings: Meanings, app: str) -> Matches:
         rules: list[Matcher | None] = []
         is_plain = True
         for rule in self._for_app(app):
@@ -127,7 +131,7 @@ class Rules:
                     break
         else:
             rules.append(None)
-        return Found(tuple(rules), is_plain, any(rule and rule.is_by_body for rule in rules))
+        return Matches(tuple(rules), is_plain, any(rule and rule.is_by_body for rule in rules))
 
     def _of_call(self, flow: Flow, runner: Runner) -> Price | Awaitable[Price | None] | None:
         return self._plain_price(flow, runner, self.find(flow.request, runner.app).rules)

@@ -14,11 +14,14 @@ from ce_gateway_pricing.policies import (
 )
 from ce_gateway_pricing.rules import Rules
 from ce_gateway_pricing.settings import McpSettings, PricingSettings
-from ce_gateway_pricing.words import PriceList
+from ce_gateway_pricing.words import PriceSentences
 
 
 class Pricing:
-    """A change to its own sections starts it anew. `configure` follows those to the apps."""
+    """The plugin in a running gateway.
+
+    A change to its own sections starts it anew. `configure` follows those to the apps.
+    """
 
     def __init__(self, gateway: Gateway) -> None:
         assert gateway.orchestrator is not None
@@ -37,7 +40,7 @@ class Pricing:
             gateway.register(ChargedStatuses(settings.charge_statuses))
         if settings.charge_abandoned:
             gateway.register(ChargedAbandoned())
-        self._list = PriceList(self._failures)
+        self._list = PriceSentences(self._failures)
         gateway.register(self._list)
         gateway.register(self._failures)
         if gateway.admin_api is not None:

@@ -14,7 +14,7 @@ from ce_gateway.payments import PriceLine
 from ce_gateway.routing import json_response
 from ce_gateway_pricing import mcp
 from ce_gateway_pricing.failures import Failures
-from ce_gateway_pricing.jobs.kinds import Kind, kinds_in
+from ce_gateway_pricing.jobs.kinds import JobKind, kinds_in
 from ce_gateway_pricing.rules import Runner, rule_name
 from ce_gateway_pricing.settings import McpSettings, PricingSettings, Rule
 
@@ -25,6 +25,8 @@ MAX_LISTED, MAX_LISTED_LENGTH = 20, 500
 
 
 class Sentence(NamedTuple):
+    """One rule, kind of job or setting, in words."""
+
     #: What its failures are counted under.
     name: str
     #: The apps that it is about. Empty is all.
@@ -36,7 +38,9 @@ class Sentence(NamedTuple):
     is_for_sessions: bool = False
 
 
-class PriceList:
+class PriceSentences:
+    """Every `Sentence`, and the hooks and the route that show them."""
+
     def __init__(self, failures: Failures) -> None:
         self._failures = failures
         self._sentences: list[Sentence] = []
@@ -157,7 +161,7 @@ def _of_tools(settings: McpSettings) -> str:
     return f"a tool call at {settings.path} that works costs {', '.join(prices)}{others}"
 
 
-def _of_job(kind: Kind) -> str:
+def _of_job(kind: JobKind) -> str:
     job = kind.settings
     spans = (("day", 86400), ("hour", 3600), ("minute", 60), ("second", 1))
     unit, count = next(

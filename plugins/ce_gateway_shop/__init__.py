@@ -48,9 +48,9 @@ def startup(gateway: Gateway) -> None:
         return
     if gateway.orchestrator is None:
         raise ConfigError("shop: there is nothing to sell; add [orchestrator] or --app")
-    from ce_gateway_shop.pages import Pages
+    from ce_gateway_shop.pages import ShopPages
 
-    Pages(gateway, settings)
+    ShopPages(gateway, settings)
 
     def prepare(config: Config, hooks: object) -> Callable[[], None]:
         """A reload may let runners register, while the shop stays where it started."""

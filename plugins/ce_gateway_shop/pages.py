@@ -15,7 +15,9 @@ from ce_gateway_widgets import Files
 log = logging.getLogger(__name__)
 
 
-class Pages:
+class ShopPages:
+    """The shop's routes on the orchestrator's listener."""
+
     def __init__(self, gateway: Gateway, settings: ShopSettings) -> None:
         orchestrator = gateway.orchestrator
         assert orchestrator is not None

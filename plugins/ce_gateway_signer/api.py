@@ -13,10 +13,10 @@ from ce_gateway.gateway import Gateway
 from ce_gateway.routing import json_response, read_body
 from ce_gateway_discovery.signer_listing import SignerListing
 from ce_gateway_signer.authorization.locality import require_local
-from ce_gateway_signer.authorization.webhook import Webhook
+from ce_gateway_signer.authorization.webhook import AuthWebhook
 from ce_gateway_signer.funds import OwnFunds
 from ce_gateway_signer.header_file import parse_headers
-from ce_gateway_signer.order import Order, read_order
+from ce_gateway_signer.order import PaymentOrder, read_order
 from ce_gateway_signer.settings import SignerSettings
 from ce_gateway_signer.signatures import Signatures
 from ce_gateway_signer.signer import SignedPayment, Signer
@@ -43,10 +43,10 @@ async def serve(gateway: Gateway, settings: SignerSettings) -> None:
     funds = OwnFunds(gateway, network.chain, signatures.address, settings.deposit_multiplier)
     await funds.poll()
     if settings.auth_webhook:
-        gateway.register(Webhook(gateway, settings.auth_webhook, settings.auth_webhook_headers))
+        gateway.register(AuthWebhook(gateway, settings.auth_webhook, settings.auth_webhook_headers))
     await gateway.hooks.signer_started.each(address=address)
     (identity,) = await signatures.sign([identity_message(signatures.address)])
-    api = Api(
+    api = SignerRoutes(
         gateway,
         Signer(gateway, settings, network, signatures, funds),
         {"address": address, "signature": f"0x{identity.hex()}"},
@@ -71,7 +71,9 @@ def _error_body(message: str) -> object:
     return {"error": {"message": message}}
 
 
-class Api:
+class SignerRoutes:
+    """The routes that sign, with their metrics."""
+
     def __init__(
         self, gateway: Gateway, signer: Signer, identity: dict[str, str], open_to_all: bool
     ) -> None:
@@ -121,7 +123,7 @@ class Api:
             require_local(request)
 
     def _count(
-        self, order: Order, status: int, began: float, signed: SignedPayment | None = None
+        self, order: PaymentOrder, status: int, began: float, signed: SignedPayment | None = None
     ) -> None:
         outcome = _OUTCOMES.get(status, "rejected" if status < 500 else "error")
         self._payments.labels(order.kind, outcome).value += 1
@@ -132,7 +134,7 @@ class Api:
             self._value.labels(order.kind).value += float(signed.value)
 
 
-def _for_client(refusal: Refusal, order: Order) -> Refusal:
+def _for_client(refusal: Refusal, order: PaymentOrder) -> Refusal:
     status, headers = refusal.status, dict(refusal.headers or {})
     if status in _GENERIC:
         log.debug("no payment was made: %s", refusal.message)

@@ -8,6 +8,8 @@ AUTH_ID = "Signer-Auth-Id"
 
 @dataclass(frozen=True, slots=True)
 class Approval:
+    """A yes, with who pays and the most that they may pay."""
+
     #: Who pays, for accounting. It takes precedence over the request's `Signer-Auth-Id`.
     auth_id: str = ""
     #: Wei for each second of live work, or for one piece of fixed work.

@@ -8,7 +8,7 @@ from fractions import Fraction
 from typing import Any
 
 from ce_gateway_signer.fees import rounded
-from ce_gateway_signer.order import Order
+from ce_gateway_signer.order import PaymentOrder
 from ce_gateway_signer.state import PaymentState
 from ce_gateway_tickets.protocol.keys import checksummed
 from ce_gateway_tickets.protocol.signer_api import OPENING_SECONDS
@@ -18,7 +18,7 @@ MILLISECOND = timedelta(milliseconds=1)
 
 
 def payment_event(
-    order: Order,
+    order: PaymentOrder,
     state: PaymentState,
     payer: bytes,
     previous: datetime,

@@ -12,7 +12,7 @@ MICROS = 1_000_000
 
 
 class TooManyTickets(Exception):
-    pass
+    """A fee needs more tickets than one payment can hold."""
 
 
 def live_seconds(elapsed: timedelta, prepaid_micros: int) -> tuple[int, int]:

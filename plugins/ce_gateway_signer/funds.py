@@ -11,6 +11,8 @@ MAX_REMEMBERED = 1000
 
 
 class OwnFunds:
+    """The signer's deposit and reserve, as last read."""
+
     def __init__(self, gateway: Gateway, chain: Chain, account: bytes, multiplier: int) -> None:
         settings = require_chain(gateway.config, "signer")
         self._chain = chain
@@ -26,7 +28,7 @@ class OwnFunds:
         gateway.readiness("payer", lambda: self._fault)
         gateway.every(settings.poll_interval, self.poll, delay=True)
 
-    async def shortcoming(self, params: Params) -> str | None:
+    async def fault_with(self, params: Params) -> str | None:
         """Why such a ticket must not be signed, if there is a reason. Raises `ChainUnavailable`."""
         funds = await self._funds(params.recipient)
         if fault := _unfunded(funds, self._chain.head()):

@@ -15,7 +15,7 @@ from ce_gateway_tickets.protocol.wire_pb2 import OrchestratorInfo
 UNITS = {"live": "seconds", "fixed": "fixed"}
 
 
-class Order(NamedTuple):
+class PaymentOrder(NamedTuple):
     """A request for one payment. Its shape is checked; its ceiling and state are not."""
 
     kind: Kind
@@ -34,7 +34,7 @@ class Order(NamedTuple):
         return max(self.price, Fraction(self.info.full_price))
 
 
-def read_order(body: bytes) -> Order:
+def read_order(body: bytes) -> PaymentOrder:
     try:
         return _order(members(parse_json(body), "the body"))
     except ValueError as error:
@@ -70,7 +70,7 @@ def read_ceiling(value: object, kind: Kind) -> Fraction:
     return price
 
 
-def _order(fields: dict[str, Any]) -> Order:
+def _order(fields: dict[str, Any]) -> PaymentOrder:
     kind = fields.get("type")
     if kind not in ("live", "fixed"):
         raise ValueError('type must be "live" or "fixed"')
@@ -90,7 +90,7 @@ def _order(fields: dict[str, Any]) -> Order:
     if price.pricePerUnit <= 0 or price.pixelsPerUnit <= 0:
         raise ValueError("orchestrator: both parts of its price must be positive")
     state = members(fields.get("state", {}), "state")
-    return Order(
+    return PaymentOrder(
         kind,
         info,
         params,

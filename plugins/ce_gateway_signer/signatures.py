@@ -18,7 +18,7 @@ PROBE = b"ce-gateway: which account signs here?"
 SLICE = 8
 
 
-class Turns:
+class Slicer:
     """Runs a long batch in slices between other requests, and one such batch at a time."""
 
     def __init__(self) -> None:
@@ -35,9 +35,11 @@ class Turns:
 
 
 class KeystoreSigner:
+    """The `sign_ticket` hook for a key in a keystore."""
+
     def __init__(self, key: Key) -> None:
         self._key = key
-        self._turns = Turns()
+        self._turns = Slicer()
 
     @hookimpl
     def sign_ticket(self, messages: Sequence[bytes]) -> list[bytes] | Awaitable[list[bytes]]:
@@ -47,12 +49,14 @@ class KeystoreSigner:
 
 
 class Signatures:
+    """The signer's account. It signs through the hook, and checks what a plugin signs."""
+
     address: bytes
 
     def __init__(self, gateway: Gateway) -> None:
         self._hook = gateway.hooks.sign_ticket
         self._from_plugin = bool(self._hook.implementations)
-        self._turns = Turns()
+        self._turns = Slicer()
 
     @classmethod
     async def open(cls, gateway: Gateway, settings: SignerSettings) -> Self:

@@ -16,7 +16,7 @@ from ce_gateway_signer.approval import AUTH_ID, Approval
 from ce_gateway_signer.errors import invalid, refresh_required, too_dear
 from ce_gateway_signer.event import payment_event
 from ce_gateway_signer.funds import OwnFunds
-from ce_gateway_signer.order import Order, read_ceiling
+from ce_gateway_signer.order import PaymentOrder, read_ceiling
 from ce_gateway_signer.settings import SignerSettings
 from ce_gateway_signer.signatures import Signatures
 from ce_gateway_signer.state import PaymentState, open_state
@@ -48,6 +48,8 @@ def utc_now() -> datetime:
 
 
 class Signer:
+    """The maker of payments. It keeps no state, since each client carries its own."""
+
     def __init__(
         self,
         gateway: Gateway,
@@ -64,7 +66,7 @@ class Signer:
         hourly = settings.max_hourly_price
         self._usd_ceilings = {"live": hourly and hourly / 3600, "fixed": settings.max_fixed_price}
 
-    async def pay(self, order: Order, headers: CIMultiDictProxy[str]) -> SignedPayment:
+    async def pay(self, order: PaymentOrder, headers: CIMultiDictProxy[str]) -> SignedPayment:
         now, params, ev = utc_now(), order.params, order.params.ev
         wei_per_usd = self._check_offer(order, now)
         state = self._continued(order) if order.state or order.state_signature else None
@@ -132,7 +134,7 @@ class Signer:
                 text += f", and the signer must raise signer.{name} to {needed}"
         return invalid(text, "batch_too_large")
 
-    def _check_offer(self, order: Order, now: datetime) -> Fraction:
+    def _check_offer(self, order: PaymentOrder, now: datetime) -> Fraction:
         """Returns the rate that the price was held to."""
         token = order.info.auth_token
         if token.expiration - now.timestamp() <= AUTH_MARGIN_SECONDS:
@@ -152,7 +154,7 @@ class Signer:
             raise too_dear("the signer's ceiling in USD")
         return wei_per_usd
 
-    def _continued(self, order: Order) -> PaymentState:
+    def _continued(self, order: PaymentOrder) -> PaymentState:
         state = open_state(order.state, order.state_signature, self._signatures.address)
         for name, signed, given in (
             ("orchestrator", state.orchestrator_address, f"0x{order.params.recipient.hex()}"),
@@ -171,14 +173,14 @@ class Signer:
             raise invalid("this signer has play money, and the seller is on a real chain")
         if params.expiration_block - self._chain.head().block <= margin:
             raise refresh_required("the ticket parameters are about to expire")
-        if fault := await self._funds.shortcoming(params):
+        if fault := await self._funds.fault_with(params):
             raise invalid(fault, "insufficient_funds")
         if _above(ev, self._settings.max_ticket_ev):
             text = f"a ticket is worth {ceil(ev)} wei, more than the signer's max_ticket_ev"
             raise invalid(text, "exposure")
 
     async def _authorize(
-        self, order: Order, state: PaymentState, headers: CIMultiDictProxy[str]
+        self, order: PaymentOrder, state: PaymentState, headers: CIMultiDictProxy[str]
     ) -> None:
         established, granted = state.auth_id, ""
         authorizers = self._hooks.authorize_signing.implementations
@@ -204,13 +206,15 @@ class Signer:
     async def _recheck(self, params: Params) -> None:
         """Authorization can take seconds, in which the funds may have gone."""
         try:
-            fault = await self._funds.shortcoming(params)
+            fault = await self._funds.fault_with(params)
         except ChainUnavailable as error:
             fault = error.cause
         if fault:
             raise Refusal(500, fault, reason="funds_changed")
 
-    async def _sign(self, order: Order, state: PaymentState, nonces: range) -> dict[str, object]:
+    async def _sign(
+        self, order: PaymentOrder, state: PaymentState, nonces: range
+    ) -> dict[str, object]:
         payer, encoded = self._signatures.address, msgspec.json.encode(state)
         hashes = order.params.ticket_hashes(payer, nonces)
         *tickets, segment, seal = await self._signatures.sign(
@@ -228,7 +232,9 @@ def _above(amount: Fraction, limit: int) -> bool:
     return amount.numerator > limit * amount.denominator
 
 
-def _advanced(state: PaymentState | None, order: Order, now: datetime) -> tuple[PaymentState, int]:
+def _advanced(
+    state: PaymentState | None, order: PaymentOrder, now: datetime
+) -> tuple[PaymentState, int]:
     """The session's state as of now, and the units to bill."""
     randomness = f"0x{order.params.rand_hash.hex()}"
     if state is None:

@@ -14,7 +14,10 @@ Kind = Literal["live", "fixed"]
 
 
 class PaymentState(msgspec.Struct, rename="pascal", kw_only=True):
-    """The JSON names are the Livepeer node's, and webhooks read them."""
+    """What a session has paid so far.
+
+    The JSON names are the Livepeer node's, and webhooks read them.
+    """
 
     version: int = VERSION
     state_id: str = field(name="StateID")

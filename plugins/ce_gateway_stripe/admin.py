@@ -22,6 +22,8 @@ MAX_REFERENCE = 200
 
 
 class PaymentsApi:
+    """The admin routes under `/api/stripe/payments`."""
+
     def __init__(self, api: Router, store: Store, processor: Processor, payments: Payments) -> None:
         self._store, self._processor, self._payments = store, processor, payments
         api.add("GET", "/api/stripe/payments", self.list_card_payments)

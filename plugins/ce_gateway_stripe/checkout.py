@@ -30,6 +30,8 @@ MAX_READINGS = 20
 
 
 class Checkout:
+    """The routes that send a buyer to the card page, and receive it back."""
+
     def __init__(
         self, gateway: Gateway, settings: StripeSettings, processor: Processor, payments: Payments
     ) -> None:

@@ -37,7 +37,7 @@ _decode = msgspec.json.Decoder(_Purchase).decode
 
 
 class DevProcessor:
-    """It keeps its side in the store, so that it works on replicas and after a restart."""
+    """The `Processor` of play money. Its side is in the store, for replicas and restarts."""
 
     def __init__(self, store: Store, service_url: str) -> None:
         self._store, self._url = store, service_url

@@ -53,6 +53,8 @@ class _Overtaken(Exception):
 
 
 class Payments:
+    """The one place where what Stripe says of an order changes a balance."""
+
     def __init__(self, store: Store, processor: Processor, is_live: bool, metrics: Metrics) -> None:
         self._store, self._processor, self._is_live = store, processor, is_live
         moved = metrics.counter("stripe_usd_total", "USD moved by cards.", ("movement",))

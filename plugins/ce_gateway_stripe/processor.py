@@ -22,6 +22,8 @@ class Session(Struct, frozen=True):
 
 
 class Refund(Struct, frozen=True):
+    """Money that the seller has paid back."""
+
     id: str
     amount: int
     currency: str
@@ -35,10 +37,14 @@ class Refund(Struct, frozen=True):
 
 
 class BalanceChange(Struct, frozen=True):
+    """Money that a dispute has moved, in cents."""
+
     amount: int
 
 
 class Dispute(Struct, frozen=True):
+    """A card holder's claim against a payment, or its bank's inquiry."""
+
     id: str
     amount: int
     currency: str
@@ -75,6 +81,8 @@ class EventData(Struct, frozen=True):
 
 
 class Event(Struct, frozen=True):
+    """News of a change at Stripe."""
+
     id: str
     type: str
     data: EventData

@@ -17,6 +17,8 @@ MAX_BODY = 1 << 20
 
 
 class Webhook:
+    """The route that Stripe posts its signed events to."""
+
     def __init__(self, secret: str, payments: Payments, metrics: Metrics) -> None:
         self._secret, self._payments = secret, payments
         self._outcomes = metrics.counter("stripe_webhooks_total", "Webhooks.", ("outcome",))

@@ -23,7 +23,7 @@ from multidict import CIMultiDict
 with atheris.instrument_imports(include=["ce_gateway_llm"]):
     from ce_gateway import Flow, Refusal, Request, Response
     from ce_gateway.payments.tariffs import ByUsage, Served
-    from ce_gateway_llm.answers.meter import Meter
+    from ce_gateway_llm.answers.meter import TokenMeter
     from ce_gateway_llm.catalog import Catalog
     from ce_gateway_llm.fitting import fit
     from ce_gateway_llm.orders import read_order
@@ -103,7 +103,7 @@ def prompts_in(sent, route):
 
 def metered(order, flow, kind, chunks, is_whole):
     """What the client gets, and what it is charged."""
-    meter = Meter(order, flow, lambda name: None)
+    meter = TokenMeter(order, flow, lambda name: None)
     tariff = ByUsage(int(meter.ceiling * 10**18), meter.ceiling, meter, may_grow=False)
     feed = meter.read(Response.make(200, b"", {"Content-Type": kind}))
     passed = b"".join(map(feed, chunks))

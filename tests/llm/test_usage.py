@@ -432,7 +432,7 @@ async def test_ollamas_first_pass_is_charged_when_it_is_not_streamed(selling, sc
     assert [used(each)[2] for each in await seller.charges()] == [2, pytest.approx(151, abs=1)]
 
 
-def reading(kind=readers.Events, **options):
+def reading(kind=readers.EventReader, **options):
     tally = tallies.OpenAI(SeenOutput(by_event=False))
     return kind(tally, lambda size, drop: None, bytes, **options), tally
 
@@ -496,7 +496,7 @@ TEXTS = [delta("a"), delta("b")]
 )
 def test_events_that_are_read_in_a_group_count_as_they_do_alone(kind, events):
     def counted(alone):
-        reader, tally = reading(readers.Events if kind == SSE else readers.Lines)
+        reader, tally = reading(readers.EventReader if kind == SSE else readers.LineReader)
         for event in events:
             reader.feed(wire(kind, event))
             if alone:

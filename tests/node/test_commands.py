@@ -100,7 +100,7 @@ async def test_a_grant_is_issued_and_passed_on_but_not_widened(payer, peer):
     root = (await command(payer, "grant", peer.id, *limits, "--nonce", "9")).stdout
     onward = ("grant", "ab" * 32, "--can", "deploy", "--parent", root)
     token = (await command(peer, *onward, "--max-cpu", "2")).stdout
-    target = grants.Target(payer.id, ["gpu"], (), (), int(time.time()))
+    target = grants.TargetHost(payer.id, ["gpu"], (), (), int(time.time()))
     grants.authorize(token, grants.Use("ab" * 32, "deploy", cpu_cores=2), target)
     first, last = (link for link, _ in grants.parse(token))
     assert (first.nonce, last.max_cpu, last.not_after) == (9, 2, first.not_after)

@@ -8,13 +8,13 @@ import pytest
 from nacl.public import Box, PrivateKey, PublicKey
 
 from ce_gateway_node import grants
-from ce_gateway_node.grants import ALL_TAGS, NODE, TAG, Denied, Link, Resource, Target, Use
+from ce_gateway_node.grants import ALL_TAGS, NODE, TAG, Denied, Link, Resource, TargetHost, Use
 from ce_gateway_node.identity import Identity, settlement_message
 from ce_gateway_node.ledger import records, signals
 from tests.support.waiting import eventually
 
 HOST, MIDDLE, CALLER = (Identity(bytes([n]) * 32) for n in range(3))
-TARGET = Target(HOST.id, ["linux", "gpu"], roots=(), revoked=(), now=150)
+TARGET = TargetHost(HOST.id, ["linux", "gpu"], roots=(), revoked=(), now=150)
 USE = Use(CALLER.id, "deploy", cpu_cores=2, mem_mb=64, bid=10, port=22)
 ROOT = Link(
     HOST.id, MIDDLE.id, ("deploy", "kill"), Resource(TAG, ("gpu",)), 100, 200, 2, 64, 10, [22], "/a"

@@ -9,7 +9,7 @@ import pytest
 from ce_gateway import ConfigError, hookimpl
 from ce_gateway.gateway import Gateway, load_config
 from ce_gateway_notify.channels import TRIES
-from ce_gateway_notify.lasting import Lasting
+from ce_gateway_notify.lasting import Debouncer
 from ce_gateway_notify.troubles import Trouble
 from tests.support.inbox import TOKEN
 from tests.support.llama import llama  # noqa: F401
@@ -185,7 +185,7 @@ async def test_a_service_that_hangs_delays_no_call(gateway, inbox, http):
 
 @pytest.mark.parametrize(("down", "up", "most"), [(10, 600, 0), (15, 15, 1), (60, 240, 5)])
 def test_a_day_of_flapping_makes_few_notices(down, up, most):
-    lasting, seen, changes, told = Lasting(30, (), 0), {"a": Trouble("a", "down")}, 0, {}
+    lasting, seen, changes, told = Debouncer(30, (), 0), {"a": Trouble("a", "down")}, 0, {}
     for now in range(0, 86_400, 5):
         before, told = told, lasting.update(seen if now % (down + up) < down else {}, (), now)
         changes += before != told

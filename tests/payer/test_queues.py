@@ -48,7 +48,7 @@ async def test_the_next_try_of_a_paid_request_goes_to_another_seller(tickets, qu
 
 async def test_no_seconds_are_signed_for_the_wait(credits, queue, http, monkeypatch):
     monkeypatch.setattr(funding, "SHORTEST", 0.05)
-    monkeypatch.setattr(funding.Funding, "_due_in", 0)
+    monkeypatch.setattr(funding.SessionFunder, "_due_in", 0)
     proxy = await credits.proxy((await credits.seller(queue, unit="hour")).runner_url)
     queue.reason, queue.seconds = "queue_timeout", 0.5
     assert (await http.get(proxy.url)).status == 429

@@ -5,7 +5,7 @@ import base64
 import time
 
 from ce_gateway import Refusal
-from ce_gateway_x402.selling.verifications import MAX_QUEUED_PER_CLIENT, Verifications
+from ce_gateway_x402.selling.verifications import MAX_QUEUED_PER_CLIENT, VerificationQueue
 from tests.support.waiting import eventually
 from tests.x402.parties import PRICE, answering, decoded, encoded, paying
 
@@ -75,7 +75,7 @@ async def test_a_flood_of_false_proofs_makes_few_facilitator_calls_at_once(
 
 
 async def test_one_client_can_neither_fill_the_queue_nor_keep_another_waiting():
-    gate, order = Verifications(1), []
+    gate, order = VerificationQueue(1), []
 
     async def verify(client):
         await gate.enter(client)

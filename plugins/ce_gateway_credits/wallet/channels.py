@@ -36,7 +36,10 @@ REMEMBER_SECONDS = 400 * 24 * 3600
 
 
 class OwnChannel(msgspec.Struct):
-    """It is stored before the node is asked to open it, so `id` is empty at first."""
+    """A channel that we pay on.
+
+    It is stored before the node is asked to open it, so `id` is empty at first.
+    """
 
     version: int
     key: str
@@ -77,6 +80,8 @@ def asking_node() -> Iterator[None]:
 
 
 class Channels:
+    """All the channels that we pay on, at every seller."""
+
     def __init__(self, context: WalletContext, node: NodeClient, capacity: int | None) -> None:
         self.node = node
         self.budget = context.budget
@@ -130,27 +135,33 @@ class Channels:
         # Each later receipt includes what is stored here, so the run's total must not lag behind.
         await asyncio.gather(self._save_total(), write())
 
-    async def fitting(self, origin: str, host: str, amount: int, wish: int = 0) -> OwnChannel:
-        """A confirmed channel with room for `amount`. A new one has room for `wish` if it may."""
+    async def fitting(
+        self, origin: str, host: str, amount: int, wanted_room: int = 0
+    ) -> OwnChannel:
+        """A confirmed channel with room for `amount`. A new one has `wanted_room`, if it may."""
         while True:
             self.budget.check_room(amount)
             found = self._first_fit(origin, host, amount)
             if found is None:
-                await shielded(self._open(origin, host, amount, wish))
+                await shielded(self._open(origin, host, amount, wanted_room))
             elif found.confirmed_at:
                 return found
             else:
                 await self._confirm(found)
 
-    def open_ahead(self, origin: str, host: str, amount: int, wish: int) -> None:
+    def open_ahead(self, origin: str, host: str, amount: int, wanted_room: int) -> None:
         """A live session cannot wait for a block, so its next channel is opened in good time."""
 
         async def open_next() -> None:
             with suppress(Refusal):
-                await self._open(origin, host, amount, wish, beside=usable[0])
+                await self._open(origin, host, amount, wanted_room, beside=usable[0])
 
         usable = self.usable(origin)
-        if len(usable) == 1 and usable[0].room < min(wish, self.budget.left) and not self._ahead:
+        if (
+            len(usable) == 1
+            and usable[0].room < min(wanted_room, self.budget.left)
+            and not self._ahead
+        ):
             self._ahead.add(task := asyncio.create_task(open_next()))
             task.add_done_callback(self._ahead.discard)
 
@@ -165,7 +176,7 @@ class Channels:
         return None
 
     async def _open(
-        self, origin: str, host: str, first: int, wish: int, beside: OwnChannel | None = None
+        self, origin: str, host: str, first: int, wanted_room: int, beside: OwnChannel | None = None
     ) -> None:
         async with self._changing:
             if self._first_fit(origin, host, first, beside):
@@ -174,7 +185,7 @@ class Channels:
             if self._first_fit(origin, host, first, beside):
                 return
             self._require_few(origin)
-            capacity = self._capacity_for(first, wish, int(status.free))
+            capacity = self._capacity_for(first, wanted_room, int(status.free))
             expiry = status.height + LIFETIME_BLOCKS + secrets.randbelow(MARK_BLOCKS)
             while any(each.expiry_height == expiry for each in self._own()):
                 expiry += 1
@@ -204,14 +215,14 @@ class Channels:
             text = "too many channels are waiting for their hosts to close them"
             raise Unsuitable(503, text, reason="too_many_channels")
 
-    def _capacity_for(self, first: int, wish: int, free: int) -> int:
+    def _capacity_for(self, first: int, wanted_room: int, free: int) -> int:
         budget = self.budget
         free = max(free - sum(c.capacity for c in self._own() if c.is_pending), 0)
         budget.check_room(first)
         if free < first:
             text = f"the node has {budget.text(free)} free, and a channel needs"
             raise Unsuitable(402, f"{text} {budget.text(first)}", reason="no_funds")
-        share = min(max(budget.limit // 4, min(wish, budget.limit // 2)), free // 2)
+        share = min(max(budget.limit // 4, min(wanted_room, budget.limit // 2)), free // 2)
         # Whole fees, so that the host sees the channel used up, and closes it.
         return min(max(self._capacity or share // first * first, first), budget.left, free)
 

@@ -9,7 +9,7 @@ from ce_gateway.settings import BaseUrl, Section
 from ce_gateway_credits.client import NodeClient
 from ce_gateway_credits.settings import TOKEN_VARIABLE
 from ce_gateway_credits.wallet.channels import Channels
-from ce_gateway_credits.wallet.receipts import Receipts
+from ce_gateway_credits.wallet.receipts import CreditWallet
 from ce_gateway_credits.wire import HEADERS
 from ce_gateway_payer.wallet import Currency, HeaderSecret, Money, Wallet, WalletContext, WalletKind
 
@@ -35,7 +35,7 @@ async def _open(settings: _Settings, context: WalletContext) -> Wallet:
     node = NodeClient(context.gateway.client(), settings.node, token)
     channels = Channels(context, node, _CURRENCY.units(capacity) if capacity else None)
     await channels.load()
-    return Receipts(channels)
+    return CreditWallet(channels)
 
 
 CREDITS = WalletKind(

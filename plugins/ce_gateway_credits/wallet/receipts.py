@@ -35,7 +35,9 @@ class _Offer(_Price):
     channel_closed: bool = False
 
 
-class Receipts(Wallet):
+class CreditWallet(Wallet):
+    """The wallet that pays with receipts."""
+
     def __init__(self, channels: Channels) -> None:
         self._channels = channels
         self._signing = asyncio.Lock()
@@ -66,7 +68,9 @@ class Receipts(Wallet):
         offer.payment_url = seller.own(offer.payment_url, "payment_url")
         for channel in self._channels.at(seller.origin):
             channel.retired |= offer.channel_closed and channel.id == introduced.get(wire.CHANNEL)
-        return _Receipts(self._channels, self._signing, seller.origin, offer, bool(introduced))
+        return _CreditPurchase(
+            self._channels, self._signing, seller.origin, offer, bool(introduced)
+        )
 
     def listed(self, record: Mapping[str, Any]) -> Listed | None:
         with suppress(msgspec.ValidationError):
@@ -75,7 +79,9 @@ class Receipts(Wallet):
         return None
 
 
-class _Receipts(Purchase):
+class _CreditPurchase(Purchase):
+    """One challenge, and the receipts that pay it."""
+
     lead = OPENING - STEP
 
     def __init__(
@@ -87,8 +93,8 @@ class _Receipts(Purchase):
         self._signing = signing
         self._origin = origin
         self._host = offer.host
-        self._wish = 0 if offer.unit == "fixed" else int(offer.price) * AHEAD_SECONDS
-        #: That of the last receipt.
+        self._wanted_room = 0 if offer.unit == "fixed" else int(offer.price) * AHEAD_SECONDS
+        #: The channel of the last receipt.
         self._channel: OwnChannel | None = None
 
     @property
@@ -97,12 +103,12 @@ class _Receipts(Purchase):
         return int(self.price) * (1 if self.unit == "fixed" else seconds)
 
     async def prepare(self) -> None:
-        await self._channels.fitting(self._origin, self._host, self._amount, self._wish)
+        await self._channels.fitting(self._origin, self._host, self._amount, self._wanted_room)
 
     async def sign(self, ceiling: Units) -> Proof:
         channels, amount = self._channels, self._amount
         while True:
-            channel = await channels.fitting(self._origin, self._host, amount, self._wish)
+            channel = await channels.fitting(self._origin, self._host, amount, self._wanted_room)
             # One at a time: a receipt includes all before it, so none may follow one that fails.
             async with self._signing:
                 if amount <= channel.room:
@@ -112,7 +118,7 @@ class _Receipts(Purchase):
                     break
         await channels.save(channel)
         if self._channel is not None:
-            channels.open_ahead(self._origin, self._host, amount, self._wish)
+            channels.open_ahead(self._origin, self._host, amount, self._wanted_room)
         self._channel = channel
         headers = {
             wire.CHANNEL: channel.id,
@@ -130,7 +136,7 @@ class _Receipts(Purchase):
             with asking_node():
                 return await self._channels.node.sign_receipt(channel.id, channel.host, cumulative)
         except BaseException:
-            # Only we could have sent it on.
+            # Only we could have sent the receipt on, so it has cost nothing.
             budget.give_back(amount)
             raise
 

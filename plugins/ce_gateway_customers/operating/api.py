@@ -17,12 +17,14 @@ from ce_gateway.store import Store
 from ce_gateway_customers.buyers import send_statement
 from ce_gateway_customers.keys import Keys
 from ce_gateway_customers.operating.directory import ordered_page
-from ce_gateway_customers.operating.management import Management
+from ce_gateway_customers.operating.management import CustomerRegistry
 from ce_gateway_customers.records import Movement
 
 
 class CustomersApi:
-    def __init__(self, api: Router, store: Store, management: Management, keys: Keys) -> None:
+    """The admin routes under `/api/customers`."""
+
+    def __init__(self, api: Router, store: Store, management: CustomerRegistry, keys: Keys) -> None:
         self._store, self._management, self._keys = store, management, keys
         api.add("POST", "/api/customers", self.add_customer)
         api.add("GET", "/api/customers", self.list_customers)

@@ -24,12 +24,12 @@ from ce_gateway.commands import (
 )
 from ce_gateway_customers import migration
 from ce_gateway_customers.keyring import Json
-from ce_gateway_customers.operating.management import Management
+from ce_gateway_customers.operating.management import CustomerRegistry
 from ce_gateway_customers.records import Movement
 from ce_gateway_customers.settings import CustomerSettings
 
 T = TypeVar("T")
-Work = Callable[[Management], Awaitable[T]]
+Work = Callable[[CustomerRegistry], Awaitable[T]]
 _COLUMNS = (
     *("id", "name", "balance_usd", "held_usd", "spent_usd"),
     *("discount_percent", "credit_limit_usd", "priority", "revoked", "stopped", "blocked"),
@@ -67,14 +67,14 @@ def list_customers(search: str, as_json: bool) -> None:
     run_async(_on_store(partial(_list_as_json if as_json else _list, search), to_write=False))
 
 
-async def _list(search: str, management: Management) -> None:
+async def _list(search: str, management: CustomerRegistry) -> None:
     table = Table("Customers")
     async for some in management.everyone(search):
         table.add([_row(each) for each in some])
     table.print()
 
 
-async def _list_as_json(search: str, management: Management) -> None:
+async def _list_as_json(search: str, management: CustomerRegistry) -> None:
     """A customer to a line, printed as it is read."""
     click.echo('{"customers": [', nl=False)
     lead = b"\n"
@@ -260,13 +260,13 @@ def _change(work: Work[Json], method: str, path: str, body: object = None) -> Js
 
 async def _on_store(work: Work[T], to_write: bool) -> T:
     config = read_config()
-    # Or a key would be stored where no gateway looks.
+    # Without the gateway's own settings, a key would be stored where no gateway looks.
     if (settings := config.section(CustomerSettings)) is None:
         raise ConfigError("there is no [customers] section; give the gateway's --config or flags")
     async with looking_on(config, to_write) as gateway:
         try:
             await migration.run(gateway.store)
-            return await work(Management(gateway, settings))
+            return await work(CustomerRegistry(gateway, settings))
         except Refusal as refusal:
             raise ConfigError(refusal.message) from None
 

@@ -42,7 +42,9 @@ class _Terms(msgspec.Struct, forbid_unknown_fields=True):
     priority: Annotated[int, msgspec.Meta(ge=-1000, le=1000)] | UnsetType = UNSET
 
 
-class Management:
+class CustomerRegistry:
+    """Every customer in the store, as the operator reads and changes them."""
+
     def __init__(self, gateway: Gateway, settings: CustomerSettings) -> None:
         self._gateway, self._store = gateway, gateway.store
         self._most = settings.max_customers

@@ -8,7 +8,14 @@ from ce_gateway import Flow, Refusal, Response
 from ce_gateway.money import PARTS_PER_USD
 from ce_gateway.payments import Cost
 from ce_gateway.routing import encode_json
-from ce_gateway_llm.answers.readers import CountedEvents, Events, Failure, Lines, Reader, Whole
+from ce_gateway_llm.answers.readers import (
+    BodyReader,
+    CountedEventReader,
+    ErrorReader,
+    EventReader,
+    LineReader,
+    Reader,
+)
 from ce_gateway_llm.answers.tallies import Tally
 from ce_gateway_llm.errors import censored, openai_error
 from ce_gateway_llm.guesses import SeenOutput
@@ -20,7 +27,7 @@ FIRST_OUTPUT = 256
 
 
 class Ceiling:
-    """For what is free, and for a discovery listing: neither has an answer to read."""
+    """A meter that holds an amount and charges nothing: for what is free, and for a listing."""
 
     def __init__(self, ceiling: Fraction) -> None:
         self.ceiling = ceiling
@@ -32,8 +39,8 @@ class Ceiling:
         return NOTHING
 
 
-class Meter:
-    """`on_over_hold` is told the model's name, once."""
+class TokenMeter:
+    """The meter of one call. `on_over_hold` is told the model's name, once."""
 
     app_failed = False
     first_hold: Fraction | None = None
@@ -65,25 +72,27 @@ class Meter:
         elif kind.startswith(("text/event-stream", "application/x-ndjson")):
             self._reader = self._stream_reader(is_sse=kind.startswith("text"))
         else:
-            self._reader = Whole(tally, flow.keep, partial(_in_body, flow, 200))
+            self._reader = BodyReader(tally, flow.keep, partial(_in_body, flow, 200))
         return self._reader.feed
 
     def _stream_reader(self, is_sse: bool) -> Reader:
         order, flow = self._order, self._flow
         parts = self._tally, flow.keep, partial(censored, order.route.error_event, flow.id, 200)
         if is_sse and order.hidden_counts is not None:
-            return CountedEvents(*parts, order.hides_usage, order.hidden_counts)
-        return (Events if is_sse else Lines)(*parts, order.hides_usage)
+            return CountedEventReader(*parts, order.hides_usage, order.hidden_counts)
+        return (EventReader if is_sse else LineReader)(*parts, order.hides_usage)
 
     def read_error(self, response: Response) -> Callable[[bytes], bytes]:
         is_encoded = response.headers.popall("Content-Encoding", None) is not None
         status = 500 if is_encoded else response.status_code
         if status >= 500:
             response.headers["Content-Type"] = "application/json"
-        return Failure(partial(_in_body, self._flow, status)).feed
+        return ErrorReader(partial(_in_body, self._flow, status)).feed
 
     def last_words(self, refusal: Refusal) -> bytes | None:
-        return self._order.route.error_event(refusal) if isinstance(self._reader, Lines) else None
+        return (
+            self._order.route.error_event(refusal) if isinstance(self._reader, LineReader) else None
+        )
 
     def client_left(self) -> None:
         self._is_abandoned = True

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import msgspec
 
-from ce_gateway_llm.answers.tallies import OUTPUT_KEYS, Event, Tally
+from ce_gateway_llm.answers.tallies import OUTPUT_KEYS, EventKind, Tally
 from ce_gateway_llm.guesses import guess_tokens
 from ce_gateway_pricing.reading.answers import (
     BLANK_LINE,
@@ -35,7 +35,7 @@ _REST = rb"(?:[^{}]++|\{[^{}]*+\})*+\}"
 
 
 class Reader:
-    """By itself, for an answer that cannot be read."""
+    """The base of the readers. By itself, it passes on an answer that cannot be read."""
 
     __slots__ = ("_censor", "_tally", "ended", "size")
 
@@ -63,8 +63,8 @@ class Reader:
         return self.size > 0
 
 
-class Failure:
-    """An error, which is kept back until it can be judged."""
+class ErrorReader:
+    """The reader of an error, which it keeps back until that can be judged."""
 
     __slots__ = ("_censor", "_start")
 
@@ -77,17 +77,19 @@ class Failure:
         return b"" if chunk else self._censor(self._start)
 
 
-class Whole(Reader):
+class BodyReader(Reader):
+    """The reader of an answer that is not streamed."""
+
     __slots__ = ("_chunks", "_failure")
 
     def __init__(self, tally: Tally, keep: Keep, censor: Censor) -> None:
         super().__init__(tally, keep, censor)
         self._chunks = Chunks(keep)
-        self._failure: Failure | None = None
+        self._failure: ErrorReader | None = None
 
     def feed(self, chunk: bytes) -> bytes:
         if not self.size and _starts_as_error(chunk):
-            self._tally.failed, self.size, self._failure = True, 1, Failure(self._censor)
+            self._tally.failed, self.size, self._failure = True, 1, ErrorReader(self._censor)
         if self._failure is not None:
             self.ended = not chunk
             return self._failure.feed(chunk)
@@ -113,8 +115,8 @@ class Whole(Reader):
         return _NUMBERS.search(self._chunks.joined(), 0, MAX_SEARCHED) is not None
 
 
-class Lines(Reader):
-    """One JSON value a line. The start of one waits for its end, so that it can be changed."""
+class LineReader(Reader):
+    """The reader of one JSON value a line. A line's start waits for its end, to be changed."""
 
     __slots__ = ("_drops_usage", "_kept", "_room", "_splitter", "_unread")
     _end = NEW_LINE
@@ -173,23 +175,23 @@ class Lines(Reader):
         except UNREADABLE:
             if not _ERROR_FIELD.search(piece):
                 return piece
-            kind = Event.ERROR  # What it quotes may be what makes it unreadable.
-        if kind is Event.ERROR:
+            kind = EventKind.ERROR  # What it quotes may be what makes it unreadable.
+        if kind is EventKind.ERROR:
             self._tally.failed = True
             return self._censor(piece[:MAX_ERROR])
-        if kind is Event.ONLY_USAGE:
+        if kind is EventKind.ONLY_USAGE:
             return b"" if self._drops_usage else piece
         return self._as_asked(piece, kind)
 
     def _data(self, piece: bytes) -> bytes:
         return piece
 
-    def _as_asked(self, piece: bytes, kind: Event) -> bytes:
+    def _as_asked(self, piece: bytes, kind: EventKind) -> bytes:
         return piece
 
 
-class Events(Lines):
-    """Server-sent events."""
+class EventReader(LineReader):
+    """The reader of server-sent events."""
 
     __slots__ = ()
     _end = BLANK_LINE
@@ -213,8 +215,8 @@ class RunningCounts:
         self.pattern = re.compile(rb',\s*+"%b":\s*+\{%b' % (key, _REST))
 
 
-class CountedEvents(Events):
-    """Events with running counts that the client has not asked for, and does not get."""
+class CountedEventReader(EventReader):
+    """The reader of events with running counts, which the client did not ask for and won't get."""
 
     __slots__ = ("_counts", "_is_counting")
 
@@ -240,7 +242,7 @@ class CountedEvents(Events):
         self._is_counting = bool(self._tally.output and self._tally.seen.events and not self._kept)
         return passed
 
-    def _as_asked(self, piece: bytes, kind: Event) -> bytes:
-        if kind is Event.LAST and self._counts.ends_with_them:
+    def _as_asked(self, piece: bytes, kind: EventKind) -> bytes:
+        if kind is EventKind.LAST and self._counts.ends_with_them:
             return piece
         return self._counts.pattern.sub(b"", piece, 1)

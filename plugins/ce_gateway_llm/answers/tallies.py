@@ -21,7 +21,7 @@ _TEXT = rb'"((?:[^"\\]++|\\.)++)"'
 _string = msgspec.json.Decoder(str).decode
 
 
-class Event(Enum):
+class EventKind(Enum):
     """What an event was, as far as that decides whether the client gets it."""
 
     PART = "part"
@@ -60,7 +60,7 @@ class Tally:
     def has_counts(self) -> bool:
         return bool(self.input or self.output)
 
-    def event(self, data: bytes) -> Event:
+    def event(self, data: bytes) -> EventKind:
         """Raises one of `UNREADABLE`."""
         raise NotImplementedError
 
@@ -206,28 +206,28 @@ _openai_answer = msgspec.json.Decoder(_OpenAIAnswer | list[_Scored], strict=Fals
 
 
 class OpenAI(Tally):
-    """Chat, completions, embeddings and reranking."""
+    """The tally of OpenAI's chat, completions, embeddings and reranking."""
 
     __slots__ = ()
     ongoing = b'"finish_reason":null'
     _plain_event = re.compile(rb'"delta":\{(?:"role":"assistant",)?+"content":%b\}[^\n]*+' % _TEXT)
 
-    def event(self, data: bytes) -> Event:
-        event, kind = _openai_event(data), Event.PART
+    def event(self, data: bytes) -> EventKind:
+        event, kind = _openai_event(data), EventKind.PART
         if event.error or event.object == "error":
-            return Event.ERROR
+            return EventKind.ERROR
         self.began = True
         for choice in event.choices or ():
             listed = choice.logprobs and (choice.logprobs.content or choice.logprobs.tokens)
             self._saw(choice.text or _written(choice.delta), listed or choice.token_ids)
             event.usage = event.usage or choice.usage
             if choice.finish_reason:
-                self.finishes, kind = self.finishes + 1, Event.LAST
+                self.finishes, kind = self.finishes + 1, EventKind.LAST
         self._count(event)
         if event.choices or not (event.usage and event.usage.prompt_tokens is not None):
             return kind
         self.is_final = self.has_counts
-        return Event.ONLY_USAGE
+        return EventKind.ONLY_USAGE
 
     def whole(self, body: bytes) -> None:
         if isinstance(answer := _openai_answer(body), list):
@@ -259,19 +259,21 @@ _typed, _answer = _decoder(_TypedEvent).decode, _decoder(_Answer).decode
 
 
 class Responses(Tally):
+    """The tally of OpenAI's Responses API."""
+
     __slots__ = ("_events_before_item",)
 
     def __init__(self, seen: SeenOutput) -> None:
         super().__init__(seen)
         self._events_before_item = 0
 
-    def event(self, data: bytes) -> Event:
+    def event(self, data: bytes) -> EventKind:
         event = _typed(data)
         answer, kind = event.response or event, event.type.removeprefix("response.")
         if event.error or answer.error or kind in ("error", "failed"):
             if answer.usage:
                 self._report(*answer.usage.counts())
-            return Event.ERROR
+            return EventKind.ERROR
         self.began = True
         if kind.endswith(".delta"):
             self._saw(_written(event.delta), event.logprobs)
@@ -284,7 +286,7 @@ class Responses(Tally):
             self.is_final = self.has_counts
         if kind.endswith((".done", ".delta")):
             self.finishes = int(kind.endswith(".done"))
-        return Event.PART
+        return EventKind.PART
 
     def whole(self, body: bytes) -> None:
         if (answer := _answer(body)).usage:
@@ -293,7 +295,10 @@ class Responses(Tally):
 
 
 class Anthropic(Tally):
-    """Its cached tokens are on top of `input_tokens`, and each field is a running total."""
+    """The tally of Anthropic's Messages API.
+
+    Its cached tokens are on top of `input_tokens`, and each field is a running total.
+    """
 
     __slots__ = ("_plain", "_written")
 
@@ -301,10 +306,10 @@ class Anthropic(Tally):
         super().__init__(seen)
         self._plain = self._written = 0
 
-    def event(self, data: bytes) -> Event:
+    def event(self, data: bytes) -> EventKind:
         event = _typed(data)
         if event.error or event.type == "error":
-            return Event.ERROR
+            return EventKind.ERROR
         self.began = True
         if event.type in ("content_block_start", "content_block_delta"):
             self._saw(_written(event.delta or event.content_block))
@@ -314,7 +319,7 @@ class Anthropic(Tally):
         elif usage := event.message.usage if isinstance(event.message, _Answer) else event.usage:
             self._count(usage)
             self.is_final = event.type == "message_delta" and self.is_current
-        return Event.PART
+        return EventKind.PART
 
     def whole(self, body: bytes) -> None:
         if (answer := _answer(body)).usage:
@@ -355,16 +360,18 @@ _ollama_line, _ollama_answer = _decoder(_OllamaLine).decode, _decoder(_OllamaAns
 
 
 class Ollama(Tally):
+    """The tally of Ollama's own API."""
+
     __slots__ = ()
     _plain_event = re.compile(rb'"(?:content|response|thinking)":%b\}?,"done":false\}\n' % _TEXT)
 
-    def event(self, data: bytes) -> Event:
+    def event(self, data: bytes) -> EventKind:
         if (line := _ollama_line(data)).error:
-            return Event.ERROR
+            return EventKind.ERROR
         self.began = True
         self._saw((line.thinking or "") + (line.response or _written(line.message)), line.logprobs)
         self._count(line)
-        return Event.PART
+        return EventKind.PART
 
     def whole(self, body: bytes) -> None:
         self._count(answer := _ollama_answer(body))
@@ -389,18 +396,20 @@ _llama_answers = msgspec.json.Decoder(_LlamaEvent | list[_LlamaEvent], strict=Fa
 
 
 class LlamaCpp(Tally):
+    """The tally of llama.cpp's own API."""
+
     __slots__ = ()
     ongoing = b'"stop":false'
 
-    def event(self, data: bytes) -> Event:
+    def event(self, data: bytes) -> EventKind:
         if (event := _llama(data)).error:
-            return Event.ERROR
+            return EventKind.ERROR
         self.began = True
         self._saw(event.content or "")
         cached = event.timings.cache_n if event.timings else None
         self._report(event.tokens_evaluated, event.tokens_predicted, cached)
         self.is_final = bool(event.stop)
-        return Event.LAST if event.stop else Event.PART
+        return EventKind.LAST if event.stop else EventKind.PART
 
     def whole(self, body: bytes) -> None:
         each = found if isinstance(found := _llama_answers(body), list) else [found]

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import PureWindowsPath
 
-from ce_gateway_llm.init.survey import KEY_ADVICE, Offer, Surveyed
+from ce_gateway_llm.init.survey import KEY_ADVICE, ServedModel, SurveyedServer
 from ce_gateway_llm.servers import LLAMA_CPP, OLLAMA, OTHER, VLLM
 
 MOST_NAMED = 10
@@ -44,7 +44,7 @@ def quoted(text: str) -> str:
     return '"' + "".join(escaped).replace('"', '\\"') + '"'
 
 
-def summary(server: Surveyed) -> str:
+def summary(server: SurveyedServer) -> str:
     if server.kind is OTHER:
         told = "no LLM server that is known here, so each call has a fixed price"
     else:
@@ -56,7 +56,7 @@ def summary(server: Surveyed) -> str:
     return f"{server.url}: {told}"
 
 
-def draft(servers: list[Surveyed]) -> str:
+def draft(servers: list[SurveyedServer]) -> str:
     lines = [_OPENING]
     if llms := [each for each in servers if each.kind is not OTHER]:
         lines += _llm_app(llms)
@@ -66,7 +66,7 @@ def draft(servers: list[Surveyed]) -> str:
     return "\n".join([*lines, _CLOSING])
 
 
-def _runner(name: str, server: Surveyed) -> str:
+def _runner(name: str, server: SurveyedServer) -> str:
     fields = f'id = "{name}", url = {quoted(server.url)}'
     if server.slots:
         fields += f", capacity = {server.slots}"
@@ -75,7 +75,7 @@ def _runner(name: str, server: Surveyed) -> str:
     return f"  {{ {fields} }},"
 
 
-def _llm_app(servers: list[Surveyed]) -> Iterator[str]:
+def _llm_app(servers: list[SurveyedServer]) -> Iterator[str]:
     yield "# Each call goes to a runner that has its model, and waits while they are all full."
     yield "[apps.llm]\nrunners = ["
     for number, server in enumerate(servers, 1):
@@ -92,8 +92,8 @@ def _llm_app(servers: list[Surveyed]) -> Iterator[str]:
     yield health
 
 
-def _models(servers: list[Surveyed]) -> Iterator[str]:
-    offered = defaultdict[str, list[tuple[Surveyed, Offer]]](list)
+def _models(servers: list[SurveyedServer]) -> Iterator[str]:
+    offered = defaultdict[str, list[tuple[SurveyedServer, ServedModel]]](list)
     for server in servers:
         for offer in server.offers:
             offered[offer.name.removesuffix(":latest")].append((server, offer))
@@ -119,7 +119,7 @@ def _without_path(name: str) -> str:
     return name
 
 
-def _terms(hosts: list[tuple[Surveyed, Offer]]) -> Iterator[str]:
+def _terms(hosts: list[tuple[SurveyedServer, ServedModel]]) -> Iterator[str]:
     kinds = {server.kind for server, _ in hosts}
     yield 'usd_per_million_input = "0.10"'
     if any(offer.generates for _, offer in hosts):
@@ -138,7 +138,7 @@ def _terms(hosts: list[tuple[Surveyed, Offer]]) -> Iterator[str]:
     )
 
 
-def _other_app(number: int, server: Surveyed) -> Iterator[str]:
+def _other_app(number: int, server: SurveyedServer) -> Iterator[str]:
     name = "app" if number == 1 else f"app{number}"
     yield '# Each call to this app costs `price`. With unit = "hour", its time is charged instead.'
     yield f'[apps.{name}]\nprice = "0.01"\nunit = "fixed"'

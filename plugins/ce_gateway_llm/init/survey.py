@@ -11,8 +11,8 @@ import msgspec
 
 from ce_gateway import ConfigError, Refusal
 from ce_gateway.settings import parse_header_lines, read_text
-from ce_gateway_llm.probes import MAX_CONTEXT, Listed, ask_kind, ask_loaded, ask_models
-from ce_gateway_llm.servers import LLAMA_CPP, OLLAMA, OTHER, Server
+from ce_gateway_llm.probes import MAX_CONTEXT, ListedModel, ask_kind, ask_loaded, ask_models
+from ce_gateway_llm.servers import LLAMA_CPP, OLLAMA, OTHER, ServerKind
 from ce_gateway_pricing.reading.fields import UNREADABLE
 
 ASK_SECONDS, MAX_ANSWER = 10, 4 << 20
@@ -21,7 +21,7 @@ MAX_MODELS, MAX_NAME, MAX_SLOTS = 1000, 1000, 10_000
 KEY_ADVICE = 'put "Authorization: Bearer KEY" in a file, and run init with --headers-file FILE'
 
 
-class Offer(NamedTuple):
+class ServedModel(NamedTuple):
     """A model as one server has it."""
 
     name: str
@@ -30,12 +30,12 @@ class Offer(NamedTuple):
 
 
 @dataclass
-class Surveyed:
+class SurveyedServer:
     """A server, and what it has told of itself."""
 
     url: str
-    kind: Server = OTHER
-    offers: list[Offer] = field(default_factory=list)
+    kind: ServerKind = OTHER
+    offers: list[ServedModel] = field(default_factory=list)
     slots: int | None = None
     #: Whether it has answered 401, so that what it is may be hidden.
     wants_key: bool = False
@@ -43,15 +43,15 @@ class Surveyed:
     headers_file: Path | None = None
 
 
-async def survey(urls: list[str], headers_file: Path | None) -> list[Surveyed]:
+async def survey(urls: list[str], headers_file: Path | None) -> list[SurveyedServer]:
     """Raises a `ConfigError` with a line for each server that cannot be sold as it is."""
     timeout, headers = aiohttp.ClientTimeout(ASK_SECONDS), _headers(headers_file)
     async with aiohttp.ClientSession(timeout=timeout, headers=headers) as http:
-        servers = [Surveyed(url, headers_file=headers_file) for url in urls]
-        found = await asyncio.gather(*(_Interview(http, each).result() for each in servers))
+        servers = [SurveyedServer(url, headers_file=headers_file) for url in urls]
+        found = await asyncio.gather(*(_Probe(http, each).result() for each in servers))
     if faults := [each for each in found if isinstance(each, str)]:
         raise ConfigError("\n".join(faults))
-    return [each for each in found if isinstance(each, Surveyed)]
+    return [each for each in found if isinstance(each, SurveyedServer)]
 
 
 def _headers(file: Path | None) -> tuple[tuple[str, str], ...]:
@@ -61,14 +61,14 @@ def _headers(file: Path | None) -> tuple[tuple[str, str], ...]:
         raise ConfigError(f"--headers-file: {error}") from None
 
 
-class _Interview:
+class _Probe:
     """The questions to one server."""
 
-    def __init__(self, http: aiohttp.ClientSession, server: Surveyed) -> None:
+    def __init__(self, http: aiohttp.ClientSession, server: SurveyedServer) -> None:
         self._http = http
         self._server = server
 
-    async def result(self) -> Surveyed | str:
+    async def result(self) -> SurveyedServer | str:
         try:
             await self._ask()
         except Refusal as refusal:
@@ -102,13 +102,13 @@ class _Interview:
         if server.kind is OLLAMA:
             server.offers = await self._offers_of_ollama(listed)
         else:
-            server.offers = [Offer(each.id, each.context) for each in listed]
+            server.offers = [ServedModel(each.id, each.context) for each in listed]
         if server.kind is LLAMA_CPP:
             server.slots = _count((await self._object("/props")).get("total_slots"), MAX_SLOTS)
         if not server.offers:
             raise Refusal(502, f"this {server.kind.name} has no model of its own; give it one")
 
-    async def _offers_of_ollama(self, listed: list[Listed]) -> list[Offer]:
+    async def _offers_of_ollama(self, listed: list[ListedModel]) -> list[ServedModel]:
         loaded, offers = await ask_loaded(self._fetch), []
         for model in listed:
             shown = await self._object("/api/show", {"model": model.id})
@@ -119,7 +119,7 @@ class _Interview:
                 context = info.get(f"{info.get('general.architecture')}.context_length")
             abilities = shown.get("capabilities")
             generates = not isinstance(abilities, list) or "completion" in abilities
-            offers.append(Offer(model.id, _count(context, MAX_CONTEXT), generates))
+            offers.append(ServedModel(model.id, _count(context, MAX_CONTEXT), generates))
         return offers
 
     async def _object(self, path: str, question: object = None) -> dict[str, Any]:

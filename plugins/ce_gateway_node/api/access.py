@@ -30,6 +30,8 @@ def cors(request: web.BaseRequest) -> dict[str, str]:
 
 
 class Access:
+    """The handler of the node's listener, which guards its router."""
+
     def __init__(self, router: Router, token: str, settings: NodeSettings) -> None:
         self._router = router
         self._expected = f"Bearer {token}".encode()

@@ -65,6 +65,8 @@ def _shown(job: Job) -> dict[str, object]:
 
 
 class JobsApi:
+    """The routes for jobs, the mesh and tunnels."""
+
     def __init__(
         self, node: Node, host: Host, mesh: Mesh, tunnels: Tunnels, router: Router
     ) -> None:

@@ -56,6 +56,8 @@ async def submitted(node: Node, request: web.BaseRequest, body: r.AnyBody) -> we
 
 
 class MoneyApi:
+    """The routes that read the ledger and move credits."""
+
     def __init__(self, node: Node, router: Router) -> None:
         self._node = node
         router.add("POST", "/transfer", self.transfer)

@@ -27,6 +27,8 @@ class _Signal(Struct):
 
 
 class SignalsApi:
+    """The routes for signals, the atlas and the streams."""
+
     def __init__(self, node: Node, streams: Streams, router: Router) -> None:
         self._node = node
         self._streams = streams

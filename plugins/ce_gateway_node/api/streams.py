@@ -47,6 +47,8 @@ def _event(position: int, data: bytes) -> bytes:
 
 
 class _Subscriber:
+    """One open stream, and the events that it has yet to be sent."""
+
     def __init__(self, request: web.BaseRequest, after: int) -> None:
         self.request = request
         self.after = after
@@ -55,6 +57,8 @@ class _Subscriber:
 
 
 class Streams:
+    """The subscribers to blocks, transactions and signals."""
+
     def __init__(self, database: NodeDatabase, keep_alive: float, metrics: Metrics) -> None:
         self._database = database
         self._keep_alive = keep_alive

@@ -26,15 +26,17 @@ class EngineDown(Exception):
 
 
 class EngineRefused(Exception):
-    pass
+    """The engine answered with an error."""
 
 
 class Missing(EngineRefused):
-    pass
+    """The engine has no such container or image."""
 
 
 @dataclass(frozen=True)
 class Container:
+    """A job's container, as the engine shows it."""
+
     id: str
     started: bool
     exited: bool = False
@@ -43,6 +45,8 @@ class Container:
 
 
 class Engine:
+    """A client of Docker or Podman, which sees only this node's containers."""
+
     def __init__(self, url: str, node: str, network: str, pull: bool) -> None:
         self._url = url
         self._docker = aiodocker.Docker(url)
@@ -58,7 +62,7 @@ class Engine:
         """Check that the engine can enforce limits, and choose the runtime."""
         async with self._call(10):
             info, version = await self._docker.system.info(), await self._docker.version()
-        # It dates containers by its own clock, which may be another machine's.
+        # The engine dates containers by its own clock, which may be another machine's.
         self._skew = datetime.fromisoformat(info["SystemTime"]) - datetime.now(UTC)
         # Podman reports no CPU quota even where it enforces one.
         no_quota = info.get("CpuCfsQuota") is False and not _is_podman(version)

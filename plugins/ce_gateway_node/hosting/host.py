@@ -22,6 +22,8 @@ CHECK_SECONDS = 5
 
 
 class Host:
+    """This node's part as the host of others' jobs."""
+
     def __init__(self, node: Node) -> None:
         self._node = node
         settings, network = node.settings, node.state.chain.network

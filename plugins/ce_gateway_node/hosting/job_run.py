@@ -19,6 +19,8 @@ START_GRACE_MS = 5000
 
 
 class JobRun:
+    """The task that sees one job through."""
+
     def __init__(self, node: Node, engine: Engine | None, job: Job) -> None:
         self._node = node
         self._job = job

@@ -31,6 +31,8 @@ def _unanswered() -> Refusal:
 
 
 class Mesh:
+    """Both ends of deployments and kills: asking a host, and answering as one."""
+
     def __init__(self, node: Node, host: Host) -> None:
         self._node = node
         self._host = host

@@ -60,7 +60,7 @@ async def _receive(socket: _Socket) -> bytes:
 
 
 class _Link:
-    """Numbered, so that a message cannot be dropped, repeated or sent back unnoticed."""
+    """One connection's sealed messages. They are numbered, so none can be dropped or repeated."""
 
     def __init__(self, socket: _Socket, own: PrivateKey, theirs: bytes, calling: bool) -> None:
         self._socket = socket
@@ -96,6 +96,8 @@ class _Link:
 
 
 class Tunnels:
+    """The tunnels that this node opens, and those that it answers."""
+
     def __init__(self, node: Node, http: aiohttp.ClientSession) -> None:
         self._node = node
         self._http = http

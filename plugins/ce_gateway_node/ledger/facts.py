@@ -16,6 +16,8 @@ class Leg(NamedTuple):
 
 
 class Transaction(Struct):
+    """A record that has entered a block, with its legs."""
+
     position: int
     id: str
     height: int
@@ -26,6 +28,8 @@ class Transaction(Struct):
 
 
 class Block(Struct):
+    """A block that has been sealed."""
+
     position: int
     index: int
     hash: str

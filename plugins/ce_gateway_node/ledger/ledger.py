@@ -26,6 +26,8 @@ def footprint(workload: Workload, grant: str | None) -> int:
 
 
 class Ledger:
+    """A network's state, and the facts that changing it has left."""
+
     def __init__(self, state: NetworkState) -> None:
         self.state = state
         #: What has happened since the owner last emptied this list.

@@ -74,7 +74,10 @@ class Transfer(Body):
 
 
 class JobBid(Body):
-    """The record's id is the job's. With `host`, it is a deployment that no other may claim."""
+    """A payer's offer for a job.
+
+    The record's id is the job's. With `host`, it is a deployment that no other may claim.
+    """
 
     workload: Workload
     bid: Count
@@ -98,7 +101,10 @@ class Heartbeat(Body):
 
 
 class ChannelOpen(Body):
-    """The record's id is the channel's, so no id is used twice and no receipt is either."""
+    """A payer's lock of credits for one host.
+
+    The record's id is the channel's, so no id is used twice and no receipt is either.
+    """
 
     host: Id
     capacity: Count
@@ -203,7 +209,10 @@ class Attempt(Struct):
 
 
 class Record(Struct, omit_defaults=True):
-    """`nonce` rises with each record of a signer, so a copy or a straggler counts for nothing."""
+    """A signer's entry for the log.
+
+    `nonce` rises with each record of a signer, so a copy or a straggler counts for nothing.
+    """
 
     signer: Id
     nonce: Annotated[int, Meta(ge=1, le=(1 << 63) - 1)]

@@ -13,7 +13,7 @@ from ce_gateway_node.ledger import records as r
 from ce_gateway_node.ledger.facts import Block, Leg, between
 from ce_gateway_node.ledger.ledger import Effect, Ledger
 from ce_gateway_node.ledger.records import Entry, Invalid
-from ce_gateway_node.ledger.state import Chain, NetworkState
+from ce_gateway_node.ledger.state import ChainState, NetworkState
 
 FIRST_REWARD = 1000 * 10**18
 HALVING_BLOCKS = 210_000
@@ -32,7 +32,7 @@ def founded(entry: Entry) -> NetworkState:
         raise Invalid("the network has no first record yet")
     slot = entry.time_ms // genesis.block_ms - 1
     return NetworkState(
-        Chain(entry.id, genesis.block_ms, genesis.burn_bps, hash=entry.id, slot=slot)
+        ChainState(entry.id, genesis.block_ms, genesis.burn_bps, hash=entry.id, slot=slot)
     )
 
 

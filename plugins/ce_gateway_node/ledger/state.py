@@ -34,7 +34,9 @@ class TrackedRows(dict[str, V], Generic[V]):
         return value
 
 
-class Chain(Struct):
+class ChainState(Struct):
+    """The network's fixed rules, its tip and its open block."""
+
     network: str
     block_ms: int
     burn_bps: int
@@ -49,6 +51,8 @@ class Chain(Struct):
 
 
 class Account(Struct, omit_defaults=True):
+    """A node's balance, and what is locked of it."""
+
     balance: int = 0
     locked_bids: int = 0
     locked_channels: int = 0
@@ -76,6 +80,8 @@ class Standing(Struct):
 
 
 class Stage(StrEnum):
+    """How far a job has come."""
+
     PENDING = "pending"
     CLAIMED = "claimed"
     RUNNING = "running"
@@ -85,6 +91,8 @@ class Stage(StrEnum):
 
 
 class Job(Struct, kw_only=True):
+    """A bid or a deployment, from its offer to its end."""
+
     id: str
     position: int
     payer: str
@@ -113,6 +121,8 @@ class Job(Struct, kw_only=True):
 
 
 class Channel(Struct):
+    """Credits that a payer has locked for one host."""
+
     payer: str
     host: str
     capacity: int
@@ -133,7 +143,9 @@ class Peer(Struct):
 
 
 class NetworkState:
-    def __init__(self, chain: Chain) -> None:
+    """Every table of the ledger."""
+
+    def __init__(self, chain: ChainState) -> None:
         self.chain = chain
         self.accounts = TrackedRows(Account)
         self.standings = TrackedRows(Standing)

@@ -20,7 +20,7 @@ from ce_gateway.database import Database
 from ce_gateway.routing import shielded
 from ce_gateway_node.ledger.facts import Block, Fact, Transaction
 from ce_gateway_node.ledger.records import Attempt
-from ce_gateway_node.ledger.state import Chain, Job, NetworkState
+from ce_gateway_node.ledger.state import ChainState, Job, NetworkState
 
 T = TypeVar("T")
 
@@ -76,6 +76,8 @@ _Writes = dict[str, list[tuple[Any, ...]]]
 
 
 class NodeDatabase:
+    """The node's SQLite file, and the writes that are waiting for it."""
+
     def __init__(self, sqlite: Database, node: str, lifetimes: dict[str, float]) -> None:
         self._sqlite = sqlite
         self._lifetimes = lifetimes
@@ -185,7 +187,7 @@ class NodeDatabase:
             return
         self.owner, self.position, self.record, chain = tip
         self._collected = self.position
-        self.state = NetworkState(decode(chain, type=Chain))
+        self.state = NetworkState(decode(chain, type=ChainState))
         for kind, table in self.state.tables():
             read = msgspec.json.Decoder(table.row).decode
             rows = db.execute("SELECT key, value FROM state WHERE kind = ?", (kind,))

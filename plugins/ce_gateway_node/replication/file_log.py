@@ -20,6 +20,8 @@ MIGRATIONS = [
 
 
 class FileLog:
+    """The `SharedLog` in a file."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self._grown = asyncio.Event()

@@ -43,8 +43,10 @@ def _local_ms() -> int:
 
 
 class Follower:
-    """Only the log decides a record's fate. An append that seemed to fail may yet be read back, so
-    a record stays in flight until it, or a later nonce of ours, has been read.
+    """The node's one reader and writer of the log.
+
+    Only the log decides a record's fate. An append that seemed to fail may yet be read back, so a
+    record stays in flight until it, or a later nonce of ours, has been read.
     """
 
     ledger: Ledger

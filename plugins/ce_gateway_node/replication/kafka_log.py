@@ -28,6 +28,8 @@ TIMEOUT_SECONDS = 15
 
 
 class KafkaLog:
+    """The `SharedLog` in a topic."""
+
     def __init__(self, broker: Broker, topic: str) -> None:
         self._options = broker.client_options() | {"request_timeout_ms": TIMEOUT_SECONDS * 1000}
         self._partition = TopicPartition(topic, 0)

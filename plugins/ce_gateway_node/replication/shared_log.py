@@ -7,16 +7,20 @@ BATCH = 512
 
 
 class Appended(NamedTuple):
+    """A record as the log holds it."""
+
     position: int
     time_ms: int
     data: bytes
 
 
 class LogUnavailable(Exception):
-    """After an append, the records may be in the log or not."""
+    """The log cannot be used now. After an append, the records may be in the log or not."""
 
 
 class SharedLog(Protocol):
+    """The ordered log. Each method may raise `LogUnavailable`."""
+
     async def append(self, records: Sequence[bytes]) -> None:
         """Add records in order, durably, each stamped with the log's own time."""
 

@@ -12,7 +12,7 @@ from ce_gateway.money import Units, exact
 from ce_gateway.store import StoreUnavailable
 from ce_gateway_payer.answers import TOKEN, Answer, NoAnswer, call
 from ce_gateway_payer.spending.budget import Unsuitable
-from ce_gateway_payer.spending.saved_state import SavedState, Signed
+from ce_gateway_payer.spending.saved_state import SavedProof, SavedState
 
 log = logging.getLogger(__name__)
 
@@ -25,13 +25,15 @@ FIRST_PAUSE, LONGEST_PAUSE = 5, 600
 WRITE_OFF_SECONDS = 600
 
 
-class Account:
+class SellerAccount:
+    """Our token, unspent proofs and open calls at one seller."""
+
     def __init__(self, name: str, saved: SavedState, token: str = "") -> None:
         self.name = name
         self.token = token
         self._saved = saved
         #: Proofs that were signed and not taken, oldest first.
-        self.unspent: list[Signed] = []
+        self.unspent: list[SavedProof] = []
         #: Calls that are being paid for or served.
         self.calls = 0
         #: What those may still sign. They share a balance, so one may spend what another signed.
@@ -61,7 +63,7 @@ class Account:
             self._ceilings -= ceiling
             self.allowance = min(self.allowance, self._ceilings)
 
-    def keep(self, signed: Signed) -> None:
+    def keep(self, signed: SavedProof) -> None:
         if signed.proof.reusable:
             self.unspent.append(signed)
             if len(self.unspent) > MAX_UNSPENT:

@@ -27,7 +27,10 @@ class Currency(NamedTuple):
 
 
 class Budget:
-    """A ticket's value has a fraction of a wei, which nobody can be paid: limits ignore it."""
+    """What one run may spend, and has spent.
+
+    A ticket's value has a fraction of a wei, which nobody can be paid: limits ignore it.
+    """
 
     def __init__(self, currency: Currency, limit: int) -> None:
         self.text = currency.text

@@ -25,13 +25,13 @@ from ce_gateway_payer.answers import (
     apis_of,
     base_of,
 )
-from ce_gateway_payer.runners import Runner
-from ce_gateway_payer.spending.accounts import CHANGE_SECONDS, Account
+from ce_gateway_payer.runners import RemoteRunner
+from ce_gateway_payer.spending.accounts import CHANGE_SECONDS, SellerAccount
 from ce_gateway_payer.spending.budget import Budget, Unsuitable
 from ce_gateway_payer.spending.ceilings import SECONDS_AT_THE_START, Ceilings
-from ce_gateway_payer.spending.funding import Funding
-from ce_gateway_payer.spending.refilling import Refilling
-from ce_gateway_payer.spending.saved_state import SavedState, Signed
+from ce_gateway_payer.spending.funding import SessionFunder
+from ce_gateway_payer.spending.refilling import KeyRefiller
+from ce_gateway_payer.spending.saved_state import SavedProof, SavedState
 from ce_gateway_payer.wallet import Proof, Purchase, Wallet
 
 #: Sends the request with these headers. The flag says whether they pay for it.
@@ -56,7 +56,7 @@ class Buyer:
         ceilings: Ceilings,
         saved: SavedState,
         http: aiohttp.ClientSession,
-        remembered: tuple[Mapping[str, str], list[Signed]],
+        remembered: tuple[Mapping[str, str], list[SavedProof]],
     ) -> None:
         self.rail = rail
         self.wallet = wallet
@@ -65,32 +65,32 @@ class Buyer:
         self.saved = saved
         self.http = http
         tokens, unspent = remembered
-        self._accounts = {name: Account(name, saved, token) for name, token in tokens.items()}
+        self._accounts = {name: SellerAccount(name, saved, token) for name, token in tokens.items()}
         for signed in unspent:
             self._named(signed.account).keep(signed)
 
-    async def account(self, runner: Runner) -> Account:
+    async def account(self, runner: RemoteRunner) -> SellerAccount:
         return self._named(f"{base_of(runner.url)} (paid by {await self.wallet.payer()})")
 
-    async def is_known_at(self, runner: Runner) -> bool:
+    async def is_known_at(self, runner: RemoteRunner) -> bool:
         """Whether its seller has given us a token or a key."""
         keys = [await self.wallet.key_at(api) for api in apis_of(runner.url, runner.origin)]
         return any(keys) or bool((await self.account(runner)).token)
 
-    def _named(self, name: str) -> Account:
+    def _named(self, name: str) -> SellerAccount:
         if name not in self._accounts:
-            self._accounts[name] = Account(name, self.saved)
+            self._accounts[name] = SellerAccount(name, self.saved)
         return self._accounts[name]
 
 
 class Order:
     """One call or reservation. `close` it when its answer has ended."""
 
-    _account: Account
+    _account: SellerAccount
     _price: Units
     _ceiling: Units
 
-    def __init__(self, buyer: Buyer, runner: Runner, ask: Ask) -> None:
+    def __init__(self, buyer: Buyer, runner: RemoteRunner, ask: Ask) -> None:
         self._buyer = buyer
         self._runner = runner
         self._ask = ask
@@ -98,7 +98,7 @@ class Order:
         #: Whether a challenge was taken up, and whether a proof then went out.
         self.is_priced = self.sent_proof = False
         self.names_a_job = False
-        self.funding: Funding | Refilling | None = None
+        self.funding: SessionFunder | KeyRefiller | None = None
         self._has_waited = self._has_drawn = self._leaves_change = False
         #: Whether the charge can be less than the hold.
         self._varies = False
@@ -232,13 +232,13 @@ class Order:
             raise _no_first_payment()
         self.sent_proof = True
         if purchase.unit == "seconds":
-            self.funding = Refilling(lambda: shielded(purchase.sign(self._ceiling)))
+            self.funding = KeyRefiller(lambda: shielded(purchase.sign(self._ceiling)))
         answer = await self._ask(key.headers, True)
         self._buyer.ceilings.note_paid(self._runner, purchase.unit or "fixed", purchase.price)
         return None if answer.status == 402 and purchase.too_early(answer) else answer
 
     async def _send_proof(
-        self, purchase: Purchase, proof: Proof, signed: Signed, is_new: bool
+        self, purchase: Purchase, proof: Proof, signed: SavedProof, is_new: bool
     ) -> Answer | None:
         """None if it takes a new challenge."""
         is_spent = False
@@ -311,7 +311,7 @@ class Order:
         self.funding = None
         if unit == "seconds":
             sign = partial(self._sign, purchase, "")
-            self.funding = Funding(buyer.http, buyer.saved, account, purchase, sign, paid)
+            self.funding = SessionFunder(buyer.http, buyer.saved, account, purchase, sign, paid)
         left_before, self._leaves_change = self._leaves_change, True
         try:
             answer = await self._ask(headers, True)
@@ -332,7 +332,7 @@ class Order:
         await account.note_token(answer)
         return answer
 
-    async def _sign_within_allowance(self, purchase: Purchase, terms: str) -> Signed | None:
+    async def _sign_within_allowance(self, purchase: Purchase, terms: str) -> SavedProof | None:
         account, price = self._account, int(purchase.price)
         while price > account.allowance and account.signing:
             await asyncio.sleep(CHANGE_SECONDS)
@@ -340,7 +340,7 @@ class Order:
             text = "the seller asks for more than the ceiling for this call, in several payments"
             raise Refusal(402, text, reason="too_dear")
         room = min(self._ceiling, account.allowance)
-        # All of it, since tickets can be worth far more than the price that they pay.
+        # The whole room is set aside, since tickets can be worth far more than their price.
         account.allowance -= room
         account.signing += 1
         used = price
@@ -356,15 +356,15 @@ class Order:
             account.signing -= 1
             account.allowance += max(room - used, 0)
 
-    async def _sign(self, purchase: Purchase, terms: str, room: Units = 0) -> Signed | None:
+    async def _sign(self, purchase: Purchase, terms: str, room: Units = 0) -> SavedProof | None:
         """It goes on if the client leaves, and the proof is then kept for another call."""
         account, saved = self._account, self._buyer.saved
 
-        async def sign() -> Signed | None:
+        async def sign() -> SavedProof | None:
             proof = await purchase.sign(room or self._ceiling)
             return None if proof is None else await saved.signed(account.name, terms, proof)
 
-        def keep(task: asyncio.Task[Signed | None]) -> None:
+        def keep(task: asyncio.Task[SavedProof | None]) -> None:
             if not task.cancelled() and not task.exception() and (signed := task.result()):
                 account.keep(signed)
 

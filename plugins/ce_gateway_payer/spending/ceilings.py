@@ -10,7 +10,7 @@ import aiohttp
 
 from ce_gateway.money import Unit, Units
 from ce_gateway_payer.answers import NoAnswer, base_of, call
-from ce_gateway_payer.runners import FRESH_SECONDS, MAX_LISTING, Runner, TopUp, records
+from ce_gateway_payer.runners import FRESH_SECONDS, MAX_LISTING, RemoteRunner, TopUpTarget, records
 from ce_gateway_payer.spending.budget import Unsuitable
 from ce_gateway_payer.wallet import Listed, Purchase, Wallet
 
@@ -27,6 +27,8 @@ class _FirstUse:
 
 
 class Ceilings:
+    """The highest price of each runner that has been used."""
+
     def __init__(self, wallet: Wallet, http: aiohttp.ClientSession, max_price: int | None) -> None:
         self._wallet = wallet
         self._http = http
@@ -35,9 +37,9 @@ class Ceilings:
         self._looking = asyncio.Lock()
         self._looked_at = 0.0
 
-    async def of(self, runner: Runner, purchase: Purchase) -> Units | None:
+    async def of(self, runner: RemoteRunner, purchase: Purchase) -> Units | None:
         """Also fills in the purchase's unit. None if nothing is known of this runner's prices."""
-        if isinstance(runner, TopUp):
+        if isinstance(runner, TopUpTarget):
             limits = (self._max_price, runner.worth)
             return min((each for each in limits if each is not None), default=None)
         if runner.url not in self._first or purchase.unit is None:
@@ -51,11 +53,11 @@ class Ceilings:
             return (self._max_price or listed.price) // SECONDS_AT_THE_START
         return self._max_price or listed.price * (1 if listed.unit == unit else SECONDS_IN_A_FEE)
 
-    def note_paid(self, runner: Runner, unit: Unit, price: Units) -> None:
-        if not isinstance(runner, TopUp):
+    def note_paid(self, runner: RemoteRunner, unit: Unit, price: Units) -> None:
+        if not isinstance(runner, TopUpTarget):
             self._first[runner.url].paid.setdefault(unit, price)
 
-    async def _read_listing(self, runner: Runner, purchase: Purchase) -> None:
+    async def _read_listing(self, runner: RemoteRunner, purchase: Purchase) -> None:
         if purchase.payment_url and (self._looked_at or not runner.record):
             async with self._looking:
                 if not self._looked_at or monotonic() > self._looked_at + FRESH_SECONDS:
@@ -74,7 +76,7 @@ class Ceilings:
             raise Unsuitable(503, text, reason="too_many_runners")
         self._first.setdefault(runner.url, _FirstUse(listed))
 
-    async def _look_up(self, runner: Runner, purchase: Purchase) -> Mapping[str, Any]:
+    async def _look_up(self, runner: RemoteRunner, purchase: Purchase) -> Mapping[str, Any]:
         """The record of the runner that `--url` names."""
         url = f"{base_of(purchase.payment_url)}/discovery"
         prefix = purchase.payment_url.rpartition("session/")[0]

@@ -10,8 +10,8 @@ import aiohttp
 from ce_gateway import Refusal
 from ce_gateway.money import Units
 from ce_gateway_payer.answers import RETRY_SECONDS, SECONDS_LEFT, TOKEN, Answer, NoAnswer, call
-from ce_gateway_payer.spending.accounts import Account
-from ce_gateway_payer.spending.saved_state import SavedState, Signed
+from ce_gateway_payer.spending.accounts import SellerAccount
+from ce_gateway_payer.spending.saved_state import SavedProof, SavedState
 from ce_gateway_payer.wallet import Purchase
 
 log = logging.getLogger(__name__)
@@ -20,16 +20,16 @@ log = logging.getLogger(__name__)
 SHORTEST = 1.0
 
 
-class Funding:
-    """Starts at once, since a call is charged while it waits for its answer too."""
+class SessionFunder:
+    """The task that pays one session. It starts at once, since a waiting call is charged too."""
 
     def __init__(
         self,
         http: aiohttp.ClientSession,
         saved: SavedState,
-        account: Account,
+        account: SellerAccount,
         purchase: Purchase,
-        sign: Callable[[], Awaitable[Signed | None]],
+        sign: Callable[[], Awaitable[SavedProof | None]],
         opening: Units,
     ) -> None:
         self._http = http
@@ -87,7 +87,7 @@ class Funding:
             return False
         return answer.session_over
 
-    async def _deliver(self, signed: Signed) -> int:
+    async def _deliver(self, signed: SavedProof) -> int:
         """A payment is delivered before the next is signed, so an outage wastes none."""
         seconds = float(signed.proof.amount / self._purchase.price)
         self._signed_until = max(self._signed_until, monotonic()) + seconds

@@ -11,8 +11,8 @@ log = logging.getLogger(__name__)
 REFILL_SECONDS = 2
 
 
-class Refilling:
-    """Stands where `Funding` does. The seller funds the session, so its end is not seen here."""
+class KeyRefiller:
+    """The task that tops a key up. The seller funds the session, so its end is not seen here."""
 
     opened = session_over = False
 

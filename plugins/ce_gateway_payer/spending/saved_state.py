@@ -26,7 +26,7 @@ KEEP_SECONDS = 24 * 3600
 _FORMAT, _RUNS, _TOKENS, _PROOFS = "pay/format", "pay_run", "pay_token", "pay_proof"
 
 
-class Signed(msgspec.Struct, frozen=True):
+class SavedProof(msgspec.Struct, frozen=True):
     """A proof, with the account that it is for and the terms that it was signed on."""
 
     id: str
@@ -45,6 +45,8 @@ def state_folders(root: Path | None, rail: str, target: str) -> Iterator[Path]:
 
 
 class SavedState:
+    """One run's part of the state folder."""
+
     def __init__(self, gateway: Gateway, budget: Budget, target: str) -> None:
         self._gateway = gateway
         self._store = gateway.store
@@ -54,7 +56,7 @@ class SavedState:
         self._done: list[str] = []
         self._has_served = False
 
-    async def open(self) -> tuple[dict[str, str], list[Signed]]:
+    async def open(self) -> tuple[dict[str, str], list[SavedProof]]:
         """Resume a run that crashed. Returns the tokens by account, and the unspent proofs."""
         store, folder = self._store, self._gateway.data_dir
         if int(await store.get(_FORMAT) or 0) > VERSION:
@@ -70,13 +72,13 @@ class SavedState:
         proofs = sorted((await store.scan(_PROOFS)).items())
         return tokens, [_decode(stored) for _, stored in proofs]
 
-    async def signed(self, account: str, terms: str, proof: Proof) -> Signed:
+    async def signed(self, account: str, terms: str, proof: Proof) -> SavedProof:
         """Await it before the proof goes anywhere."""
-        signed = Signed(f"{time.time_ns():x}{os.urandom(4).hex()}", account, terms, proof)
+        signed = SavedProof(f"{time.time_ns():x}{os.urandom(4).hex()}", account, terms, proof)
         await self._write(f"{_PROOFS}/{signed.id}", _encode(signed) if proof.reusable else None)
         return signed
 
-    def forget(self, signed: Signed) -> None:
+    def forget(self, signed: SavedProof) -> None:
         """In no hurry: after a crash the proof is only sent again, and refused."""
         self._done.append(f"{_PROOFS}/{signed.id}")
 
@@ -115,7 +117,7 @@ class SavedState:
 
 
 _encode = msgspec.json.Encoder(enc_hook=str).encode
-_decode = msgspec.json.Decoder(Signed, dec_hook=lambda kind, text: Fraction(text)).decode
+_decode = msgspec.json.Decoder(SavedProof, dec_hook=lambda kind, text: Fraction(text)).decode
 
 
 def _marker(target: str) -> str:

@@ -146,7 +146,7 @@ def _mp3(file: Window, at: int) -> float:
 
 
 class _FlacFrames:
-    """Frames have no length, so each is found by its header, and that by its checksum."""
+    """A count of FLAC frames. They have no length, so each is found by its header's checksum."""
 
     def __init__(self, file: Window) -> None:
         self._file, self._tail = file, b""
@@ -217,7 +217,7 @@ def _opus(packet: bytes) -> float:
 
 
 class _OggStream:
-    """Opus or Vorbis. It times each packet that comes after the codec's headers."""
+    """A stream of Opus or Vorbis. It times each packet that comes after the codec's headers."""
 
     def __init__(self, file: Window, is_opus: bool) -> None:
         self._file, self._is_opus = file, is_opus

@@ -12,28 +12,28 @@ from ce_gateway_pricing.counting.spool import Disk, Spool, too_large
 from ce_gateway_pricing.counting.window import ReadAt
 from ce_gateway_pricing.expressions import Expression
 from ce_gateway_pricing.reading.fields import MAX_SMALL_BODY, bad_field, require_few_values
-from ce_gateway_pricing.reading.strict import JSON, Guarded, media_type, wrong_type
+from ce_gateway_pricing.reading.strict import JSON, GuardedKeys, media_type, wrong_type
 
 Values = dict[str, Any]
 
 MULTIPART, URLENCODED = "multipart/form-data", "application/x-www-form-urlencoded"
 
 
-class Wanted:
+class BodyNeeds:
     """What some expressions read of a call, taken together."""
 
     def __init__(self, expressions: Iterable[Expression]) -> None:
         every = list(expressions)
         reading = [each for each in every if each.uses("request")]
         self.keys = {key for each in reading for key in each.keys["request"]}
-        self.guarded = Guarded(name for each in reading for name in each.fields)
+        self.guarded = GuardedKeys(name for each in reading for name in each.fields)
         self.size = any(each.uses("upload", "bytes") for each in every)
         self.audio = any(each.uses("upload", "audio_seconds") for each in every)
         self.answer = self.audio or any(each.uses("response") for each in every)
 
 
 class Bodies:
-    """Has requests' bodies kept, in memory or on disk, and reads them."""
+    """The reader of requests' bodies, which it has kept in memory or on disk."""
 
     def __init__(self, max_upload: int) -> None:
         self._max_upload = max_upload
@@ -42,7 +42,9 @@ class Bodies:
         self._large_json = asyncio.Lock()
         self._threads = asyncio.Semaphore(2)
 
-    def ask_for(self, flow: Flow, wanted: Wanted, is_needed_unpaid: bool, seconds: float) -> None:
+    def ask_for(
+        self, flow: Flow, wanted: BodyNeeds, is_needed_unpaid: bool, seconds: float
+    ) -> None:
         request = flow.request
         if wanted.answer:
             request.headers["Accept-Encoding"] = "identity"
@@ -65,7 +67,7 @@ class Bodies:
         may_wait = is_ours and not is_needed_unpaid and (request.spool or wanted.audio)
         request.unpaid_limit = 1 if may_wait else None
 
-    def read(self, flow: Flow, wanted: Wanted) -> Values | Awaitable[Values]:
+    def read(self, flow: Flow, wanted: BodyNeeds) -> Values | Awaitable[Values]:
         request = flow.request
         if (edit := flow.notes.pop(Bodies, None)) and (sent := request.content) is not None:
             request.content = (sent and edit(sent)) + edit(b"")
@@ -81,7 +83,7 @@ class Bodies:
             return self._read_large(request, wanted)
         return _values(request, wanted)
 
-    async def _read_large(self, request: Request, wanted: Wanted) -> Values:
+    async def _read_large(self, request: Request, wanted: BodyNeeds) -> Values:
         if request.content and wanted.keys and media_type(request.headers) == JSON:
             async with self._large_json:  # One at a time, so that other requests get turns between.
                 await require_few_values(request.content)
@@ -96,14 +98,14 @@ def _stated_length(request: Request) -> int | None:
     return int(length) if length.isdecimal() else None
 
 
-def _refuse_rivals_in_query(request: Request, guarded: Guarded) -> None:
+def _refuse_rivals_in_query(request: Request, guarded: GuardedKeys) -> None:
     """Some servers take a field from the query before the body."""
     for name in Request("", request.path.replace(";", "&"), request.headers).query:
         if name in guarded:
             raise bad_field(name[:100], "must be in the body, and not in the query")
 
 
-def _values(request: Request, wanted: Wanted) -> Values:
+def _values(request: Request, wanted: BodyNeeds) -> Values:
     body, spool, kind = request.content or b"", request.spool, media_type(request.headers)
     read_at: ReadAt = lambda offset, size: body[offset : offset + size]  # noqa: E731
     size = len(body)
@@ -124,7 +126,7 @@ def _values(request: Request, wanted: Wanted) -> Values:
     return {"request": fields, "upload": upload}
 
 
-def _fields(request: Request, kind: str, body: bytes, wanted: Wanted, read_at: ReadAt) -> Values:
+def _fields(request: Request, kind: str, body: bytes, wanted: BodyNeeds, read_at: ReadAt) -> Values:
     guarded = wanted.guarded
     if kind == JSON:
         found = guarded.fields(body).values
@@ -136,7 +138,7 @@ def _fields(request: Request, kind: str, body: bytes, wanted: Wanted, read_at: R
     return _fields_of(form, guarded)
 
 
-def _fields_of(form: Form, guarded: Guarded) -> Values:
+def _fields_of(form: Form, guarded: GuardedKeys) -> Values:
     """A field such as `input[]` is a list. A file is an object with its `bytes`."""
     fields: Values = {}
     every = [*form.fields, *((name, {"bytes": len(span)}) for name, span in form.files)]

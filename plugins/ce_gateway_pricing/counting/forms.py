@@ -38,6 +38,8 @@ warnings.simplefilter("ignore", BadContentDispositionParam)
 
 
 class Form(NamedTuple):
+    """A form that has been read, and the pieces of the one that the app gets."""
+
     fields: list[tuple[str, str]]
     #: Each file's field, and where it lies in the body.
     files: list[tuple[str, range]]

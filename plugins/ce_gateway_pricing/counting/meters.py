@@ -13,7 +13,7 @@ from ce_gateway import Response
 from ce_gateway.forwarding import Exchange
 from ce_gateway.payments import Cost
 from ce_gateway_pricing.counting.bodies import Values
-from ce_gateway_pricing.expressions import Failed, kind_of
+from ce_gateway_pricing.expressions import ExpressionFailed, kind_of
 from ce_gateway_pricing.failures import Failures
 from ce_gateway_pricing.reading.answers import is_in_pieces, json_texts
 from ce_gateway_pricing.reading.fields import UNREADABLE
@@ -28,19 +28,19 @@ _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def whole_count(value: object, may_be_text: bool = False) -> int:
-    """Each unit that has begun. Raises `Failed`."""
+    """Each unit that has begun. Raises `ExpressionFailed`."""
     if may_be_text and isinstance(value, str) and _NUMBER(value.strip()):
         value = float(value)
     if type(value) is not int and not (type(value) is float and isfinite(value)):
-        raise Failed(f"it gives {kind_of(value)}, and not a count")
+        raise ExpressionFailed(f"it gives {kind_of(value)}, and not a count")
     assert isinstance(value, int | float)
     if value < 0:
-        raise Failed("it gives less than zero")
+        raise ExpressionFailed("it gives less than zero")
     return ceil(value)
 
 
-class Known:
-    """A count that the request gives. It is charged as a fixed price is."""
+class RequestMeter:
+    """The meter of a count that the request gives. It is charged as a fixed price is."""
 
     __slots__ = ("_usage", "ceiling")
     is_exact = True
@@ -56,8 +56,8 @@ class Known:
         return Cost(self.ceiling, self._usage)
 
 
-class Counted:
-    """A count that only the answer settles. If it cannot be had, the call pays the most."""
+class AnswerMeter:
+    """The meter of a count that the answer gives. If there is none, the call pays the most."""
 
     def __init__(
         self, rule: Matcher, flow: Exchange, values: Values, most: int, failures: Failures
@@ -98,7 +98,7 @@ class Counted:
         rule, trailers = self._rule, self._trailers or self._flow.trailers
         try:
             count, is_estimated = whole_count(self._count.of(self._with_reports(trailers))), False
-        except Failed as failure:
+        except ExpressionFailed as failure:
             if not self._has_left and trailers and trailers.get("grpc-status", "0") != "0":
                 return NOTHING
             is_partial = self._has_left or self._is_streamed
@@ -123,7 +123,7 @@ class Counted:
             try:
                 whole_count(self._count.of(self._with_reports(None)))
                 self._has_count = True
-            except Failed:
+            except ExpressionFailed:
                 self._values["response"] = before if self._has_count else answer
 
     @property
@@ -143,7 +143,7 @@ class Counted:
     def _hear(self, seconds: object) -> None:
         """The app's own count stands if it is higher than the file's length."""
         upload = self._values["upload"]
-        with suppress(Failed):
+        with suppress(ExpressionFailed):
             upload["audio_seconds"] = max(upload["audio_seconds"], whole_count(seconds, True))
 
     def _note(self, fault: str) -> None:

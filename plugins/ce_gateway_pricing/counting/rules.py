@@ -10,20 +10,22 @@ from typing import cast
 from ce_gateway import Flow, Price, Refusal, hookimpl
 from ce_gateway.forwarding import Exchange
 from ce_gateway.money import Units
-from ce_gateway_pricing.counting.bodies import Bodies, Values, Wanted
-from ce_gateway_pricing.counting.meters import Counted, Known, whole_count
-from ce_gateway_pricing.expressions import Expression, Failed
+from ce_gateway_pricing.counting.bodies import Bodies, BodyNeeds, Values
+from ce_gateway_pricing.counting.meters import AnswerMeter, RequestMeter, whole_count
+from ce_gateway_pricing.expressions import Expression, ExpressionFailed
 from ce_gateway_pricing.failures import Failures
 from ce_gateway_pricing.policies import NotForSale
 from ce_gateway_pricing.reading.fields import said_by
 from ce_gateway_pricing.reading.strict import JSON, media_type
-from ce_gateway_pricing.rules import Found, Matcher, Rules, Runner, ambiguous, has_other_meters
+from ce_gateway_pricing.rules import Matcher, Matches, Rules, Runner, ambiguous, has_other_meters
 from ce_gateway_pricing.settings import PricingSettings
 
-_Asked = Price | Known | Counted | None
+_Asked = Price | RequestMeter | AnswerMeter | None
 
 
 class CountingRules(Rules):
+    """The `Rules`, when some of them read bodies."""
+
     def __init__(self, settings: PricingSettings, failures: Failures) -> None:
         super().__init__(settings.rules)
         self._failures = failures
@@ -50,9 +52,9 @@ class CountingRules(Rules):
     # First, since `[llm]` refuses each route that is not its own.
     @hookimpl(tryfirst=True)
     def meter_usage(self, flow: Flow, runner: Runner) -> _Asked | Awaitable[_Asked]:
-        if (meter := flow.notes.pop(Counted, None)) is not None:
+        if (meter := flow.notes.pop(AnswerMeter, None)) is not None:
             return cast(_Asked, meter)
-        if (found := flow.notes.pop(Found, None)) is not None:
+        if (found := flow.notes.pop(Matches, None)) is not None:
             return self._read(flow, runner, found)
         return None
 
@@ -67,14 +69,14 @@ class CountingRules(Rules):
         if getattr(flow, "is_partly_read", False):
             rule = found.rules[0]
             assert rule is not None
-            flow.notes[Found] = found  # `meter_usage` is asked again once the body is in.
+            flow.notes[Matches] = found  # `meter_usage` is asked again once the body is in.
             return _quoted(flow, found, self._counted(flow, rule, {}, rule.max_count))
         asked = self._read(flow, runner, found)
-        if isinstance(asked, Known | Counted | Price | None):
+        if isinstance(asked, RequestMeter | AnswerMeter | Price | None):
             return _quoted(flow, found, asked)
         return _quoted_later(flow, found, asked)
 
-    def _read(self, flow: Flow, runner: Runner, found: Found) -> _Asked | Awaitable[_Asked]:
+    def _read(self, flow: Flow, runner: Runner, found: Matches) -> _Asked | Awaitable[_Asked]:
         if not isinstance(flow, Exchange):
             return runner.price  # A check that the app has any price at all.
         values = self._bodies.read(flow, self._wanted(found.rules))
@@ -83,11 +85,11 @@ class CountingRules(Rules):
         return self._choose_later(flow, runner, found, values)
 
     async def _choose_later(
-        self, flow: Flow, runner: Runner, found: Found, values: Awaitable[Values]
+        self, flow: Flow, runner: Runner, found: Matches, values: Awaitable[Values]
     ) -> _Asked:
         return self._choose(flow, runner, found, await values)
 
-    def _choose(self, flow: Flow, runner: Runner, found: Found, values: Values) -> _Asked:
+    def _choose(self, flow: Flow, runner: Runner, found: Matches, values: Values) -> _Asked:
         possible = _possible(found.rules, values)
         if possible[-1] is None and any(rule and rule.price.usd for rule in found.rules):
             flow.notes[NotForSale] = "no price rule covers what this request asks for"
@@ -113,20 +115,22 @@ class CountingRules(Rules):
         is_dearer = possible[-1] or _most(self._asked(flow, dearest, values)) > runner.price.usd
         return dearest if is_dearer else None
 
-    def _asked(self, flow: Flow, rule: Matcher, values: Values) -> Price | Known | Counted:
+    def _asked(
+        self, flow: Flow, rule: Matcher, values: Values
+    ) -> Price | RequestMeter | AnswerMeter:
         if rule.count is None:
             return rule.price
         most = rule.max_count
         if rule.count.keys.keys() <= {"request", "upload"}:
             count = _of_request(flow, rule, rule.count, values)
             if rule.is_exact:
-                return Known(rule, count)
+                return RequestMeter(rule, count)
         if rule.asks_for is not None and _value(rule.asks_for, values) is not None:
             most = _of_request(flow, rule, rule.asks_for, values)
         return self._counted(flow, rule, values, most)
 
-    def _counted(self, flow: Flow, rule: Matcher, values: Values, most: int) -> Counted:
-        return Counted(rule, cast(Exchange, flow), values, most, self._failures)
+    def _counted(self, flow: Flow, rule: Matcher, values: Values, most: int) -> AnswerMeter:
+        return AnswerMeter(rule, cast(Exchange, flow), values, most, self._failures)
 
 
 def _openai_error(refusal: Refusal) -> object:
@@ -137,9 +141,9 @@ def _openai_error(refusal: Refusal) -> object:
     return {**fields, "error": {"message": said_by(refusal), "code": refusal.reason}}
 
 
-def _wanted_by(rules: tuple[Matcher | None, ...]) -> Wanted:
+def _wanted_by(rules: tuple[Matcher | None, ...]) -> BodyNeeds:
     every = (each for rule in rules if rule for each in (rule.when, rule.count, rule.asks_for))
-    return Wanted(filter(None, every))
+    return BodyNeeds(filter(None, every))
 
 
 def _possible(rules: tuple[Matcher | None, ...], values: Values) -> list[Matcher | None]:
@@ -153,7 +157,7 @@ def _possible(rules: tuple[Matcher | None, ...], values: Values) -> list[Matcher
                 possible.append(rule)
             elif rule.when.holds(values):
                 return [*possible, rule]
-        except Failed:
+        except ExpressionFailed:
             possible.append(rule)
     return possible
 
@@ -161,7 +165,7 @@ def _possible(rules: tuple[Matcher | None, ...], values: Values) -> list[Matcher
 def _value(expression: Expression, values: Values) -> object:
     try:
         return expression.of(values)
-    except Failed as failure:
+    except ExpressionFailed as failure:
         raise _uncountable(expression, str(failure)) from None
 
 
@@ -169,7 +173,7 @@ def _of_request(flow: Flow, rule: Matcher, expression: Expression, values: Value
     value = _value(expression, values)
     try:
         count = whole_count(value, type(value) is str and media_type(flow.request.headers) != JSON)
-    except Failed as failure:
+    except ExpressionFailed as failure:
         raise _uncountable(expression, str(failure)) from None
     if not count:
         raise _uncountable(expression, "it gives zero")
@@ -184,17 +188,17 @@ def _uncountable(expression: Expression, fault: str) -> Refusal:
     return Refusal(400, text, reason="bad_count")
 
 
-def _most(asked: Price | Known | Counted) -> Units:
+def _most(asked: Price | RequestMeter | AnswerMeter) -> Units:
     return asked.usd if isinstance(asked, Price) else asked.ceiling
 
 
-def _quoted(flow: Flow, found: Found, asked: _Asked) -> Price | None:
+def _quoted(flow: Flow, found: Matches, asked: _Asked) -> Price | None:
     """A meter waits for `meter_usage`."""
-    if isinstance(asked, Known | Counted):
-        flow.notes[Counted], asked = asked, None
+    if isinstance(asked, RequestMeter | AnswerMeter):
+        flow.notes[AnswerMeter], asked = asked, None
     flow.notes[Price] = found, asked
     return asked
 
 
-async def _quoted_later(flow: Flow, found: Found, asked: Awaitable[_Asked]) -> Price | None:
+async def _quoted_later(flow: Flow, found: Matches, asked: Awaitable[_Asked]) -> Price | None:
     return _quoted(flow, found, await asked)

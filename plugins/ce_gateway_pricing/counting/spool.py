@@ -32,6 +32,8 @@ class Disk:
 
 
 class _File:
+    """An unlinked file, which counts against a `Disk`."""
+
     def __init__(self, disk: Disk) -> None:
         self._disk = disk
         self._file: IO[bytes] | None = None

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 
 class _Bits:
-    """Read from the low bit of each byte up. `spend` bounds how many reads a file may take."""
+    """A reader of bits, from each byte's low bit up. `spend` bounds how many reads it makes."""
 
     def __init__(self, data: bytes, spend: Callable[[int], None]) -> None:
         self._data, self._spend, self._at = data, spend, 0
@@ -22,7 +22,7 @@ class _Bits:
 
 
 class Vorbis:
-    """From a stream's first and third headers. Raises ValueError."""
+    """The timer of a stream's packets, from its first and third headers. Raises ValueError."""
 
     def __init__(self, first: bytes, setup: bytes, spend: Callable[[int], None]) -> None:
         if not (first.startswith(b"\x01vorbis") and setup.startswith(b"\x05vorbis")):

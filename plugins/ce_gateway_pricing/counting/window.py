@@ -14,6 +14,8 @@ MAX_READ = 1 << 20
 
 
 class _Part(io.RawIOBase):
+    """A span of a body, as a raw file."""
+
     def __init__(self, read_at: ReadAt, span: range) -> None:
         self._read_at, self._span, self._at = read_at, span, 0
 

@@ -27,7 +27,10 @@ DISPUTED = "disputed"
 
 
 class Claim(msgspec.Struct, frozen=True, omit_defaults=True):
-    """`owner` is `RAIL:PAYER`. It is empty if nobody was known, and then the id is the secret."""
+    """Whose an id is, and which runner has it.
+
+    `owner` is `RAIL:PAYER`. It is empty if nobody was known, and then the id is the secret.
+    """
 
     owner: str
     runner: str
@@ -40,7 +43,9 @@ class Claim(msgspec.Struct, frozen=True, omit_defaults=True):
     shares: int = 1
 
 
-class Taken(Refusal):
+class IdTaken(Refusal):
+    """A runner has given one id to two payers."""
+
     def __init__(self) -> None:
         super().__init__(409, "the app gave an id that is another payer's", reason="id_taken")
 
@@ -62,7 +67,7 @@ def pin(flow: Flow, claim: Claim | None) -> bool:
 
 
 class Ids:
-    """A `scope` names one kind of id of one app."""
+    """The claims in the store. A `scope` names one kind of id of one app."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -88,7 +93,7 @@ class Ids:
         seconds: float,
         shares: Sequence[str] = (),
     ) -> Awaitable[None]:
-        """New ids. `shares` are all those that share the call's charge. Raises `Taken`."""
+        """New ids. `shares` are all those that share the call's charge. Raises `IdTaken`."""
         assert flow.runner is not None
         is_paid = flow.session is not None and flow.session.terms is not None
         if not is_paid:
@@ -169,7 +174,7 @@ class Ids:
 
 async def _refuse_if_taken(is_taken: Awaitable[bool]) -> None:
     if await is_taken:
-        raise Taken
+        raise IdTaken
 
 
 def _key(scope: str, name: str, space: str = SPACE) -> str:

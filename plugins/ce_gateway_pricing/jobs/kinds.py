@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl, unquote
 from ce_gateway import ConfigError, Request
 from ce_gateway.gateway import Config, configured_apps
 from ce_gateway_pricing.expressions import Expression
-from ce_gateway_pricing.reading.strict import Guarded
+from ce_gateway_pricing.reading.strict import GuardedKeys
 from ce_gateway_pricing.spellings import Meanings, folded
 
 T = TypeVar("T")
@@ -20,6 +20,8 @@ _UNSURE = re.compile(r"[/\\;%?#\x00-\x1f]").search
 
 
 class Settings(Protocol):
+    """One table of `[[apps.NAME.jobs]]`."""
+
     started_by: str
     id: str
     paths: tuple[str, ...]
@@ -43,7 +45,7 @@ class Template:
             raise ValueError(f'"{text}" needs a segment before {ID}, or every path would be a job')
         pattern = re.escape(path.rstrip("/")).replace(re.escape(ID), "([^/]+)")
         self._match = re.compile(f"{pattern}/?").fullmatch
-        self._guarded = Guarded(self._parameters)
+        self._guarded = GuardedKeys(self._parameters)
 
     def id_in(self, request: Request) -> str | None:
         """None unless the request is this path, in a spelling that has one reading."""
@@ -66,8 +68,8 @@ class Template:
         return is_each_once and all(self._parameters.get(k) in (ID, value) for k, value in given)
 
 
-class Kind:
-    """Raises `ConfigError`."""
+class JobKind:
+    """One kind of job of one app. Raises `ConfigError`."""
 
     def __init__(self, app: str, place: str, settings: Settings) -> None:
         def checked(key: str, make: Callable[[], T]) -> T:
@@ -102,10 +104,10 @@ class Kind:
         return meanings.literal == {tuple(self._path.split("/")[1:])}
 
 
-def kinds_in(config: Config) -> list[Kind]:
+def kinds_in(config: Config) -> list[JobKind]:
     names = {id(app): name for name, app in configured_apps(config).items()}
     return [
-        Kind(names[id(app)], f"{place}.jobs.{number}", job)
+        JobKind(names[id(app)], f"{place}.jobs.{number}", job)
         for place, app in config.core.root_apps().items()
         for number, job in enumerate(app.jobs)
     ]

@@ -7,10 +7,10 @@ import msgspec
 
 from ce_gateway import Flow, Price, Refusal, Response, hookimpl
 from ce_gateway.gateway import Config, configured_apps
-from ce_gateway_pricing.expressions import Expression, Failed, kind_of
+from ce_gateway_pricing.expressions import Expression, ExpressionFailed, kind_of
 from ce_gateway_pricing.failures import Failures
-from ce_gateway_pricing.jobs.ids import Claim, Ids, Taken, pin
-from ce_gateway_pricing.jobs.kinds import Kind, kinds_in
+from ce_gateway_pricing.jobs.ids import Claim, Ids, IdTaken, pin
+from ce_gateway_pricing.jobs.kinds import JobKind, kinds_in
 from ce_gateway_pricing.policies import Identify
 from ce_gateway_pricing.reading.fields import UNREADABLE
 from ce_gateway_pricing.rules import Paths
@@ -25,7 +25,7 @@ _FREE = Price.of("0", "fixed")
 
 
 class _App(NamedTuple):
-    kinds: list[Kind]
+    kinds: list[JobKind]
     private: Paths
     #: The paths that lead to it from the root.
     served: Paths
@@ -33,13 +33,15 @@ class _App(NamedTuple):
 
 class _Call(NamedTuple):
     #: The kinds of job whose ids its answer may give.
-    gives: Sequence[Kind]
+    gives: Sequence[JobKind]
     #: If it is on one of a job's own paths, that job.
-    kind: Kind | None = None
+    kind: JobKind | None = None
     claim: Claim | None = None
 
 
 class Jobs:
+    """The hooks for every app that has jobs."""
+
     def __init__(self, ids: Ids, identify: Identify, refund: Refund, failures: Failures) -> None:
         self._ids, self._identify, self._refund = ids, identify, refund
         self._failures = failures
@@ -136,7 +138,7 @@ class Jobs:
         if call.gives or (call.kind and call.kind.failed):
             flow.request.headers["Accept-Encoding"] = "identity"
 
-    async def _keep(self, flow: Flow, kinds: Sequence[Kind], values: dict[str, Any]) -> None:
+    async def _keep(self, flow: Flow, kinds: Sequence[JobKind], values: dict[str, Any]) -> None:
         """Before the client has the answer. If this raises, the call is not charged."""
         given = {kind: self._names(flow, kind, values) for kind in kinds}
         if not any(given.values()):
@@ -148,12 +150,17 @@ class Jobs:
             try:
                 if names:
                     await self._ids.keep(flow, kind.scope, names, kind.settings.keep, shares)
-            except Taken:
+            except IdTaken:
                 self._note(flow, kind, "id", kind.id, "it gives an id that another payer has")
                 raise
 
     async def _review(
-        self, flow: Flow, gives: Sequence[Kind], kind: Kind, claim: Claim, values: dict[str, Any]
+        self,
+        flow: Flow,
+        gives: Sequence[JobKind],
+        kind: JobKind,
+        claim: Claim,
+        values: dict[str, Any],
     ) -> None:
         for further in gives:
             if names := self._names(flow, further, values):
@@ -162,33 +169,37 @@ class Jobs:
             return
         try:
             has_failed = kind.failed.holds(values)
-        except Failed as failure:
+        except ExpressionFailed as failure:
             return self._note(flow, kind, "failed", kind.failed, str(failure))
         if has_failed and claim.request_id:
             await self._refund(claim.request_id, claim.share, claim.shares)
 
-    def _names(self, flow: Flow, kind: Kind, values: dict[str, Any]) -> list[str] | None:
+    def _names(self, flow: Flow, kind: JobKind, values: dict[str, Any]) -> list[str] | None:
         """None if its expression has failed."""
         try:
             names = list(dict.fromkeys(_flattened(kind.id.of(values))))
             if len(names) > MAX_IDS or any(len(name) > MAX_ID_LENGTH for name in names):
-                raise Failed(f"it gives over {MAX_IDS} ids, or one over {MAX_ID_LENGTH} characters")
-        except Failed as failure:
+                raise ExpressionFailed(
+                    f"it gives over {MAX_IDS} ids, or one over {MAX_ID_LENGTH} characters"
+                )
+        except ExpressionFailed as failure:
             self._note(flow, kind, "id", kind.id, str(failure))
             return None
         return names
 
-    def _no_id(self, flow: Flow, kinds: Sequence[Kind]) -> Refusal:
+    def _no_id(self, flow: Flow, kinds: Sequence[JobKind]) -> Refusal:
         for kind in kinds:
             self._note(flow, kind, "id", kind.id, "it gives no id")
         text = "the app's answer has no job id, so nothing was charged"
         return Refusal(502, text, reason="no_job_id")
 
-    def _note(self, flow: Flow, kind: Kind, key: str, expression: Expression, fault: str) -> None:
+    def _note(
+        self, flow: Flow, kind: JobKind, key: str, expression: Expression, fault: str
+    ) -> None:
         self._failures.note(kind.name, flow, f'{key} = "{expression.text}": {fault}')
 
 
-def _named_jobs(flow: Flow, app: _App) -> Iterator[tuple[Kind, str]]:
+def _named_jobs(flow: Flow, app: _App) -> Iterator[tuple[JobKind, str]]:
     for kind in app.kinds:
         for template in kind.templates:
             if name := template.id_in(flow.request):
@@ -202,4 +213,4 @@ def _flattened(value: object) -> Iterator[str]:
     elif type(value) in (str, int):
         yield from filter(None, [str(value)])
     elif value is not None:
-        raise Failed(f"it gives {kind_of(value)}, and not an id")
+        raise ExpressionFailed(f"it gives {kind_of(value)}, and not an id")

@@ -99,7 +99,7 @@ _split = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 class Fields:
-    """Of two equal keys the last stands, and the app gets only that one."""
+    """An object's values, by key. Of two equal keys the last stands, and the app gets only that."""
 
     __slots__ = ("_place", "values")
 

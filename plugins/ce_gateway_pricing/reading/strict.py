@@ -14,7 +14,7 @@ JSON = "application/json"
 _OPENERS = b"[{"
 
 
-class Guarded:
+class GuardedKeys:
     """The keys that decide a price. Each may come once in an object, and only as it is named."""
 
     def __init__(self, names: Iterable[str]) -> None:

@@ -26,13 +26,17 @@ TIMEOUT = 5.0
 
 
 class Decision(NamedTuple):
+    """The webhook's answer."""
+
     status: int
     auth_id: str = ""
     expiry: int = 0
     max_price: Fraction | None = None
 
 
-class Webhook:
+class AuthWebhook:
+    """The hook that asks the operator's webhook. The session's state remembers its yes."""
+
     def __init__(self, gateway: Gateway, url: SecretStr, headers: SecretStr | None) -> None:
         self._url = http_url(url.get_secret_value())
         given = parse_headers(headers)

@@ -15,7 +15,7 @@ import msgspec
 
 from ce_gateway.database import Database
 from ce_gateway_tickets.chain import dev_rules
-from ce_gateway_tickets.chain.dev_rules import ROUND_LENGTH, VALIDITY, Account
+from ce_gateway_tickets.chain.dev_rules import ROUND_LENGTH, VALIDITY, DevAccount
 from ce_gateway_tickets.chain.interface import (
     Call,
     Chain,
@@ -25,7 +25,7 @@ from ce_gateway_tickets.chain.interface import (
     Receipt,
     Redeem,
     Reverted,
-    Signed,
+    SignedTransaction,
 )
 from ce_gateway_tickets.protocol.keys import Sender, keccak
 from ce_gateway_tickets.protocol.ticket import Params, Ticket
@@ -49,6 +49,8 @@ class _Transaction(msgspec.Struct):
 
 
 class DevChain(Chain):
+    """The `Chain` in a SQLite file."""
+
     name = "dev"
 
     def __init__(self, database: Database, poll_interval: float) -> None:
@@ -108,18 +110,18 @@ class DevChain(Chain):
 
     async def prepare(
         self, key: Sender, call: Call, nonce: int, budget: int | None = None
-    ) -> Signed:
+    ) -> SignedTransaction:
         transaction, number = _Transaction(key.address, nonce, call), self.head().round
         await self._run(lambda db: _execute(db, transaction, number, {}))
         raw = msgspec.json.encode(transaction)
-        return Signed(raw, keccak(raw), nonce)
+        return SignedTransaction(raw, keccak(raw), nonce)
 
     async def outbid(
-        self, key: Sender, call: Call, stuck: Signed, budget: int | None = None
+        self, key: Sender, call: Call, stuck: SignedTransaction, budget: int | None = None
     ) -> None:
         """There are no fees."""
 
-    async def send(self, signed: Signed) -> None:
+    async def send(self, signed: SignedTransaction) -> None:
         transaction, number = msgspec.json.decode(signed.raw, type=_Transaction), self.head().round
 
         def mine(db: sqlite3.Connection) -> None:
@@ -145,7 +147,7 @@ class DevChain(Chain):
 
         await self._run(mine)
 
-    async def holds(self, signed: Signed) -> bool:
+    async def holds(self, signed: SignedTransaction) -> bool:
         return await self.receipt(signed.hash) is not None
 
     async def receipt(self, transaction_hash: bytes) -> Receipt | None:
@@ -156,7 +158,7 @@ class DevChain(Chain):
     async def close(self) -> None:
         await self._database.close()
 
-    async def _account(self, address: bytes) -> Account:
+    async def _account(self, address: bytes) -> DevAccount:
         return await self._run(lambda db: _read_account(db, address))
 
     async def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
@@ -167,18 +169,18 @@ class DevChain(Chain):
 
 
 def _execute(
-    db: sqlite3.Connection, transaction: _Transaction, number: int, touched: dict[bytes, Account]
+    db: sqlite3.Connection, transaction: _Transaction, number: int, touched: dict[bytes, DevAccount]
 ) -> int:
-    def account(address: bytes) -> Account:
+    def account(address: bytes) -> DevAccount:
         return touched.setdefault(address, _read_account(db, address))
 
     call, caller = transaction.call, transaction.caller
     return dev_rules.execute(call, caller, number, account, partial(_is_used, db))
 
 
-def _read_account(db: sqlite3.Connection, address: bytes) -> Account:
+def _read_account(db: sqlite3.Connection, address: bytes) -> DevAccount:
     row = db.execute("SELECT account FROM accounts WHERE address = ?", [address]).fetchone()
-    return msgspec.json.decode(row[0], type=Account) if row else Account()
+    return msgspec.json.decode(row[0], type=DevAccount) if row else DevAccount()
 
 
 def _is_used(db: sqlite3.Connection, ticket_hash: bytes) -> bool:

@@ -24,7 +24,9 @@ POOL_SIZE = 100
 STARTING_FUNDS = 1000 * 10**18
 
 
-class Account(msgspec.Struct):
+class DevAccount(msgspec.Struct):
+    """An address's money on the dev chain. Each starts rich."""
+
     balance: int = STARTING_FUNDS
     deposit: int = STARTING_FUNDS
     reserve: int = STARTING_FUNDS
@@ -49,7 +51,7 @@ def execute(
     call: Call,
     caller: bytes,
     current_round: int,
-    account: Callable[[bytes], Account],
+    account: Callable[[bytes], DevAccount],
     is_used: Callable[[bytes], bool],
 ) -> int:
     """Change the accounts, and return what a redemption paid. Raises `Reverted` before a change."""
@@ -107,7 +109,7 @@ def _check_ticket(ticket: Ticket, current_round: int, is_used: Callable[[bytes],
     _require(params.wins(ticket.signature, ticket.rand), "ticket did not win")
 
 
-def _pay(ticket: Ticket, current_round: int, account: Callable[[bytes], Account]) -> int:
+def _pay(ticket: Ticket, current_round: int, account: Callable[[bytes], DevAccount]) -> int:
     payer, recipient = account(ticket.sender), ticket.params.recipient
     face_value = ticket.params.face_value
     _require(not 0 < payer.withdraw_round <= current_round, "sender is unlocked")

@@ -20,12 +20,12 @@ from ce_gateway_tickets.chain.interface import (
     Head,
     Receipt,
     Reverted,
-    Signed,
+    SignedTransaction,
     WrongChain,
 )
 from ce_gateway_tickets.chain.logs import Log, LogSearch, payouts
 from ce_gateway_tickets.chain.rate import Observation
-from ce_gateway_tickets.chain.rpc import At, Data, Node, NodeRefused, Quantity, to_hex
+from ce_gateway_tickets.chain.rpc import At, Data, NodeRefused, Quantity, RpcNode, to_hex
 from ce_gateway_tickets.protocol.keys import Sender, checksummed, keccak
 from ce_gateway_tickets.protocol.ticket import Ticket
 from ce_gateway_tickets.settings import ChainSettings
@@ -68,6 +68,8 @@ class _Receipt(msgspec.Struct, rename="camel"):
 
 
 class EthereumChain(Chain):
+    """The `Chain` behind an RPC node."""
+
     def __init__(self, settings: ChainSettings, http: aiohttp.ClientSession) -> None:
         super().__init__(settings.poll_interval)
         assert settings.rpc_url and settings.chain_id and settings.controller
@@ -75,7 +77,7 @@ class EthereumChain(Chain):
         self._settings = settings
         self._chain_id = settings.chain_id
         self._controller = settings.controller
-        self._node = Node(settings.rpc_url.get_secret_value(), http)
+        self._node = RpcNode(settings.rpc_url.get_secret_value(), http)
         self._logs = LogSearch(self._node)
         #: By ticket hash: the transaction that redeemed it, or the block that its search is at.
         self._searches: dict[bytes, bytes | int] = {}
@@ -161,7 +163,7 @@ class EthereumChain(Chain):
 
     async def prepare(
         self, key: Sender, call: Call, nonce: int, budget: int | None = None
-    ) -> Signed:
+    ) -> SignedTransaction:
         gas = await self._gas(key, call)
         base_fee, tip = await self._market()
         cap = self._settings.max_fee_per_gas
@@ -177,8 +179,8 @@ class EthereumChain(Chain):
         return await self._sign(key, call, nonce, gas, max_fee, min(tip, max_fee))
 
     async def outbid(
-        self, key: Sender, call: Call, stuck: Signed, budget: int | None = None
-    ) -> Signed | None:
+        self, key: Sender, call: Call, stuck: SignedTransaction, budget: int | None = None
+    ) -> SignedTransaction | None:
         base_fee, tip = await self._market()
         going = 2 * base_fee + tip
         # Nodes replace a transaction only if both fees rise by a tenth.
@@ -198,7 +200,7 @@ class EthereumChain(Chain):
             key, call, stuck.nonce, gas, max_fee, min(max(least_tip, tip), max_fee)
         )
 
-    async def send(self, signed: Signed) -> None:
+    async def send(self, signed: SignedTransaction) -> None:
         try:
             await self._node.ask(Data, "eth_sendRawTransaction", to_hex(signed.raw))
         except NodeRefused:
@@ -206,7 +208,7 @@ class EthereumChain(Chain):
             if not await self.holds(signed):
                 raise
 
-    async def holds(self, signed: Signed) -> bool:
+    async def holds(self, signed: SignedTransaction) -> bool:
         known = await self._node.ask(msgspec.Raw, "eth_getTransactionByHash", to_hex(signed.hash))
         return bytes(known) != b"null"
 
@@ -333,7 +335,7 @@ class EthereumChain(Chain):
         try:
             return await self._word(self._contract(BROKER), signature, sender, recipient, at=at)
         except NodeRefused as error:
-            # It underflows for the rest of a round if the pool grows after a claim of a full share.
+            # The contract underflows all round if the pool grows after a full share is claimed.
             if "revert" in error.said.lower():
                 return 0
             raise
@@ -372,7 +374,7 @@ class EthereumChain(Chain):
 
     async def _sign(
         self, key: Sender, call: Call, nonce: int, gas: int, max_fee: int, tip: int
-    ) -> Signed:
+    ) -> SignedTransaction:
         to, data, value = self._encode(key, call)
         fields: dict[str, Any] = {
             "type": 2,
@@ -386,7 +388,7 @@ class EthereumChain(Chain):
             "maxPriorityFeePerGas": tip,
         }
         raw = await key.sign_transaction(fields)
-        return Signed(raw, keccak(raw), nonce, gas, max_fee, tip)
+        return SignedTransaction(raw, keccak(raw), nonce, gas, max_fee, tip)
 
     def _encode(self, key: Sender, call: Call) -> tuple[bytes, bytes, int]:
         contract, data, value = encode_call(call, key.address)

@@ -39,6 +39,8 @@ class Reverted(Exception):
 
 
 class Head(NamedTuple):
+    """The state of the protocol at the newest block."""
+
     #: The L1 block, which ticket parameters and rounds are timed by.
     block: int
     #: The round for new tickets: the last that has a hash. It may lag behind `current_round`.
@@ -62,6 +64,8 @@ class Head(NamedTuple):
 
 
 class Funds(NamedTuple):
+    """What backs a payer's tickets."""
+
     deposit: int
     reserve: int
     #: The part of the reserve that one recipient can still claim in this round.
@@ -101,7 +105,7 @@ class WithdrawFees(msgspec.Struct, tag=True):
 Call = Redeem | Fund | Unlock | CancelUnlock | Withdraw | WithdrawFees
 
 
-class Signed(msgspec.Struct, frozen=True):
+class SignedTransaction(msgspec.Struct, frozen=True):
     """A transaction that can be sent any number of times, and runs at most once."""
 
     raw: bytes
@@ -113,6 +117,8 @@ class Signed(msgspec.Struct, frozen=True):
 
 
 class Receipt(NamedTuple):
+    """The result of a mined transaction."""
+
     transaction: bytes
     succeeded: bool
     #: Whether no reorganisation can undo it.
@@ -123,7 +129,10 @@ class Receipt(NamedTuple):
 
 
 class Chain(ABC):
-    """Every read and write raises `ChainUnavailable` for a passing fault."""
+    """A chain with Livepeer's contracts.
+
+    Every read and write raises `ChainUnavailable` for a passing fault.
+    """
 
     #: Tells this chain's stored winners and secrets from another's.
     name: str
@@ -177,7 +186,7 @@ class Chain(ABC):
     @abstractmethod
     async def prepare(
         self, key: Sender, call: Call, nonce: int, budget: int | None = None
-    ) -> Signed:
+    ) -> SignedTransaction:
         """Try the call and sign it, but send nothing. Raises `Reverted`.
 
         Its gas can never cost more than `budget`.
@@ -185,16 +194,16 @@ class Chain(ABC):
 
     @abstractmethod
     async def outbid(
-        self, key: Sender, call: Call, stuck: Signed, budget: int | None = None
-    ) -> Signed | None:
+        self, key: Sender, call: Call, stuck: SignedTransaction, budget: int | None = None
+    ) -> SignedTransaction | None:
         """The same call and nonce with higher fees, or None if they can go no higher."""
 
     @abstractmethod
-    async def send(self, signed: Signed) -> None:
+    async def send(self, signed: SignedTransaction) -> None:
         """If this raises, the transaction may have been sent all the same."""
 
     @abstractmethod
-    async def holds(self, signed: Signed) -> bool:
+    async def holds(self, signed: SignedTransaction) -> bool:
         """Whether the node has it, mined or not."""
 
     @abstractmethod

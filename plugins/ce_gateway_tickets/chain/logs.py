@@ -6,7 +6,7 @@ import msgspec
 from eth_abi import abi
 
 from ce_gateway_tickets.chain.interface import ChainUnavailable
-from ce_gateway_tickets.chain.rpc import Data, Node, to_hex
+from ce_gateway_tickets.chain.rpc import Data, RpcNode, to_hex
 from ce_gateway_tickets.protocol.keys import keccak
 from ce_gateway_tickets.protocol.ticket import Ticket
 
@@ -18,6 +18,8 @@ MAX_QUERIES = 50
 
 
 class Log(msgspec.Struct, rename="camel"):
+    """An event that a contract has emitted."""
+
     address: Data
     topics: list[Data]
     data: Data
@@ -46,7 +48,7 @@ def payouts(logs: Iterable[Log], broker: bytes) -> list[tuple[Log, int]]:
 class LogSearch:
     """Looks for redemptions from the newest block back, in spans that the node allows."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: RpcNode) -> None:
         self._node = node
         self._narrowed = 0
 

@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 
 class Network(NamedTuple):
+    """A chain, and its rate of wei to the dollar."""
+
     chain: Chain
     rate: Rate
 

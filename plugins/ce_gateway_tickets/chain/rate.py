@@ -12,11 +12,15 @@ REFRESH_INTERVAL = 3600
 
 
 class RateUnavailable(Refusal):
+    """The feed's rate is too old, or has not been read."""
+
     def __init__(self) -> None:
         super().__init__(503, "there is no current ETH/USD rate; try again", reason="stale_rate")
 
 
 class Observation(NamedTuple):
+    """A feed's rate, and the Unix time of its update."""
+
     wei_per_usd: Fraction
     updated_at: int
 

@@ -38,6 +38,8 @@ _NO_VERDICT = re.compile(
 
 
 class NodeRefused(ChainUnavailable):
+    """The node has answered a call with an error."""
+
     def __init__(self, method: str, said: str) -> None:
         super().__init__(f"the node refused {method}: {said}")
         self.said = said
@@ -89,7 +91,9 @@ def calldata(signature: str, *arguments: object) -> bytes:
     return keccak(signature.encode())[:4] + abi.encode(types, arguments)
 
 
-class Node:
+class RpcNode:
+    """A client of one node, which retries and obeys its rate limit."""
+
     def __init__(self, url: str, http: aiohttp.ClientSession) -> None:
         self._url = url
         self._http = http

@@ -14,7 +14,7 @@ from ce_gateway_tickets.chain.interface import (
     ChainUnavailable,
     Fund,
     Reverted,
-    Signed,
+    SignedTransaction,
     Unlock,
     Withdraw,
     WithdrawFees,
@@ -74,7 +74,7 @@ def _keep_redeemer_out(config: Config) -> None:
     )
 
 
-async def _submit(chain: Chain, signed: Signed) -> None:
+async def _submit(chain: Chain, signed: SignedTransaction) -> None:
     click.echo(f"Sending 0x{signed.hash.hex()}")
     unsure = "it may still be mined, so look it up before you send another"
     is_sent, cause = False, ""

@@ -82,7 +82,7 @@ def read_keystore(path: Path, password: str) -> Key:
         raise ValueError(f"{path} is not a geth keystore; see ce-gateway key import") from None
 
 
-# It takes a second by design, and the check of the settings and the start both need it.
+# Decrypting takes a second by design, and both the settings' check and the start need it.
 @lru_cache(8)
 def _decrypt(text: str, password: str) -> Key:
     # Some wallets write "Crypto".

@@ -92,6 +92,8 @@ class Sender(Protocol):
 
 
 class Key:
+    """A private key, and its address."""
+
     def __init__(self, secret: bytes) -> None:
         self.secret = secret
         self.address = _address(curve.public_key(secret))

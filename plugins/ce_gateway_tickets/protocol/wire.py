@@ -18,7 +18,7 @@ T = TypeVar("T", bound=Message)
 
 
 class Malformed(ValueError):
-    pass
+    """A message that is not valid. The text says why."""
 
 
 def decode(shape: type[T], text: str) -> T:

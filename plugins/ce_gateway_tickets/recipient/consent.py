@@ -12,6 +12,8 @@ from ce_gateway_tickets.protocol import wire_pb2 as pb
 
 
 class Consent(msgspec.Struct, frozen=True):
+    """What one payer has agreed to pay."""
+
     #: The highest fixed price that the payer has signed for, in wei.
     highest: int = 0
     #: Whether its last payment came from a signer that sees the whole of every price.
@@ -22,6 +24,8 @@ _decode = msgspec.json.Decoder(Consent).decode
 
 
 class Consents:
+    """Each payer's `Consent`, in the store."""
+
     def __init__(self, store: Store, chain_name: str) -> None:
         self._store = store
         self._space = f"consent_{chain_name}"

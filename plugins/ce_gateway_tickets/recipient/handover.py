@@ -16,8 +16,11 @@ from ce_gateway_tickets.recipient.winners import reveal
 HANDED_OVER = "a plugin is redeeming it"
 
 
-class Handover(Settler):
-    """A winner counts against its payer until the chain shows it used, or it expires."""
+class PluginSettler(Settler):
+    """The `Settler` that hands winners to `settle_winner`.
+
+    A winner counts against its payer until the chain shows it used, or it expires.
+    """
 
     pays_all_gas = True
 
@@ -38,7 +41,7 @@ class Handover(Settler):
                 await self._change(winner, note=HANDED_OVER)
 
 
-class KeyElsewhere:
+class PluginKey:
     """The `Sender` behind `sign_redemption`."""
 
     def __init__(self, gateway: Gateway, address: bytes) -> None:

@@ -22,6 +22,8 @@ def _mac(key: bytes, message: bytes) -> bytes:
 
 
 class Issuer:
+    """The holder of the secret from which parameters and auth tokens are made."""
+
     def __init__(self, settings: TicketSettings, recipient: bytes, secret: bytes) -> None:
         self.recipient = recipient
         self._settings = settings
@@ -46,7 +48,7 @@ class Issuer:
                 head.round_hash,
             )
 
-        # It starts with the time, which orders the guards on these parameters in the store.
+        # The seed starts with the time, which orders the guards on these parameters in the store.
         seed = time.time_ns().to_bytes(8) + os.urandom(24)
         win_prob = win_prob_for(face_value, settings.ticket_ev, terms.price, terms.unit)
         return (

@@ -22,7 +22,7 @@ SHORTEST_PARAMS = 3
 
 
 class CannotCollect(Refusal):
-    """`cause` is for the operator alone."""
+    """The refusal while our own redemption is at fault. `cause` is for the operator alone."""
 
     def __init__(self, reason: str, cause: str) -> None:
         text = "tickets cannot be redeemed just now; try again"
@@ -30,7 +30,9 @@ class CannotCollect(Refusal):
         self.cause = cause
 
 
-class Offer:
+class TicketOffer:
+    """The face value and the expiry that we can offer now, if we can take tickets at all."""
+
     def __init__(
         self,
         settings: TicketSettings,

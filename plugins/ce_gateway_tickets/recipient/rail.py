@@ -26,7 +26,7 @@ from ce_gateway_tickets.recipient.affordability import advice_for
 from ce_gateway_tickets.recipient.batch import RAIL, Batch, read_batch
 from ce_gateway_tickets.recipient.consent import Consents
 from ce_gateway_tickets.recipient.issuer import Issuer
-from ce_gateway_tickets.recipient.offer import Offer
+from ce_gateway_tickets.recipient.offer import TicketOffer
 from ce_gateway_tickets.recipient.winners import Winners, is_revealed, spend_nonces
 from ce_gateway_tickets.settings import TicketSettings
 
@@ -43,7 +43,9 @@ class _Refresh(msgspec.Struct):
     manifest_id: str
 
 
-class Rail:
+class TicketRail:
+    """The rail that takes Livepeer tickets."""
+
     def __init__(
         self,
         gateway: Gateway,
@@ -51,7 +53,7 @@ class Rail:
         network: Network,
         issuer: Issuer,
         winners: Winners,
-        offer: Offer,
+        offer: TicketOffer,
     ) -> None:
         assert gateway.orchestrator is not None
         self._orchestrator = gateway.orchestrator
@@ -231,7 +233,7 @@ def _check_against_chain(params: Params, head: Head, funds: Funds) -> None:
     if head.expired(params.creation_round):
         raise Refusal(403, "the tickets' round has expired", reason="round_expired")
     if params.creation_round > head.round:
-        # We issued it, so another replica has seen that round.
+        # We issued these parameters, so another replica has seen that round.
         raise ChainUnavailable("this replica's node is a round behind")
     if min(funds.deposit, funds.claimable) < params.face_value:
         text = "the payer's deposit and claimable reserve must each cover the face value"

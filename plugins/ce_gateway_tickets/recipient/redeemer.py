@@ -40,6 +40,8 @@ ABANDONED_AFTER = 10
 
 
 class Redeemer(Settler):
+    """The `Settler` that sends redemptions itself, with one key."""
+
     def __init__(
         self,
         gateway: Gateway,

@@ -10,8 +10,8 @@ from ce_gateway_tickets.keystore import load_key
 from ce_gateway_tickets.protocol.keys import Sender, checksummed
 from ce_gateway_tickets.recipient.batch import RAIL
 from ce_gateway_tickets.recipient.issuer import Issuer
-from ce_gateway_tickets.recipient.offer import Offer
-from ce_gateway_tickets.recipient.rail import Rail
+from ce_gateway_tickets.recipient.offer import TicketOffer
+from ce_gateway_tickets.recipient.rail import TicketRail
 from ce_gateway_tickets.recipient.redeemer import Redeemer
 from ce_gateway_tickets.recipient.settler import Settler
 from ce_gateway_tickets.recipient.winners import OPEN_STATES, SECRET_PREFIX, Winners
@@ -29,14 +29,14 @@ async def take_tickets(gateway: Gateway, settings: TicketSettings, network: Netw
     gateway.register(settler)
     chain.watched.add(recipient)
     _report_gas(gateway, chain)
-    offer = Offer(settings, chain, recipient, winners, lambda: settler.fault)
+    offer = TicketOffer(settings, chain, recipient, winners, lambda: settler.fault)
     gateway.readiness("tickets", offer.fault)
     if gateway.orchestrator is None:
         log.warning("tickets: there is no [orchestrator], so this process only redeems")
         return
     # A secret for each chain, so that play-money parameters mean nothing on a real one.
     issuer = Issuer(settings, recipient, await gateway.store.secret(SECRET_PREFIX + chain.name))
-    gateway.register(Rail(gateway, settings, network, issuer, winners, offer))
+    gateway.register(TicketRail(gateway, settings, network, issuer, winners, offer))
     log.info("tickets are payable to %s", checksummed(recipient))
 
 
@@ -46,14 +46,14 @@ async def _settle(
     """Who is paid, and the way of settling that is configured."""
     key: Sender
     if settings.recipient and gateway.config.has_hook("settle_winner"):
-        from ce_gateway_tickets.recipient.handover import Handover
+        from ce_gateway_tickets.recipient.handover import PluginSettler
 
         duty, retry_after = f"hand_over_{chain.name}", settings.fee_bump_after
-        return settings.recipient, Handover(gateway, chain, winners, duty, retry_after)
+        return settings.recipient, PluginSettler(gateway, chain, winners, duty, retry_after)
     if settings.redeemer:
-        from ce_gateway_tickets.recipient.handover import KeyElsewhere
+        from ce_gateway_tickets.recipient.handover import PluginKey
 
-        key = KeyElsewhere(gateway, settings.redeemer)
+        key = PluginKey(gateway, settings.redeemer)
     else:
         key = await load_key(gateway, settings, "tickets")
     chain.redeemer = key.address

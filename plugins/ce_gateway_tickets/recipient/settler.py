@@ -25,7 +25,10 @@ FAILING_AFTER = 10
 
 
 class Settler(ABC):
-    """One replica at a time holds `duty`. A winner that must wait does so for `retry_after`."""
+    """A way to turn winners into money.
+
+    One replica at a time holds `duty`. A winner that must wait does so for `retry_after`.
+    """
 
     #: Whether the gas of a redemption that this process did not sign is the operator's too.
     pays_all_gas = False

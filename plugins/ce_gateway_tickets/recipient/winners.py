@@ -12,7 +12,7 @@ import msgspec
 from ce_gateway import ConfigError, Refusal
 from ce_gateway.payments import CLOCK_MARGIN, Unsettled
 from ce_gateway.store import Store, Transaction
-from ce_gateway_tickets.chain.interface import Head, Receipt, Signed
+from ce_gateway_tickets.chain.interface import Head, Receipt, SignedTransaction
 from ce_gateway_tickets.protocol.keys import checksummed
 from ce_gateway_tickets.protocol.ticket import Params, Ticket, minimal
 from ce_gateway_tickets.recipient.batch import RAIL
@@ -34,14 +34,17 @@ class Superseded(Exception):
 
 
 class Winner(msgspec.Struct, frozen=True):
-    """`broadcast` is stored before a send, and `submitted` once the node has taken it."""
+    """A winning ticket, and how far its redemption has come.
+
+    `broadcast` is stored before a send, and `submitted` once the node has taken it.
+    """
 
     ticket: Ticket
     won_at: int
     state: Literal["queued", "broadcast", "submitted"] | Outcome = "queued"
     #: Who signed `attempts`. They share a nonce, so at most one of them runs.
     redeemer: bytes = b""
-    attempts: tuple[Signed, ...] = ()
+    attempts: tuple[SignedTransaction, ...] = ()
     signed_at: float = 0
     reverts: int = 0
     #: Why it is still queued.

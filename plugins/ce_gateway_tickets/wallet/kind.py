@@ -11,11 +11,11 @@ class _Settings(Section):
 
 
 async def _open(settings: _Settings, context: WalletContext) -> Wallet:
-    from ce_gateway_tickets.wallet.tickets import Tickets
+    from ce_gateway_tickets.wallet.tickets import TicketWallet
 
     await context.require_safe(settings.signer)
     secret = settings.signer_authorization
-    return Tickets(context, settings.signer, secret.get_secret_value() if secret else "")
+    return TicketWallet(context, settings.signer, secret.get_secret_value() if secret else "")
 
 
 TICKETS = WalletKind(

@@ -44,7 +44,9 @@ _UNITS: dict[str, Unit] = {
 }
 
 
-class Tickets(Wallet):
+class TicketWallet(Wallet):
+    """The wallet that pays through a remote signer."""
+
     def __init__(self, context: WalletContext, signer: str, authorization: str) -> None:
         self.budget = context.budget
         self.sellers = context.sellers
@@ -82,7 +84,7 @@ class Tickets(Wallet):
         unit = _UNITS.get(str(fields.get("unit")))
         if unit is None and "unit" in fields:
             raise Unsuitable(502, "the challenge's unit is unknown", reason="bad_challenge")
-        return _Tickets(self, seller, payment_url, _Offer(fields["payment_params"]), unit)
+        return _TicketPurchase(self, seller, payment_url, _Offer(fields["payment_params"]), unit)
 
     def listed(self, record: Mapping[str, Any]) -> Listed | None:
         if isinstance(info := record.get("price_info"), dict):
@@ -98,6 +100,8 @@ class Tickets(Wallet):
 
 
 class _Offer:
+    """A challenge's `payment_params`, decoded."""
+
     def __init__(self, text: object) -> None:
         self.text = text if isinstance(text, str) else ""
         try:
@@ -113,12 +117,19 @@ class _Offer:
         self.manifest_id = info.auth_token.session_id
 
 
-class _Tickets(Purchase):
+class _TicketPurchase(Purchase):
+    """One challenge, and the signer's state for the payments on it."""
+
     net = True
     lead = 6.0
 
     def __init__(
-        self, wallet: Tickets, seller: Seller, payment_url: str, offer: _Offer, unit: Unit | None
+        self,
+        wallet: TicketWallet,
+        seller: Seller,
+        payment_url: str,
+        offer: _Offer,
+        unit: Unit | None,
     ) -> None:
         self.price, self.unit = offer.price, unit
         self.manifest_id, self.payment_url = offer.manifest_id, payment_url
@@ -136,7 +147,7 @@ class _Tickets(Purchase):
         if not same_terms:
             return None
         offer, url = _Offer(proof.note["offer"]), proof.note["payment_url"]
-        earlier = _Tickets(self._wallet, self._seller, url, offer, self.unit)
+        earlier = _TicketPurchase(self._wallet, self._seller, url, offer, self.unit)
         earlier._is_used = True
         return earlier, proof
 

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 from ce_gateway_x402.protocol.wire import PresentedProof
 
 
-class Request(NamedTuple):
+class ProofRequest(NamedTuple):
     """A proof, and the body that asks a facilitator about it."""
 
     proof: PresentedProof
@@ -33,9 +33,9 @@ class NoVerdict(Exception):
 
 
 class Facilitator(Protocol):
-    """Both raise `Declined` or `NoVerdict`."""
+    """Whoever verifies and settles a proof. Both steps raise `Declined` or `NoVerdict`."""
 
-    async def verify(self, request: Request) -> None: ...
+    async def verify(self, request: ProofRequest) -> None: ...
 
-    async def settle(self, request: Request) -> str:
+    async def settle(self, request: ProofRequest) -> str:
         """The transaction's hash."""

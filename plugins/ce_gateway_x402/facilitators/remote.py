@@ -15,7 +15,7 @@ from ce_gateway.gateway import Gateway
 from ce_gateway.routing import parse_json
 from ce_gateway_x402.credentials import CoinbaseKey, static_headers
 from ce_gateway_x402.facilitators import failures
-from ce_gateway_x402.facilitators.interface import Declined, NoVerdict, Request
+from ce_gateway_x402.facilitators.interface import Declined, NoVerdict, ProofRequest
 from ce_gateway_x402.protocol.wire import SCHEME
 from ce_gateway_x402.settings import X402Settings
 
@@ -39,6 +39,8 @@ class _Supported(msgspec.Struct):
 
 
 class RemoteFacilitator:
+    """The `Facilitator` at `facilitator_url`."""
+
     def __init__(self, gateway: Gateway, settings: X402Settings) -> None:
         headers = static_headers(settings.facilitator_headers)
         headers.setdefault("User-Agent", "ce-gateway")
@@ -52,12 +54,12 @@ class RemoteFacilitator:
         self._network = settings.token.network
         self._settling = asyncio.Semaphore(MAX_SETTLEMENTS)
 
-    async def verify(self, request: Request) -> None:
+    async def verify(self, request: ProofRequest) -> None:
         status, fields = await self._ask("verify", request, VERIFY_SECONDS)
         if status >= 300 or fields.get("isValid") is not True:
             raise failures.of_verifying(status, fields, request.proof.authorization)
 
-    async def settle(self, request: Request) -> str:
+    async def settle(self, request: ProofRequest) -> str:
         deadline = monotonic() + SETTLE_SECONDS
         async with self._settling:
             if monotonic() > deadline - VERIFY_SECONDS:
@@ -85,7 +87,7 @@ class RemoteFacilitator:
                 text = 'x402.facilitator_url: it does not list "%s" on %s'
                 log.warning(text, SCHEME, self._network)
 
-    async def _is_short_and_unused(self, request: Request) -> bool:
+    async def _is_short_and_unused(self, request: ProofRequest) -> bool:
         """Proves a revert. Or one cent, promised to many calls, would leave many unknown."""
         try:
             _, verdict = await self._ask("verify", request, VERIFY_SECONDS)
@@ -93,7 +95,7 @@ class RemoteFacilitator:
             return False
         return verdict.get("invalidReason") == failures.SHORT_AND_UNUSED
 
-    async def _wait_for_block(self, request: Request, deadline: float) -> str:
+    async def _wait_for_block(self, request: ProofRequest, deadline: float) -> str:
         """A transfer is on its way, so no later failure proves that the money has not moved."""
         while monotonic() < deadline - 2 * PENDING_PAUSE:
             await asyncio.sleep(PENDING_PAUSE)
@@ -108,7 +110,7 @@ class RemoteFacilitator:
         raise NoVerdict("it did not confirm a pending transaction")
 
     async def _ask(
-        self, route: str, request: Request, seconds: float
+        self, route: str, request: ProofRequest, seconds: float
     ) -> tuple[int, dict[str, Any]]:
         """The status and the fields, of which an answer that is not a JSON object has none."""
         status, answer = await self._send("POST", f"/{route}", request.body, seconds)

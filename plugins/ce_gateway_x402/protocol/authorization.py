@@ -16,7 +16,7 @@ _TRANSFER = keccak(
 
 
 class Authorization(NamedTuple):
-    """Bytes and numbers, so that no two spellings of one authorization differ."""
+    """A transfer to be signed. It is in bytes and numbers, so that it has only one spelling."""
 
     payer: bytes
     to: bytes

@@ -28,11 +28,11 @@ _STATE = keccak(b"authorizationState(address,bytes32)")[:4]
 
 
 class ChainError(Exception):
-    """Its text never has the node's URL, which may hold a key."""
+    """A failed call to the node. Its text never has the node's URL, which may hold a key."""
 
 
 class Outcome(NamedTuple):
-    """With no transaction, the money has not come and never will."""
+    """What became of an authorization. With no transaction, the money never came and never will."""
 
     transaction: str | None
     #: Whether the payer cancelled the authorization, or spent its nonce on another transfer.
@@ -49,7 +49,9 @@ class Search:
     seconds_back: int = MARGIN
 
 
-class Chain:
+class ChainReader:
+    """A client of the node at `rpc_url`."""
+
     def __init__(self, http: aiohttp.ClientSession, url: str, chain_id: int) -> None:
         self._http, self._url, self.id = http, url, chain_id
 

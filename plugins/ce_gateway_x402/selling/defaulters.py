@@ -15,6 +15,8 @@ _SPACE = "x402_defaulter"
 
 
 class Defaulters:
+    """The payers whose settlements have lately failed, in the store."""
+
     def __init__(self, settings: X402Settings, store: Store, bars: Series) -> None:
         self._settings, self._store, self._bars = settings, store, bars
 

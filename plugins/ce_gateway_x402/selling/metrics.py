@@ -4,6 +4,8 @@ from ce_gateway.metrics import Metrics
 
 
 class RailMetrics:
+    """The series of verifications, settlements and pauses."""
+
     def __init__(self, metrics: Metrics) -> None:
         self.verifications = metrics.counter(
             "x402_verifications_total", "Proofs that the facilitator was asked about.", ("outcome",)

@@ -10,7 +10,7 @@ from ce_gateway.payments import Challenge, Quote
 from ce_gateway.routing import encode_json
 from ce_gateway.store import Transaction
 from ce_gateway_tickets.protocol.keys import checksummed
-from ce_gateway_x402.facilitators.interface import Request
+from ce_gateway_x402.facilitators.interface import ProofRequest
 from ce_gateway_x402.protocol import wire
 from ce_gateway_x402.protocol.wire import PresentedProof
 from ce_gateway_x402.settings import X402Settings
@@ -31,6 +31,8 @@ def void_proofs(settings: X402Settings, tx: Transaction) -> None:
 
 
 class Offers:
+    """The seller's terms, as challenges, receipts and requests to the facilitator."""
+
     def __init__(self, settings: X402Settings, void_up_to: int = 0) -> None:
         self._void_up_to = void_up_to
         self._token = token = settings.token
@@ -96,7 +98,7 @@ class Offers:
             return "proof_too_early", "the proof is not valid yet: its validAfter is in the future"
         return None
 
-    def request(self, flow: Flow, quote: Quote, proof: PresentedProof) -> Request:
+    def request(self, flow: Flow, quote: Quote, proof: PresentedProof) -> ProofRequest:
         """Always version 2, and our own offer: the client's copy of it is not signed."""
         offer = {**self._shared, "amount": str(proof.authorization.value)}
         payload = {
@@ -106,7 +108,7 @@ class Offers:
             "resource": {"url": _resource(flow, quote)},
         }
         body = {"x402Version": 2, "paymentPayload": payload, "paymentRequirements": offer}
-        return Request(proof, encode_json(body))
+        return ProofRequest(proof, encode_json(body))
 
     def receipt(
         self, proof: PresentedProof, transaction: str, error: str = ""

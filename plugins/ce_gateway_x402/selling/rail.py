@@ -20,7 +20,7 @@ from ce_gateway.payments import (
     balance_of,
 )
 from ce_gateway.store import Store, Transaction
-from ce_gateway_x402.facilitators.interface import Declined, Facilitator, NoVerdict, Request
+from ce_gateway_x402.facilitators.interface import Declined, Facilitator, NoVerdict, ProofRequest
 from ce_gateway_x402.protocol import wire
 from ce_gateway_x402.protocol.wire import PresentedProof
 from ce_gateway_x402.selling.defaulters import Defaulters
@@ -29,7 +29,7 @@ from ce_gateway_x402.selling.offers import Offers
 from ce_gateway_x402.selling.outage import Outage
 from ce_gateway_x402.selling.pause import Pause
 from ce_gateway_x402.selling.unknowns import Note, UnknownOutcomes
-from ce_gateway_x402.selling.verifications import Verifications
+from ce_gateway_x402.selling.verifications import VerificationQueue
 from ce_gateway_x402.settings import RAIL, X402Settings
 
 log = logging.getLogger(__name__)
@@ -37,8 +37,8 @@ log = logging.getLogger(__name__)
 _EXPIRED = "invalid_exact_evm_payload_authorization_valid_before"
 
 
-class Rail:
-    """`sells_keys` says whether there is a `/top-up`."""
+class X402Rail:
+    """The rail that takes x402 proofs. `sells_keys` says whether there is a `/top-up`."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class Rail:
         self._facilitator, self._unknowns = facilitator, unknowns
         self._metrics, self._sells_keys = metrics, sells_keys
         self._offers, self._network = offers, settings.network
-        self._verifications = Verifications(settings.max_verifications)
+        self._verifications = VerificationQueue(settings.max_verifications)
         self._defaulters, self._pause = defaulters, pause
         self._claims = f"x402_claim/{self._token.chain_id}:{self._token.address.hex()}"
         self._exact_only = (
@@ -167,7 +167,7 @@ class Rail:
         )
 
     async def _obstacle(
-        self, flow: Flow, quote: Quote, request: Request, claim: str
+        self, flow: Flow, quote: Quote, request: ProofRequest, claim: str
     ) -> Refusal | None:
         """Why a genuine proof cannot be settled. It can still spend its payer's balance."""
         try:
@@ -185,7 +185,7 @@ class Rail:
             raise refusal from None
         return self._unknowns.refusal() or self._pause.refusal()
 
-    async def _verify(self, client: str, request: Request) -> None:
+    async def _verify(self, client: str, request: ProofRequest) -> None:
         await self._verifications.enter(client)
         began, counts = time.perf_counter(), self._metrics.verifications
         try:
@@ -205,7 +205,7 @@ class Rail:
         self.outage.note_verdict()
 
     async def _collect(
-        self, flow: Flow, quote: Quote, request: Request, note: str, arrived: int
+        self, flow: Flow, quote: Quote, request: ProofRequest, note: str, arrived: int
     ) -> Collected:
         proof, began, outcome = request.proof, time.perf_counter(), "unknown"
         payer, until = f"0x{proof.authorization.payer.hex()}", proof.authorization.valid_before
@@ -239,7 +239,7 @@ class Rail:
         self._pause.note_success()
         return Collected(transaction, self._offers.receipt(proof, transaction))
 
-    async def _find_fault(self, request: Request, payer: str, error: NoVerdict) -> None:
+    async def _find_fault(self, request: ProofRequest, payer: str, error: NoVerdict) -> None:
         """An emptied wallet and a broken facilitator can get the same words from /settle.
 
         Only the first spoils the proof. Neither shows where the money is, so that stays unknown.

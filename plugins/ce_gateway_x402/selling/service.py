@@ -12,12 +12,12 @@ from ce_gateway_x402.facilitators.interface import Facilitator
 from ce_gateway_x402.facilitators.remote import RemoteFacilitator
 from ce_gateway_x402.networks import Token
 from ce_gateway_x402.protocol import wire
-from ce_gateway_x402.selling.chain import Chain
+from ce_gateway_x402.selling.chain import ChainReader
 from ce_gateway_x402.selling.defaulters import Defaulters
 from ce_gateway_x402.selling.metrics import RailMetrics
 from ce_gateway_x402.selling.offers import VOID_UP_TO, Offers
 from ce_gateway_x402.selling.pause import Pause
-from ce_gateway_x402.selling.rail import Rail
+from ce_gateway_x402.selling.rail import X402Rail
 from ce_gateway_x402.selling.unknowns import UnknownOutcomes
 from ce_gateway_x402.settings import X402Settings
 
@@ -36,14 +36,14 @@ async def take_x402(gateway: Gateway, settings: X402Settings) -> None:
     # Stock clients put the last on their requests too, so a preflight must allow it.
     gateway.orchestrator.withhold(wire.PROOF, wire.V1_PROOF, "Access-Control-Expose-Headers")
     url = settings.rpc_url
-    chain = Chain(gateway.client(), url.get_secret_value(), token.chain_id) if url else None
+    chain = ChainReader(gateway.client(), url.get_secret_value(), token.chain_id) if url else None
     metrics = RailMetrics(gateway.metrics)
     defaulters, pause = Defaulters(settings, gateway.store, metrics.bars), Pause(metrics.paused)
     unknowns = UnknownOutcomes(gateway, chain, defaulters, settings.is_dev, metrics.unknown)
     facilitator = _facilitator(gateway, settings)
     sells_keys = dict(gateway.config.core).get("customers") is not None
     offers = Offers(settings, int(await gateway.store.get(VOID_UP_TO) or 0))
-    rail = Rail(
+    rail = X402Rail(
         settings,
         offers,
         gateway.store,

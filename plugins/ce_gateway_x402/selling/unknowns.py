@@ -17,7 +17,7 @@ from ce_gateway.payments import Attempt, open_attempts, resolve_attempt
 from ce_gateway.routing import json_response, read_json
 from ce_gateway_x402.facilitators.remote import SETTLE_SECONDS, TRANSACTION
 from ce_gateway_x402.protocol.authorization import Authorization
-from ce_gateway_x402.selling.chain import Chain, ChainError, Search
+from ce_gateway_x402.selling.chain import ChainError, ChainReader, Search
 from ce_gateway_x402.selling.defaulters import Defaulters
 from ce_gateway_x402.settings import RAIL
 
@@ -53,10 +53,12 @@ class _Resolution(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class UnknownOutcomes:
+    """The settlements that may or may not have paid, and the admin routes for them."""
+
     def __init__(
         self,
         gateway: Gateway,
-        chain: Chain | None,
+        chain: ChainReader | None,
         defaulters: Defaulters,
         is_dev: bool,
         gauge: Series,
@@ -147,7 +149,7 @@ class UnknownOutcomes:
         self._gauge.value = len(unknown)
         return unknown
 
-    async def _look_up(self, chain: Chain, attempt: Attempt) -> None:
+    async def _look_up(self, chain: ChainReader, attempt: Attempt) -> None:
         search, note = self._searches[attempt.id], Note.of(attempt)
         search.looked_at = time.monotonic()
         if note.chain_id != chain.id:

@@ -10,8 +10,8 @@ MAX_QUEUED, MAX_QUEUED_PER_CLIENT = 1024, 512
 MAX_WAIT = 10
 
 
-class Verifications:
-    """Lets a few proofs go to the facilitator at once. Clients that wait take turns."""
+class VerificationQueue:
+    """The proofs that wait for the facilitator. A few go at once, and clients take turns."""
 
     def __init__(self, at_once: int) -> None:
         self._free = at_once

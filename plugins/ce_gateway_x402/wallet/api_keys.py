@@ -62,7 +62,7 @@ class SellersKey:
         return {"X-Api-Key": self._key}
 
     async def _make_key(self) -> None:
-        """It is on disk before it is paid for, so an answer that is lost loses nothing."""
+        """The key is on disk before it is paid for, so an answer that is lost loses nothing."""
         key = f"sk-ce-{secrets.token_hex(24)}"
         await self._context.gateway.store.transact(lambda tx: tx.put(self._name, key.encode()))
         self._key = key

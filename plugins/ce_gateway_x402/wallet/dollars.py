@@ -24,7 +24,9 @@ MAX_KEYS = 1024
 _MANIFEST_ID = re.compile(r"[!-~]{1,256}")
 
 
-class Dollars(Wallet):
+class X402Wallet(Wallet):
+    """The wallet that pays in a dollar token."""
+
     def __init__(self, purse: Purse, context: WalletContext, top_up: int) -> None:
         self._purse, self._context, self._top_up = purse, context, top_up
         self._keys: dict[str, SellersKey] = {}

@@ -15,7 +15,7 @@ from ce_gateway_x402.networks import Token, chain_id, usdc
 from ce_gateway_x402.protocol import wire
 from ce_gateway_x402.settings import RAIL, Network
 from ce_gateway_x402.wallet.api_keys import LEAST_TOP_UP
-from ce_gateway_x402.wallet.dollars import Dollars
+from ce_gateway_x402.wallet.dollars import X402Wallet
 from ce_gateway_x402.wallet.transfers import DECIMALS, Purse
 
 PASSWORD_VARIABLE = "CE_WALLET_PASSWORD"
@@ -56,7 +56,7 @@ async def _open(settings: _Settings, context: WalletContext) -> Wallet:
         raise ConfigError(f"--wallet: {error}{advice}") from None
     usual = max(min(context.budget.limit // 4, 10**DECIMALS), LEAST_TOP_UP)
     top_up = _CURRENCY.units(settings.top_up) if settings.top_up else usual
-    return Dollars(Purse(key, settings.token, context.budget), context, top_up)
+    return X402Wallet(Purse(key, settings.token, context.budget), context, top_up)
 
 
 X402 = WalletKind(

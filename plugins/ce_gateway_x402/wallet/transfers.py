@@ -27,7 +27,7 @@ MAX_ECHO = 4096
 
 
 class Offer(NamedTuple):
-    """`envelope` is all of the proof but its payload."""
+    """One way to pay that a challenge accepts. `envelope` is all of the proof but its payload."""
 
     header: str
     envelope: dict[str, object]
@@ -112,6 +112,8 @@ class Purse:
 
 
 class Transfer(Purchase):
+    """A call that one authorization pays for."""
+
     def __init__(self, purse: Purse, offer: Offer, payment_url: str, manifest_id: str) -> None:
         self._purse, self._offer, self.manifest_id = purse, offer, manifest_id
         self.price, self.payment_url = purse.cost(offer.value), payment_url
