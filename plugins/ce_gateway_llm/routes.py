@@ -4,8 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ce_gateway import Refusal
-from ce_gateway_llm import errors
-from ce_gateway_llm.answers import tallies
+from ce_gateway_llm.answers import errors, tallies
 from ce_gateway_llm.servers import LLAMA_CPP, OLLAMA, ServerKind
 
 

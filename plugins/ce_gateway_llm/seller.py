@@ -11,9 +11,9 @@ from typing import Any, Protocol
 from ce_gateway import Flow, Price, Refusal, hookimpl
 from ce_gateway.metrics import Metrics, Series
 from ce_gateway.payments import Entry, Usage
+from ce_gateway_llm.answers.errors import error_shape
 from ce_gateway_llm.answers.meter import Ceiling, TokenMeter
 from ce_gateway_llm.catalog import ROOT, Catalog, Model
-from ce_gateway_llm.errors import error_shape
 from ce_gateway_llm.fitting import fit
 from ce_gateway_llm.listings import showing
 from ce_gateway_llm.orders import TEMPLATE_TOKENS, Order, model_of, read_order

@@ -1,1 +1,1 @@
-"""Reads what an answer has used, and prices it."""
+"""Reads what an answer has used, prices it, and shapes its errors."""

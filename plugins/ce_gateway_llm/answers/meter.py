@@ -8,6 +8,7 @@ from ce_gateway import Flow, Refusal, Response
 from ce_gateway.money import PARTS_PER_USD
 from ce_gateway.payments import Cost
 from ce_gateway.routing import encode_json
+from ce_gateway_llm.answers.errors import censored, openai_error
 from ce_gateway_llm.answers.readers import (
     BodyReader,
     CountedEventReader,
@@ -17,7 +18,6 @@ from ce_gateway_llm.answers.readers import (
     Reader,
 )
 from ce_gateway_llm.answers.tallies import Tally
-from ce_gateway_llm.errors import censored, openai_error
 from ce_gateway_llm.guesses import SeenOutput
 from ce_gateway_llm.orders import Order
 
