@@ -55,7 +55,9 @@ class Buckets(NamedTuple):
 
     @classmethod
     def of(cls, values: Iterable[float]) -> "Buckets":
-        noted, counts, counted = sorted(values), [], 0
+        noted = sorted(values)
+        counts = []
+        counted = 0
         for bound in BUCKETS:
             within = bisect_right(noted, bound)
             counts.append(within - counted)

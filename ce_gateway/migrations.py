@@ -136,7 +136,8 @@ def _session(tx: Transaction, name: str, stored: bytes) -> None:
     record = msgspec.json.decode(stored)
     if record.get("reason") or (account := record.pop("account", None)) is None:
         return
-    terms, held = msgspec.convert(account["terms"], Terms), Fraction(account.get("credited", 0))
+    terms = msgspec.convert(account["terms"], Terms)
+    held = Fraction(account.get("credited", 0))
     hold = account.get("hold") or f"{ledger.OF_SESSIONS}/{name}"
     sale = StoredSale(terms, account["payer"], hold, int(held), usd, record.get("started_at", 0))
     sale.proof, sale.draws = account["proof"], account.get("draws", False)

@@ -24,7 +24,8 @@ class Access:
     def __init__(self, core: CoreSettings) -> None:
         # Elsewhere, scrapers use names that we cannot know.
         self._names = core.host_names() if core.admin and core.admin.listen.is_loopback else {"*"}
-        self._token, file = "", core.data_dir / ADMIN_TOKEN_FILE
+        self._token = ""
+        file = core.data_dir / ADMIN_TOKEN_FILE
         try:
             if not file.exists():
                 write_secret(file, secrets.token_urlsafe(32).encode() + b"\n", replace=False)

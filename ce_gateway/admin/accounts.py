@@ -57,7 +57,8 @@ class AccountRoutes:
     async def earnings_csv(self, request: web.BaseRequest) -> web.StreamResponse:
         """Totals with `by`, and otherwise every charge."""
         with _bad_query():
-            selection, store = await self._selection(request, "by"), self._gateway.store
+            selection = await self._selection(request, "by")
+            store = self._gateway.store
             by = reports.headings(request.query["by"]) if request.query.get("by") else ()
         headers = {"Content-Type": "text/csv; charset=utf-8", "Cache-Control": "no-store"}
         response = web.StreamResponse(headers=headers)
@@ -80,7 +81,8 @@ class AccountRoutes:
             limit = pages.limit_of(request)
             if (kind := request.query.get("kind", "charge")) not in (*get_args(Kind), "all"):
                 raise ValueError(f"kind must be {', '.join(get_args(Kind))} or all")
-        after, store = request.query.get("next", ""), self._gateway.store
+        after = request.query.get("next", "")
+        store = self._gateway.store
         found, more = await reports.entries(store, selection, kind, limit, after)
         await self._gateway.payers.name(found)
         return json_response({"charges": found, "next": more})

@@ -13,7 +13,8 @@ async def concerns(gateway: Gateway) -> list[dict[str, object]]:
     found: list[dict[str, object]] = []
     for each in gateway.implementations():
         if (fault := each.last_fault) and each.calls.value - fault.at_call < MENDED_AFTER:
-            what, advice = f"{each.hook} fails: {fault.text}", "Mend that line, and reload."
+            what = f"{each.hook} fails: {fault.text}"
+            advice = "Mend that line, and reload."
             found.append({"kind": "plugin", "subject": each.plugin, "what": what, "advice": advice})
     for plugin in gateway.hooks.needs_attention.implementations:
         try:

@@ -61,7 +61,8 @@ class FlowRoutes:
         was_open, _, last = request.query.get("next", "o:").partition(":")
         if not re.fullmatch(r"[0-9]{0,18}", last):
             raise pages.bad_query("next must be as the last page gave it")
-        below, limit = int(last or 1 << 62), pages.limit_of(request)
+        below = int(last or 1 << 62)
+        limit = pages.limit_of(request)
         if was_open == "o":
             found = [each for each in still if each.serial < below] + ended
         else:
@@ -106,11 +107,14 @@ class FlowRoutes:
     async def follow_flows(self, request: web.BaseRequest) -> web.StreamResponse:
         """Each follower reads the same ring at its own pace, so a slow one has no queue."""
         pages.require_known(request, *_FILTERS)
-        admits, recent = await self._matcher(request), self._recent
+        admits = await self._matcher(request)
+        recent = self._recent
         if self._followers >= MAX_FOLLOWERS:
             raise Refusal(503, f"there are {MAX_FOLLOWERS} followers already", reason="busy")
         headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-store"}
-        response, seen, quiet = web.StreamResponse(headers=headers), recent.count, QUIET_TURNS
+        response = web.StreamResponse(headers=headers)
+        seen = recent.count
+        quiet = QUIET_TURNS
         self._followers += 1
         try:
             await response.prepare(request)

@@ -60,7 +60,8 @@ class Apps:
             name = host_name(authority)
             hosts[:0] = name, *(each for each in self._wildcards if name.endswith(each[1:]))
         for host in hosts:
-            paths, prefix = self._by_host.get(host, {}), path[: self._longest + 1]
+            paths = self._by_host.get(host, {})
+            prefix = path[: self._longest + 1]
             while prefix and prefix not in paths:
                 prefix = prefix.rpartition("/")[0]
             if prefix in paths:

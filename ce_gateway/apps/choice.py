@@ -57,7 +57,10 @@ class Candidates:
         """Calls that still refer to it then look at each runner."""
         for count, watcher in self._watchers.values():
             count.watchers.remove(watcher)
-        self._watchers, self._levels, self._shares, self._turns = {}, {}, {}, {}
+        self._watchers = {}
+        self._levels = {}
+        self._shares = {}
+        self._turns = {}
         self._aside.clear()
 
     def up(self) -> frozenset[Runner]:
@@ -104,7 +107,8 @@ class Candidates:
         home = self._homes.get(affinity)
         if home is None or home is least_busy or home not in self._watchers:
             return least_busy
-        ours, least = home.counts[0], least_busy.counts[0]
+        ours = home.counts[0]
+        least = least_busy.counts[0]
         excess = ours.used - least.used / least.limit * ours.limit
         is_near = excess <= MUCH_BUSIER and 2 * excess <= ours.limit
         return home if is_near and home.is_available else least_busy

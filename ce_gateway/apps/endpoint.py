@@ -34,14 +34,16 @@ class Endpoint:
     def answered(self, now: int) -> None:
         self.failure, self.seen_at = "", now
         if self._down_since is not None and not self._is_withdrawn:
-            self._last_outage, self._down_since = (self._down_since, now), None
+            self._last_outage = (self._down_since, now)
+            self._down_since = None
 
     def down(self, since: int) -> None:
         self._down_since = since if self._down_since is None else min(self._down_since, since)
 
     def withdraw(self, is_withdrawn: bool, now: int) -> None:
         """Its runner says that it cannot serve, or that it can again."""
-        was_withdrawn, self._is_withdrawn = self._is_withdrawn, is_withdrawn
+        was_withdrawn = self._is_withdrawn
+        self._is_withdrawn = is_withdrawn
         if is_withdrawn:
             self.down(now)
         elif was_withdrawn and not self.failure:

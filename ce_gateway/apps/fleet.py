@@ -86,7 +86,8 @@ class Fleet:
         for static in layout.runners:
             runner = self.runners.get(static.id) or self.add(static.id)
             if runner.static is None or not static.health_url:
-                runner.healthy, runner.failed_checks = not static.health_url, 0
+                runner.healthy = not static.health_url
+                runner.failed_checks = 0
             if runner.static != static:
                 runner.static = static
                 runner.describe(static.spec)
@@ -151,7 +152,8 @@ class Fleet:
         runner = Runner(
             runner_id, self.settings, self.clock, self.slots, self.metrics, self._changed
         )
-        runner.drained, self.runners[runner_id] = runner_id in self._drained, runner
+        runner.drained = runner_id in self._drained
+        self.runners[runner_id] = runner
         return runner
 
     def remove(self, runner: Runner, reason: str) -> None:
@@ -179,7 +181,8 @@ class Fleet:
 
     async def probe_idle(self, wait: float = 0) -> None:
         """Runners that are not at the root, and send heartbeats, show by those that they live."""
-        inspects, tasks = bool(self.hooks.inspect_runner.implementations), []
+        inspects = bool(self.hooks.inspect_runner.implementations)
+        tasks = []
         for runner in self.runners.values():
             is_ours = runner.static is not None or runner.app in self.apps.by_name
             has_checks = runner.static is not None and bool(runner.static.health_url)

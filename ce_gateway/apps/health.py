@@ -94,7 +94,8 @@ class Health:
             del self._running[endpoint]
 
     async def _ask(self, static: StaticRunner) -> int:
-        url, wanted = http_url(static.health_url), static.health_code
+        url = http_url(static.health_url)
+        wanted = static.health_code
         if not static.health_socket:
             return await self._status(
                 self._client(Purpose("health") if static.granted else self._purpose), url, wanted

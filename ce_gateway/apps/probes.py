@@ -69,7 +69,8 @@ class Probes:
         await asyncio.gather(*self._running.values(), return_exceptions=True)
 
     async def _probe(self, runner: Runner, connects: bool) -> None:
-        endpoint, before = runner.endpoint, (runner.hindrance, runner.facts)
+        endpoint = runner.endpoint
+        before = (runner.hindrance, runner.facts)
         try:
             async with self._turns:
                 if connects:
@@ -100,7 +101,8 @@ class Probes:
         return context
 
     async def _inspect(self, runner: Runner) -> None:
-        target, facts = runner.endpoint.target, dict[str, object]()
+        target = runner.endpoint.target
+        facts = dict[str, object]()
         try:
             for found in await self._hooks.inspect_runner.each(
                 runner=runner, fetch=partial(self._fetch, target)

@@ -75,7 +75,8 @@ class Line:
             if not peers:
                 del self._levels[level], self._in_order[bisect_left(self._in_order, level)]
         if own := self.by_caller.get(caller):
-            first, level = own[0], (own[0].order[0], self._held.get(caller, 0))
+            first = own[0]
+            level = (own[0].order[0], self._held.get(caller, 0))
             self._places[caller] = level, first
             if level not in self._levels:
                 self._levels[level] = deque([first])
@@ -115,7 +116,8 @@ class Queue:
         loop = asyncio.get_running_loop()
         granted: Grant = loop.create_future()
         waiter.granted = granted
-        line, timer = self._enter(waiter, choice), None
+        line = self._enter(waiter, choice)
+        timer = None
         try:
             self.serve()
             if not granted.done():
@@ -197,7 +199,8 @@ class Queue:
         return line
 
     def _leave(self, line: Line, waiter: Waiter) -> Grant:
-        granted, waiter.granted = waiter.granted, None
+        granted = waiter.granted
+        waiter.granted = None
         assert granted is not None
         line.remove(waiter)
         if not line.by_caller:

@@ -52,7 +52,8 @@ class Rivals:
             await self._store.watch(WAITING, self._changed)
 
     def outrank(self, app: str, rank: tuple[int, int, int]) -> bool:
-        heads, held = self.waiting[app], self._held
+        heads = self.waiting[app]
+        held = self._held
         return any((each.priority, held.get(each.caller, 0), each.came) < rank for each in heads)
 
     def publish(self) -> None:

@@ -180,7 +180,8 @@ class Runner:
             self._stated = (
                 "draining" if self.moves_alone or spec.status == DRAINING else "not ready"
             )
-        target, now = self.target_at(spec.runner_url), self._clock.now()
+        target = self.target_at(spec.runner_url)
+        now = self._clock.now()
         if is_new or (has_moved and self.moves_alone):
             self.endpoint = Endpoint(target, now)
         self.endpoint.target = target
@@ -212,7 +213,8 @@ class Runner:
     def checked(self, fault: str) -> None:
         """Take the result of a health check."""
         self.stats["runner_health_checks_total", "failure" if fault else "success"].value += 1
-        self.failed_checks, self._check_fault = self.failed_checks + 1 if fault else 0, fault
+        self.failed_checks = self.failed_checks + 1 if fault else 0
+        self._check_fault = fault
         if not fault:
             self.seen_at = self.endpoint.seen_at = self._clock.now()
         if not fault and not self.healthy:

@@ -100,7 +100,8 @@ class RunnerStats(dict[tuple[str, ...], Series]):
         self, protocol: str, result: Hashable, records: list[FlowRecord], durations: Buckets
     ) -> None:
         destination, outcome, broken_status, reason = cast(tuple[str, str, int, str], result)
-        count, answered = len(records), list(filter(_headers_at, records))
+        count = len(records)
+        answered = list(filter(_headers_at, records))
         _, inward, outward = self.of_open(protocol)
         inward.value += sum(map(_received, records))
         outward.value += sum(map(_sent, records))

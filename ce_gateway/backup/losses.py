@@ -36,7 +36,8 @@ async def _say_charges(restore: Restore) -> None:
     for page in restore.differences(journal.BY_DAY.space):
         kept = await restore.store.transact(partial(_values, journal.BY_DAY.space, page))
         for (_, replaced), restored in zip(page, kept, strict=True):
-            old, new = replaced.split(), (restored or b"0 " * len(journal.COLUMNS)).split()
+            old = replaced.split()
+            new = (restored or b"0 " * len(journal.COLUMNS)).split()
             if (more := int(old[_CALLS]) - int(new[_CALLS])) > 0:
                 calls += more
                 usd += int(old[_USD]) - int(new[_USD])
@@ -45,13 +46,16 @@ async def _say_charges(restore: Restore) -> None:
 
 
 async def _say_movements(restore: Restore) -> None:
-    counts, usd, listed = Counter[str](), Counter[str](), list[str]()
+    counts = Counter[str]()
+    usd = Counter[str]()
+    listed = list[str]()
     for page in restore.differences(journal.ENTRIES):
         page = [each for each in page if journal.decode(each[1]).kind in _TO_REPEAT]
         page = await restore.store.transact(partial(_unrepeated, restore, page))
         kept = await restore.store.transact(partial(_values, journal.ENTRIES, page))
         for (_, replaced), restored in zip(page, kept, strict=True):
-            entry, before = journal.decode(replaced), restored and journal.decode(restored)
+            entry = journal.decode(replaced)
+            before = restored and journal.decode(restored)
             if before and before.amount >= entry.amount:
                 continue  # An hour's payments share an entry, and the backup's has more.
             counts[entry.kind] += 1
@@ -76,7 +80,8 @@ def _say_attempts(restore: Restore) -> None:
         for _, stored in page
     ]
     if lost:
-        count, usd = counted(len(lost), "unknown payment"), sum(each.usd for each in lost)
+        count = counted(len(lost), "unknown payment")
+        usd = sum(each.usd for each in lost)
         restore.say(
             f"Lost: {count}, of {usd_text(usd)} USD in all; any that arrives is not credited."
         )

@@ -37,7 +37,8 @@ class Restoration:
         self._gateway, self._shared, self._say = gateway, shared, say
         self._data_dir = gateway.data_dir
         self.scratch = self._data_dir / "restore.scratch"
-        self._draft, self._old = self.scratch / "backup", self.scratch / "replaced"
+        self._draft = self.scratch / "backup"
+        self._old = self.scratch / "replaced"
         self._revision = b""
         self._replaces_local = (self._data_dir / FILE).exists()
 

@@ -111,7 +111,8 @@ class Call(msgspec.Struct, eq=False):
         return self.runner.mode
 
     async def run(self, flow: Exchange) -> None:
-        self.flow, failure = flow, "cancelled"
+        self.flow = flow
+        failure = "cancelled"
         try:
             if flow.has_special_headers and self._is_preflight:
                 return await self._preflight()
@@ -399,7 +400,9 @@ class Call(msgspec.Struct, eq=False):
             self._tell_of_end(flow, 0)
 
     def _end_sale(self, sale: Sale) -> None:
-        calls, answer, self.answer = self.calls, self.answer, None
+        calls = self.calls
+        answer = self.answer
+        self.answer = None
         answer = answer or Answer(self.flow, sale, calls.backlog, calls.clock)
         self.flow.entry = self._entry = answer.entry()
         self._is_unserved = bool(sale.proof) and answer.leaves_proof_unspent

@@ -28,7 +28,8 @@ class Calls(Shared):
 
     async def review(self) -> None:
         """Keep holds ahead of what is used, and end the calls whose money has run out."""
-        now, work = self.clock.now(), []
+        now = self.clock.now()
+        work = []
         for call in self.accruing:
             assert call.sale is not None and call.answer is not None
             call.answer.note_progress()
@@ -48,12 +49,16 @@ class Calls(Shared):
 
     async def evict_stalled(self) -> None:
         """A client that promises a body and sends none pays nothing, so it must not keep a slot."""
-        queue, before, now = self.fleet.queue, self._uploads, time.monotonic()
-        turned_away, queue.turned_away = queue.turned_away, set()
+        queue = self.fleet.queue
+        before = self._uploads
+        now = time.monotonic()
+        turned_away = queue.turned_away
+        queue.turned_away = set()
         wanted = {runner for each in (*queue.lines, *turned_away) for runner in each.runners}
         self._uploads = uploads = dict[int, tuple[float, int]]()
         for call in [each for each in self.open if each.flow.awaits_body]:
-            flow, holds = call.flow, self.slots.held[call.slot.caller] if call.slot else 0
+            flow = call.flow
+            holds = self.slots.held[call.slot.caller] if call.slot else 0
             since, sent = before.get(flow.serial, (now, flow.uploaded))
             # A body of no stated length may be a live feed. One such sets its own pace.
             if flow.uploaded - sent >= (MIN_UPLOAD if flow.client.length or holds > 1 else 1):

@@ -27,7 +27,8 @@ class GrpcWebReader:
         return CIMultiDict((name.strip(), value.strip()) for name, _, value in lines)
 
     def feed(self, chunk: bytes) -> bytes:
-        data, at = self._decoded(chunk) if self._is_text else chunk, 0
+        data = self._decoded(chunk) if self._is_text else chunk
+        at = 0
         while at < len(data):
             if self._left:
                 end = min(at + self._left, len(data))

@@ -75,7 +75,8 @@ class RoutedCall(Call, kw_only=True):
         request, candidates = self.flow.request, self.app.candidates
         await self._require_up(candidates)
         able = self._able(candidates.runners, self.flow.client.headers[cors.ASKED_METHOD])
-        headers, ranked = request.headers, candidates.ranked(able, None)[:MAX_DELIVERIES]
+        headers = request.headers
+        ranked = candidates.ranked(able, None)[:MAX_DELIVERIES]
         for runner in ranked:
             self.runner, request.headers = runner, headers.copy()
             try:
@@ -133,7 +134,8 @@ class RoutedCall(Call, kw_only=True):
             if self._waiter is None:
                 await self._require_funds()
                 came = time.time_ns() - round((perf_counter() - flow.began) * 1e9)
-                order, has_moved = (-flow.priority, came, flow.serial), bool(self._tried)
+                order = (-flow.priority, came, flow.serial)
+                has_moved = bool(self._tried)
                 self._waiter = Waiter(self.app, self._caller, flow.affinity, order, has_moved)
             if granted := await self._wait(self._waiter, choice):
                 return self._use(*granted)
@@ -194,7 +196,8 @@ class RoutedCall(Call, kw_only=True):
         async def price(app: App) -> Price | None:
             return await asked_price(self.flow, app) or (None if is_metered else app.price)
 
-        ours, apps = await price(self.app), self.calls.fleet.apps.by_name
+        ours = await price(self.app)
+        apps = self.calls.fleet.apps.by_name
         return [name for name in names if await price(apps.get(name, self.app)) == ours]
 
     async def _require_up(self, choice: Choice) -> None:
@@ -213,7 +216,9 @@ class RoutedCall(Call, kw_only=True):
             raise await self.calls.sales.refuse_short(self.flow, sale)
 
     async def _wait(self, waiter: Waiter, choice: Choice) -> tuple[Runner, Slot] | None:
-        flow, sale, began = self.flow, self.sale, perf_counter()
+        flow = self.flow
+        sale = self.sale
+        began = perf_counter()
         seconds = self.app.settings.max_wait - (flow.waited - self._waited_before)
         if sale is not None and sale.rests_on_proof:
             seconds = min(seconds, sale.expires_at - PROOF_MARGIN - time.time())

@@ -38,10 +38,12 @@ def _target(path: str, query: Mapping[str, str | None]) -> str:
 
 
 def _print_all(name: str, as_json: bool, **query: str | None) -> None:
-    rows, after = list[Any](), "0"
+    rows = list[Any]()
+    after = "0"
     while after is not None:
         page = _ask("GET", name, limit="1000", next=after, **query)
-        rows, after = rows + page[name], page["next"]
+        rows = rows + page[name]
+        after = page["next"]
     if as_json:
         return click.echo(json.dumps(rows, indent=2))
     for row in rows:
@@ -96,7 +98,8 @@ def _flow_row(flow: Mapping[str, object]) -> dict[str, object]:
 
 
 async def _follow(query: Mapping[str, str], as_json: bool) -> None:
-    target, endless = _target("flows/stream", query), aiohttp.ClientTimeout(sock_read=60)
+    target = _target("flows/stream", query)
+    endless = aiohttp.ClientTimeout(sock_read=60)
     async with admin_session(read_config()) as http, http.get(target, timeout=endless) as stream:
         if not stream.ok:
             raise ConfigError((await stream.json())["error"])

@@ -34,7 +34,8 @@ def _token(config: Config) -> str:
 
 def admin_session(config: Config) -> AbstractAsyncContextManager[aiohttp.ClientSession]:
     """Takes paths such as `/api/charges`, and sends the token. A fault is a `ConfigError`."""
-    url, headers = admin_url(config), {"Authorization": f"Bearer {_token(config)}"}
+    url = admin_url(config)
+    headers = {"Authorization": f"Bearer {_token(config)}"}
     return admin_client(config, url, base_url=url, headers=headers)
 
 

@@ -38,7 +38,9 @@ def serve(
 
 
 async def _serve(config: Config, ready: Callable[[Gateway], None] | None, watching: bool) -> int:
-    loop, stops, hung_up = asyncio.get_running_loop(), asyncio.Semaphore(0), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    stops = asyncio.Semaphore(0)
+    hung_up = asyncio.Event()
     loop.add_signal_handler(signal.SIGHUP, hung_up.set)
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stops.release)

@@ -89,7 +89,8 @@ async def video_session(stage: Stage) -> None:
         "bootstrap_secret": "demo",
         "runner_grants": [stage.app_url.removeprefix("http://")],
     }
-    url, http = (await stage.gateway({"orchestrator": settings})).urls["orchestrator"], stage.http
+    url = (await stage.gateway({"orchestrator": settings})).urls["orchestrator"]
+    http = stage.http
     runner = {"runner_url": stage.app_url, "app": "video"}
     await http.post(f"{url}/runners/heartbeat", json=runner, headers={"Authorization": "demo"})
     (listed,) = (await (await http.get(f"{url}/discovery")).json())[0]["runners"]

@@ -92,10 +92,8 @@ class _OpensSession(Call, kw_only=True):
 
     def _close_in_store(self, tx: Transaction) -> tuple[Entry | None, SessionRecord | None]:
         session = self.session
-        entry, record = (
-            super()._close_in_store(tx),
-            session.stored_record(tx) if session.stored else None,
-        )
+        entry = super()._close_in_store(tx)
+        record = session.stored_record(tx) if session.stored else None
         if record is None or record.reason or self._outlives_request(record):
             return entry, None
         return entry, self.sessions.write_end(tx, session, record, self.reason, entry)
@@ -198,13 +196,15 @@ class Reservation(_OpensSession, kw_only=True):
     def _begin_sale(self, sale: Sale) -> None:
         self.flow.client.header_edits += (partial(tell_payer, sale.headers),)
         self.calls.sales.began(sale)
-        stored, now = self.session.record.hourly, self.calls.clock.now()
+        stored = self.session.record.hourly
+        now = self.calls.clock.now()
         if stored is not None and now - stored.started_at > SLOW_COMMIT_MS:
             self.sessions.excuse(self.session, stored.started_at, now)
 
     async def _confirm(self, sale: Sale) -> None:
         """A reservation at a fixed price has been served once its client can be told of it."""
-        sales, entry = self.calls.sales, sale.close(sale.charge(Served.ALL, 0), "reserved")
+        sales = self.calls.sales
+        entry = sale.close(sale.charge(Served.ALL, 0), "reserved")
 
         def charge(tx: Transaction, record: SessionRecord) -> None:
             if not sale.store(tx, entry, sales.copies, is_unserved=False):
@@ -292,7 +292,8 @@ class SessionCall(Call, kw_only=True):
         return self._timed(asking) if self.session.is_hourly and self._is_to_its_app else asking
 
     async def _timed(self, asking: Awaitable[Response]) -> Response:
-        response, session = await asking, self.session
+        response = await asking
+        session = self.session
         session.failed_at = None
         session.served_at = now = self.calls.clock.now()
         session.endpoint.answered(now)
@@ -300,7 +301,8 @@ class SessionCall(Call, kw_only=True):
 
     def _unanswered(self, failure: UpstreamFailed) -> None:
         if self._is_to_its_app:
-            session, now = self.session, self.calls.clock.now()
+            session = self.session
+            now = self.calls.clock.now()
             session.failed_at = now if session.failed_at is None else session.failed_at
             session.endpoint.failed(failure.outcome, now)
             if session.endpoint is self.runner.endpoint:

@@ -33,7 +33,9 @@ class ControlRoutes:
     def __init__(
         self, router: Router, sessions: Sessions, heartbeats: Heartbeats, sweeper: Sweeper
     ) -> None:
-        self._sessions, self._urls, calls = sessions, sessions.urls, sessions.calls
+        self._sessions = sessions
+        self._urls = sessions.urls
+        calls = sessions.calls
         self._front, self._replicas, self._fleet = calls.front, calls.replicas, calls.fleet
         self._heartbeats = heartbeats
         self._sweeper = sweeper

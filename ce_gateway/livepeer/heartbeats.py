@@ -62,10 +62,12 @@ class Heartbeats:
         runner_id = beat.runner_id or generated_id(random_id(8), beat.spec, self._fleet.settings)
         for member_id, spec in (beat.apps if beat.spec is None else {runner_id: beat.spec}).items():
             await self._check(member_id, spec)
-        secret, o2r = random_id(52), f"{runner_id}-{random_id(16)}-o2r"
+        secret = random_id(52)
+        o2r = f"{runner_id}-{random_id(16)}-o2r"
 
         def write(tx: Transaction) -> Registration:
-            stored, now = tx.get(f"runner/{runner_id}"), self._clock.now()
+            stored = tx.get(f"runner/{runner_id}")
+            now = self._clock.now()
             old = decode_registration(stored) if stored else None
             if old and not self._expired(old):
                 if not same_secret(digest(credential), old.secret_digest):

@@ -21,8 +21,10 @@ class Outages:
         self._carried: dict[Session, int] = {}
 
     def review(self) -> None:
-        now, hourly = self._sessions.calls.clock.now(), self._sessions.hourly
-        carried, self._carried = self._carried, {}
+        now = self._sessions.calls.clock.now()
+        hourly = self._sessions.hourly
+        carried = self._carried
+        self._carried = {}
         self._stored_until = {each: self._stored_until.get(each, 0) for each in hourly}
         for endpoint, sessions in hourly.items():
             runner = next(iter(sessions)).runner

@@ -59,7 +59,8 @@ class Heartbeat(NamedTuple):
     def parse(cls, fields: object) -> "Heartbeat":
         if not isinstance(fields, dict) or not isinstance(fields.get("runner_id") or "", str):
             raise InvalidRunner("the body must be an object, and its runner_id a string")
-        runner_id, seq = fields.get("runner_id") or "", fields.get("seq")
+        runner_id = fields.get("runner_id") or ""
+        seq = fields.get("seq")
         if runner_id and not ID.fullmatch(runner_id):
             raise InvalidRunner('runner_id must be 1 to 128 letters, digits, "_" and "-"')
         if seq is not None and (type(seq) is not int or not 0 <= seq < 2**64):
@@ -71,7 +72,8 @@ class Heartbeat(NamedTuple):
 
 
 def _apps(fields: Mapping[str, Any]) -> dict[str, RunnerSpec]:
-    listed, apps = fields["apps"], dict[str, RunnerSpec]()
+    listed = fields["apps"]
+    apps = dict[str, RunnerSpec]()
     if not isinstance(listed, list) or len(listed) > MAX_APPS:
         raise InvalidRunner(f"apps must be a list of at most {MAX_APPS}")
     if mixed := [name for name in _OF_ONE_APP if fields.get(name)]:

@@ -114,7 +114,8 @@ class Sessions:
     # Opening one: `new`, then `write` if it is stored, then `announce` or `abandon`.
 
     def new(self, runner: Runner, slot: Slot, sale: StoredSale | None) -> Session:
-        text, owner = random_id(68), self.calls.replicas.id
+        text = random_id(68)
+        owner = self.calls.replicas.id
         session_id = sale.terms.manifest_id if sale else f"session_{text[:16]}"
         names = slot.names
         record = SessionRecord(
@@ -130,7 +131,8 @@ class Sessions:
         return session
 
     def write(self, tx: Transaction, session: Session, held: int) -> None:
-        now, sale = self._clock.now(), session.record.sale
+        now = self._clock.now()
+        sale = session.record.sale
         sale = sale and replace(sale, held=held, started_at=now)
         record = replace(session.record, started_at=now, active_at=now, sale=sale)
         self.calls.slots.claim(tx, record.slots)
@@ -297,7 +299,8 @@ class Sessions:
     def _of_another_process(self, record: SessionRecord) -> Session:
         spec = RunnerSpec("http://runner.invalid", record.app, record.mode)
         runner = self._fleet.stand_in(record.runner_id, spec)
-        now, endpoint = self._clock.now(), runner.endpoint
+        now = self._clock.now()
+        endpoint = runner.endpoint
         if record.runner_url not in ("", runner.spec.runner_url):
             endpoint = Endpoint(runner.target_at(record.runner_url), now)
         slot = self.calls.slots.adopt(record.slots, record.sale.payer if record.sale else "")
@@ -319,7 +322,8 @@ class Sessions:
             self.hourly.setdefault(session.endpoint, set()).add(session)
 
     def _update(self, session: Session, record: SessionRecord) -> None:
-        old, session.record = session.record, record
+        old = session.record
+        session.record = record
         self.deadlines.hasten(session)
         self._reindex(session, old, record)
 
@@ -353,7 +357,8 @@ class Sessions:
             self.by_proxy.pop(proxy_id, None)
         for proxy_id in filter(None, (new.app_proxy, *new.proxies) if new else ()):
             self.by_proxy[proxy_id] = session
-        before, after = old.channels if old else {}, new.channels if new else {}
+        before = old.channels if old else {}
+        after = new.channels if new else {}
         if before or after:
             self.homes.update(session, before.values(), after.values())
 

@@ -19,7 +19,8 @@ BLOCK_ROUNDS = 10
 
 class Sweeper:
     def __init__(self, sessions: Sessions, blocks: Blocks) -> None:
-        self._sessions, calls = sessions, sessions.calls
+        self._sessions = sessions
+        calls = sessions.calls
         self._clock, self._replicas = calls.clock, calls.replicas
         self._blocks = blocks
         self._blocks_seen = self._rounds_left = 0
@@ -29,7 +30,8 @@ class Sweeper:
         self._idle += self._report_every and self._report_every + 1000
 
     async def sweep(self) -> None:
-        sessions, now = self._sessions, self._clock.now()
+        sessions = self._sessions
+        now = self._clock.now()
         work: list[Awaitable[object]] = [
             sessions.release(each, "reservation_failed") for each in sessions.unclaimed
         ]
@@ -93,7 +95,8 @@ class Sweeper:
 
     def _report_traffic(self, session: Session, now: int) -> Awaitable[None] | None:
         session.due = min(session.due, now + self._report_every)
-        active_at, stored = now if session.streams else session.active_at, session.record.active_at
+        active_at = now if session.streams else session.active_at
+        stored = session.record.active_at
         if active_at <= stored:
             return None
         if now - stored < self._report_every:

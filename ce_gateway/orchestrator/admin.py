@@ -50,7 +50,8 @@ class AdminRoutes:
 
     async def list_runners(self, request: web.BaseRequest) -> web.Response:
         pages.require_known(request, *LISTING, "app")
-        app, every = request.query.get("app"), self._fleet.runners
+        app = request.query.get("app")
+        every = self._fleet.runners
         runners = [every[name] for name in sorted(every) if not app or every[name].app == app]
         listing = Listing(request, partial(self._price_runners, request), adds_text=False)
         return json_response(await listing.page("runners", map(self._runner, runners)))
@@ -74,7 +75,8 @@ class AdminRoutes:
 
     async def list_sessions(self, request: web.BaseRequest) -> web.Response:
         pages.require_known(request, "runner", "payer", *LISTING)
-        runner, payers = request.query.get("runner"), self._gateway.payers
+        runner = request.query.get("runner")
+        payers = self._gateway.payers
         payer = (await payers.find(request.query.get("payer", ""))).lower()
         rows = (
             self._session(each)
@@ -99,7 +101,8 @@ class AdminRoutes:
         raise Refusal(404, "no open session has that id", reason="unknown_session")
 
     async def _price_apps(self, request: web.BaseRequest, rows: list[Row]) -> None:
-        prices, apps = Prices(request, self._calls.front, self._fleet), self._fleet.apps.by_name
+        prices = Prices(request, self._calls.front, self._fleet)
+        apps = self._fleet.apps.by_name
         for row in rows:
             row["prices"] = await prices.of(apps[row["name"]]) if row["name"] in apps else []
 

@@ -54,7 +54,8 @@ class PriceList:
         return json_response(body, headers={"Cache-Control": "no-store"})
 
     async def _rows(self, flow: Flow) -> AsyncIterator[Row]:
-        fleet, others = self._fleet, defaultdict[str, list[Runner]](list)
+        fleet = self._fleet
+        others = defaultdict[str, list[Runner]](list)
         for app in list(fleet.apps.by_name.values()):
             for line in await _lines(flow, app):
                 flow.model = line.model or None
@@ -83,12 +84,14 @@ class Prices:
     """What a call to an app or a runner would be charged now, for the operator."""
 
     def __init__(self, request: web.BaseRequest, front: Front, fleet: Fleet) -> None:
-        self._flow, self._fleet = front.open(request, "discovery", "", "/"), fleet
+        self._flow = front.open(request, "discovery", "", "/")
+        self._fleet = fleet
         self._known: dict[RunnerView, list[PriceLine]] = {}
 
     async def of(self, offer: App | Runner) -> list[str]:
         """In words. A runner has its app's, for the models that it serves."""
-        flow, app = self._flow, self._fleet.apps.by_name.get(offer.app)
+        flow = self._flow
+        app = self._fleet.apps.by_name.get(offer.app)
         sold = app if app is not None and offer.mode != PERSISTENT else offer
         if sold not in self._known:
             self._known[sold] = await _lines(flow, sold)

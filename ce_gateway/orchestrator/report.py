@@ -30,13 +30,16 @@ def open_work(sessions: Sessions) -> Iterator[Session | Call]:
 
 def work_row(work: Session | Call, calls: Calls) -> dict[str, object]:
     """Amounts are in the rail's smallest unit. Only work that is timed or stored has `seconds`."""
-    now, seconds, charged = calls.clock.now(), None, 0
+    now = calls.clock.now()
+    seconds = None
+    charged = 0
     sale: Sale | StoredSale | None = work.sale if isinstance(work, Call) else work.record.sale
     if (timed := calls.sales.timed.get(work.id)) is not None:
         sale = timed.stored(timed.held, timed.started_at)
         seconds = sale.elapsed(now) // 1000
     elif isinstance(work, Session) and work.stored:
-        seconds, charged = (now - work.record.started_at) // 1000, work.record.charged
+        seconds = (now - work.record.started_at) // 1000
+        charged = work.record.charged
     if isinstance(sale, StoredSale) and sale.is_timed:
         charged = sale.owes(now).amount
     return {
@@ -83,7 +86,8 @@ def runner_row(runner: Runner, activity: Activity) -> dict[str, object]:
 
 
 async def report(sessions: Sessions, activity: Activity) -> dict[str, object]:
-    calls, listed = sessions.calls, islice(open_work(sessions), MAX_SESSIONS_LISTED)
+    calls = sessions.calls
+    listed = islice(open_work(sessions), MAX_SESSIONS_LISTED)
     fields: dict[str, object] = {
         "apps": [app_row(app) for app in calls.fleet.apps.by_name.values()],
         "runners": [runner_row(runner, activity) for runner in calls.fleet.runners.values()],

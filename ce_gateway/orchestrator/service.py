@@ -246,7 +246,8 @@ class Orchestrator:
     async def _prepare(self, config: Config, hooks: Hooks) -> Commit:
         """Check every runner against these settings and hooks. Raises `ConfigError`."""
         core, known = config.core, self.fleet.runners
-        layout, settings = await asyncio.to_thread(read_layout, config), core.orchestrator
+        layout = await asyncio.to_thread(read_layout, config)
+        settings = core.orchestrator
         statics = layout.runners
         assert settings is not None
         if bool(core.root_apps()) != bool(self._gateway.config.core.root_apps()):

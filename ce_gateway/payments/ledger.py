@@ -129,7 +129,8 @@ async def all_balances(
     store: Store, rail: str, first: str = "", last: str = "\U0010ffff"
 ) -> AsyncIterator[tuple[str, Balance]]:
     """Each payer's from `first` to `last`, in any letter case, read a page at a time."""
-    first, past = folded(first), f"{folded(last)}\n"
+    first = folded(first)
+    past = f"{folded(last)}\n"
     while page := await store.page(BALANCES, first, past, 2000):
         for name, stored in page:
             _, its_rail, payer = name.split("\t", 2)
@@ -140,7 +141,8 @@ async def all_balances(
 
 async def balances(store: Store, payer: str) -> dict[str, list[Balance]]:
     """A payer's, in any letter case, by rail."""
-    found, first = dict[str, list[Balance]](), folded(payer)
+    found = dict[str, list[Balance]]()
+    first = folded(payer)
     for name, stored in await store.page(BALANCES, f"{first}\t", f"{first}\n", 1000):
         found.setdefault(name.split("\t")[1], []).append(decode_balance(stored))
     return found
@@ -209,7 +211,8 @@ def record_credit(
     """Add to a balance with no proof, as an operator does for a customer. Guard against repeats."""
     if fraction(amount) <= 0:
         raise ValueError("a credit must be more than zero")
-    units, parts = _whole_units(tx, rail, payer, amount), usd_parts(fraction(usd))
+    units = _whole_units(tx, rail, payer, amount)
+    parts = usd_parts(fraction(usd))
     _move(tx, rail, payer, paid_in=units)
     journal.write(tx, Entry("credit", now_ms(), rail, payer, units, parts, reference=reference))
 

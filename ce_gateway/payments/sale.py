@@ -110,11 +110,15 @@ class Sale(msgspec.Struct, eq=False):
         self.tariff.meter, self.hold = meter, replace(self.hold, model=model)
 
     def open(self, tx: Transaction) -> Opening:
-        payment, tariff, rail, payer = self.payment, self.tariff, self.hold.rail, self.hold.payer
+        payment = self.payment
+        tariff = self.tariff
+        rail = self.hold.rail
+        payer = self.hold.payer
         credit, is_new = proofs.admit(tx, payment, self.proof)
         if credit.amount and payment.collect is None:
             ledger.credit(tx, rail, payer, credit.amount, tariff.in_usd(credit.amount))
-        balance, state = ledger.unbarred_balance(tx, rail, payer), State.HELD
+        balance = ledger.unbarred_balance(tx, rail, payer)
+        state = State.HELD
         available = balance.available + balance.credit_limit
         amount = tariff.opening_hold(available, ceil(credit.earmarked))
         if self.hold.budgeted and amount is not None:
@@ -122,7 +126,8 @@ class Sale(msgspec.Struct, eq=False):
         if amount is None and payment.collect is not None:
             # The rest is held now, or other calls could count on the same part of the balance.
             rest = max(tariff.price - int(payment.amount), 0)
-            amount, state = rest if available >= rest else None, State.PROMISED
+            amount = rest if available >= rest else None
+            state = State.PROMISED
         if amount is None:
             proofs.leave_open(tx, payment.terms, self.proof)
             return Opening(State.SHORT, 0, balance.available, is_new)
@@ -141,7 +146,8 @@ class Sale(msgspec.Struct, eq=False):
 
     def reprice(self, payment: Payment) -> None:
         """Before it is opened. Only a payment with no proof can be repriced."""
-        usd, self.payment = self.quote.price.usd, payment
+        usd = self.quote.price.usd
+        self.payment = payment
         self.tariff = tariff_of(payment.terms, usd, self.meter, True, payment.discount)
 
     def opened(self, opening: Opening) -> None:
@@ -156,7 +162,8 @@ class Sale(msgspec.Struct, eq=False):
 
     def stored(self, held: int, now: int) -> StoredSale:
         # After a crash, a proof that is collected late may have moved money, so it stays spent.
-        payment, usd = self.payment, str(self.tariff.usd)
+        payment = self.payment
+        usd = str(self.tariff.usd)
         proof = self.proof if payment.collect is None else ""
         return StoredSale(payment.terms, payment.payer, self.key, held, usd, now, proof, self.draws)
 
@@ -261,9 +268,13 @@ class Sale(msgspec.Struct, eq=False):
 
     async def _collect(self, backlog: Backlog) -> None:
         # Once it may have moved money, the proof must not be let in again.
-        payment, proof, self.proof = self.payment, self.proof, ""
+        payment = self.payment
+        proof = self.proof
+        self.proof = ""
         assert payment.collect is not None
-        store, rail, amount = backlog.store, payment.terms.rail, int(payment.amount)
+        store = backlog.store
+        rail = payment.terms.rail
+        amount = int(payment.amount)
         names = self.key.partition("/")[2], rail, payment.payer
         usd = self.tariff.in_usd(amount)
         attempt = Attempt(*names, amount, now_ms(), self.hold.request_id, payment.note, usd)

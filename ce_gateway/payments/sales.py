@@ -94,7 +94,8 @@ class Sales:
         if price is None and (meter := await hooks.meter_usage.ask(flow, runner)) is not None:
             price = Price(fraction(meter.ceiling), "fixed")
             if flow.kind == "reservation":  # No meter sees how a session is used.
-                price, meter = runner.price if runner.price.usd else price, None
+                price = runner.price if runner.price.usd else price
+                meter = None
         has_rail = bool(hooks.accept_payment.implementations)
         # With no rail, a runner's own price counts for nothing: Livepeer's off-chain mode.
         if not (price := price or (runner.price if has_rail else None)) or not price.usd:
@@ -124,17 +125,20 @@ class Sales:
             raise StoreUnavailable  # Before the 402, so that nobody pays to find that out.
         usd, headers, proof = quote.price.usd, flow.request.headers, ""
         if (payment := _checked(await flow.hooks.accept_payment.ask(flow, quote))) is not None:
-            rate, proof = None, proofs.digest(payment)
+            rate = None
+            proof = proofs.digest(payment)
             if proof or payment.gives_token:
                 rate = await known_rate(flow.hooks, payment.terms.rail)
             if rate and quote.price.convert(rate) != payment.terms.price:
                 usd = payment.terms.price / Fraction(rate)  # The list price has since changed.
         elif (token := headers.get(tokens.HEADER)) is not None:
-            rate, payment = 1, await self._from_balance(flow, quote, *self._tokens.read(token))
+            rate = 1
+            payment = await self._from_balance(flow, quote, *self._tokens.read(token))
             # A manifest that a token's holder names can be used once too.
             proof = payment.terms.manifest_id if MANIFEST in headers else ""
         elif (session := flow.session) is not None and session.rail and session.payer:
-            rate, payment = None, await self._from_balance(flow, quote, session.rail, session.payer)
+            rate = None
+            payment = await self._from_balance(flow, quote, session.rail, session.payer)
         else:
             return None
         terms, payer, runner = payment.terms, payment.payer, quote.runner

@@ -73,7 +73,10 @@ class StoredSale(msgspec.Struct, omit_defaults=True):
 
     def fund(self, tx: Transaction, now: int, payment: Payment | None = None) -> Funded:
         """With no payment, or with one of nothing, it draws on the balance."""
-        rail, tariff, elapsed, earmarked = self.terms.rail, self._tariff, self.elapsed(now), 0
+        rail = self.terms.rail
+        tariff = self._tariff
+        elapsed = self.elapsed(now)
+        earmarked = 0
         if payment is not None:
             if (self.terms, self.payer) != (payment.terms, payment.payer):
                 raise Refusal(403, "the session belongs to another payer", reason="wrong_payer")

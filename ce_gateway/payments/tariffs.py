@@ -86,7 +86,8 @@ class ByUsage(Tariff):
             return NO_CHARGE
         cost, used, estimated = self.meter.cost()
         top, bottom = self._discounted(cost)
-        amount, parts = self._in_units(top, bottom), usd_parts(top, 1, bottom)
+        amount = self._in_units(top, bottom)
+        parts = usd_parts(top, 1, bottom)
         if not 0 < amount < held:
             amount = min(amount, held)
             parts = max(min(parts, self.in_usd(amount)), 0)

@@ -51,7 +51,8 @@ class Quote(msgspec.Struct, frozen=True):
 
     def direct(self, rail: str, price: int, holder: str = "") -> Terms:
         """Terms that no client will name, as when a key pays. They need no manifest."""
-        name, expiry = f"session_{random_id(26)}", int(time.time()) + LIFETIME
+        name = f"session_{random_id(26)}"
+        expiry = int(time.time()) + LIFETIME
         return Terms(rail, name, self.runner.id, holder, price, self.price.unit, expiry)
 
     def terms(self, rail: str, manifest_id: str, holder: str = "") -> Terms:

@@ -255,7 +255,8 @@ class Dispatcher:
 
     def without(self, left_out: Container[Implementation]) -> Hooks:
         """The hooks as they would be."""
-        hooks, places = self._empty(), {name: place for place, name in enumerate(self.order)}
+        hooks = self._empty()
+        places = {name: place for place, name in enumerate(self.order)}
         kept = (each for each in self.implementations if each not in left_out)
         for each in sorted(kept, key=lambda each: (each.rank, places.get(each.plugin, 0))):
             getattr(hooks, each.hook).implementations += (each,)

@@ -117,7 +117,8 @@ class Plugins:
         return [result for result in results if result is not None]
 
     def _found(self, owner: str, plugin: object, only: str = "") -> list[Found]:
-        is_core, callers = self.origins[owner].startswith(CORE), vars(self._manager.hook)
+        is_core = self.origins[owner].startswith(CORE)
+        callers = vars(self._manager.hook)
         return [
             Found(
                 owner,

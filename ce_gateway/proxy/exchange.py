@@ -135,7 +135,8 @@ class Exchange(Flow, kw_only=True):
 
     def keep(self, size: int, drop: Callable[[], object] | None = None) -> None:
         self._drop = drop or self._drop
-        was_counted, self._kept = self._kept > NEGLIGIBLE, self._kept + size
+        was_counted = self._kept > NEGLIGIBLE
+        self._kept = self._kept + size
         if (was_counted or self._kept > NEGLIGIBLE) and not self.is_closed:
             self.client.buffers.count(self._evict, self._kept)
 
@@ -163,7 +164,8 @@ class Exchange(Flow, kw_only=True):
             return
         limit = request.limit or settings.max_buffered_body
         at_most = min(limit, at_most or limit)
-        start, self._body = self._body or b"", None
+        start = self._body or b""
+        self._body = None
         if (body := client.arrived()) is not None:
             body = start + body
         elif (length := client.length or 0) > limit:
@@ -226,14 +228,18 @@ class Exchange(Flow, kw_only=True):
             self._release()
         if self.is_partly_read:
             await self.buffer()
-        proxy, request, client, upgrade = self.proxy, self.request, self.client, self.upgrade
+        proxy = self.proxy
+        request = self.request
+        client = self.client
+        upgrade = self.upgrade
         self.asked_at = now = perf_counter()
         if request.spool is not None:
             body = request.spool.body()
         whole = self._whole_body() if body is None else None
         upload = None
         if whole is None or (whole and (len(whole) > ONE_WRITE or client.trailers)):
-            upload, whole = self._new_upload(whole, body), None
+            upload = self._new_upload(whole, body)
+            whole = None
             length = upload.length
             extra += upload.announcement()
         elif whole or client.has_body or CONTENT_LENGTH in request.headers:
@@ -367,7 +373,8 @@ class Exchange(Flow, kw_only=True):
                 elif request.stream is not True or (body := client.arrived()) is None:
                     return None
                 elif self._ahead:
-                    body, self._ahead = b"".join((*self._ahead, body)), None
+                    body = b"".join((*self._ahead, body))
+                    self._ahead = None
                 self._body = body
             if self.hooks.request.implementations and not self._requested:
                 self._requested = True
@@ -420,7 +427,8 @@ class Exchange(Flow, kw_only=True):
 
     def _fields(self, target: Target, extra: str) -> str:
         # A copy, so that hooks still see what the client sent, and never an upstream's secrets.
-        headers, rules = self.request.headers.copy(), self.rules
+        headers = self.request.headers.copy()
+        rules = self.rules
         headers.popall(HOST, None)
         headers.popall(CONTENT_LENGTH, None)
         if self.has_special_headers:
@@ -455,7 +463,8 @@ class Exchange(Flow, kw_only=True):
 
     def _pass_hints(self, app: AppSide) -> None:
         """No hook sees a 103, so it carries only what a browser acts on."""
-        hints, app.hints = app.hints, []
+        hints = app.hints
+        app.hints = []
         for hint in hints:
             kept = CIMultiDict((n, v) for n, v in hint.items() if n.lower() in _OF_A_HINT)
             if kept:
@@ -524,12 +533,14 @@ class Exchange(Flow, kw_only=True):
             self._drop()
 
     def _release(self) -> None:
-        app, self._app = self._app, None
+        app = self._app
+        self._app = None
         assert app is not None
         self._uploaded += app.carried
         if not app.unsent:
             self._delivered = True
         sent_all = True
         if self._upload is not None:
-            sent_all, self._upload = self._upload.stop(), None
+            sent_all = self._upload.stop()
+            self._upload = None
         app.release(sent_all)

@@ -64,7 +64,8 @@ class Front:
         if self._preflights >= MAX_PREFLIGHTS:
             raise Refusal(503, "too many preflights at once; try again", reason="busy")
         request = flow.request
-        ours, request.content = cors.set_aside(request.headers, self._rules.withheld), b""
+        ours = cors.set_aside(request.headers, self._rules.withheld)
+        request.content = b""
         self._preflights += 1
         try:
             async with asyncio.timeout(PREFLIGHT_SECONDS):
@@ -85,7 +86,9 @@ class Front:
 
     def begin(self, client: ClientSide, kind: Kind, prefix: str, path: str) -> Exchange:
         """Make the flow for `path`, which is what remains of the target after `prefix`."""
-        proxy, rules, headers = self._proxy, self._rules, client.headers.copy()
+        proxy = self._proxy
+        rules = self._rules
+        headers = client.headers.copy()
         if headers.get(CONNECTION) == "keep-alive":
             headers.popone(CONNECTION)  # Most clients send it, and it asks for nothing.
         if has_special_headers := not rules.ignored.harmless.issuperset(headers):
@@ -121,7 +124,10 @@ class Front:
 
         A flow that is not `screened` has met the request hooks on another replica.
         """
-        proxy, request, hooks, recent = self._proxy, flow.request, flow.hooks, self._proxy.recent
+        proxy = self._proxy
+        request = flow.request
+        hooks = flow.hooks
+        recent = self._proxy.recent
         method, path = request.method, request.path
         flow.operation, flow.began = operation, perf_counter()
         if recent.count >= recent.timed_until:

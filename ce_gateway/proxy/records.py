@@ -54,7 +54,8 @@ class Recorder:
             self.fold()
 
     def fold(self) -> None:
-        waiting, self._waiting = self._waiting, defaultdict(list)
+        waiting = self._waiting
+        self._waiting = defaultdict(list)
         for (operation, method, status, tally, protocol, result), records in waiting.items():
             durations = Buckets.of(map(sub, map(_ended, records), map(_began, records)))
             operation.count(method, status).value += len(records)

@@ -92,7 +92,8 @@ class Rewriting(NamedTuple):
 
     def _is_the_app(self, authority: str) -> bool:
         # An app that listens on every address may give any name for this machine.
-        name, ours = host_name(authority), self.target
+        name = host_name(authority)
+        ours = self.target
         if name in _LOCAL and ours.host.lower() in _LOCAL:
             return authority.endswith(f":{ours.port}") or same_authority(authority, ours.authority)
         return same_authority(authority, ours.authority)

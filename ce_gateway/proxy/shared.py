@@ -116,7 +116,8 @@ class Proxy:
         """
         fields = CIMultiDict(target.headers)
         fields.update(headers)
-        lines, length = serialize(fields, _FRAMED), NO_BODY if body is None else len(body)
+        lines = serialize(fields, _FRAMED)
+        length = NO_BODY if body is None else len(body)
         app = self.apps.reuse(target, perf_counter()) or await self.apps.connect(target)
         try:
             app.begin(method, target.path + path, target.authority, lines, "", length, body or b"")

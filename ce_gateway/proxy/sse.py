@@ -134,7 +134,8 @@ def _written(parsed: _Parsed) -> bytes:
     raw, before, others, event = parsed
     if event.dropped:
         # These two belong to the stream: a client that reconnects needs them.
-        others, event.event = [line for line in others if line.startswith("retry:")], None
+        others = [line for line in others if line.startswith("retry:")]
+        event.event = None
     elif (event.data, event.event, event.id) == before:
         return raw
     for name, field in (("event", event.event), ("id", event.id)):

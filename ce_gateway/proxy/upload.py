@@ -48,7 +48,8 @@ class Upload:
         if self._given is not None:
             self._body, self.length = self._given
         elif callable(stream := self._flow.request.stream):
-            self._body, self.length = bodies.mapped(bodies.chunks(self._read), stream), None
+            self._body = bodies.mapped(bodies.chunks(self._read), stream)
+            self.length = None
         else:
             self._body = bodies.chunks(self._read) if self._observer or self._ahead else None
             self.length = self._client.length

@@ -79,7 +79,8 @@ class Reloader:
             return outcome
 
     async def _apply(self, old: Config, new: Config) -> Outcome:
-        running, differing = self._running, list(differences(old.core, new.core))
+        running = self._running
+        differing = list(differences(old.core, new.core))
         renewed = _renewed(old.plugins, new.plugins, differing)
         for name in renewed:
             if name in running.scopes and running.scopes[name].listens:
@@ -116,7 +117,8 @@ class Reloader:
                 for name in new.plugins.origins
                 if name in renewed
             ]
-            hooks, commits = running.dispatcher.without(leaving), []
+            hooks = running.dispatcher.without(leaving)
+            commits = []
             had_rail = any(each.hook == "accept_payment" for each in leaving)
             if had_rail and not hooks.accept_payment.implementations:
                 text = "removing the last payment rail makes priced runners free"
@@ -154,7 +156,8 @@ def _renewed(old: Plugins, new: Plugins, differing: list[str]) -> set[str]:
         raise ConfigError(f'plugins.disable: turning "{name}" on or off needs a restart')
     if old.specs != new.specs:
         raise ConfigError("a plugin declares other hooks than before, which needs a restart")
-    sections, names = {setting.split(".")[0] for setting in differing}, set[str]()
+    sections = {setting.split(".")[0] for setting in differing}
+    names = set[str]()
     for name in old.origins.keys() | new.origins.keys():
         having = [each for each in (old, new) if name in each.origins]
         is_edited = old.files.get(name) != new.files.get(name)

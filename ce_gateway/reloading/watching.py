@@ -17,7 +17,8 @@ async def watch(config: Callable[[], Config], changed: Callable[[], object]) -> 
     while True:
         await asyncio.sleep(POLL_SECONDS)
         # An editor saves in several steps, so wait until two looks agree.
-        before, seen = seen, _files_fingerprint(config())
+        before = seen
+        seen = _files_fingerprint(config())
         if seen == before != loaded:
             loaded = seen
             changed()

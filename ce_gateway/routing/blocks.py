@@ -71,7 +71,8 @@ class Blocks:
             value = str(ip_network(value if "/" in value else parse_ip(value), strict=False))
         elif not (value.isprintable() and 0 < len(value) <= 256):
             raise ValueError("a payer is 1 to 256 printable characters")
-        key, now = f"{SPACE}/{kind} {value}", datetime.now(UTC).strftime("%FT%TZ")
+        key = f"{SPACE}/{kind} {value}"
+        now = datetime.now(UTC).strftime("%FT%TZ")
 
         def write(tx: Transaction) -> None:
             tx.mark_tentative(key)

@@ -90,7 +90,9 @@ async def gather_body(
     start: bytes = b"",
 ) -> bytes:
     """The body, which begins with `start`, or as much of it as shows that it is over `limit`."""
-    parts, size, evicted = [start], len(start), False
+    parts = [start]
+    size = len(start)
+    evicted = False
 
     def evict() -> None:
         nonlocal evicted

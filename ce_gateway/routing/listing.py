@@ -40,7 +40,8 @@ class Listing:
     ) -> None:
         self.text = _folded(request.query.get("q", ""))
         order = request.query.get("order", "")
-        self.field, self._is_reversed = order.removeprefix("-"), order.startswith("-")
+        self.field = order.removeprefix("-")
+        self._is_reversed = order.startswith("-")
         self._complete, self._adds_text = complete, adds_text
         self._start = number(request, "next", 0)
         self._end = self._start + limit_of(request)
@@ -49,7 +50,8 @@ class Listing:
 
     async def add(self, rows: Iterable[Row]) -> None:
         """Other work runs meanwhile, so `rows` must not be a view of anything that changes."""
-        rows, pause_at = iter(rows), perf_counter() + TURN_SECONDS
+        rows = iter(rows)
+        pause_at = perf_counter() + TURN_SECONDS
         while some := list(islice(rows, ROWS_AT_ONCE)):
             await self._take(some)
             if perf_counter() > pause_at:

@@ -62,7 +62,8 @@ class Operation:
         parts |= {"payer": record.payer, "usd": usd}
         # A value with a space in it must not pass for a further field.
         who = " ".join(f"{name}={quote(str(text), ':')}" for name, text in parts.items() if text)
-        method, took = _known(record.method), (record.ended - record.began) * 1000
+        method = _known(record.method)
+        took = (record.ended - record.began) * 1000
         access_log.info("%s %s %d %.1f ms %s", method, self.name, record.status, took, who)
 
 
@@ -109,7 +110,10 @@ class Router:
     async def __call__(
         self, request: web.BaseRequest, path: str | None = None
     ) -> web.StreamResponse:
-        began, status, operation, refusal = perf_counter(), CLIENT_LEFT, self._unmatched, None
+        began = perf_counter()
+        status = CLIENT_LEFT
+        operation = self._unmatched
+        refusal = None
         try:
             try:
                 handler, segments, operation = self._match(
@@ -170,8 +174,11 @@ class Router:
         if isinstance(request, str):
             method, path, client = "", "", request
         else:
-            method, path, client = request.method, request.raw_path[:MAX_TEXT], request.remote or ""
-        serial, times = current_request.get(), (began, perf_counter())
+            method = request.method
+            path = request.raw_path[:MAX_TEXT]
+            client = request.remote or ""
+        serial = current_request.get()
+        times = (began, perf_counter())
         record = FlowRecord(0, serial, operation.name, method, path, client, status, *times)
         operation.observe(record)
         if refusal is not None and self._recent is not None:

@@ -90,7 +90,8 @@ class Listeners:
 
     async def serve(self) -> None:
         for role, (server, _) in self._servers.items():
-            sock, tls = self._sockets[role][0], self._sockets[role][1].context
+            sock = self._sockets[role][0]
+            tls = self._sockets[role][1].context
             if tls is None:
                 loop = asyncio.get_running_loop()
                 self._accepting[role] = await loop.create_server(server, sock=sock, backlog=BACKLOG)

@@ -44,7 +44,8 @@ class Tasks:
         self.spawn(repeat)
 
     def start(self) -> None:
-        waiting, self._waiting = self._waiting or [], None
+        waiting = self._waiting or []
+        self._waiting = None
         for work in waiting:
             self.spawn(work)
 
@@ -95,7 +96,8 @@ async def all_of(work: Iterable[Awaitable[object]]) -> None:
 
 async def to_the_end(work: Awaitable[T]) -> T:
     """Wait for `work` even if the caller is cancelled meanwhile, and raise that only afterwards."""
-    task, cancellation = asyncio.ensure_future(work), None
+    task = asyncio.ensure_future(work)
+    cancellation = None
     while not task.done():
         try:
             await asyncio.wait([task])

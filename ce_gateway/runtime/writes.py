@@ -21,7 +21,8 @@ class Writes:
         self._flushes.append(flush)
 
     def _flush_all(self) -> None:
-        flushes, self._flushes = self._flushes, []
+        flushes = self._flushes
+        self._flushes = []
         for flush in flushes:
             flush()
 

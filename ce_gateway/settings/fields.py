@@ -50,7 +50,8 @@ class Address(NamedTuple):
 def unambiguous(value: object) -> str:
     text = str(value).strip().lower()
     if found := re.match(r"([1-9]\d{0,2})[.,](\d{3})(?!\d)", text):
-        whole, part = f"{found[1]}{found[2]}", f"{Decimal(f'{found[1]}.{found[2]}').normalize():f}"
+        whole = f"{found[1]}{found[2]}"
+        part = f"{Decimal(f'{found[1]}.{found[2]}').normalize():f}"
         raise ValueError(f'"{found[0]}" may mean {whole} or {part}; write it with no separator')
     return text
 

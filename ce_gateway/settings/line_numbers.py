@@ -32,7 +32,9 @@ def located(fault: str, file: Path | None, by_flag: Container[str] = ()) -> str:
 
 def line_of(wanted: list[str], lines: list[str]) -> int:
     """The line that spells out the most of `wanted`, or 0. tomllib keeps no positions."""
-    table, counts, best = list[str](), dict[str, int](), (0, 0)
+    table = list[str]()
+    counts = dict[str, int]()
+    best = (0, 0)
     keys, listed = list[str](), list[str]()
     for number, line in enumerate(lines, 1):
         if line.lstrip().startswith("{") and listed:

@@ -159,7 +159,8 @@ class Store(ABC):
 
     async def secret(self, name: str) -> bytes:
         """32 random bytes that stay the same across restarts and replicas."""
-        key, fresh = f"secret/{name}", os.urandom(32)
+        key = f"secret/{name}"
+        fresh = os.urandom(32)
 
         def get_or_make(tx: Transaction) -> bytes:
             if (known := tx.get(key)) is not None:

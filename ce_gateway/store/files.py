@@ -85,7 +85,8 @@ def first_record(path: Path) -> str | None:
 
 async def require_nothing_left_behind(store: Store, data_dir: Path) -> None:
     """Adding or removing [cluster] changes the store, and moves nothing."""
-    path, elsewhere = data_dir / FILE, data_dir / ELSEWHERE
+    path = data_dir / FILE
+    elsewhere = data_dir / ELSEWHERE
     if not store.shared:
         if os.path.exists(elsewhere):
             raise ConfigError(

@@ -20,7 +20,8 @@ class Horizon:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._reading, self._read_at = 0.0, time.monotonic()
+        self._reading = 0.0
+        self._read_at = time.monotonic()
         #: Its reading when the wall clock leapt, or 0 if the two agree.
         self._leapt_at = 0.0
         self._saved = self._warned_at = 0.0
@@ -33,7 +34,8 @@ class Horizon:
         self._read_at, self._saved = time.monotonic(), self._reading if stored else 0
 
     def now(self) -> float:
-        wall, elapsed = time.time(), time.monotonic() - self._read_at
+        wall = time.time()
+        elapsed = time.monotonic() - self._read_at
         self._read_at += elapsed
         self._reading += elapsed
         has_waited = self._leapt_at and self._reading - self._leapt_at > WAIT_SECONDS

@@ -140,7 +140,8 @@ class LocalStore(Store):
     @classmethod
     def read_only(cls, data_dir: Path) -> "LocalStore":
         """For scanning another process's store."""
-        store, path = cls(lambda: data_dir), data_dir / FILE
+        store = cls(lambda: data_dir)
+        path = data_dir / FILE
         store._is_onlooker = True
         try:
             if path.exists():
@@ -182,7 +183,8 @@ class LocalStore(Store):
         if self._closed or self._to_replay or len(self._jobs) >= MAX_WAITING:
             done.set_exception(StoreUnavailable())
             return done
-        job, self._saw_unsaved = _Job(self, change), False
+        job = _Job(self, change)
+        self._saw_unsaved = False
         try:
             job.outcome = change(job), None
         except Exception as error:
@@ -358,7 +360,8 @@ class LocalStore(Store):
 
     async def _flush_group(self) -> None:
         self._replay()
-        group, self._jobs = self._jobs, []
+        group = self._jobs
+        self._jobs = []
         self._last_callers, self._callers = self._callers, 0
         self._wanted.clear()
         try:
@@ -371,7 +374,9 @@ class LocalStore(Store):
         except Exception as error:
             self._fail(f"cannot write to {FILE}: {error}")
             return self._start_over(group + self._jobs)
-        saved, self._saving, self._saving_since = self._saving, {}, 0.0
+        saved = self._saving
+        self._saving = {}
+        self._saving_since = 0.0
         self._trim_recent()
         self._announce([*group, deferred], saved)
         for job in group:
@@ -397,7 +402,10 @@ class LocalStore(Store):
 
     def _start_over(self, jobs: list[_Job]) -> None:
         """Go back to what the disk has. Callers who wait are refused, and the rest is run again."""
-        self._recent, self._unsaved, self._saving, self._saving_since = {}, {}, {}, 0.0
+        self._recent = {}
+        self._unsaved = {}
+        self._saving = {}
+        self._saving_since = 0.0
         self._jobs, self._callers, self._tentative = [], 0, {}
         self._wanted.clear()
         for job in jobs:

@@ -169,7 +169,8 @@ def checked(key: bytes, chain: str, names: tuple[str, ...]) -> Issued:
     covered = leaf.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
     if missing := set(names) - {str(each.value).lower() for each in covered}:
         raise AuthorityFailed(f"the authority sent a certificate without {min(missing)}")
-    starts, expires = leaf.not_valid_before_utc.timestamp(), leaf.not_valid_after_utc.timestamp()
+    starts = leaf.not_valid_before_utc.timestamp()
+    expires = leaf.not_valid_after_utc.timestamp()
     if expires <= time.time():
         raise AuthorityFailed("the new certificate has expired; is this machine's clock right?")
     return Issued(key.decode() + chain, starts, expires)

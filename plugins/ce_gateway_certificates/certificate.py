@@ -123,7 +123,8 @@ class Certificate:
             log.warning("the next order of a certificate stays as planned: the store is away")
 
     async def _renew_if_due(self) -> None:
-        record, now = self._record, time.time()
+        record = self._record
+        now = time.time()
         if record.order_at <= now:
             if await self._leads() and await self._store.transact(partial(self._claim, now)):
                 await self._order()
@@ -173,12 +174,14 @@ class Certificate:
         )
 
     async def _authority(self) -> Authority:
-        url, fresh = self._settings.directory_url, new_key()
+        url = self._settings.directory_url
+        fresh = new_key()
         key = await self._store.transact(lambda tx: records.account_key(tx, url, fresh))
         return Authority(self._settings, key)
 
     async def _update(self, change: Callable[[Record], Record], tries: int = 1) -> None:
-        name, now = self._name, time.time()
+        name = self._name
+        now = time.time()
 
         def update(tx: Transaction) -> None:
             records.save(tx, name, change(records.load(tx, name)), now)

@@ -15,12 +15,14 @@ PATHS = {"chat": "/v1/chat", "images": "/v1/images", "speech": "/v1/transcriptio
 
 async def watched_live(stage: Stage) -> None:
     """An operator watches calls, and cuts one"""
-    http, grant = stage.http, stage.app_url.removeprefix("http://")
+    http = stage.http
+    grant = stage.app_url.removeprefix("http://")
     orchestrator = ANY_PORT | {"bootstrap_secret": "demo", "runner_grants": [grant]}
     settings = {"admin": ANY_PORT, "orchestrator": orchestrator, "customers": {}}
     gateway = await stage.gateway(settings)
     url, admin = gateway.urls["orchestrator"], gateway.urls["admin"]
-    signed, secrets = {"Authorization": f"Bearer {admin_pass(gateway.config)}"}, dict[str, str]()
+    signed = {"Authorization": f"Bearer {admin_pass(gateway.config)}"}
+    secrets = dict[str, str]()
 
     async def send_heartbeats() -> None:
         for app, price in APPS.items():

@@ -36,7 +36,8 @@ class Reader:
         self.offset = 0
 
     def raw(self, size: int) -> bytes:
-        start, self.offset = self.offset, self.offset + size
+        start = self.offset
+        self.offset = self.offset + size
         if self.offset > len(self._data):
             raise ValueError("the bytes end too early")
         return self._data[start : self.offset]

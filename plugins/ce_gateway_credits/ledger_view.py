@@ -93,7 +93,8 @@ class LedgerView:
         interval = self._settings.poll_interval
         while True:
             self._wanted.clear()
-            this_poll, self._next_poll = self._next_poll, asyncio.Event()
+            this_poll = self._next_poll
+            self._next_poll = asyncio.Event()
             try:
                 await self._poll()
                 self.fault = None
@@ -109,7 +110,9 @@ class LedgerView:
                     await self._wanted.wait()
 
     async def _poll(self) -> None:
-        began, asked_at, settings = monotonic(), time(), self._settings
+        began = monotonic()
+        asked_at = time()
+        settings = self._settings
         if not self._token_works:
             token = settings.token(self._gateway.config.core.data_dir / TOKEN_FILE)
             self.node = NodeClient(self._http, settings.node_url, token)

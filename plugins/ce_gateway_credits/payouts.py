@@ -48,7 +48,8 @@ class Payouts:
 
     def expect(self, gone: list[Tab]) -> None:
         """Name every closing channel that is not listed now. One that comes back starts again."""
-        height, ids = self._ledger.greatest_height, (tab.channel.channel_id for tab in gone)
+        height = self._ledger.greatest_height
+        ids = (tab.channel.channel_id for tab in gone)
         self._gone_since = {each: self._gone_since.get(each, height) for each in ids}
 
     async def revive(self) -> None:
@@ -115,7 +116,8 @@ class Payouts:
                     tx.put(key, b"", int(time.time()) + REMEMBER_PAYOUT)
                     self._keep(tx, replace(tab, paid_by=row.tx_id))
                     if not tab.paid_by:
-                        payer, burnt = tab.channel.payer, self._burnt(tab)
+                        payer = tab.channel.payer
+                        burnt = self._burnt(tab)
                         record_receipt(tx, RAIL, payer, tab.highest, burnt, row.tx_id)
                 return dropped
         return False
@@ -128,7 +130,8 @@ class Payouts:
     def _write_off(self, tab: Tab, tx: Transaction) -> bool:
         """A loss is a receipt that went wholly on costs, or the costs of one that a fork undid."""
         if dropped := _drop(tab, tx):
-            worth, name = tab.highest, f"lost:{tab.channel.channel_id}"
+            worth = tab.highest
+            name = f"lost:{tab.channel.channel_id}"
             amount, costs = (0, worth - self._burnt(tab)) if tab.paid_by else (worth, worth)
             record_receipt(tx, RAIL, tab.channel.payer, amount, costs, name)
         return dropped

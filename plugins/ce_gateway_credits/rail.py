@@ -74,7 +74,8 @@ class CreditRail:
     def _verify(
         self, receipt: Receipt, terms: Terms, channel: Channel | None, payer: str
     ) -> Payment:
-        ledger, channel_id = self._ledger, receipt.channel.hex()
+        ledger = self._ledger
+        channel_id = receipt.channel.hex()
         if channel is not None and channel.host != ledger.host:
             raise refused(403, "foreign_channel", "the channel is for another host")
         message = receipt_message(receipt.channel, bytes.fromhex(ledger.host), receipt.cumulative)

@@ -47,7 +47,8 @@ def close_if_restored(listed: Iterable[Channel], tx: Transaction) -> None:
 def _keep_higher(page: list[tuple[str, bytes]], tx: Transaction) -> int:
     count = 0
     for channel_id, stored in page:
-        theirs, ours = tabs.decode(stored), tabs.load(tx, channel_id)
+        theirs = tabs.decode(stored)
+        ours = tabs.load(tx, channel_id)
         has_ended = ours is None and tx.get(f"{tabs.CLOSED}/{channel_id}") is not None
         if has_ended or (
             ours and (ours.channel != theirs.channel or ours.highest >= theirs.highest)

@@ -86,7 +86,8 @@ class Settlement:
 
     def stays_open_until(self, channel: Channel) -> float:
         """A Unix time before which it is closed neither for its expiry nor for being idle."""
-        now, stored = time.time(), self._stored.get(channel.channel_id)
+        now = time.time()
+        stored = self._stored.get(channel.channel_id)
         # One that has not paid yet is idle no sooner than if another receipt paid now.
         idle_at = self._idle_at(tabs.decode(stored)) if stored else now + self._idle_timeout
         return max(min(idle_at, self._ledger.nears_expiry_at(channel)), now)
@@ -131,7 +132,8 @@ class Settlement:
         if now - self._swept_at > SESSION_SWEEP_SECONDS or any(
             self._must_close(tab) or self._is_idle(tab, now) for tab in taking
         ):
-            busy, self._swept_at = await self._funding_sessions(), now
+            busy = await self._funding_sessions()
+            self._swept_at = now
 
         def mark(channel_id: str, tx: Transaction) -> None:
             if (tab := tabs.load(tx, channel_id)) is None:
@@ -157,7 +159,8 @@ class Settlement:
 
     async def _funding_sessions(self) -> set[str]:
         """The channels of running sessions. One that was paid far ahead is quiet, but not idle."""
-        orchestrator, busy = self._gateway.orchestrator, set[str]()
+        orchestrator = self._gateway.orchestrator
+        busy = set[str]()
         assert orchestrator is not None
         channels = await self._store.scan(tabs.SESSIONS)
         manifests = list(channels)

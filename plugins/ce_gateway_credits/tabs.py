@@ -106,7 +106,8 @@ def open_tab(tx: Transaction, channel: Channel) -> Tab | None:
 
 def admit(tx: Transaction, tab: Tab, receipt: Receipt, terms: Terms) -> Credit:
     """Spend a verified receipt. All that it newly promises is credited. The caller saves `tab`."""
-    key, cumulative = f"{SEEN}/{tab.channel.channel_id}", receipt.cumulative
+    key = f"{SEEN}/{tab.channel.channel_id}"
+    cumulative = receipt.cumulative
     # Fixed-width and big-endian, so that the sorted set is searched without being decoded.
     seen = (tx.get(key) or b"") if tab.floor < tab.highest else b""
     mark = cumulative.to_bytes(_WIDTH)

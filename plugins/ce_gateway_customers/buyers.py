@@ -86,7 +86,8 @@ class BuyerRoutes:
         return json_response({"rows": _with_key_names(caller, rows)}, headers=PRIVATE)
 
     async def own_charges(self, request: web.BaseRequest) -> web.Response:
-        caller, query = await self._caller(request), request.query
+        caller = await self._caller(request)
+        query = request.query
         selection = _selection(request, caller, *_FILTERS, "request_id", "kind", "limit", "next")
         kind = query.get("kind") or "charge"
         if kind != "all" and not set(kind.split(",")) <= set(KINDS):

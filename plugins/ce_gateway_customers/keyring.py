@@ -47,7 +47,8 @@ class Keyring:
         return await self._store.transact(read)
 
     async def add(self, body: object) -> Json:
-        asked, secret = fields.checked(body, _New), records.new_key()
+        asked = fields.checked(body, _New)
+        secret = records.new_key()
         if len(asked.models or ()) > MAX_MODELS:
             raise fields.bad(f"models must have at most {MAX_MODELS} names")
         budget = None
@@ -139,5 +140,6 @@ def _require_allowed(customer: Customer, new: ApiKey) -> None:
 
 
 def _count_new_key(tx: Transaction, customer: Customer) -> None:
-    key, now = f"customer_day/{customer.id}", time.time_ns() // 10**6
+    key = f"customer_day/{customer.id}"
+    now = time.time_ns() // 10**6
     limits.count(tx, key, KEYS_A_DAY, "new keys a day", 86_400_000, now)

@@ -213,7 +213,8 @@ def move_once(
     tx: Transaction, movement: Movement, customer_id: str, usd: Fraction, reference: str
 ) -> bool:
     """False if the reference has been used before. Credits and debits each have their own."""
-    key, units = _movement_key(movement, customer_id, reference), int(usd * PARTS_PER_USD)
+    key = _movement_key(movement, customer_id, reference)
+    units = int(usd * PARTS_PER_USD)
     tx.mark_tentative(key)  # A repeat acknowledges the first, whose answer may have been lost.
     if (before := tx.get(key)) is None:
         tx.put(key, b"%d" % units)

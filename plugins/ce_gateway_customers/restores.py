@@ -140,7 +140,8 @@ def _merge_all(others: list[_Other], tx: Transaction) -> int:
 
 
 def _merged(tx: Transaction, ours: Customer, other: _Other) -> Customer:
-    theirs, dead_here = other.customer, _dead(tx, ours, other.customer)
+    theirs = other.customer
+    dead_here = _dead(tx, ours, other.customer)
     successors = {key.id: key for key in theirs.keys if key.digest not in dead_here}
     keys = [successors.get(key.id, key) if key.digest in other.dead else key for key in ours.keys]
     first, *further = keys

@@ -32,11 +32,13 @@ class TopUpRoute:
         if len(self._hooks.accept_payment.implementations) < 2:
             text = "no rail is on to pay for a top-up; ask the operator for credit"
             raise Refusal(404, text, reason="no_rail")
-        usd, most = self._amount(request), self._settings.max_customers
+        usd = self._amount(request)
+        most = self._settings.max_customers
         is_own = request.query.get("new") == "true"
         sent = accounts.sent_key(request.headers, True) if is_own else key_in(request.headers)
         key = sent or records.new_key()
-        recovers, has_left = request.query.get("recover") == "true", False
+        recovers = request.query.get("recover") == "true"
+        has_left = False
         if recovers and sent:
             raise Refusal(400, "with recover=true, send no key", reason="bad_key")
 

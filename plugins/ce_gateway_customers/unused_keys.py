@@ -19,7 +19,8 @@ def of(tx: Transaction, wallet: str) -> list[Customer]:
     unused = []
     for line in (tx.get(f"{SPACE}/{wallet}") or b"").decode().splitlines():
         customer_id, digest = line.split()
-        customer, balance = records.find(tx, customer_id), balance_of(tx, RAIL, customer_id)
+        customer = records.find(tx, customer_id)
+        balance = balance_of(tx, RAIL, customer_id)
         # A key that the operator has revoked or replaced is no longer the wallet's to recover.
         is_as_bought = [key.digest for key in customer.keys] == [digest] and not customer.is_barred
         if is_as_bought and not (balance.charged or balance.holds):

@@ -124,7 +124,8 @@ class Collector:
 
     async def _merge(self) -> None:
         async with self._merging:
-            now, lifetime = time.time(), self._rules.lifetime
+            now = time.time()
+            lifetime = self._rules.lifetime
             if not self._changed.is_set() and (self._expires is None or now < self._expires):
                 return
             self._changed.clear()
@@ -150,7 +151,8 @@ class Collector:
 
     async def _edit(self, address: str, records: list[Record]) -> list[Record]:
         """A plugin that fails may have been a filter, so the address then lists nothing."""
-        runners, role = [decode(record.json) for record in records], self._rules.role
+        runners = [decode(record.json) for record in records]
+        role = self._rules.role
         try:
             for plugin in self._gateway.hooks.discover.implementations:
                 result = await plugin.call(runners, address, role)

@@ -42,7 +42,10 @@ def read_inventory(body: bytes, now: float, verbatim: bool, accept_undated: bool
     """Skips what is invalid. Raises one of `MALFORMED` if that leaves nothing of something."""
     polled_at = datetime.fromtimestamp(now, UTC).isoformat().replace("+00:00", "Z")
     listed = msgspec.json.decode(body, type=list[msgspec.Raw])
-    entries, usable, advertised, fault = [], not listed, 0, ""
+    entries = []
+    usable = not listed
+    advertised = 0
+    fault = ""
     for entry in _entries(listed):
         usable |= isinstance(entry.nodes, list)
         try:

@@ -82,7 +82,8 @@ class Source:
             elif not self._last_success:
                 pause = retry
             else:
-                pause, retry = interval, FIRST_RETRY / 2
+                pause = interval
+                retry = FIRST_RETRY / 2
             retry = min(retry * 2, interval)
             await asyncio.sleep(min(pause, interval))
 
@@ -92,7 +93,8 @@ class Source:
         self._stats.drop()
 
     async def _refresh(self) -> None:
-        rules, began = self._rules, time.perf_counter()
+        rules = self._rules
+        began = time.perf_counter()
         try:
             inventory = await self._read()
         except FETCH_ERRORS as error:

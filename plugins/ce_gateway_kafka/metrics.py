@@ -7,7 +7,8 @@ class RelayMetrics:
     """The series of one relay."""
 
     def __init__(self, metrics: Metrics, source: str) -> None:
-        self._metrics, self._prefix = metrics, f"{source}_kafka"
+        self._metrics = metrics
+        self._prefix = f"{source}_kafka"
         gauge, counter = self._gauge, self._counter
         self.oldest_age = gauge("oldest_event_age_seconds", "The longest wait of a pending event.")
         self.last_delivery = gauge("last_delivery_timestamp_seconds", "The last acknowledgement.")

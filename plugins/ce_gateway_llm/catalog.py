@@ -50,7 +50,8 @@ class Model:
             self._measure()
 
     def _measure(self) -> None:
-        hosts, choices = set(self._hosts.values()), self.settings.max_choices
+        hosts = set(self._hosts.values())
+        choices = self.settings.max_choices
         contexts = [context or 0 for _, context in hosts]
         context = self.settings.max_input_tokens or (all(contexts) and max(contexts, default=0))
         self.knows_context, self.max_input = bool(context), context or USUAL_CONTEXT

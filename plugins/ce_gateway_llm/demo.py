@@ -47,7 +47,8 @@ async def sold_by_the_token(stage: Stage) -> None:
         }
     )
     gateway.on_close(runner.cleanup)
-    http, url = stage.http, gateway.urls["orchestrator"]
+    http = stage.http
+    url = gateway.urls["orchestrator"]
     token = (gateway.data_dir / "admin.token").read_text().strip()
     async with http.post(
         f"{gateway.urls['admin']}/api/customers",
@@ -55,7 +56,8 @@ async def sold_by_the_token(stage: Stage) -> None:
         headers={"Authorization": f"Bearer {token}"},
     ) as response:
         key = (await response.json())["key"]
-    keyed, chat = {"Authorization": f"Bearer {key}"}, f"{url}/v1/chat/completions"
+    keyed = {"Authorization": f"Bearer {key}"}
+    chat = f"{url}/v1/chat/completions"
     ask = {"model": "parrot", "messages": [{"role": "user", "content": "pay for five words only"}]}
     stage.things_to_try.append(
         f"curl {chat} -H 'Authorization: Bearer {key}' -d '{encode_json(ask).decode()}'"

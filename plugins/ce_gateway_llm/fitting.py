@@ -91,14 +91,16 @@ def _ask_for_counts(values: dict[str, Any], order: Order, server: ServerKind) ->
     if running is TIMINGS:
         # llama.cpp's timings say all that its usage would, and stay where the client expects them.
         if values.get("timings_per_token") != _TRUE:
-            values["timings_per_token"], order.hidden_counts = True, running
+            values["timings_per_token"] = True
+            order.hidden_counts = running
         return
     values["stream_options"] = options = _inner(values, "stream_options")
     if options.get("include_usage") != _TRUE:
         options.pop("continuous_usage_stats", None)
         options["include_usage"] = order.hides_usage = True
     if running is USAGE and options.get("continuous_usage_stats") != _TRUE:
-        options["continuous_usage_stats"], order.hidden_counts = True, running
+        options["continuous_usage_stats"] = True
+        order.hidden_counts = running
 
 
 def _inner(values: dict[str, Any], name: str) -> dict[str, Any]:

@@ -26,7 +26,8 @@ class Sample:
     __slots__ = ("_length", "_text")
 
     def __init__(self, text: str) -> None:
-        self._text, self._length = text, len(text)
+        self._text = text
+        self._length = len(text)
         if (step := len(text) // _SAMPLES) > _SAMPLE:
             first = hash(text[:_SAMPLE]) % (step - _SAMPLE)  # No buyer can foresee this.
             starts = range(first, step * _SAMPLES, step)

@@ -123,12 +123,14 @@ def _listing(model: Model, discount: Units) -> dict[str, object]:
 
 
 def _price_line(model: Model) -> PriceLine:
-    parts, path = {"million input tokens": model.input}, "/v1/embeddings"
+    parts = {"million input tokens": model.input}
+    path = "/v1/embeddings"
     note = f"Context of {model.max_input:,} tokens." if model.knows_context else ""
     if model.cached != model.input:
         parts["million cached input tokens"] = model.cached
     if model.generates:
-        parts["million output tokens"], path = model.output, "/v1/chat/completions"
+        parts["million output tokens"] = model.output
+        path = "/v1/chat/completions"
         note += f" Answers of up to {model.max_output:,} tokens."
     rates = {per: Fraction(each * 10**6, PARTS_PER_USD) for per, each in parts.items()}
     return PriceLine(model.name, rates, model.name, "POST", path, note.strip(), covers_app=True)

@@ -41,7 +41,8 @@ class PublicNames:
     # Last, so that no other plugin's stream function replaces this one.
     @hookimpl(trylast=True)
     def responseheaders(self, flow: Flow) -> None:
-        model, response = flow.notes.get(Model), flow.response
+        model = flow.notes.get(Model)
+        response = flow.response
         if model is None or response is None or model.upstream_name == model.name:
             return
         own = (*spellings(model.upstream_name), *published(flow.runner))
@@ -49,7 +50,8 @@ class PublicNames:
         for header, value in list(response.headers.items()):
             if value in own or model.upstream_name in value.split():
                 response.headers[header] = model.name
-        renamed, earlier = Renamer(names, response.status_code >= 400).feed, response.stream
+        renamed = Renamer(names, response.status_code >= 400).feed
+        earlier = response.stream
         if earlier is False:
             flow.notes[Renamer] = renamed
         else:
@@ -58,7 +60,8 @@ class PublicNames:
     @hookimpl(tryfirst=True)
     def response(self, flow: Flow) -> None:
         """Another plugin has had the answer buffered."""
-        renamed, response = flow.notes.pop(Renamer, None), flow.response
+        renamed = flow.notes.pop(Renamer, None)
+        response = flow.response
         if renamed is not None and response is not None and response.content:
             response.content = renamed(response.content) + renamed(b"")
 
@@ -101,7 +104,8 @@ class Renamer:
         self._waiting = b""
 
     def feed(self, chunk: bytes) -> bytes:
-        text, self._waiting = self._waiting + chunk, b""
+        text = self._waiting + chunk
+        self._waiting = b""
         if chunk and not chunk.endswith(b"\n"):
             end = text.rfind(b"\n") + 1
             if len(text) - end > MAX_WAITING:

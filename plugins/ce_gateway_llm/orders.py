@@ -96,8 +96,10 @@ def read_order(
 ) -> Order:
     """Raises a `Refusal` that names the field."""
     fields = fields or Fields(body)
-    model, values = model_of(fields, route, catalog, app), fields.values
-    order, needs_checks = Order(route, model, values, len(body)), not _CHECKED.isdisjoint(values)
+    model = model_of(fields, route, catalog, app)
+    values = fields.values
+    order = Order(route, model, values, len(body))
+    needs_checks = not _CHECKED.isdisjoint(values)
     asked = _asked_limit(fields, order) if route.limit else None
     if needs_checks:
         _check_steering(fields, order, asked)
@@ -111,7 +113,8 @@ def read_order(
     if needs_checks or prompts > 1:
         order.prompts = prompts
         order.choices = _choices(fields, model, prompts)
-    stream, bound = fields.get("stream", bool), _input_bound(order)
+    stream = fields.get("stream", bool)
+    bound = _input_bound(order)
     order.is_stream = route.limit == "num_predict" if stream is None else stream
     if "stream_options" in values:
         values["stream_options"] = fields.inner("stream_options").values

@@ -55,7 +55,8 @@ class ModelRouter:
             return None
         status, listing = await ask_models(fetch)
         # A fault must not pass for "it has no list", which would let every model in.
-        listed, known = listing or [], published(runner)
+        listed = listing or []
+        known = published(runner)
         names = None if status in _NO_SUCH_ROUTE or (status == 200 and not known) else known
         if listing is not None:
             names = sorted({name for each in listed for name in (each.id, *each.aliases)})

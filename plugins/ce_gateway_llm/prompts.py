@@ -128,7 +128,8 @@ class Prompt:
 
     def _add_part(self, part: dict[str, Any]) -> None:
         self._count_parts(len(part))
-        kind, before = part.get("type"), self.attachments
+        kind = part.get("type")
+        before = self.attachments
         is_media = type(kind) is str and _names_media(kind[:30])
         for written, value in part.items():
             if not value or (key := written.casefold()[:30]) in _LABELS:

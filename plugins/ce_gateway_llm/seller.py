@@ -70,7 +70,8 @@ class TokenSeller:
         # A session is paid for by its reservation.
         if flow.kind != "call" or flow.session or not (runner and self._catalog.covers(runner.app)):
             return
-        path, headers = request.path.partition("?")[0], request.headers
+        path = request.path.partition("?")[0]
+        headers = request.headers
         app = runner.app if flow.app is None else ROOT
         flow.error_body = error_shape(path, "Anthropic-Version" in headers)
         if request.method == "POST" and path in METERED:
@@ -88,7 +89,8 @@ class TokenSeller:
 
     @hookimpl
     def choose_model(self, flow: Flow) -> str | Awaitable[str | None] | None:
-        body, route = flow.request.content, METERED.get(flow.request.path.partition("?")[0])
+        body = flow.request.content
+        route = METERED.get(flow.request.path.partition("?")[0])
         if not (body and route and flow.app and self._catalog.covers(flow.app)):
             return None
         if len(body) > MAX_SMALL_BODY:
@@ -102,7 +104,8 @@ class TokenSeller:
         if flow.kind != "call":
             return self._outside_a_call(flow, runner)
         request = flow.request
-        path, headers = request.path.partition("?")[0], request.headers
+        path = request.path.partition("?")[0]
+        headers = request.headers
         if request.method in _READS and path in HEALTH:
             return _FREE
         route = METERED.get(path) if request.method == "POST" else None
@@ -176,7 +179,9 @@ class TokenSeller:
         parsed, fields = flow.notes.pop(Fields, (None, None))
         order = read_order(body, route, self._catalog, app, fields if parsed is body else None)
         model = order.model
-        flow.model, flow.notes[Model], flow.notes[Order] = model.name, model, order
+        flow.model = model.name
+        flow.notes[Model] = model
+        flow.notes[Order] = order
         if route.tally is None:
             # The call costs nothing, but only to a caller who shows that it could pay.
             return Ceiling(model.hold(1, 1))

@@ -65,7 +65,8 @@ class StoredResponses:
         if len(named) > MAX_IDS:
             raise bad_field("input", f"may refer to {MAX_IDS} stored items at most")
         found = await asyncio.gather(*(self._ids.claims(SCOPE, name) for name in named))
-        needed, owner = [], owner_of(flow)
+        needed = []
+        owner = owner_of(flow)
         for field, claims in zip(named.values(), found, strict=True):
             claim = next((each for each in claims if each.owner == owner), None)
             # A wallet has not shown itself yet, so `require_owner` looks again.

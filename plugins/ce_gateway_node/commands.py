@@ -198,7 +198,8 @@ def restore() -> None:
     data_dir = Gateway(read_config()).data_dir
     digits = _Parsed("key", lambda text: parse_hex("".join(text.split()), 32))
     seed: bytes = click.prompt("Key", hide_input=True, type=digits)
-    identity, path = Identity(seed), data_dir / KEY_FILE
+    identity = Identity(seed)
+    path = data_dir / KEY_FILE
     click.confirm(f"This is the key of node {identity.id}. Use it?", abort=True)
     if path.exists() and (old := path.read_bytes()) != seed:
         write_secret(kept := path.with_name(f"replaced-{time.time_ns()}.key"), old)
@@ -241,7 +242,8 @@ def _ask(method: str, path: str, body: object = None) -> Any:
     from ce_gateway_node.identity import api_token, read_identity
 
     config = read_config("node")
-    settings, data_dir = config.section(NodeSettings), config.core.data_dir
+    settings = config.section(NodeSettings)
+    data_dir = config.core.data_dir
     assert settings is not None
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.listen.host, settings.listen.host)
     url = f"{settings.scheme}://{Address(host, settings.listen.port)}"

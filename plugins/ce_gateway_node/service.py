@@ -52,7 +52,8 @@ async def start(gateway: Gateway, settings: NodeSettings) -> None:
         read_roots(settings, data_dir)
     except ValueError as error:
         raise ConfigError(str(error)) from None
-    identity, machine = ensure_identity(data_dir), Machine.measure(settings, data_dir)
+    identity = ensure_identity(data_dir)
+    machine = Machine.measure(settings, data_dir)
     router = gateway.router("node", errors=_STATUSES)
     gateway.listen(
         "node", settings, Access(router, api_token(data_dir, identity), settings), router

@@ -79,7 +79,8 @@ class Board:
         self.leads = leads
 
     async def _read_others(self) -> Troubles:
-        replicas, found = self._gateway.replicas, Troubles()
+        replicas = self._gateway.replicas
+        found = Troubles()
         for replica, stored in (await self._store.scan(SEEN)).items():
             if not replicas.alive(replica):
                 await self._store.transact(partial(_put, f"{SEEN}/{replica}", {}))

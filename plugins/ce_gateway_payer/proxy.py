@@ -309,7 +309,8 @@ async def _peek(exchange: Exchange, response: Response) -> Answer:
     """Read what may be the orchestrator's own refusal. It can still be relayed afterwards."""
     if grpc.has_failed(response.headers):
         return grpc.as_http(response.headers)
-    headers, length = response.headers, response.headers.get("Content-Length", "")
+    headers = response.headers
+    length = response.headers.get("Content-Length", "")
     small = int(length) <= MAX_ANSWER if length.isdecimal() else response.status_code == 402
     described = exchange.client.method == "HEAD" and response.status_code != 402
     if (

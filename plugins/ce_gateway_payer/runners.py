@@ -112,7 +112,8 @@ class Runners:
                     await self._fetch()
         if not self._known:
             raise Refusal(503, f'discovery lists no runner of "{self._app}"', reason="no_runner")
-        now, shunned = monotonic(), self._shunned
+        now = monotonic()
+        shunned = self._shunned
         runners = sorted(self._known, key=lambda r: (shunned.get(r.url, 0) > now, r.full))
         if may_poll:  # A file's name may be ours on several runners, and means the last job read.
             runners.sort(key=lambda runner: runner.url != self.polled)

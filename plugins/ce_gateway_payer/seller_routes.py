@@ -37,7 +37,8 @@ class SellerRoutes:
         self, request: Request, runner: RemoteRunner, headers: Mapping[str, str]
     ) -> Response:
         """`headers` are those of the request that any seller may have."""
-        api, key = await self._find_api(runner, headers), _own_key(request)
+        api = await self._find_api(runner, headers)
+        key = _own_key(request)
         sent = CIMultiDict(headers)
         sent.update(key)
         if request.method == "POST":
@@ -65,7 +66,8 @@ class SellerRoutes:
         self, runner: RemoteRunner, api: str, headers: Mapping[str, str]
     ) -> Answer:
         """That of the key which the wallet has bought, or else its change."""
-        buyer, url = self._buyer, f"{api}/balance"
+        buyer = self._buyer
+        url = f"{api}/balance"
         if key := await buyer.wallet.key_at(api):
             answer = await call(buyer.http, "GET", url, headers={**headers, **key})
             if answer.refusal != "wrong_key":
@@ -81,7 +83,8 @@ class SellerRoutes:
             usd = exact(request.query.get("usd"))
         except ValueError as error:
             raise Refusal(400, f"usd {error}", reason="bad_amount") from None
-        currency, url = self._currency, f"{api}/top-up?{request.path.partition('?')[2]}"
+        currency = self._currency
+        url = f"{api}/top-up?{request.path.partition('?')[2]}"
         worth = ceil(usd * 10**currency.decimals) if currency.name == "USD" else None
 
         async def post(more: Mapping[str, str], pays: bool) -> Answer:

@@ -86,7 +86,8 @@ class ToolCall:
     def cost(self) -> Cost:
         if self._has_worked is False:
             return Cost(0, {})
-        failures, self._failures = self._failures, None
+        failures = self._failures
+        self._failures = None
         if self._has_worked is None and failures is not None:
             failures.note(NAME, self._flow, "the answer had no reply to read, so it was charged")
         return Cost(self.ceiling, {self._tool: 1}, self._has_worked is None)
@@ -142,7 +143,8 @@ class Mcp:
             return None
         if not self._path.surely_cover(meanings) or meanings.methods != {request.method}:
             raise ambiguous("a tool call")
-        flow.error_body, flow.notes[Mcp] = _json_rpc_error, True
+        flow.error_body = _json_rpc_error
+        flow.notes[Mcp] = True
         _require_streamable_http(flow)
         request.stream, request.unpaid_limit = False, None
         return self._find_session(flow, runner.app)
@@ -218,7 +220,8 @@ class Mcp:
             await self._ids.replied(*flow.notes.pop(_Reply))
 
     async def _price(self, flow: Flow) -> Price | None:
-        request, body = flow.request, flow.request.content or b""
+        request = flow.request
+        body = flow.request.content or b""
         if request.method != "POST":
             if body:
                 raise bad_field("body", "only a POST may have one")

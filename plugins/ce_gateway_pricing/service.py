@@ -26,11 +26,13 @@ class Pricing:
     def __init__(self, gateway: Gateway) -> None:
         assert gateway.orchestrator is not None
         self._gateway, self._orchestrator = gateway, gateway.orchestrator
-        self._failures, self._ids = Failures(gateway.metrics), Ids(gateway.store)
+        self._failures = Failures(gateway.metrics)
+        self._ids = Ids(gateway.store)
         self._jobs: Jobs | None = None
         self._mcp: Mcp | None = None
         settings = gateway.config.section(PricingSettings) or PricingSettings(rules=())
-        rules, tools = self._rules(settings), gateway.config.section(McpSettings)
+        rules = self._rules(settings)
+        tools = gateway.config.section(McpSettings)
         if tools is not None:
             self._mcp = Mcp(tools, rules, self._ids, self._orchestrator.identify, self._failures)
             gateway.register(self._mcp)

@@ -28,7 +28,8 @@ class Meanings:
 
     def __init__(self, request: Request) -> None:
         path, _, query = request.path.partition("?")
-        paths, self.methods = [path], {request.method.upper()}
+        paths = [path]
+        self.methods = {request.method.upper()}
         for name, value in request.headers.items():
             # CGI and WSGI servers read an underscore as a hyphen.
             if name[0] in "xX" and (known := _OVERRIDES.get(name.lower().replace("_", "-"))):

@@ -47,7 +47,8 @@ class PriceSentences:
 
     def configure(self, config: Config) -> None:
         """Logs what is new."""
-        known, self._sentences = {each[:3] for each in self._sentences}, list(_sentences(config))
+        known = {each[:3] for each in self._sentences}
+        self._sentences = list(_sentences(config))
         for each in self._sentences:
             if each[:3] not in known:
                 log.info("%s: %s", each.name, each.words)
@@ -108,7 +109,8 @@ def _sentences(config: Config) -> Iterator[Sentence]:
     if tools is not None:
         yield Sentence(mcp.NAME, tools.apps, _of_tools(tools), tuple(_tool_lines(tools)))
     for kind in kinds_in(config):
-        words, paths = _of_job(kind), kind.settings.paths
+        words = _of_job(kind)
+        paths = kind.settings.paths
         line = PriceLine(", ".join(paths), {}, method="GET", path=paths[0], note=f"A{words[1:]}.")
         yield Sentence(kind.name, (kind.app,), words, (line,))
 

@@ -23,7 +23,8 @@ async def open_for_business(stage: Stage) -> None:
     }
     sections = {"customers": {}, "stripe": {"mode": "dev"}, "shop": {"name": "Sample GPUs"}}
     gateway = await stage.gateway({"orchestrator": ANY_PORT, "apps": apps, **sections})
-    http, url = stage.http, gateway.urls["orchestrator"]
+    http = stage.http
+    url = gateway.urls["orchestrator"]
     key = f"sk-ce-{secrets.token_hex(24)}"
     keyed = {"Authorization": f"Bearer {key}"}
 

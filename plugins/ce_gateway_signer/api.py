@@ -135,7 +135,8 @@ class SignerRoutes:
 
 
 def _for_client(refusal: Refusal, order: PaymentOrder) -> Refusal:
-    status, headers = refusal.status, dict(refusal.headers or {})
+    status = refusal.status
+    headers = dict(refusal.headers or {})
     if status in _GENERIC:
         log.debug("no payment was made: %s", refusal.message)
     if status == REFRESH:

@@ -63,8 +63,10 @@ async def paid_call(stage: Stage) -> None:
     """A call paid with a Livepeer ticket, which wins and is redeemed (play money)"""
     # With the face value as low as the fee, the ticket is all but sure to win.
     gateway = await _market(stage, "0.002", "fixed", face_value=10**12 + 1, ticket_ev=10**12 + 1)
-    url, customer = f"{gateway.urls['orchestrator']}/generate", Customer(stage, gateway, "fixed")
-    status, offer = await customer.ask(url), customer.offer
+    url = f"{gateway.urls['orchestrator']}/generate"
+    customer = Customer(stage, gateway, "fixed")
+    status = await customer.ask(url)
+    offer = customer.offer
     stage.show("Unpaid", f"{status}, {offer.price_info.pricePerUnit} wei a call", status == 402)
     stage.things_to_try.append(f"curl -H '{wire.PAYER}: {customer.address}' {url}")
 
@@ -74,7 +76,8 @@ async def paid_call(stage: Stage) -> None:
     async with stage.http.get(url, headers=headers) as response:
         stage.show("The same payment again", response.status, response.status in (402, 403))
 
-    chain, payer = (await network_of(gateway)).chain, parse_address(customer.address)
+    chain = (await network_of(gateway)).chain
+    payer = parse_address(customer.address)
     assert isinstance(chain, DevChain)
     before = await chain.read_funds(payer, offer.address)
     # A winner is redeemed only once its parameters have expired.
@@ -89,11 +92,14 @@ async def paid_stream(stage: Stage) -> None:
     """A stream paid by the second, and cut when payment stops (play money)"""
     # Small tickets keep the second payment, and so the scene, short.
     gateway = await _market(stage, "1", "hour", ticket_ev=5 * 10**10)
-    url, customer = f"{gateway.urls['orchestrator']}/events", Customer(stage, gateway, "live")
-    status, price = await customer.ask(url), customer.offer.price_info.pricePerUnit
+    url = f"{gateway.urls['orchestrator']}/events"
+    customer = Customer(stage, gateway, "live")
+    status = await customer.ask(url)
+    price = customer.offer.price_info.pricePerUnit
     stage.show("Unpaid", f"{status}, {price} wei a second", status == 402)
 
-    headers, began = await customer.payment(), time.monotonic()
+    headers = await customer.payment()
+    began = time.monotonic()
     async with stage.http.get(url, headers=headers) as stream:
         first = (await stream.content.readuntil(b"\n\n")).decode().strip()
         stage.show("Ten seconds paid ahead", f"{stream.status}, {first}", first == "data: 1")

@@ -30,7 +30,8 @@ def payment_event(
     if state.sequence_number:
         seconds = Decimal((now - previous) // timedelta.resolution).scaleb(-6)
     random = os.urandom(32)
-    now_ms, now_text = (now - EPOCH) // MILLISECOND, _rfc3339(now)
+    now_ms = (now - EPOCH) // MILLISECOND
+    now_text = _rfc3339(now)
     return {
         "id": str(uuid.UUID(bytes=random[:16], version=4)),
         "type": "create_signed_ticket",

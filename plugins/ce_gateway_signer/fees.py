@@ -40,7 +40,8 @@ def tickets_for(fee: Fraction, ev: Fraction, balance: str) -> tuple[int, Fractio
     top, _, bottom = balance.partition("/")
     divisor = int(bottom or 1)
     parts = lcm(fee.denominator, ev.denominator, divisor)
-    owed, each = fee.numerator * parts // fee.denominator, ev.numerator * parts // ev.denominator
+    owed = fee.numerator * parts // fee.denominator
+    each = ev.numerator * parts // ev.denominator
     credit = int(top) * parts // divisor
     count = batch_size(owed, each, credit)
     return count, Fraction(credit + count * each - owed, parts)

@@ -67,7 +67,9 @@ class Signer:
         self._usd_ceilings = {"live": hourly and hourly / 3600, "fixed": settings.max_fixed_price}
 
     async def pay(self, order: PaymentOrder, headers: CIMultiDictProxy[str]) -> SignedPayment:
-        now, params, ev = utc_now(), order.params, order.params.ev
+        now = utc_now()
+        params = order.params
+        ev = order.params.ev
         wei_per_usd = self._check_offer(order, now)
         state = self._continued(order) if order.state or order.state_signature else None
         previous = state.last_update if state else now
@@ -81,7 +83,8 @@ class Signer:
             if units > most:
                 # A gap this long is an outage, which the seller does not bill. A refusal would
                 # end the session, since each later try would owe still more.
-                units, state.prepaid_micros = most, 0
+                units = most
+                state.prepaid_micros = 0
                 previous = state.last_update - timedelta(seconds=most)
         fee = order.price if units == 1 else order.price * units
         try:
@@ -215,7 +218,8 @@ class Signer:
     async def _sign(
         self, order: PaymentOrder, state: PaymentState, nonces: range
     ) -> dict[str, object]:
-        payer, encoded = self._signatures.address, msgspec.json.encode(state)
+        payer = self._signatures.address
+        encoded = msgspec.json.encode(state)
         hashes = order.params.ticket_hashes(payer, nonces)
         *tickets, segment, seal = await self._signatures.sign(
             [*hashes, segment_message(order.manifest_id), encoded]
@@ -251,7 +255,8 @@ def _advanced(
         )
         return state, OPENING_SECONDS if order.kind == "live" else 1
     # This replica's clock may be behind that of the last one.
-    now, units = max(now, state.last_update), 1
+    now = max(now, state.last_update)
+    units = 1
     if order.kind == "live":
         elapsed = now - state.last_update
         units, state.prepaid_micros = fees.live_seconds(elapsed, state.prepaid_micros)

@@ -65,7 +65,8 @@ class Checkout:
         if not isinstance(body, dict):
             raise Refusal(400, 'send JSON, such as {"usd": "10"}', reason="bad_json")
         is_new = request.query.get("new") == "true" or body.get("new") is True
-        key, cents = accounts.sent_key(request.headers, is_new), cents_in(body.get("usd"))
+        key = accounts.sent_key(request.headers, is_new)
+        cents = cents_in(body.get("usd"))
         order_id = orders.new_id(now := int(time.time()))
 
         def place(tx: Transaction) -> Order:

@@ -191,7 +191,8 @@ class StripeApi:
         elif (status := error.http_status) is None:
             cause = f"no answer ({error.user_message})"
         else:
-            cause, request_id = f"status {status}", error.request_id
+            cause = f"status {status}"
+            request_id = error.request_id
             # Stripe's words may quote a part of the key, or a whole body that is not JSON.
             words = _API_KEY.sub("[key]", str(error.user_message or ""))[:300]
         self._calls.labels(operation, "failed").value += 1

@@ -205,7 +205,8 @@ def _take_back(tx: Transaction, order: Order, paid: Paid) -> Order:
     order = replace(order, has_reversals=bool(reversals))
     if not (change := min(gone, order.cents) - order.taken_back):
         return order
-    usd, number = Fraction(abs(change), 100), order.changes + 1
+    usd = Fraction(abs(change), 100)
+    number = order.changes + 1
     if change < 0:
         accounts.credit(tx, order.buyer, usd, orders.reference(order, "return", number))
     else:
@@ -229,7 +230,8 @@ def _stop_keys(
         for each in disputes
         if not each.is_cleared
     }
-    new, ended = sorted(alarms.difference(order.alarms)), set(order.alarms) - alarms
+    new = sorted(alarms.difference(order.alarms))
+    ended = set(order.alarms) - alarms
     for cause in new:
         accounts.stop(tx, order.buyer.customer_id, cause)
     for cause in ended:

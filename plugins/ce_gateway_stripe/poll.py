@@ -107,7 +107,9 @@ class EventPoll:
         cursor = msgspec.json.decode(await self._store.get(CURSOR) or b"", type=_Cursor)
         if began - cursor.polled > LONGEST_GAP:
             await self._catch_up(cursor.polled - OVERLAP)
-        newest, handled, failures = cursor.newest, list[str](), list[ProcessorFailed]()
+        newest = cursor.newest
+        handled = list[str]()
+        failures = list[ProcessorFailed]()
         async for event in self._api.events_since(cursor.newest - OVERLAP):
             newest = max(newest, event.created)
             if event.created >= newest - OVERLAP and len(handled) < MAX_REMEMBERED:

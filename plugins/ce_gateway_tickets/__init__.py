@@ -59,7 +59,8 @@ def takes_payments(config: Config) -> bool:
 @hookimpl
 def takes_play_money(config: Config) -> dict[str, bool] | None:
     """Tickets reach another rail's balances only as a customer's top-up."""
-    chain, sells_keys = config.section(ChainSettings), dict(config.core).get("customers")
+    chain = config.section(ChainSettings)
+    sells_keys = dict(config.core).get("customers")
     if chain is None or sells_keys is None or config.section(TicketSettings) is None:
         return None
     return {"chain": chain.chain_id != ARBITRUM["chain_id"]}

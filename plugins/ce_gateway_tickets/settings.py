@@ -58,7 +58,8 @@ def _address(value: object) -> bytes:
 
     if not isinstance(value, str):
         raise ValueError('must be an address in quotes, such as "0x12...ef"')
-    address, digits = parse_address(value), value.strip()[2:]
+    address = parse_address(value)
+    digits = value.strip()[2:]
     if digits not in (digits.lower(), digits.upper(), checksummed(address)[2:]):
         raise ValueError("does not match its own checksum; look for a mistyped digit")
     if not any(address):

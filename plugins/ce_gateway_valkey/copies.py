@@ -18,7 +18,8 @@ class Copies:
     """One run of the steps in copies.lua."""
 
     def __init__(self, server: Server) -> None:
-        self._server, self._token = server, os.urandom(8).hex()
+        self._server = server
+        self._token = os.urandom(8).hex()
         self._script = server.script((files(__package__) / "copies.lua").read_text())
 
     async def revision(self) -> bytes:

@@ -179,7 +179,8 @@ class Server:
         return Reply(outcome, found, head, [Logged(*entry) for entry in entries])
 
     async def wait_for_log(self, position: bytes) -> list[Logged]:
-        after, block_ms = {f"{self.prefix}log": position}, max(int(self._timeout * 500), 1)
+        after = {f"{self.prefix}log": position}
+        block_ms = max(int(self._timeout * 500), 1)
         streams = await self._in_time(self._client.xread(after, 100, block_ms))
         return [
             Logged(entry, fields[b"after"], fields[b"changes"])
@@ -192,7 +193,9 @@ class Server:
 
     async def scan(self, space: str) -> dict[str, bytes]:
         """In pages, so entries that change meanwhile may be old or new."""
-        key, cursor, entries = f"{self.prefix}space:{space}", 0, {}
+        key = f"{self.prefix}space:{space}"
+        cursor = 0
+        entries = {}
         while True:
             cursor, page = await self._in_time(self._client.hscan(key, cursor, count=1000))
             entries.update({key_text(name): value for name, value in page.items()})
@@ -214,7 +217,8 @@ class Server:
 
     async def keys(self, pattern: str) -> list[bytes]:
         """Those under the prefix that match."""
-        cursor, found = 0, set[bytes]()
+        cursor = 0
+        found = set[bytes]()
         while True:
             cursor, page = await self._in_time(
                 self._client.scan(cursor, self.prefix + pattern, count=1000)

@@ -212,7 +212,8 @@ class ValkeyStore(Store):
                 return learnt[key]
             return self._mirror.get(key) or self._recent.get(key, ABSENT)
 
-        run, lost_replies = _Run(jobs, believed), 0
+        run = _Run(jobs, believed)
+        lost_replies = 0
         for attempt in range(MAX_ATTEMPTS):
             self._number += 1
             try:

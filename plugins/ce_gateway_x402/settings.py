@@ -87,7 +87,8 @@ class X402Settings(Section):
     @cached_property
     def token(self) -> Token:
         chain = chain_id(self.network)
-        known, given = usdc(chain), [getattr(self, name) for name in _OF_A_TOKEN]
+        known = usdc(chain)
+        given = [getattr(self, name) for name in _OF_A_TOKEN]
         if known and self.asset in (None, known.address):
             if any(each not in (None, own) for each, own in zip(given, known[2:], strict=True)):
                 raise ValueError(f"{', '.join(_OF_A_TOKEN)} are for an asset other than USDC")

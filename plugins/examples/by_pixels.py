@@ -21,14 +21,16 @@ class Pixels(Meter):
 
     def read(self, response: Response) -> Callable[[bytes], bytes]:
         # Until the size is known it is the most, so that no other format is free.
-        self.counts, self.estimated = dict(MOST), True
+        self.counts = dict(MOST)
+        self.estimated = True
         return self.look
 
     def look(self, chunk: bytes) -> bytes:
         self.head += chunk[: HEAD - len(self.head)]
         if self.estimated and len(self.head) == HEAD and self.head.startswith(b"\x89PNG"):
             width, height = struct.unpack(">II", self.head[16:])
-            self.counts, self.estimated = {"pixels": width * height}, False
+            self.counts = {"pixels": width * height}
+            self.estimated = False
         return chunk
 
 

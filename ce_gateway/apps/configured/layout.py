@@ -23,7 +23,8 @@ class Layout(NamedTuple):
 
 def read_layout(config: Config) -> Layout:
     """Raises `ConfigError`."""
-    core, apps = config.core, configured_apps(config)
+    core = config.core
+    apps = configured_apps(config)
     runners = static_runners(core)
     declared = config.plugins.call("declare_model_routes", config)
     routes = {path: names for each in declared for path, names in each.items() if names}
@@ -40,7 +41,8 @@ def read_layout(config: Config) -> Layout:
 
 def _require_members(pools: Mapping[str, PoolSettings], runners: list[StaticRunner]) -> None:
     """A misspelt member would escape its pool's limit. One that is only absent does no harm."""
-    ids, apps = {each.id for each in runners}, {each.spec.app for each in runners}
+    ids = {each.id for each in runners}
+    apps = {each.spec.app for each in runners}
     for name, pool in pools.items():
         for kind, named, known in (("runner", pool.runners, ids), ("app", pool.apps, apps)):
             for each in sorted(set(named) - known):

@@ -154,7 +154,8 @@ def _of_app(name: str, app: AppKeys, runner: SidecarSettings | AppRunner) -> Sta
         url, default_id = runner.app, SIDECAR_ID
     else:
         # Not from its place in the list: its accounts and its slots must outlast an edit.
-        url, default_id = runner.url, f"{name[:100]}-{_digest(runner.url)[:6]}"
+        url = runner.url
+        default_id = f"{name[:100]}-{_digest(runner.url)[:6]}"
     health_url, health_socket = _health(app.health_url or "", url)
     return StaticRunner(
         runner.id or default_id,

@@ -20,7 +20,8 @@ GUARDING_KEYS = ("headers_file", "methods", "paths", "price_info", "pool")
 
 def read_entries(file: Path) -> tuple[list[Any], bool]:
     """The file's runners, and whether it is TOML, which allows no unknown key."""
-    text, is_toml = read_text(file), file.suffix.lower() == ".toml"
+    text = read_text(file)
+    is_toml = file.suffix.lower() == ".toml"
     try:
         load = tomllib.loads if is_toml else partial(json.loads, object_pairs_hook=_once_each)
         document = load(text, parse_float=Decimal)
@@ -39,7 +40,8 @@ def line_of_fault(file: Path, number: int, fault: str) -> int:
     text = read_text(file)
     starts = [each.start() for each in re.finditer(r"(?im)^[ \t]*\[\[\s*runners\s*\]\]", text)]
     if not starts:
-        depth, outer = 0, int(file.suffix.lower() != ".toml")
+        depth = 0
+        outer = int(file.suffix.lower() != ".toml")
         for each in re.finditer(r'"(?:[^"\\]|\\.)*"|#.*|[{}]', text):
             starts += [each.start()] * (each[0] == "{" and depth == outer)
             depth += (each[0] == "{") - (each[0] == "}")

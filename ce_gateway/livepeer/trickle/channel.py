@@ -131,7 +131,8 @@ class Channel:
         self._end_where(lambda segment: True)
 
     def clear(self) -> None:
-        held, self._slots = self._slots, {}
+        held = self._slots
+        self._slots = {}
         for segment in held.values():
             self._free_if_unused(segment)
 

@@ -26,13 +26,15 @@ class Homes:
     def update(
         self, session: Session, before: Iterable[ChannelRecord], after: Iterable[ChannelRecord]
     ) -> None:
-        hub, kept = self.hub, {each.channel_name: each for each in after}
+        hub = self.hub
+        kept = {each.channel_name: each for each in after}
         for gone in before:
             if gone.channel_name not in kept:
                 self._close(gone.channel_name, gone.home)
         for name, record in kept.items():
             self.sessions[name] = session
-            here, is_ours = hub.channels.get(name), record.home == self._replicas.id
+            here = hub.channels.get(name)
+            is_ours = record.home == self._replicas.id
             if is_ours and (here is None or here.moved):
                 channel = Channel(name, record.mime_type, hub.settings.segments, record.head)
                 channel.owner = session.id

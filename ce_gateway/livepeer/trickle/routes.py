@@ -34,7 +34,9 @@ class _Attached:
 
 class TrickleRoutes:
     def __init__(self, router: Router, front: Front, sessions: Sessions) -> None:
-        self._sessions, self._homes, calls = sessions, sessions.homes, sessions.calls
+        self._sessions = sessions
+        self._homes = sessions.homes
+        calls = sessions.calls
         self._store, self._clock, self._replicas = calls.backlog.store, calls.clock, calls.replicas
         self._hub = hub = sessions.homes.hub
         self._front = front

@@ -175,7 +175,8 @@ def _write_all(tx: Transaction, items: list[tuple[Entry, bytes, Sequence[str], s
         for space in copies:
             tx.put(f"{space}/{name}", stored)
         alike[entry.kind, entry.time // DAY_MS, *heading_of(entry)].append(entry)
-    rows, owed = defaultdict[Heading, list[tuple[int, ...]]](list), Counter[str]()
+    rows = defaultdict[Heading, list[tuple[int, ...]]](list)
+    owed = Counter[str]()
     for (kind, day, rail, app, model, runner, key, payer), entries in alike.items():
         owed[rail] += SIGNS[kind] * sum(map(_amount, entries))
         if (row := row_of(entries)) is not None:
@@ -189,7 +190,10 @@ def _shared(tx: Transaction, entry: Entry) -> tuple[str, bytes]:
     """A payer's proofs of one hour share an entry: a live session sends one every few seconds."""
     hour = entry.time - entry.time % HOUR_MS
     who = hashlib.blake2b(f"{entry.rail}\t{entry.payer}".encode(), digest_size=12).hexdigest()
-    amount, usd, name = entry.amount, entry.usd, f"{name_at(hour)}-{who}"
+    amount = entry.amount
+    usd = entry.usd
+    name = f"{name_at(hour)}-{who}"
     if (before := tx.load(f"{ENTRIES}/{name}", decode)) is not None:
-        amount, usd = amount + before.amount, usd + before.usd
+        amount = amount + before.amount
+        usd = usd + before.usd
     return name, encode(Entry("payment", hour, entry.rail, entry.payer, amount, usd))

@@ -135,7 +135,8 @@ async def total_page(
         return await _rows(by, sums), more
     if not (after or "0").isdecimal() or len(after) > 11:
         raise ValueError("next must be as the last page gave it")
-    rows, end = await totals(store, by, selection), int(after or 0) + MAX_ROWS
+    rows = await totals(store, by, selection)
+    end = int(after or 0) + MAX_ROWS
     return rows[end - MAX_ROWS : end], str(end) if end < len(rows) else None
 
 
@@ -182,8 +183,11 @@ async def entries(
     """Newest first, and the `after` of the next page. `kind` is `all`, or kinds with commas."""
     first = journal.name_at(_milliseconds(selection.since))
     past = journal.name_at(_milliseconds(selection.until + timedelta(days=1)))
-    past, found, exact = min(past, after or past), list[Row](), selection.exact.items()
-    size, kinds = min(limit + 1, PAGE), kind.split(",")
+    past = min(past, after or past)
+    found = list[Row]()
+    exact = selection.exact.items()
+    size = min(limit + 1, PAGE)
+    kinds = kind.split(",")
     for _ in range(MAX_EXAMINED // PAGE):
         page = await _entry_page(store, selection, kinds, first, past, size)
         for name, stored in page:
@@ -218,7 +222,8 @@ async def history(
 
     There is always a page. A balance includes what is held, since a hold is no entry.
     """
-    prefix, since = f"{journal.folded(payer)}\t", _milliseconds(selection.since)
+    prefix = f"{journal.folded(payer)}\t"
+    since = _milliseconds(selection.since)
     first, balance = prefix, 0
     past = prefix + journal.name_at(_milliseconds(selection.until + timedelta(days=1)))
 
@@ -265,7 +270,8 @@ async def _entry_page(
 ) -> list[tuple[str, bytes]]:
     """Through an index where there is one. An entry that has just been summed is empty."""
     if selection.request_id:
-        index, prefix = journal.OF_REQUEST, f"{selection.request_id}\t"
+        index = journal.OF_REQUEST
+        prefix = f"{selection.request_id}\t"
     elif selection.payer:
         index = journal.OF_PAYER if {"all", "charge"} & {*kinds} else journal.NOT_CHARGES
         prefix = f"{journal.folded(selection.payer)}\t"
@@ -288,7 +294,10 @@ async def _owed(store: Store, payer: str) -> list[tuple[str, int]]:
 
 
 async def _rows(by: tuple[str, ...], sums: _Sums) -> list[Row]:
-    rows, row, heading, parts = list[Row](), Row(), None, 0
+    rows = list[Row]()
+    row = Row()
+    heading = None
+    parts = 0
     for count, key in enumerate(sorted(sums), 1):
         (calls, uncharged, amount, usd, _, _), rail = sums[key], key[-1]
         if not count % PAGE:
@@ -296,7 +305,9 @@ async def _rows(by: tuple[str, ...], sums: _Sums) -> list[Row]:
         if not (calls or uncharged or amount):
             continue
         if key[:-1] != heading:
-            heading, parts, row = key[:-1], 0, dict(zip(by, key, strict=False))
+            heading = key[:-1]
+            parts = 0
+            row = dict(zip(by, key, strict=False))
             row |= {"rail": rail, "calls": 0, "uncharged": 0, "amount": str(amount)}
             rows.append(row)
         else:
@@ -311,7 +322,9 @@ async def _sums(
     store: Store, by: tuple[str, ...], selection: Selection, after: str = "", most: int = 0
 ) -> tuple[_Sums, str | None]:
     """With `most`, it stops between two payers once it has that many, and returns the next."""
-    exact, sums, payer = selection.exact, _Sums(), after
+    exact = selection.exact
+    sums = _Sums()
+    payer = after
     needed = {*by, *exact, *(["payer"] if selection.payer else [])}
     if needed <= {*BY_RUNNER.fields}:
         table = BY_RUNNER if "runner" in needed else BY_DAY
@@ -333,7 +346,8 @@ async def _sums(
             payer = parts[1]
         heading_of, filters = pickers[table]
         if not filters or all(parts[place] == text for place, text in filters):
-            key, row = heading_of(parts)[:-1], map(int, stored.split())
+            key = heading_of(parts)[:-1]
+            row = map(int, stored.split())
             known = sums.get(key)
             sums[key] = list(row if known is None else map(add, known, row))
     return sums, None
@@ -346,7 +360,9 @@ async def _by_payer(
     store: Store, needed: set[str], selection: Selection, after: str
 ) -> list[_Source]:
     """One source for each day that has totals, or for each whole month where that will do."""
-    since, until, periods = f"{selection.since}", f"{selection.until}", dict[str, Table]()
+    since = f"{selection.since}"
+    until = f"{selection.until}"
+    periods = dict[str, Table]()
     who = journal.folded(selection.payer)
     async for day in _days_of(store, who, selection) if who else _days(store, selection):
         last = f"{_month_end(date.fromisoformat(day))}"
@@ -361,17 +377,20 @@ async def _by_payer(
 
 
 async def _days(store: Store, selection: Selection) -> AsyncIterator[str]:
-    first, past = f"{selection.since}", f"{selection.until}\n"
+    first = f"{selection.since}"
+    past = f"{selection.until}\n"
     async for _, (day, *_), _ in _read(store, BY_DAY, first, past, PAGE):
         yield day
 
 
 async def _days_of(store: Store, who: str, selection: Selection) -> AsyncIterator[str]:
     """The days of the months in which a payer has totals. It reads none of the other payers'."""
-    day, past = selection.since, f"{selection.until}\n"
+    day = selection.since
+    past = f"{selection.until}\n"
     while page := await store.page(BY_DAY.space, f"{day}", past, 1):
         day = date.fromisoformat(page[0][0][:10])
-        month, end = f"{day:%Y-%m}\t{who}", _month_end(day)
+        month = f"{day:%Y-%m}\t{who}"
+        end = _month_end(day)
         if await store.page(BY_MONTH.space, f"{month}\t", f"{month}\n", 1):
             for number in range(day.day, min(end, selection.until).day + 1):
                 yield f"{day.replace(day=number)}"

@@ -27,7 +27,8 @@ async def sum_old_charges(store: Store) -> None:
     if last > name_at(journal.now_ms() + DAY_MS):
         last = ""  # The clock was wrong, and every new entry comes before it.
     while True:
-        first, now = f"{last}\x01", int(store.horizon())
+        first = f"{last}\x01"
+        now = int(store.horizon())
         too_many = min(await store.excess(ENTRIES, first), AT_ONCE)
         past = "~" if too_many else name_at(max(now - journal.KEEP_ENTRIES, 0) * 1000)
         if not (oldest := await store.page(ENTRIES, first, past, too_many or AT_ONCE)):

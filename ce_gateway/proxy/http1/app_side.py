@@ -105,7 +105,10 @@ class Upstream(Outlet, asyncio.Protocol):
         self.tunnel: Callable[[bytes], None] | None = None
         self.feeder: Side | None = None
         self.sink: Callable[[list[bytes]], None] | None = None
-        self.unsent, self.deadline, self.complete, self.reusable = b"", 0.0, True, False
+        self.unsent = b""
+        self.deadline = 0.0
+        self.complete = True
+        self.reusable = False
 
     def begin(
         self,
@@ -133,7 +136,8 @@ class Upstream(Outlet, asyncio.Protocol):
         self.trailers: CIMultiDict[str] | None = None
         self.carried = 0
         if body is None:
-            self._sized, self.last_stall = length is not None, None
+            self._sized = length is not None
+            self.last_stall = None
             self._flush()
             return
         if body:
@@ -230,7 +234,8 @@ class Upstream(Outlet, asyncio.Protocol):
     def take(self) -> list[bytes]:
         parts = self.parts.copy()
         self.parts.clear()
-        buffered, self._buffered = self._buffered, 0
+        buffered = self._buffered
+        self._buffered = 0
         if buffered > NEGLIGIBLE:
             if buffered > MAX_BUFFERED:
                 self.resume()
@@ -362,7 +367,8 @@ class Upstream(Outlet, asyncio.Protocol):
         return True
 
     def _wake(self) -> None:
-        waiter, self._waiter = self._waiter, None
+        waiter = self._waiter
+        self._waiter = None
         if waiter is not None and not waiter.done():
             waiter.set_result(None)
 

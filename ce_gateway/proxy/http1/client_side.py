@@ -162,7 +162,8 @@ class Incoming(Receiver):
     def whole(self, response: Response, body: bytes, length: int | None) -> None:
         status = response.status_code
         if status in (204, 304) or self.method == "HEAD":
-            body, length = b"", None if status == 204 else length
+            body = b""
+            length = None if status == 204 else length
         head = self._head(response, length, "")
         self.carried = size = len(body)
         self.ended = True
@@ -290,7 +291,8 @@ class Incoming(Receiver):
         return encoded
 
     def _flush(self) -> None:
-        data, self._unsent = self._unsent, b""
+        data = self._unsent
+        self._unsent = b""
         if data and not self.transport.is_closing():
             self.transport.write(data)
 

@@ -60,7 +60,8 @@ class Connection(Incoming):
         self.idle_since = monotonic()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport, self.connected = cast(asyncio.Transport, transport), True
+        self.transport = cast(asyncio.Transport, transport)
+        self.connected = True
         address = transport.get_extra_info("peername") or ("",)
         self.peer = Peer(address[0], "https" if transport.get_extra_info("sslcontext") else "http")
         self._waiter = self._loop.create_future()

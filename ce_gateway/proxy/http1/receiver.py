@@ -122,12 +122,14 @@ class Receiver(Outlet, asyncio.Protocol):
         if early := self.body.read_nowait():
             sink(early)
         if not self.body.is_eof():
-            self.body_left, self.body_sink = length - self.body.total_bytes, sink
+            self.body_left = length - self.body.total_bytes
+            self.body_sink = sink
             self._parser = self._new_parser(HttpRequestParser)
 
     def open_tunnel(self, receive: Callable[[bytes], None]) -> None:
         """Hand over the connection, with any bytes that came right behind the handshake."""
-        early, self._upgrade_tail = self._upgrade_tail, b""
+        early = self._upgrade_tail
+        self._upgrade_tail = b""
         self.tunnel = receive
         self._read_on(QUEUED_REQUESTS)
         if early:
@@ -313,7 +315,8 @@ class Receiver(Outlet, asyncio.Protocol):
         self._wake()
 
     def _wake(self) -> None:
-        waiter, self._waiter = self._waiter, None
+        waiter = self._waiter
+        self._waiter = None
         if waiter is not None and not waiter.done():
             waiter.set_result(None)
 

@@ -77,7 +77,10 @@ class _Pump:
             return descriptor
 
         self._loop = asyncio.get_running_loop()
-        self._sink, self._left, self._taken, self._stopped = sink, size, taken, stopped
+        self._sink = sink
+        self._left = size
+        self._taken = taken
+        self._stopped = stopped
         self._side = side
         self._in_pipe = 0
         self._pipe_out, self._pipe_in = map(owned, os.pipe())

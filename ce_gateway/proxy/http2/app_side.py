@@ -142,7 +142,8 @@ class Outgoing(Stream):
         return waiter
 
     def take(self) -> list[bytes]:
-        parts, self.parts = self.parts, []
+        parts = self.parts
+        self.parts = []
         if self._window is not None:
             self._window.reopen()
         return parts
@@ -181,7 +182,8 @@ class Outgoing(Stream):
         if self._sink is None or self.complete:
             self._wake()
         if self._sink is not None and self.parts:
-            parts, self.parts = self.parts, []
+            parts = self.parts
+            self.parts = []
             self._sink(parts)
             assert self._window is not None
             self._window.reopen()
@@ -219,7 +221,8 @@ class Outgoing(Stream):
 
     def on_trailers(self, fields: Fields) -> None:
         if not self.closed:
-            self.trailers, self.length = decoded(fields), None
+            self.trailers = decoded(fields)
+            self.length = None
             self._link.stirred.add(self)
             self._complete()
 
@@ -262,6 +265,7 @@ class Outgoing(Stream):
             self.trailers[grpc.MESSAGE] = "the app sent no status"
 
     def _wake(self) -> None:
-        waiter, self._waiter = self._waiter, None
+        waiter = self._waiter
+        self._waiter = None
         if waiter is not None and not waiter.done():
             waiter.set_result(None)

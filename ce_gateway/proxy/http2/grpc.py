@@ -70,7 +70,8 @@ def status_of(refusal: Refusal) -> CIMultiDict[str]:
 
 def in_place_of(response: Response, body: bytes) -> CIMultiDict[str]:
     """The headers of a trailers-only answer that says what this HTTP error does."""
-    headers, status = response.headers.copy(), response.status_code
+    headers = response.headers.copy()
+    status = response.status_code
     headers.popall("Content-Encoding", None)
     headers["Content-Type"] = "application/grpc"
     headers.update(_status(status, headers.get(REFUSAL, ""), _message(body) or f"HTTP {status}"))

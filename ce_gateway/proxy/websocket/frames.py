@@ -42,7 +42,8 @@ class Direction:
                 if len(self._message) > self._limit:
                     raise ParseFailed("the message is too big", CloseReason.MESSAGE_TOO_BIG)
                 if frame.message_finished:
-                    whole, self._message = bytes(self._message), bytearray()
+                    whole = bytes(self._message)
+                    self._message = bytearray()
                     yield WebSocketMessage(whole, self._from_client, is_text)
 
     def framed(self, message: WebSocketMessage) -> bytes:
@@ -99,5 +100,6 @@ class Boundaries:
             self._head = head
             return len(data)
         at += whole - len(self._head)
-        self._left, self._head = size if end == 2 else int.from_bytes(head[2:end]), b""
+        self._left = size if end == 2 else int.from_bytes(head[2:end])
+        self._head = b""
         return at

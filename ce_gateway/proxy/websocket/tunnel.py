@@ -96,7 +96,8 @@ class _MessageRelay:
         while not self._backlog and not self._client.closed:
             self._arrived.clear()
             await self._arrived.wait()
-        data, self._backlog = bytes(self._backlog), bytearray()
+        data = bytes(self._backlog)
+        self._backlog = bytearray()
         if len(data) > MAX_BACKLOG:
             self._client.resume()
         return data

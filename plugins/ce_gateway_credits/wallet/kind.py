@@ -31,7 +31,8 @@ class _Settings(Section):
 async def _open(settings: _Settings, context: WalletContext) -> Wallet:
     assert settings.node_token is not None
     await context.require_safe(settings.node)
-    token, capacity = settings.node_token.get_secret_value(), settings.channel_capacity
+    token = settings.node_token.get_secret_value()
+    capacity = settings.channel_capacity
     node = NodeClient(context.gateway.client(), settings.node, token)
     channels = Channels(context, node, _CURRENCY.units(capacity) if capacity else None)
     await channels.load()

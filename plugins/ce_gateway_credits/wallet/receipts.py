@@ -87,7 +87,9 @@ class _CreditPurchase(Purchase):
     def __init__(
         self, channels: Channels, signing: asyncio.Lock, origin: str, offer: _Offer, net: bool
     ) -> None:
-        self.price, self.unit, self.net = int(offer.price), offer.unit, net
+        self.price = int(offer.price)
+        self.unit = offer.unit
+        self.net = net
         self.manifest_id, self.payment_url = offer.manifest_id, offer.payment_url
         self._channels = channels
         self._signing = signing
@@ -149,7 +151,8 @@ class _CreditPurchase(Purchase):
         return None
 
     def too_early(self, refusal: Answer) -> bool:
-        reason, channel = refusal.refusal or refusal.fields.get("reason"), self._channel
+        reason = refusal.refusal or refusal.fields.get("reason")
+        channel = self._channel
         assert channel is not None
         channel.retired |= reason in ("channel_closed", "channel_expiring")
         return reason == "unknown_channel" and time.time() - channel.confirmed_at < SPREAD_SECONDS

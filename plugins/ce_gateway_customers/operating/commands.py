@@ -97,7 +97,8 @@ def _add_movement(movement: Movement, summary: str, example: str) -> None:
         if reference is None:
             reference = secrets.token_hex(6)
             click.echo(f"To repeat this safely, add --reference {reference}", err=True)
-        body, path = {"usd": usd, "reference": reference}, _path(who, f"/{movement}")
+        body = {"usd": usd, "reference": reference}
+        path = _path(who, f"/{movement}")
         found = _change(lambda management: management.move(movement, who, body), "POST", path, body)
         _print(done.title() if found[done] else f"{done.title()} before; no change", found, as_json)
 

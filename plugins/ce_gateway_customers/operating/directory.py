@@ -24,7 +24,8 @@ async def ordered_page(request: web.BaseRequest, store: Store, keys: Keys) -> Js
         for row, whole in zip(rows, found, strict=True):
             row.update(whole)
 
-    listing, amounts = Listing(request, complete, adds_text=False), dict[str, int]()
+    listing = Listing(request, complete, adds_text=False)
+    amounts = dict[str, int]()
     # One pass over the balances is far quicker than a read for each customer.
     if part := _IN_BALANCE.get(listing.field):
         amounts = {payer: getattr(each, part) async for payer, each in all_balances(store, RAIL)}

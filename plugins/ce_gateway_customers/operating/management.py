@@ -53,7 +53,8 @@ class CustomerRegistry:
         return Keyring(self._gateway, lambda tx: records.find(tx, who))
 
     async def add(self, body: object) -> Json:
-        asked, key = checked(body, _New), records.new_key()
+        asked = checked(body, _New)
+        key = records.new_key()
         usd = records.dollars(asked.credit_usd, "credit_usd")
         customer = records.new_customer(records.digest(key), fields.customer_name(asked.name))
         customer = replace(customer, limits=await self._as_sold(asked.limits))
@@ -79,7 +80,8 @@ class CustomerRegistry:
 
     async def everyone(self, search: str) -> AsyncIterator[list[Json]]:
         """All that match, some at a time. Balances are read by range, and not one by one."""
-        blocked, nothing = await blocked_payers(self._store), Balance()
+        blocked = await blocked_payers(self._store)
+        nothing = Balance()
         async for some in self._matching(search, "", READ_AT_ONCE):
             in_range = all_balances(self._store, RAIL, some[0].id, some[-1].id)
             balances = {payer: balance async for payer, balance in in_range}
@@ -112,7 +114,9 @@ class CustomerRegistry:
 
     async def set_terms(self, who: str, body: object) -> Json:
         """Terms that `body` does not name stay as they are."""
-        asked, changes, limit = checked(body, _Terms), Json(), None
+        asked = checked(body, _Terms)
+        changes = Json()
+        limit = None
         if asked.name is not UNSET:
             changes["name"] = fields.customer_name(asked.name)
         if asked.discount_percent is not UNSET:

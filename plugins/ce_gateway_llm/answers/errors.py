@@ -39,7 +39,8 @@ def _type(refusal: Refusal, types: dict[int, str]) -> str:
 
 
 def _openai_detail(refusal: Refusal) -> dict[str, object]:
-    message, kind = said_by(refusal), _type(refusal, _OPENAI_TYPES)
+    message = said_by(refusal)
+    kind = _type(refusal, _OPENAI_TYPES)
     param = message.partition(":")[0] if refusal.reason == "bad_field" else None
     return {"message": message, "type": kind, "param": param, "code": refusal.reason}
 

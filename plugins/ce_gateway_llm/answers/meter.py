@@ -138,7 +138,8 @@ class TokenMeter:
             self.app_failed |= reader.ended and not tally.is_final
             return NOTHING
 
-        output, is_guess = tally.output or 0, False
+        output = tally.output or 0
+        is_guess = False
         is_whole_count = tally.is_current and (is_over or order.choices == 1)
         if not (is_whole_count and output) or self._may_undercount() or self._has_more_events():
             is_guess = seen > output or not tally.is_current
@@ -146,13 +147,16 @@ class TokenMeter:
 
         prompt, cached = tally.input, tally.cached
         if prompt is None or not (is_over or server.counts_early):
-            prompt, cached, is_guess = max(prompt or 0, self._guessed_input()), None, True
+            prompt = max(prompt or 0, self._guessed_input())
+            cached = None
+            is_guess = True
         elif cached is None and (is_over or server.counts_cache_early):
             cached = 0
         # The guess has a space between each two prompts, which may be a token.
         guess = self._guessed_input() - order.prompts + 1 if self._counts_one_prompt() else 0
         if (others := guess - prompt) > 0:
-            prompt, is_guess = prompt + others, True
+            prompt = prompt + others
+            is_guess = True
             if cached is not None and order.model.cached < order.model.input:
                 cached += others
         return self._priced(prompt, cached, output, is_guess)

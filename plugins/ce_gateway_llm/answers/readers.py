@@ -146,7 +146,9 @@ class LineReader(Reader):
         return chunk
 
     def catch_up(self) -> None:
-        unread, self._unread, self._room = self._unread, [], MAX_UNREAD
+        unread = self._unread
+        self._unread = []
+        self._room = MAX_UNREAD
         with suppress(*UNREADABLE):
             # The last is always parsed, for any running counts.
             events = b"".join(unread[:-1])

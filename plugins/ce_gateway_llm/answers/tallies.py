@@ -145,7 +145,8 @@ class _Usage(Struct, gc=False):
 
     def counts(self) -> tuple[int | None, int | None, int | None]:
         """The prompt, the output and the cache's part of the prompt, as OpenAI means them."""
-        prompt, output = self.prompt_tokens or self.input_tokens, self.completion_tokens
+        prompt = self.prompt_tokens or self.input_tokens
+        output = self.completion_tokens
         if not output and self.output_tokens is not None:
             output = self.output_tokens
         cached = self.cached_tokens or self.num_cached_tokens or self.prompt_cache_hit_tokens
@@ -213,7 +214,8 @@ class OpenAI(Tally):
     _plain_event = re.compile(rb'"delta":\{(?:"role":"assistant",)?+"content":%b\}[^\n]*+' % _TEXT)
 
     def event(self, data: bytes) -> EventKind:
-        event, kind = _openai_event(data), EventKind.PART
+        event = _openai_event(data)
+        kind = EventKind.PART
         if event.error or event.object == "error":
             return EventKind.ERROR
         self.began = True
@@ -269,7 +271,8 @@ class Responses(Tally):
 
     def event(self, data: bytes) -> EventKind:
         event = _typed(data)
-        answer, kind = event.response or event, event.type.removeprefix("response.")
+        answer = event.response or event
+        kind = event.type.removeprefix("response.")
         if event.error or answer.error or kind in ("error", "failed"):
             if answer.usage:
                 self._report(*answer.usage.counts())

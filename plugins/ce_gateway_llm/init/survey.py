@@ -45,7 +45,8 @@ class SurveyedServer:
 
 async def survey(urls: list[str], headers_file: Path | None) -> list[SurveyedServer]:
     """Raises a `ConfigError` with a line for each server that cannot be sold as it is."""
-    timeout, headers = aiohttp.ClientTimeout(ASK_SECONDS), _headers(headers_file)
+    timeout = aiohttp.ClientTimeout(ASK_SECONDS)
+    headers = _headers(headers_file)
     async with aiohttp.ClientSession(timeout=timeout, headers=headers) as http:
         servers = [SurveyedServer(url, headers_file=headers_file) for url in urls]
         found = await asyncio.gather(*(_Probe(http, each).result() for each in servers))
@@ -109,7 +110,8 @@ class _Probe:
             raise Refusal(502, f"this {server.kind.name} has no model of its own; give it one")
 
     async def _offers_of_ollama(self, listed: list[ListedModel]) -> list[ServedModel]:
-        loaded, offers = await ask_loaded(self._fetch), []
+        loaded = await ask_loaded(self._fetch)
+        offers = []
         for model in listed:
             shown = await self._object("/api/show", {"model": model.id})
             if shown.get("remote_host"):
@@ -137,7 +139,8 @@ class _Probe:
         return Refusal(401, f"it wants a key; {KEY_ADVICE}")
 
     async def _fetch(self, path: str, question: object = None) -> tuple[int, bytes]:
-        method, url = "GET" if question is None else "POST", self._server.url + path
+        method = "GET" if question is None else "POST"
+        url = self._server.url + path
         async with self._http.request(method, url, json=question, allow_redirects=False) as answer:
             body = bytearray()
             # An app may answer any path with a stream that never ends.

@@ -16,7 +16,8 @@ _ADDRESS = re.compile(r"localhost|[0-9.]*|\[[0-9a-f:.]+\]")
 
 def cors(request: web.BaseRequest) -> dict[str, str]:
     """The headers that let a page on this machine, and no other, read a GET."""
-    origin, method = request.headers.get("Origin", ""), request.method
+    origin = request.headers.get("Origin", "")
+    method = request.method
     if method == "OPTIONS":
         method = request.headers.get("Access-Control-Request-Method", "")
     if method not in ("GET", "HEAD") or not _LOOPBACK_ORIGIN.fullmatch(origin):

@@ -113,7 +113,8 @@ class JobsApi:
 
     async def mesh_deploy(self, request: web.BaseRequest) -> web.Response:
         asked = await read_json(request, _Deployment)
-        host, grant = hex_id("node_id", asked.node_id), fields.grant("grant", asked.grant)
+        host = hex_id("node_id", asked.node_id)
+        grant = fields.grant("grant", asked.grant)
         bid = r.JobBid(asked.workload, amount("bid", asked.bid), host, grant)
         job_id = await self._mesh.deploy(bid, fields.attempt(request, bid))
         return json_response({"job_id": job_id, "output": None})
@@ -126,7 +127,8 @@ class JobsApi:
 
     async def open_tunnel(self, request: web.BaseRequest) -> web.Response:
         asked = await read_json(request, _Tunnel)
-        host, grant = hex_id("node_id", asked.node_id), fields.grant("caps", asked.caps)
+        host = hex_id("node_id", asked.node_id)
+        grant = fields.grant("caps", asked.caps)
         url = fields.field("hint", base_url, asked.hint) if asked.hint else None
         if grant is None:
             raise Refusal(400, "caps: a tunnel needs a grant", reason="bad_field")

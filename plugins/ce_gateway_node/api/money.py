@@ -80,7 +80,8 @@ class MoneyApi:
 
     async def node_status(self, request: web.BaseRequest) -> web.Response:
         state, me = self._node.state, self._node.id
-        account, chain = state.accounts.view(me), state.chain
+        account = state.accounts.view(me)
+        chain = state.chain
         amounts = {
             "balance": account.balance,
             "circulating_supply": chain.emitted - chain.burned,
@@ -134,7 +135,8 @@ class MoneyApi:
 
     async def open_channel(self, request: web.BaseRequest) -> web.Response:
         asked = await read_json(request, _Opening)
-        host, capacity = hex_id("host", asked.host), amount("capacity", asked.capacity)
+        host = hex_id("host", asked.host)
+        capacity = amount("capacity", asked.capacity)
         opening = r.ChannelOpen(host, capacity, asked.expiry_height or 0)
         return await created(self._node, request, "channel_id", opening)
 

@@ -81,7 +81,8 @@ class Streams:
     async def serve(
         self, name: str, request: web.BaseRequest, headers: Mapping[str, str]
     ) -> web.StreamResponse:
-        seen, now = request.headers.get("Last-Event-ID", "").strip(), self._database.position
+        seen = request.headers.get("Last-Event-ID", "").strip()
+        now = self._database.position
         if not re.fullmatch(r"[0-9]{0,18}", seen):
             raise Refusal(400, "Last-Event-ID must be the id of an event", reason="bad_field")
         if sum(map(len, self._subscribers.values())) >= MAX_SUBSCRIBERS:

@@ -51,7 +51,8 @@ class Host:
         try:
             if self.fault:
                 await self._engine.connect()
-            present, fault = await self._engine.jobs(), None
+            present = await self._engine.jobs()
+            fault = None
         except (EngineDown, EngineRefused) as error:
             present, fault = [], f"this node hosts no jobs: {error}; check node.engine"
         if fault != self.fault:
@@ -120,7 +121,8 @@ class Host:
 
     def _room(self) -> tuple[int, int]:
         """Free cores and MiB."""
-        machine, taken = self._node.machine, [job.workload for job in self._node.hosted()]
+        machine = self._node.machine
+        taken = [job.workload for job in self._node.hosted()]
         cores = machine.cpu_cores - sum(each.cpu_cores for each in taken)
         return cores, machine.mem_mb - sum(each.mem_mb for each in taken)
 

@@ -141,7 +141,8 @@ class Tunnels:
         return socket
 
     async def _answer(self, socket: web.WebSocketResponse) -> None:
-        node, own = self._node, PrivateKey.generate()
+        node = self._node
+        own = PrivateKey.generate()
         async with asyncio.timeout(HANDSHAKE_SECONDS):
             theirs = await _receive(socket)
             link, keys = _Link(socket, own, theirs, False), theirs + bytes(own.public_key)
@@ -192,7 +193,8 @@ class Tunnels:
             raise Denied(f"the tunnel address that it announces {error}") from None
 
     async def _greet(self, socket: _Socket, host: str, port: int, grant: str) -> _Link:
-        node, own = self._node, PrivateKey.generate()
+        node = self._node
+        own = PrivateKey.generate()
         await socket.send_bytes(bytes(own.public_key))
         greeting = await _receive(socket)
         keys = bytes(own.public_key) + greeting[:32]

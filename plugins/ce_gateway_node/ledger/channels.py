@@ -37,7 +37,8 @@ def open_(ledger: Ledger, entry: Entry, opening: r.ChannelOpen) -> Effect:
 
 
 def close(ledger: Ledger, entry: Entry, closing: r.ChannelClose) -> Effect:
-    channel, cumulative = _open(ledger, closing.channel), closing.cumulative
+    channel = _open(ledger, closing.channel)
+    cumulative = closing.cumulative
     if entry.record.signer != channel.host:
         raise Invalid(f"only the channel's host, {channel.host}, can close it")
     if cumulative > channel.capacity:

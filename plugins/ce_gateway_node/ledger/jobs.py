@@ -50,7 +50,8 @@ def bid(ledger: Ledger, entry: Entry, offer: r.JobBid) -> Effect:
 
 
 def claim(ledger: Ledger, entry: Entry, claiming: r.JobClaim) -> Effect:
-    job, host = _open(ledger, claiming.job), entry.record.signer
+    job = _open(ledger, claiming.job)
+    host = entry.record.signer
     if job.stage != Stage.PENDING or host == job.payer or job.host not in (None, host):
         raise Invalid("the job is not this node's to claim")
     if expired(ledger, job):
@@ -102,7 +103,8 @@ def withdraw(ledger: Ledger, entry: Entry, withdrawal: r.JobWithdraw) -> Effect:
 
 
 def heartbeat(ledger: Ledger, entry: Entry, beat: r.Heartbeat) -> Effect:
-    job, host = _hosted(ledger, entry, beat.job, Stage.RUNNING), entry.record.signer
+    job = _hosted(ledger, entry, beat.job, Stage.RUNNING)
+    host = entry.record.signer
     whole = job.workload.duration_secs * 1000
     # The log's clock bounds the claim, so a host cannot bill ahead.
     ran = min(beat.ran_ms, entry.time_ms - job.started_ms, whole)
@@ -122,7 +124,9 @@ def heartbeat(ledger: Ledger, entry: Entry, beat: r.Heartbeat) -> Effect:
 
 
 def settle(ledger: Ledger, entry: Entry, settlement: r.JobSettle) -> Effect:
-    job, host, cost = _open(ledger, settlement.job), entry.record.signer, settlement.cost
+    job = _open(ledger, settlement.job)
+    host = entry.record.signer
+    cost = settlement.cost
     if job.host != host:
         raise Invalid(f"settle a job on its host: {job.host or 'it has none yet'}")
     if job.deployed:

@@ -180,7 +180,8 @@ class Follower:
             self.identity, state.chain.network, Record(me, self._nonce, body, attempt)
         )
         # Judged as the other nodes will read it.
-        record, id_ = records.parsed(data), records.record_id(data)
+        record = records.parsed(data)
+        id_ = records.record_id(data)
         rules.check(self.ledger, Entry(id_, -1, self.now_ms(), record))
         verdict = asyncio.get_running_loop().create_future()
         self._flights[id_] = _Flight(record, _local_ms(), verdict)
@@ -192,7 +193,8 @@ class Follower:
         while True:
             await self._queued.wait()
             self._queued.clear()
-            batch, self._outbox = self._outbox, []
+            batch = self._outbox
+            self._outbox = []
             try:
                 await self._log.append(batch)
                 self.faults.pop("append", None)
@@ -216,7 +218,8 @@ class Follower:
         self.faults[action] = str(error)
 
     async def _require_same_log(self) -> None:
-        database, found = self.database, list[Appended]()
+        database = self.database
+        found = list[Appended]()
         if database.position <= await self._log.last():
             while not (found := await self._log.read(database.position)):
                 pass
@@ -227,7 +230,8 @@ class Follower:
             )
 
     async def _catch_up(self) -> None:
-        last, saved = await self._log.last(), self.database.position
+        last = await self._log.last()
+        saved = self.database.position
         while self.database.position < last:
             await self._advance()
             if self.database.position - saved >= _SAVE_EVERY:
@@ -238,7 +242,8 @@ class Follower:
     async def _advance(self) -> None:
         for position, time_ms, data in await self._log.read(self.database.position + 1):
             id_ = records.record_id(data)
-            flight, error = self._flights.get(id_), None
+            flight = self._flights.get(id_)
+            error = None
             try:
                 record = flight.record if flight else records.verified(data, self._network)
                 if isinstance(record.body, Signal):
@@ -272,7 +277,8 @@ class Follower:
             return
         rules.apply(self.ledger, entry)
         self._applied.value += 1
-        facts, self.ledger.facts = self.ledger.facts, []
+        facts = self.ledger.facts
+        self.ledger.facts = []
         for fact in facts:
             database.add(fact)
         if isinstance(record.body, Signal):

@@ -94,7 +94,8 @@ class KafkaLog:
         await self._consumer.stop()
 
     async def _drop_producer(self) -> None:
-        producer, self._producer = self._producer, None
+        producer = self._producer
+        self._producer = None
         if producer is not None:
             await producer.stop()
 

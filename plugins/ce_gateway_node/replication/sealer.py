@@ -42,7 +42,8 @@ def turn_ms(state: NetworkState, node: str, slot: int) -> int:
 async def seal_forever(follower: Follower) -> None:
     state = follower.ledger.state
     while True:
-        now, length = follower.now_ms(), state.chain.block_ms
+        now = follower.now_ms()
+        length = state.chain.block_ms
         slot = now // length
         sealed = slot <= state.chain.slot
         turn = (slot + 1) * length if sealed else turn_ms(state, follower.identity.id, slot)

@@ -95,7 +95,8 @@ class SellerAccount:
         return 0
 
     def expect_change(self) -> None:
-        self.change_due_at, self.may_have_change = monotonic() + CHANGE_SECONDS, True
+        self.change_due_at = monotonic() + CHANGE_SECONDS
+        self.may_have_change = True
 
     def answered(self, held: Units, signed: Units, failed: bool) -> None:
         """The seller held this much for a call, of which `signed` was new money."""

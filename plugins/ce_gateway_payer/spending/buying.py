@@ -109,7 +109,8 @@ class Order:
         """The answer that is the client's."""
         wallet, runner = self._buyer.wallet, self._runner
         while self._rounds < MAX_ROUNDS:
-            introduced, asked_at = await wallet.introduce(runner), monotonic()
+            introduced = await wallet.introduce(runner)
+            asked_at = monotonic()
             challenge = await self._ask(introduced, False)
             if challenge.refusal in FOR_KNOWN_PAYERS:
                 self.names_a_job = challenge.refusal == "unknown_job"
@@ -141,7 +142,8 @@ class Order:
 
     async def _identify(self, refused: Answer, introduced: Mapping[str, str]) -> Answer:
         """It is free for whoever paid before. That was our change's owner, or our key."""
-        account, answer = await self._buyer.account(self._runner), refused
+        account = await self._buyer.account(self._runner)
+        answer = refused
         if account.token:
             answer = await self._ask({**introduced, TOKEN: account.token}, False)
             await account.note_token(answer)
@@ -199,7 +201,9 @@ class Order:
 
     async def _wait_for_change(self, purchase: Purchase, is_covered: bool, asked_at: float) -> bool:
         """Whether the balance may have grown since the challenge. Notices fees that were kept."""
-        account, http, base = self._account, self._buyer.http, base_of(purchase.payment_url)
+        account = self._account
+        http = self._buyer.http
+        base = base_of(purchase.payment_url)
         if is_covered and account.calls > 1:
             await asyncio.sleep(CHANGE_SECONDS)  # Another call's answer will bring a token.
         elif asked_at < account.change_due_at:
@@ -305,20 +309,24 @@ class Order:
     async def _send(
         self, purchase: Purchase, headers: Mapping[str, str], paid: Units, new: Units
     ) -> Answer:
-        buyer, account, unit = self._buyer, self._account, purchase.unit or "fixed"
+        buyer = self._buyer
+        account = self._account
+        unit = purchase.unit or "fixed"
         if self.funding:
             self.funding.stop()
         self.funding = None
         if unit == "seconds":
             sign = partial(self._sign, purchase, "")
             self.funding = SessionFunder(buyer.http, buyer.saved, account, purchase, sign, paid)
-        left_before, self._leaves_change = self._leaves_change, True
+        left_before = self._leaves_change
+        self._leaves_change = True
         try:
             answer = await self._ask(headers, True)
         except BaseException:
             account.unanswered()
             raise
-        held, failed = answer.number(HOLD), answer.status >= 400
+        held = answer.number(HOLD)
+        failed = answer.status >= 400
         self._leaves_change = left_before or bool(held and (answer.status >= 300 or self._varies))
         account.may_have_change |= bool(answer.number(BALANCE))
         if self.funding:
@@ -333,7 +341,8 @@ class Order:
         return answer
 
     async def _sign_within_allowance(self, purchase: Purchase, terms: str) -> SavedProof | None:
-        account, price = self._account, int(purchase.price)
+        account = self._account
+        price = int(purchase.price)
         while price > account.allowance and account.signing:
             await asyncio.sleep(CHANGE_SECONDS)
         if price > account.allowance:

@@ -89,7 +89,8 @@ class SavedState:
         await self._write(f"{_TOKENS}/{account}", token.encode() or None)
 
     async def _write(self, key: str = "", value: bytes | None = None, ends: bool = False) -> None:
-        done, self._done = self._done, []
+        done = self._done
+        self._done = []
 
         def write(tx: Transaction) -> None:
             for each in done:

@@ -86,7 +86,9 @@ def _seconds(file: Window) -> float:
         return _unpadded(_webm(file), OTHER_PADDING)
     file.seek(0)
     tag = TinyTag.get(file_obj=file, tags=False)
-    claimed, rate, start = tag.duration or 0, tag.samplerate or 0, 0
+    claimed = tag.duration or 0
+    rate = tag.samplerate or 0
+    start = 0
     if head[:3] == b"ID3":
         start = 10 + sum(byte << 7 * (3 - place) for place, byte in enumerate(head[6:10]))
     file.seek(start)
@@ -128,20 +130,27 @@ def _wav(file: Window) -> float:
 
 
 def _mp3(file: Window, at: int) -> float:
-    seconds, packet, audio, start = 0.0, 0.0, 0, at
+    seconds = 0.0
+    packet = 0.0
+    audio = 0
+    start = at
     while at + 4 <= file.size:
         file.seek(at)
         sync, second, third, _ = file.read(4)
-        version, place = second >> 3 & 3, third >> 2 & 3
+        version = second >> 3 & 3
+        place = third >> 2 & 3
         kilobits = _MP3_KILOBITS[version == 3][third >> 4]
         if sync != 0xFF or second & 0xE6 != 0xE2 or version == 1 or place == 3 or not kilobits:
             if (at := at + 1) - start - audio > (file.size - start) // 10 + 1024:
                 raise ValueError("too much of it is not MP3")
             continue
-        rate, samples = _MP3_RATES[version][place], 1152 if version == 3 else 576
+        rate = _MP3_RATES[version][place]
+        samples = 1152 if version == 3 else 576
         size = samples * 125 * kilobits // rate + (third >> 1 & 1)
         packet = samples / rate
-        seconds, audio, at = seconds + packet, audio + size, at + size
+        seconds = seconds + packet
+        audio = audio + size
+        at = at + size
     return _unpadded(seconds, MP3_PADDING * packet)
 
 
@@ -190,7 +199,8 @@ def _flac_frame(head: bytes) -> tuple[int, int, int]:
     """Its number, its samples, and its rate if it has its own. Zeros if it is no header."""
     head = head.ljust(16, b"\0")
     ones = 8 - (head[4] ^ 0xFF).bit_length()
-    number, at = head[4] & 0x7F >> ones, 4 + max(ones, 1)
+    number = head[4] & 0x7F >> ones
+    at = 4 + max(ones, 1)
     for byte in head[5:at]:
         number = number << 6 | byte & 0x3F
     code, rate = divmod(head[2], 16)
@@ -233,7 +243,8 @@ class _OggStream:
                 self._add_header(page[offset : offset + size])
             elif size and not self._is_in_a_packet:
                 seconds += self._time(page[offset : offset + min(size, 2)])
-            offset, self._is_in_a_packet = offset + size, size == 255
+            offset = offset + size
+            self._is_in_a_packet = size == 255
         return seconds
 
     def _add_header(self, piece: bytes) -> None:
@@ -253,7 +264,8 @@ class _OggStream:
 
 def _ogg(file: Window, at: int) -> float:
     """Each stream of it, whether they follow one another or not."""
-    seconds, flac = 0.0, _FlacFrames(file)
+    seconds = 0.0
+    flac = _FlacFrames(file)
     streams: dict[int, _OggStream | None] = {}
     for flags, number, sizes, page, is_cut_off in _ogg_pages(file, at):
         if flags & 2 and page.startswith(b"\x7fFLAC"):
@@ -283,7 +295,8 @@ def _ogg_pages(file: Window, at: int) -> Iterator[tuple[int, int, bytes, bytes, 
             break
         file.spend(count)
         sizes = file.read(count)
-        page, at = file.read(sum(sizes)), file.tell()
+        page = file.read(sum(sizes))
+        at = file.tell()
         # A decoder looks for pages inside one that is damaged. The last may just be cut off.
         is_cut_off = len(page) < sum(sizes) and b"OggS" not in page
         if not (is_cut_off or _has_its_checksum(head, sizes + page)):
@@ -300,11 +313,14 @@ def _has_its_checksum(head: bytes, rest: bytes) -> bool:
 
 def _mp4(file: Window) -> tuple[float, float]:
     """The seconds of its audio's packets, and how many of them an encoder may have added."""
-    packets, track, is_sound = Counter[bytes](), b"", False
+    packets = Counter[bytes]()
+    track = b""
+    is_sound = False
     timings: dict[bytes, tuple[float, int]] = {}
     for kind, start in _mp4_boxes(file):
         if kind == b"tkhd":
-            track, is_sound = start[20:24] if start[0] else start[12:16], False
+            track = start[20:24] if start[0] else start[12:16]
+            is_sound = False
         elif kind == b"tfhd":
             track = start[4:8]
         elif kind == b"hdlr":
@@ -356,7 +372,8 @@ def _mp4_boxes(file: Window) -> Iterator[tuple[bytes, bytes]]:
 
 def _webm(file: Window) -> float:
     """Browsers write no length, so this goes by the blocks of its audio tracks."""
-    seconds, entry = 0.0, dict[int, bytes]()
+    seconds = 0.0
+    entry = dict[int, bytes]()
     entries: list[dict[int, bytes]] = []
     timers: dict[int, Callable[[bytes], float] | None] = {}
     file.seek(0)
@@ -396,7 +413,8 @@ def _add_webm_track(
     file: Window, entry: dict[int, bytes], timers: dict[int, Callable[[bytes], float] | None]
 ) -> None:
     """Its timer is None if it is not audio."""
-    number, codec = int.from_bytes(entry[_NUMBER]), entry[_CODEC].rstrip(b"\0")
+    number = int.from_bytes(entry[_NUMBER])
+    codec = entry[_CODEC].rstrip(b"\0")
     if not codec.startswith(b"A_"):
         time = None
     elif codec not in (b"A_OPUS", b"A_VORBIS") or _ENCODINGS in entry:

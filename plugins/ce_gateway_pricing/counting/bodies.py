@@ -106,16 +106,20 @@ def _refuse_rivals_in_query(request: Request, guarded: GuardedKeys) -> None:
 
 
 def _values(request: Request, wanted: BodyNeeds) -> Values:
-    body, spool, kind = request.content or b"", request.spool, media_type(request.headers)
+    body = request.content or b""
+    spool = request.spool
+    kind = media_type(request.headers)
     read_at: ReadAt = lambda offset, size: body[offset : offset + size]  # noqa: E731
     size = len(body)
     if isinstance(spool, Spool):
         read_at, size = spool.read_at, spool.size
     fields: Values = {}
-    files, upload = [("body", range(size))], dict[str, float](bytes=size)
+    files = [("body", range(size))]
+    upload = dict[str, float](bytes=size)
     if kind == MULTIPART:
         form = forms.read_multipart(request.headers["Content-Type"], read_at, size)
-        fields, files = _fields_of(form, wanted.guarded), form.files
+        fields = _fields_of(form, wanted.guarded)
+        files = form.files
         _replace_body(request, form, read_at)
     elif wanted.keys and size:
         fields = _fields(request, kind, body, wanted, read_at)

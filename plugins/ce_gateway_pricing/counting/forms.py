@@ -94,7 +94,8 @@ def _finished(reading: Coroutine[Any, Any, Form]) -> Form:
 
 async def _read_parts(content_type: str, file: Window) -> Form:
     reader = MultipartReader({"Content-Type": content_type}, cast(StreamReader, _Stream(file)))
-    boundary, room = secrets.token_hex(20), MAX_TEXT
+    boundary = secrets.token_hex(20)
+    room = MAX_TEXT
     form = Form([], [], f"multipart/form-data; boundary={boundary}", [])
     while (part := await reader.next()) is not None:
         name, filename = _names_in(part.headers.get("Content-Disposition", ""))
@@ -105,7 +106,8 @@ async def _read_parts(content_type: str, file: Window) -> Form:
             raise bad_field(name[:100], "must not be encoded")
         if len(form.fields) + len(form.files) >= MAX_FIELDS:
             raise bad_field("body", f"a form may have {MAX_FIELDS} fields at most")
-        start, size = file.tell(), 0
+        start = file.tell()
+        size = 0
         while not part.at_eof():
             size += len(await part.read_chunk(256 << 10))
         if filename:

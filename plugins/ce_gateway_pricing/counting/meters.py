@@ -95,14 +95,17 @@ class AnswerMeter:
     def cost(self) -> Cost:
         if not (self._has_left or self._flow.client.ended):
             return NOTHING
-        rule, trailers = self._rule, self._trailers or self._flow.trailers
+        rule = self._rule
+        trailers = self._trailers or self._flow.trailers
         try:
-            count, is_estimated = whole_count(self._count.of(self._with_reports(trailers))), False
+            count = whole_count(self._count.of(self._with_reports(trailers)))
+            is_estimated = False
         except ExpressionFailed as failure:
             if not self._has_left and trailers and trailers.get("grpc-status", "0") != "0":
                 return NOTHING
             is_partial = self._has_left or self._is_streamed
-            count, is_estimated = self._most if is_partial else rule.max_count, True
+            count = self._most if is_partial else rule.max_count
+            is_estimated = True
             if not self._has_left:
                 self._note(f"{failure}, so the call was charged for {count}")
         if count > rule.max_count:
@@ -118,7 +121,8 @@ class AnswerMeter:
             usage = answer.get("usage")
             self._hear(answer.get("duration"))
             self._hear(usage.get("seconds") if isinstance(usage, dict) else None)
-        before, self._values["response"] = self._values.get("response"), answer
+        before = self._values.get("response")
+        self._values["response"] = answer
         if self._is_streamed:
             try:
                 whole_count(self._count.of(self._with_reports(None)))
@@ -147,7 +151,8 @@ class AnswerMeter:
             upload["audio_seconds"] = max(upload["audio_seconds"], whole_count(seconds, True))
 
     def _note(self, fault: str) -> None:
-        failures, self._failures = self._failures, None
+        failures = self._failures
+        self._failures = None
         if failures is not None:
             failures.note(self._rule.name, self._flow, f'count = "{self._count.text}": {fault}')
 

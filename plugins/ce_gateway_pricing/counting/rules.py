@@ -195,7 +195,8 @@ def _most(asked: Price | RequestMeter | AnswerMeter) -> Units:
 def _quoted(flow: Flow, found: Matches, asked: _Asked) -> Price | None:
     """A meter waits for `meter_usage`."""
     if isinstance(asked, RequestMeter | AnswerMeter):
-        flow.notes[AnswerMeter], asked = asked, None
+        flow.notes[AnswerMeter] = asked
+        asked = None
     flow.notes[Price] = found, asked
     return asked
 

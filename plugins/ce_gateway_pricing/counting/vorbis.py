@@ -27,7 +27,8 @@ class Vorbis:
     def __init__(self, first: bytes, setup: bytes, spend: Callable[[int], None]) -> None:
         if not (first.startswith(b"\x01vorbis") and setup.startswith(b"\x05vorbis")):
             raise ValueError("it lacks a Vorbis header")
-        channels, rate = first[11], int.from_bytes(first[12:16], "little")
+        channels = first[11]
+        rate = int.from_bytes(first[12:16], "little")
         short, long = ((1 << power) / 2 / rate for power in (first[28] & 15, first[28] >> 4))
         are_long = _modes(_Bits(setup[7:], spend), channels)
         self._seconds = [long if each else short for each in are_long]
@@ -87,7 +88,8 @@ def _skip_floor(bits: _Bits) -> None:
         bits.skip(54)
         bits.skip(8 * (bits.read(4) + 1))
         return
-    classes, dimensions = [bits.read(4) for _ in range(bits.read(5))], []
+    classes = [bits.read(4) for _ in range(bits.read(5))]
+    dimensions = []
     for _ in range(max(classes, default=-1) + 1):
         dimensions.append(bits.read(3) + 1)
         subclasses = bits.read(2)
@@ -98,7 +100,8 @@ def _skip_floor(bits: _Bits) -> None:
 
 def _skip_residue(bits: _Bits) -> None:
     bits.skip(88)
-    classes, books = bits.read(6) + 1, 0
+    classes = bits.read(6) + 1
+    books = 0
     bits.skip(8)
     for _ in range(classes):
         books += bits.read(3).bit_count()

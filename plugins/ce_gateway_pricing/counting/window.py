@@ -43,7 +43,8 @@ class Window(io.BufferedReader):
 
     def __init__(self, read_at: ReadAt, span: range, reads: int) -> None:
         super().__init__(_Part(read_at, span), 32 << 10)
-        self.size, self._reads = len(span), reads
+        self.size = len(span)
+        self._reads = reads
 
     def read(self, size: int | None = -1, /) -> bytes:
         self.spend(1)

@@ -71,7 +71,8 @@ class Ids:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._minute, self._free = 0, Counter[str]()
+        self._minute = 0
+        self._free = Counter[str]()
 
     def claims(self, scope: str, name: str) -> Awaitable[list[Claim]]:
         """The newest first."""
@@ -98,7 +99,8 @@ class Ids:
         is_paid = flow.session is not None and flow.session.terms is not None
         if not is_paid:
             self._count_free(flow)
-        now, places = time.time(), {name: place for place, name in enumerate(shares)}
+        now = time.time()
+        places = {name: place for place, name in enumerate(shares)}
         plain = Claim(owner_of(flow), flow.runner.id, now, int(now + seconds))
         paid = replace(plain, request_id=flow.id * is_paid, shares=len(shares))
 
@@ -161,12 +163,14 @@ class Ids:
 
     def _count_free(self, flow: Flow) -> None:
         """What costs nothing must not be able to fill the store."""
-        now, caller = int(time.time()), flow.payer or flow.client_ip
+        now = int(time.time())
+        caller = flow.payer or flow.client_ip
         if now // 60 != self._minute:
             self._minute, self._free = now // 60, Counter()
         is_unknown = flow.payer is None
         if self._free[caller] >= FREE_PER_CALLER or (is_unknown and self._free[""] >= FREE_UNKNOWN):
-            text, wait = "too many free sessions or jobs; try again", str(60 - now % 60)
+            text = "too many free sessions or jobs; try again"
+            wait = str(60 - now % 60)
             raise Refusal(429, text, reason="rate_limited", headers={"Retry-After": wait})
         self._free[caller] += 1
         self._free[""] += is_unknown
@@ -188,7 +192,8 @@ def _live(tx: Transaction, key: str) -> list[Claim]:
 
 
 def _awaited(tx: Transaction, key: str) -> dict[str, int]:
-    now, awaited = time.time(), _decode_awaited(tx.get(key) or b"{}")
+    now = time.time()
+    awaited = _decode_awaited(tx.get(key) or b"{}")
     return {name: until for name, until in awaited.items() if until > now}
 
 

@@ -49,7 +49,8 @@ class Jobs:
         self._max_answer = 0
 
     def configure(self, config: Config) -> None:
-        every, self._apps = kinds_in(config), {}
+        every = kinds_in(config)
+        self._apps = {}
         self._max_answer = config.core.proxy.max_buffered_body
         for name, app in configured_apps(config).items():
             if kinds := [each for each in every if each.app == name]:
@@ -91,13 +92,15 @@ class Jobs:
             raise self._no_id(flow, call.gives)
         # An error tells nothing of a job, since a buyer can cause one.
         if 200 <= response.status_code < 300 and self._is_read(call, response):
-            flow.notes[Jobs], response.stream = response.stream, False
+            flow.notes[Jobs] = response.stream
+            response.stream = False
 
     @hookimpl(tryfirst=True)
     def response(self, flow: Flow) -> Awaitable[None] | None:
         if Jobs not in flow.notes or (response := flow.response) is None:
             return None
-        call, body = flow.notes[_Call], response.content
+        call = flow.notes[_Call]
+        body = response.content
         if body is None:
             return None
         if callable(edit := flow.notes.pop(Jobs)):

@@ -49,7 +49,8 @@ class Splitter:
     def split(self, chunk: bytes) -> list[bytes]:
         """Given no bytes, it returns what is left."""
         kept, start, pieces = self.kept, 0, []
-        searched, before = max(len(kept) - 2, 0), len(kept)
+        searched = max(len(kept) - 2, 0)
+        before = len(kept)
         kept += chunk
         for found in self._end.finditer(kept, searched):
             pieces.append(bytes(kept[start : found.end()]))

@@ -84,7 +84,9 @@ class AuthWebhook:
             # Webhooks written in Go look names up in this spelling.
             listed.setdefault(_canonical(name), []).append(_readable(value))
         body = encode_json({"headers": listed, "state": state})
-        began, status, outcome = time.perf_counter(), 0, "error"
+        began = time.perf_counter()
+        status = 0
+        outcome = "error"
         try:
             async with self._http.post(
                 self._url, data=body, headers=self._headers, allow_redirects=False

@@ -20,7 +20,8 @@ REDEEM = (
 
 def redeem_calldata(ticket: Ticket) -> bytes:
     params = ticket.params
-    parties, odds = (params.recipient, ticket.sender), (params.face_value, params.win_prob)
+    parties = (params.recipient, ticket.sender)
+    odds = (params.face_value, params.win_prob)
     fields = (*parties, *odds, ticket.nonce, params.rand_hash, params.aux_data)
     return calldata(REDEEM, fields, ticket.signature, int.from_bytes(ticket.rand))
 

@@ -70,7 +70,8 @@ class DevChain(Chain):
     def head(self) -> Head:
         block = max(int(time.time()) + self._ahead, self._head.block)
         if block != self._head.block or self._head.active != self.watched:
-            number, active = block // ROUND_LENGTH, frozenset(self.watched)
+            number = block // ROUND_LENGTH
+            active = frozenset(self.watched)
             round_hash = dev_rules.round_hash(number)
             deadline = (number + VALIDITY) * ROUND_LENGTH
             self._head = Head(
@@ -111,7 +112,8 @@ class DevChain(Chain):
     async def prepare(
         self, key: Sender, call: Call, nonce: int, budget: int | None = None
     ) -> SignedTransaction:
-        transaction, number = _Transaction(key.address, nonce, call), self.head().round
+        transaction = _Transaction(key.address, nonce, call)
+        number = self.head().round
         await self._run(lambda db: _execute(db, transaction, number, {}))
         raw = msgspec.json.encode(transaction)
         return SignedTransaction(raw, keccak(raw), nonce)
@@ -122,7 +124,8 @@ class DevChain(Chain):
         """There are no fees."""
 
     async def send(self, signed: SignedTransaction) -> None:
-        transaction, number = msgspec.json.decode(signed.raw, type=_Transaction), self.head().round
+        transaction = msgspec.json.decode(signed.raw, type=_Transaction)
+        number = self.head().round
 
         def mine(db: sqlite3.Connection) -> None:
             caller = _read_account(db, transaction.caller)

@@ -110,7 +110,8 @@ def _check_ticket(ticket: Ticket, current_round: int, is_used: Callable[[bytes],
 
 
 def _pay(ticket: Ticket, current_round: int, account: Callable[[bytes], DevAccount]) -> int:
-    payer, recipient = account(ticket.sender), ticket.params.recipient
+    payer = account(ticket.sender)
+    recipient = ticket.params.recipient
     face_value = ticket.params.face_value
     _require(not 0 < payer.withdraw_round <= current_round, "sender is unlocked")
     _require(

@@ -97,7 +97,8 @@ class EthereumChain(Chain):
         return self._read_at + (block - self.head().block - L1_STEP) * self._block_seconds
 
     async def refresh(self) -> None:
-        began, asked_at = monotonic(), time.time()
+        began = monotonic()
+        asked_at = time.time()
         try:
             if not self._contracts:
                 await self._connect()
@@ -123,7 +124,8 @@ class EthereumChain(Chain):
         self._cause = "the node has not answered within chain.max_head_age"
 
     async def read_funds(self, sender: bytes, recipient: bytes) -> Funds:
-        broker, at = self._contract(BROKER), (await self._block("latest")).pin
+        broker = self._contract(BROKER)
+        at = (await self._block("latest")).pin
         words = ",".join(["uint256"] * 4)
         (deposit, withdraw_round, reserve, _), claimable = await asyncio.gather(
             self._node.read(broker, "getSenderInfo(address)", sender, returns=words, at=at),
@@ -184,7 +186,8 @@ class EthereumChain(Chain):
         base_fee, tip = await self._market()
         going = 2 * base_fee + tip
         # Nodes replace a transaction only if both fees rise by a tenth.
-        least, least_tip = stuck.max_fee * 9 // 8 + 1, stuck.tip * 9 // 8 + 1
+        least = stuck.max_fee * 9 // 8 + 1
+        least_tip = stuck.tip * 9 // 8 + 1
         most = min(MAX_OVERBID * going, self._settings.max_fee_per_gas or 2**256)
         if least > most:
             return None
@@ -273,7 +276,9 @@ class EthereumChain(Chain):
         self._contracts = contracts
 
     async def _read_head(self, block: _Block) -> Head:
-        rounds, bonding, at = self._contract(ROUNDS), self._contract(BONDING), block.pin
+        rounds = self._contract(ROUNDS)
+        bonding = self._contract(BONDING)
+        at = block.pin
         watched = list(self.watched)
         initialized, current, validity, paused, *flags = await asyncio.gather(
             self._word(rounds, "lastInitializedRound()", at=at),
@@ -323,7 +328,8 @@ class EthereumChain(Chain):
         if self.watched:
             price = await self._node.ask(Quantity, "eth_gasPrice")
             money = await self.balance(self.redeemer) if self.redeemer else 0
-            self.gas_price, self.gas_money = int(max(block.base_fee_per_gas or 0, price)), money
+            self.gas_price = int(max(block.base_fee_per_gas or 0, price))
+            self.gas_money = money
 
     async def _spendable(self, key: Sender, call: Call, budget: int | None) -> int:
         """A node takes no transaction whose greatest cost is more than the wallet holds."""

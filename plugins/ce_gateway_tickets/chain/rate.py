@@ -72,7 +72,8 @@ class FeedRate(Rate):
         except ChainUnavailable as error:
             self._cause = f"cannot read the ETH/USD feed: {error.cause}"
             return
-        now, self._expires_at = self._clock(), updated_at + self._max_age
+        now = self._clock()
+        self._expires_at = updated_at + self._max_age
         self._cause = "the ETH/USD feed's last update is older than chain.eth_usd_max_age"
         # An observation that was already old is replaced before it expires, not an hour on.
         self._due = now + min(REFRESH_INTERVAL, (self._expires_at - now) / 2)

@@ -25,7 +25,8 @@ def ether(wei: int) -> str:
 
 def keys_of(config: Config) -> dict[str, Key]:
     """By section. A dev key that the gateway has not made yet is left out."""
-    is_dev, data_dir = require_chain(config, "chain").is_dev, config.core.data_dir
+    is_dev = require_chain(config, "chain").is_dev
+    data_dir = config.core.data_dir
     return {
         name: open_key(section, name, data_dir, make=False)
         for name, section in config.core
@@ -37,7 +38,8 @@ def keys_of(config: Config) -> dict[str, Key]:
 @asynccontextmanager
 async def connected(config: Config, *watched: bytes) -> AsyncIterator[Network]:
     """The chain, without the lock on `data_dir`, so that the gateway can be running."""
-    settings, data_dir = require_chain(config, "chain"), config.core.data_dir
+    settings = require_chain(config, "chain")
+    data_dir = config.core.data_dir
     if settings.is_dev and not data_dir.is_dir():
         raise ConfigError(f"there is no dev chain in {data_dir} yet; run the gateway once")
     connector = aiohttp.TCPConnector(ssl=config.core.proxy.client_tls())

@@ -26,7 +26,8 @@ async def gather(config: Config) -> dict[str, Any]:
     if tickets and tickets.recipient:
         addresses["recipient"] = tickets.recipient
     async with connected(config, *addresses.values()) as (chain, rate):
-        head, wei_per_usd = chain.head(), None
+        head = chain.head()
+        wei_per_usd = None
         await rate.refresh()
         with suppress(RateUnavailable):
             wei_per_usd = decimal_text(rate.wei_per_usd(), 6)

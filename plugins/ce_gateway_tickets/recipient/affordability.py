@@ -18,7 +18,8 @@ def advice_for(settings: TicketSettings, wei: int, unit: Unit) -> str | None:
     face_value = settings.face_value
     ev = worth(face_value, win_prob_for(face_value, settings.ticket_ev, wei, unit))
     first = wei * (OPENING_SECONDS if unit == "seconds" else 1)
-    count, least = ceil(first / ev), ceil(Fraction(first, MAX_BATCH)) + 1
+    count = ceil(first / ev)
+    least = ceil(Fraction(first, MAX_BATCH)) + 1
     changes = []
     if count > MAX_BATCH:
         changes.append(f"raise tickets.ticket_ev to {least}")

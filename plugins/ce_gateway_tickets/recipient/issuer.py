@@ -33,7 +33,8 @@ class Issuer:
     def issue(
         self, terms: Terms, head: Head, now: int, face_value: int, expiration_block: int
     ) -> tuple[pb.TicketParams, pb.AuthToken]:
-        settings, expiration = self._settings, now + TOKEN_LIFETIME
+        settings = self._settings
+        expiration = now + TOKEN_LIFETIME
         token = self._token(terms.manifest_id, expiration)
 
         def params(rand_hash: bytes) -> Params:

@@ -63,7 +63,8 @@ class Redeemer(Settler):
     async def _pass(self) -> None:
         newest = await self._store.get(self._newest)
         await self._store.sync()
-        head, unmined = self._chain.head(), False
+        head = self._chain.head()
+        unmined = False
         # First, so that no transaction that is stuck can keep a loss out of the accounts.
         for winner in self._due(head):
             if head.expired(winner.ticket.params.creation_round):
@@ -75,7 +76,8 @@ class Redeemer(Settler):
             own = [winner for winner in sent if winner.redeemer == redeemer]
             pending = await self._follow(redeemer, own, head)
             if redeemer == self._key.address:
-                unmined, next_nonce = pending, own[-1].attempts[0].nonce + 1
+                unmined = pending
+                next_nonce = own[-1].attempts[0].nonce + 1
         if not unmined:
             await self._redeem_due(head, next_nonce, newest)
 
@@ -118,7 +120,8 @@ class Redeemer(Settler):
 
     async def _push(self, winner: Winner, behind: list[Winner]) -> None:
         """Send an unmined transaction again, at a higher fee if it has been stuck for long."""
-        is_stuck, attempts = time.time() - winner.signed_at >= self._retry_after, winner.attempts
+        is_stuck = time.time() - winner.signed_at >= self._retry_after
+        attempts = winner.attempts
         # There is nothing to outbid while the node holds no transaction with this nonce.
         is_held = is_stuck and (
             await self._chain.nonce(self._key.address, "pending") > attempts[0].nonce
@@ -169,7 +172,8 @@ class Redeemer(Settler):
             )
             self._look_again.pop(ticket.signature, None)
             await self._send(winner)
-            newest, next_nonce = signed.hash, nonce + 1
+            newest = signed.hash
+            next_nonce = nonce + 1
             claimed[ticket.sender] += ticket.params.face_value
 
     async def _check_payable(self, winner: Winner, head: Head, claimed: int) -> int:

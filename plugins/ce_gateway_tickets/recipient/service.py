@@ -48,7 +48,8 @@ async def _settle(
     if settings.recipient and gateway.config.has_hook("settle_winner"):
         from ce_gateway_tickets.recipient.handover import PluginSettler
 
-        duty, retry_after = f"hand_over_{chain.name}", settings.fee_bump_after
+        duty = f"hand_over_{chain.name}"
+        retry_after = settings.fee_bump_after
         return settings.recipient, PluginSettler(gateway, chain, winners, duty, retry_after)
     if settings.redeemer:
         from ce_gateway_tickets.recipient.handover import PluginKey

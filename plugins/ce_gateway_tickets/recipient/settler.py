@@ -168,7 +168,8 @@ def label(winner: Winner) -> str:
 
 def receipt_of(winner: Winner, paid: int, gas: int, lost: int = 0) -> Callable[[Transaction], None]:
     """What puts a result into the accounts. A loss is a receipt that went wholly on costs."""
-    payer, reference = checksummed(winner.ticket.sender), f"0x{winner.ticket.hash.hex()}"
+    payer = checksummed(winner.ticket.sender)
+    reference = f"0x{winner.ticket.hash.hex()}"
 
     def record(tx: Transaction) -> None:
         if paid or gas:

@@ -149,7 +149,8 @@ class Winners:
         return msgspec.json.decode(stored, type=dict[int, int]) if stored else {}
 
     def _owe(self, tx: Transaction, ticket: Ticket, change: int) -> None:
-        by_round, created = self._owed(tx, ticket.sender), ticket.params.creation_round
+        by_round = self._owed(tx, ticket.sender)
+        created = ticket.params.creation_round
         by_round[created] = by_round.get(created, 0) + change
         key = f"{self._owed_space}/{ticket.sender.hex()}"
         if left := {number: value for number, value in by_round.items() if value}:

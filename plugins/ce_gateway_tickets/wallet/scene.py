@@ -12,7 +12,8 @@ async def paid_in_tickets(stage: Stage) -> None:
     """A plain client pays in Livepeer tickets, through `ce-gateway pay` (dev chain)"""
     chain = {"chain": {"network": "dev"}}
     # Nearly every ticket wins, and can be redeemed within seconds.
-    fee, recipient = 5 * 10**11, bytes(range(1, 21))
+    fee = 5 * 10**11
+    recipient = bytes(range(1, 21))
     tickets = {
         "face_value": str(fee + 1),
         "ticket_ev": str(fee + 1),

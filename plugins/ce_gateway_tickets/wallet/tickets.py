@@ -56,7 +56,8 @@ class TicketWallet(Wallet):
         self._headers = {"Authorization": authorization} if authorization else {}
 
     async def ask_signer(self, route: str, body: object) -> Answer:
-        url, headers = f"{self._url}/{route}", self._headers
+        url = f"{self._url}/{route}"
+        headers = self._headers
         return await call(
             self._http, "POST", url, json=body, headers=headers, seconds=SIGNING_SECONDS
         )
@@ -146,7 +147,8 @@ class _TicketPurchase(Purchase):
         """Tickets are good only for the manifest that they were signed for."""
         if not same_terms:
             return None
-        offer, url = _Offer(proof.note["offer"]), proof.note["payment_url"]
+        offer = _Offer(proof.note["offer"])
+        url = proof.note["payment_url"]
         earlier = _TicketPurchase(self._wallet, self._seller, url, offer, self.unit)
         earlier._is_used = True
         return earlier, proof
@@ -200,7 +202,9 @@ class _TicketPurchase(Purchase):
         return most
 
     async def _order(self, ceiling: Units) -> tuple[Answer, Fraction]:
-        offer, budget, began = self._offer, self._wallet.budget, monotonic()
+        offer = self._offer
+        budget = self._wallet.budget
+        began = monotonic()
         most = self._most_it_can_cost(began, ceiling)
         price = max(ceil(offer.price), offer.full_price)
         order = {
@@ -229,11 +233,14 @@ class _TicketPurchase(Purchase):
         if count * offer.ev > most:
             text = "the signer signed more than was owed, so its tickets were not sent"
             raise Refusal(402, text, reason="signer_overpaid")
-        self._state, self._paid_at, self._is_used = answer.fields.get("state") or {}, began, True
+        self._state = answer.fields.get("state") or {}
+        self._paid_at = began
+        self._is_used = True
         return answer, count * offer.ev
 
     async def _refresh(self) -> None:
-        old, base = self._offer, self.payment_url.rpartition("/apps/")[0] or self.payment_url
+        old = self._offer
+        base = self.payment_url.rpartition("/apps/")[0] or self.payment_url
         asked = {"sender": self._wallet.address, "manifest_id": old.manifest_id}
         try:
             answer = await call(self._wallet.sellers, "POST", f"{base}/refresh-payment", json=asked)

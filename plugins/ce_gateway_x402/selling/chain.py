@@ -104,7 +104,9 @@ class ChainReader:
 
     async def _last_block_before(self, moment: int, head: int) -> int:
         """Searches back from the head, so that a node with little history can answer."""
-        low, past, step = head, head + 1, 64
+        low = head
+        past = head + 1
+        step = 64
         while low and (await self._block(hex(low)))[1] >= moment:
             low, past, step = max(low - step, 0), low, step * 4
         while past - low > 1:

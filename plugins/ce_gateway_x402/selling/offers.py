@@ -59,7 +59,8 @@ class Offers:
 
     def challenge(self, flow: Flow, quote: Quote, amount: int, error: str = "") -> Challenge:
         """Version 2 in a header, and version 1 in the body."""
-        url, about = _resource(flow, quote), quote.runner.app[:MAX_RESOURCE]
+        url = _resource(flow, quote)
+        about = quote.runner.app[:MAX_RESOURCE]
         shared = {**self._shared, "maxTimeoutSeconds": self._asked_lifetime(int(time.time()))}
         required = {
             "x402Version": 2,

@@ -54,7 +54,8 @@ class Pause:
         if is_due and monotonic() >= self._ends_at:
             self._seconds = min(2 * self._seconds or FIRST_SECONDS, LONGEST_SECONDS)
             self._ends_at = self._next_trial_at = monotonic() + self._seconds
-            self._why, self._gauge.value = str(error), 1
+            self._why = str(error)
+            self._gauge.value = 1
             text = "x402 is paused for %d s, since the facilitator is not settling payments: %s"
             log.error(text, self._seconds, error)
 

@@ -126,14 +126,17 @@ class X402Rail:
 
     async def _accept(self, flow: Flow, quote: Quote, proof: PresentedProof, now: int) -> Payment:
         signed, token = proof.authorization, self._token
-        payer, nonce = f"0x{signed.payer.hex()}", signed.nonce.hex()
-        claim, request = f"{self._claims}:{payer}:{nonce}", self._offers.request(flow, quote, proof)
+        payer = f"0x{signed.payer.hex()}"
+        nonce = signed.nonce.hex()
+        claim = f"{self._claims}:{payer}:{nonce}"
+        request = self._offers.request(flow, quote, proof)
         if (obstacle := await self._obstacle(flow, quote, request, claim)) is not None:
             balance = await self._store.transact(lambda tx: balance_of(tx, RAIL, payer))
             if balance.available < signed.value:
                 raise obstacle
         # No client ever names these terms, so they are spared a manifest's three MACs.
-        name, until = f"session_{secrets.token_hex(16)}", signed.valid_before
+        name = f"session_{secrets.token_hex(16)}"
+        until = signed.valid_before
         note = Note(token.chain_id, token.address.hex(), signed.to.hex(), nonce, until).text()
         signing_claim = f"{claim}:{signed.valid_after}:{until}"
 
@@ -141,7 +144,9 @@ class X402Rail:
             balance = balance_of(tx, RAIL, payer)
             self._defaulters.admit(tx, payer, balance.holds)
             # The core lets a nonce in again after a failed call. That is for its newest signing.
-            drew, newest, this = f"{signing_claim}:drew", f"{claim}:newest", signing_claim.encode()
+            drew = f"{signing_claim}:drew"
+            newest = f"{claim}:newest"
+            this = signing_claim.encode()
             if tx.get(drew) is not None and tx.get(newest) != this:
                 raise _replay()
             if balance.available < signed.value:
@@ -173,7 +178,8 @@ class X402Rail:
         try:
             await self._verify(flow.client_ip, request)
         except Declined as declined:
-            is_empty, proof = declined.cause == "insufficient_funds", request.proof
+            is_empty = declined.cause == "insufficient_funds"
+            proof = request.proof
             # A 402 would have its sender pay again for what may be paid already.
             if not is_empty and await self._store.get(claim) is not None:
                 raise _replay() from None
@@ -187,7 +193,8 @@ class X402Rail:
 
     async def _verify(self, client: str, request: ProofRequest) -> None:
         await self._verifications.enter(client)
-        began, counts = time.perf_counter(), self._metrics.verifications
+        began = time.perf_counter()
+        counts = self._metrics.verifications
         try:
             await self._facilitator.verify(request)
         except Declined:
@@ -207,8 +214,11 @@ class X402Rail:
     async def _collect(
         self, flow: Flow, quote: Quote, request: ProofRequest, note: str, arrived: int
     ) -> Collected:
-        proof, began, outcome = request.proof, time.perf_counter(), "unknown"
-        payer, until = f"0x{proof.authorization.payer.hex()}", proof.authorization.valid_before
+        proof = request.proof
+        began = time.perf_counter()
+        outcome = "unknown"
+        payer = f"0x{proof.authorization.payer.hex()}"
+        until = proof.authorization.valid_before
         try:
             if time.time() >= until:
                 raise Declined(_EXPIRED, "proof_expired")

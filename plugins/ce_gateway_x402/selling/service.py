@@ -38,7 +38,8 @@ async def take_x402(gateway: Gateway, settings: X402Settings) -> None:
     url = settings.rpc_url
     chain = ChainReader(gateway.client(), url.get_secret_value(), token.chain_id) if url else None
     metrics = RailMetrics(gateway.metrics)
-    defaulters, pause = Defaulters(settings, gateway.store, metrics.bars), Pause(metrics.paused)
+    defaulters = Defaulters(settings, gateway.store, metrics.bars)
+    pause = Pause(metrics.paused)
     unknowns = UnknownOutcomes(gateway, chain, defaulters, settings.is_dev, metrics.unknown)
     facilitator = _facilitator(gateway, settings)
     sells_keys = dict(gateway.config.core).get("customers") is not None

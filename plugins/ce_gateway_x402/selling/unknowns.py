@@ -142,7 +142,8 @@ class UnknownOutcomes:
         return json_response({**_shown(attempt), "transaction": transaction})
 
     async def _unknown(self) -> list[Attempt]:
-        given_up, before = set(self._given_up), max(self._started, _now_ms() - SURELY_OVER_MS)
+        given_up = set(self._given_up)
+        before = max(self._started, _now_ms() - SURELY_OVER_MS)
         attempts = await open_attempts(self._store, RAIL)
         self._given_up -= given_up - {each.note for each in attempts}
         unknown = [each for each in attempts if each.time < before or each.note in given_up]
@@ -150,7 +151,8 @@ class UnknownOutcomes:
         return unknown
 
     async def _look_up(self, chain: ChainReader, attempt: Attempt) -> None:
-        search, note = self._searches[attempt.id], Note.of(attempt)
+        search = self._searches[attempt.id]
+        note = Note.of(attempt)
         search.looked_at = time.monotonic()
         if note.chain_id != chain.id:
             return

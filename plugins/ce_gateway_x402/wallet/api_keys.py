@@ -26,7 +26,10 @@ class SellersKey:
     """Our key at the gateway whose `/top-up` is at `url`."""
 
     def __init__(self, purse: Purse, context: WalletContext, url: str, top_up: int) -> None:
-        self._purse, self._context, self._url, self._top_up = purse, context, url, top_up
+        self._purse = purse
+        self._context = context
+        self._url = url
+        self._top_up = top_up
         self._name = f"x402_key/{purse.token.network} {purse.address.hex()} {url}"
         self._lock = asyncio.Lock()
         self._key = ""
@@ -142,7 +145,9 @@ class KeyedCall(Purchase):
         self._hold = self._price * (SECONDS_AHEAD + 2 if unit == "seconds" else 1)
 
     async def sign(self, ceiling: Units) -> Proof:
-        price, counted_at, self._counted_at = self._price, self._counted_at, monotonic()
+        price = self._price
+        counted_at = self._counted_at
+        self._counted_at = monotonic()
         ahead = price * SECONDS_AHEAD
         if self.unit == "fixed":
             headers = await self._key.cover(price, price, self._hold)

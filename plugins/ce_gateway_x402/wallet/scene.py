@@ -14,7 +14,9 @@ from ce_gateway_x402.wallet.kind import X402
 async def paid_in_dollars(stage: Stage) -> None:
     """A plain client pays in USDC by x402, through `ce-gateway pay` (dev network)"""
     gateway = await stage.gateway({**priced(stage), "admin": LOCAL, "x402": {"network": "dev"}})
-    http, url, keystore = stage.http, gateway.urls["orchestrator"], stage.folder / "wallet.json"
+    http = stage.http
+    url = gateway.urls["orchestrator"]
+    keystore = stage.folder / "wallet.json"
     await asyncio.to_thread(write_keystore, keystore, Key.generate(), "", light=True)
     stage.things_to_try.append(f"curl -i {url}/hello  # a 402 that any x402 client can pay")
     async with http.get(url) as response:

@@ -94,7 +94,8 @@ class Purse:
             token = token._replace(name=str(extra["name"]), version=str(extra["version"]))
         envelope: dict[str, object]
         if required["x402Version"] == 2:
-            header, amount = wire.PROOF, given["amount"]
+            header = wire.PROOF
+            amount = given["amount"]
             envelope = {"x402Version": 2, "accepted": given}
             echoed: dict[str, object] = {
                 name: required[name] for name in ("resource", "extensions") if name in required
@@ -102,7 +103,8 @@ class Purse:
             if len(wire.encode_header(envelope | echoed)) <= MAX_ECHO:
                 envelope |= echoed
         else:
-            header, amount = wire.V1_PROOF, given["maxAmountRequired"]
+            header = wire.V1_PROOF
+            amount = given["maxAmountRequired"]
             envelope = {"x402Version": 1, "scheme": wire.SCHEME, "network": given["network"]}
         if not (value := wire.read_number(amount, "amount")):
             raise ValueError
@@ -116,7 +118,8 @@ class Transfer(Purchase):
 
     def __init__(self, purse: Purse, offer: Offer, payment_url: str, manifest_id: str) -> None:
         self._purse, self._offer, self.manifest_id = purse, offer, manifest_id
-        self.price, self.payment_url = purse.cost(offer.value), payment_url
+        self.price = purse.cost(offer.value)
+        self.payment_url = payment_url
         #: A nonce is only one on its own chain and token.
         self._money = f"{offer.token.network} {offer.token.address.hex()} {offer.value}"
 
