@@ -3,7 +3,7 @@
 from ce_gateway.addresses.destination import Purpose
 from ce_gateway.addresses.paths import decodings, split_target
 from ce_gateway.addresses.target import Target
-from ce_gateway.proxy.bodies import chained
+from ce_gateway.proxy.bodies import apply_whole, chained
 from ce_gateway.proxy.exchange import Exchange
 from ce_gateway.proxy.front import Front
 from ce_gateway.proxy.shared import NOT_SENT
@@ -17,6 +17,7 @@ __all__ = [
     "Purpose",
     "Target",
     "UpstreamFailed",
+    "apply_whole",
     "chained",
     "decodings",
     "invite_body",

@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 
 from ce_gateway import Flow, Refusal, hookimpl
-from ce_gateway.forwarding import chained
+from ce_gateway.forwarding import apply_whole, chained
 from ce_gateway.routing import encode_json
 from ce_gateway_llm.catalog import Catalog, Model, spellings
 from ce_gateway_llm.placement import published
@@ -63,7 +63,7 @@ class PublicNames:
         renamed = flow.notes.pop(Renamer, None)
         response = flow.response
         if renamed is not None and response is not None and response.content:
-            response.content = renamed(response.content) + renamed(b"")
+            response.content = apply_whole(renamed, response.content)
 
 
 class _Names:

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Iterable
 from typing import Any
 
 from ce_gateway import Flow, Refusal, Request
+from ce_gateway.forwarding import apply_whole
 from ce_gateway_pricing.counting import forms
 from ce_gateway_pricing.counting.audio import FORMATS, audio_seconds
 from ce_gateway_pricing.counting.forms import Form
@@ -70,7 +71,7 @@ class Bodies:
     def read(self, flow: Flow, wanted: BodyNeeds) -> Values | Awaitable[Values]:
         request = flow.request
         if (edit := flow.notes.pop(Bodies, None)) and (sent := request.content) is not None:
-            request.content = (sent and edit(sent)) + edit(b"")
+            request.content = apply_whole(edit, sent)
         if "?" in request.path and wanted.keys:
             _refuse_rivals_in_query(request, wanted.guarded)
         body = request.content

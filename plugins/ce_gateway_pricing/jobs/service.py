@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ce_gateway import Flow, Price, Refusal, Response, hookimpl
+from ce_gateway.forwarding import apply_whole
 from ce_gateway.gateway import Config, configured_apps
 from ce_gateway_pricing.expressions import Expression, ExpressionFailed, kind_of
 from ce_gateway_pricing.failures import Failures
@@ -104,7 +105,7 @@ class Jobs:
         if body is None:
             return None
         if callable(edit := flow.notes.pop(Jobs)):
-            response.content = (body and edit(body)) + edit(b"")
+            response.content = apply_whole(edit, body)
         try:
             values = {"response": msgspec.json.decode(body)}
         except UNREADABLE:
