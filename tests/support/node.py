@@ -73,7 +73,8 @@ class Node:
         async def sealed():
             return await self.amount("height") > height
 
-        await eventually(sealed, within=60)
+        # After a jump of the clock, a node may learn the log's time only from its next beat.
+        await eventually(sealed, within=90)
 
     async def job(self, job_id, status):
         """The job, once its status starts with `status`."""
