@@ -26,7 +26,9 @@ LARGE = json.dumps({"model": "bench", "messages": [{"content": [_IMAGE]}]}).enco
 SMALL = json.dumps(chats.question()).encode()
 MANY_VALUES = b'{"model": "bench", "messages": [%b0]}' % (b"[]," * 10_500_000)
 ANSWER = b'{"choices": [{"message": {"content": "%b"}}]}' % (b"word " * 8_000_000)
-_OK = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
+_END = b"Connection: close\r\nContent-Length: %d\r\n\r\n"
+_OK = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\n" + _END
+_NOT_FOUND = b"HTTP/1.1 404 Not Found\r\n" + _END % 0
 
 
 class Scene:
@@ -39,7 +41,11 @@ class Scene:
 
     async def app(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with suppress(asyncio.IncompleteReadError, ConnectionError, RuntimeError):
-            length = re.search(rb"Content-Length: (\d+)", await reader.readuntil(b"\r\n\r\n"))
+            head = await reader.readuntil(b"\r\n\r\n")
+            if head.startswith(b"GET") and not head.startswith(b"GET /health "):
+                writer.write(_NOT_FOUND)  # The gateway asks what kind of server it is.
+                return writer.close()
+            length = re.search(rb"Content-Length: (\d+)", head)
             left = int(length[1]) if length else 0
             while left and (chunk := await reader.read(MIB)):
                 left -= len(chunk)
