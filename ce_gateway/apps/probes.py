@@ -117,9 +117,15 @@ class Probes:
                 runner.came_up(facts)
 
     async def _fetch(self, target: Target, path: str) -> tuple[int, bytes]:
+        get = partial(self._proxy.fetch, target, "GET", path, None, MAX_ANSWER)
         try:
             async with asyncio.timeout(ASK_SECONDS):
-                return await self._proxy.fetch(target, "GET", path, None, MAX_ANSWER)
+                try:
+                    return await get()
+                except UpstreamFailed as failure:
+                    if failure.outcome != "closed":
+                        raise
+                return await get()  # The app may close a pooled connection just as it is reused.
         except TimeoutError:
             text = f"the app did not answer GET {path} in {ASK_SECONDS} s"
             raise UpstreamFailed("timeout", text) from None
