@@ -20,13 +20,13 @@ from ce_gateway.config import Config
 from ce_gateway.errors import ConfigError, DataDirInUse
 from ce_gateway.gateway import Gateway
 from ce_gateway.plugins.faults import describe
-from ce_gateway.store import Row, Store, StoreUnavailable
+from ce_gateway.store import SECRETS, Row, Store, StoreUnavailable
 from ce_gateway.store.files import ELSEWHERE, FILE, first_record, note_elsewhere, pages_of, salvaged
 
 #: Replicas write each second, so any that runs shows in this time.
 BEAT_SECONDS = 2.5
 #: It is made once for each store, and no restore changes it.
-_LINEAGE = "secret/balance_tokens"
+_LINEAGE = f"{SECRETS}/balance_tokens"
 _SQLITE = b"SQLite format 3\0"
 
 

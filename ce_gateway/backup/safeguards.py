@@ -6,9 +6,10 @@ from functools import partial
 from ce_gateway.apps import rivals, slots
 from ce_gateway.backup.draft import Difference, Restore, counted
 from ce_gateway.livepeer.session import SESSIONS, decode_record
+from ce_gateway.payments.manifests import MANIFEST_SECRET
 from ce_gateway.payments.proofs import GUARD
 from ce_gateway.routing import blocks
-from ce_gateway.store import Transaction, encode
+from ce_gateway.store import SECRETS, Transaction, encode
 
 #: What only the processes that ran at the time could use, and proofs that could be sent again.
 _PASSING = ("replica", "duty", "event", slots.COUNTS, slots.LEASES, rivals.WAITING, "unserved")
@@ -19,7 +20,7 @@ async def safeguard(restore: Restore) -> None:
     for space in _PASSING:
         await store.transact(partial(_delete, space, await store.scan(space)))
     # A new secret voids every challenge, and so every proof that answered one.
-    await store.transact(lambda tx: tx.delete("secret/manifests"))
+    await store.transact(lambda tx: tx.delete(f"{SECRETS}/{MANIFEST_SECRET}"))
     for guards in restore.with_value(GUARD):
         await store.transact(partial(_keep_guards, guards))
     added = 0

@@ -18,6 +18,8 @@ from ce_gateway.flow import RunnerView
 from ce_gateway.money import Price, Terms, Unit
 from ce_gateway.runtime.ids import ordered_bytes
 
+#: The name of the store's secret that signs them.
+MANIFEST_SECRET = "manifests"
 LIFETIME = 3600
 MAX_PRICE = (1 << 127) - 1
 _VERSION = b"\x02"

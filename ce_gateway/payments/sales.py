@@ -22,7 +22,7 @@ from ce_gateway.payments.accounts import journal
 from ce_gateway.payments.accounts.journal import Entry
 from ce_gateway.payments.challenges import MANIFEST, known_rate
 from ce_gateway.payments.ledger import Charge, Hold
-from ce_gateway.payments.manifests import Manifests
+from ce_gateway.payments.manifests import MANIFEST_SECRET, Manifests
 from ce_gateway.payments.meters import Usage
 from ce_gateway.payments.sale import Sale, State
 from ce_gateway.payments.stored_sale import Funded, StoredSale
@@ -348,7 +348,7 @@ class Sales:
     async def _read_secrets(self) -> None:
         """Only once there is a rail, so that a free gateway stores nothing."""
         if not self._has_secrets:
-            self._manifests = Manifests(await self._store.secret("manifests"))
+            self._manifests = Manifests(await self._store.secret(MANIFEST_SECRET))
             self._tokens = Tokens(await self._store.secret("balance_tokens"))
             self._has_secrets = True
 

@@ -24,6 +24,8 @@ Row = tuple[bytes, bytes, int | None]
 
 #: Present once every entry is in the current format.
 MIGRATED = "format/3"
+#: The space of `Store.secret`.
+SECRETS = "secret"
 
 encode = msgspec.json.Encoder().encode
 
@@ -159,7 +161,7 @@ class Store(ABC):
 
     async def secret(self, name: str) -> bytes:
         """32 random bytes that stay the same across restarts and replicas."""
-        key = f"secret/{name}"
+        key = f"{SECRETS}/{name}"
         fresh = os.urandom(32)
 
         def get_or_make(tx: Transaction) -> bytes:
